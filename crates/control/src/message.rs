@@ -1,0 +1,198 @@
+//! The messages.
+//!
+//! A client holds two stream sockets. On the first it sends a [`Hello`] and then [`Request`]s, and reads one
+//! [`Reply`] to each. On the second it reads [`Notice`]s. When the first closes, the agent resets the client's
+//! promoted connections and takes its lanes back.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
+use sidelane_ring::Grant;
+
+/// The agent's abstract Unix address. Each network namespace has its own.
+pub const ADDRESS: &[u8] = b"sidelane/agent";
+
+/// Changes with every change to a message, to [`Reason`] or to shared memory.
+pub const VERSION: u32 = 1;
+
+/// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    /// The client's [`VERSION`]. It comes first in every release.
+    pub version: u32,
+    /// Interfaces to attach before the answer, and to keep to. If empty, any may be attached on demand.
+    pub interfaces: Vec<String>,
+}
+
+/// A lane, among all of the agent's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LaneId {
+    /// The index of its interface.
+    pub interface: u32,
+    /// Its number there.
+    pub number: u32,
+}
+
+/// An IP packet, without an Ethernet header.
+pub type Packet = serde_bytes::ByteBuf;
+
+/// What a client asks. Any request may be [`Reply::Refused`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Carries one end of a socket pair, on which a child about to be forked will say [`Hello`] if it ever needs
+    /// the agent. The child is admitted because its parent was. There is no reply.
+    Fork,
+    /// Asks for a new lane. Answered by [`Reply::Lane`].
+    OpenLane {
+        /// An index that [`Reply::NeedLane`] gave.
+        interface: u32,
+    },
+    /// Gives up a lane that has no flows. Answered by [`Reply::Done`].
+    CloseLane(LaneId),
+    /// Carries an established TCP socket, to be steered and frozen. The agent keeps the descriptor until the thaw.
+    /// Answered by [`Reply::Frozen`] or [`Reply::NeedLane`]; after a refusal the socket is as it was.
+    Freeze {
+        /// The lanes to choose from, at most one for each interface.
+        lanes: Vec<LaneId>,
+    },
+    /// Rebuilds a frozen socket, ends its steering and drops its descriptor. Answered by [`Reply::Done`] once the
+    /// kernel has the connection, its ending included.
+    Thaw {
+        /// The connection.
+        flow: Flow,
+        /// Its state.
+        snapshot: Snapshot,
+        /// Of these, `no_delay`, `cork` and `keep_alive.enabled` are written to the socket. The client has set
+        /// the others itself.
+        options: Options,
+    },
+    /// Ends a frozen connection that the lane has given up: the agent ends its steering, leaves the socket
+    /// disconnected and drops its descriptor. Answered by [`Reply::Done`].
+    Abandon(Flow),
+    /// Carries a UDP socket, and asks the way to one of its peers. The agent notes the flow, so that it can tell of
+    /// changes, but keeps no descriptor. Answered by [`Reply::Steered`] or [`Reply::NeedLane`].
+    Steer {
+        /// The peer.
+        remote: SocketAddr,
+        /// Whether arriving datagrams are steered too. The request may be repeated to turn this on.
+        inbound: bool,
+        /// The latch of this socket's other flows, to be shared. Without one a new latch is made, closed.
+        latch: Option<u32>,
+        /// The lanes to choose from, at most one for each interface.
+        lanes: Vec<LaneId>,
+    },
+    /// Gives `unread` to the kernel as [`Request::Reinject`] does, then forgets these UDP flows. A latch goes with
+    /// its last flow. Answered by [`Reply::Done`].
+    Unsteer {
+        /// The flows.
+        flows: Vec<Flow>,
+        /// Datagrams that the application has yet to read.
+        unread: Vec<Packet>,
+    },
+    /// Gives the kernel packets that a ring caught, ICMP errors included, for flows that are or lately were this
+    /// client's. Others are dropped. Answered by [`Reply::Done`].
+    Reinject(Vec<Packet>),
+    /// Carries a socket, and asks for [`Notice::Alone`] once no other process holds it. The agent keeps no
+    /// descriptor. Answered by [`Reply::Done`].
+    Watch {
+        /// Repeated in the notice.
+        ticket: u64,
+    },
+}
+
+/// What the agent answers.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// The request was not carried out. This variant comes first in every release.
+    Refused(Refusal),
+    /// The client is admitted. Carries the socket for notices.
+    Welcome {
+        /// Why nothing can be accelerated just now, if so.
+        obstacle: Option<Refusal>,
+    },
+    /// The request was carried out.
+    Done,
+    /// The flow leaves by an attached interface on which the client offered no lane.
+    NeedLane {
+        /// The index of that interface.
+        interface: u32,
+    },
+    /// A new lane. Carries the descriptors that the grant describes.
+    Lane(Grant),
+    /// The connection is now the client's to run.
+    Frozen {
+        /// The connection.
+        flow: Flow,
+        /// Its way out.
+        path: Path,
+        /// Counts packets of the flow that could not be redirected.
+        latch: u32,
+        /// Its state.
+        snapshot: Snapshot,
+        /// The options that the socket had.
+        options: Options,
+    },
+    /// The UDP flow may use the lane.
+    Steered {
+        /// The flow, with the local address that the route chose if the socket has none.
+        flow: Flow,
+        /// Its way out.
+        path: Path,
+        /// While this latch is closed, the flow's datagrams go to the kernel.
+        latch: u32,
+        /// Whether arriving datagrams are steered.
+        inbound: bool,
+        /// The options that the socket has.
+        options: Options,
+    },
+}
+
+/// A reason, with whatever the agent can add to it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    /// The reason.
+    pub reason: Reason,
+    /// The interface or the system's error, for people. May be empty.
+    pub detail: String,
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        Self { reason, detail: String::new() }
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.reason.cause())?;
+        if !self.detail.is_empty() {
+            write!(f, " ({})", self.detail)?;
+        }
+        self.reason.remedy().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+    }
+}
+
+/// What the agent says unasked.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    /// These flows must be handed back.
+    HandBack {
+        /// The flows.
+        flows: Vec<Flow>,
+        /// Why.
+        reason: Reason,
+    },
+    /// Hand back every flow on this interface and close its lanes: it has gone, or must be attached anew.
+    Detach {
+        /// The index of the interface.
+        interface: u32,
+    },
+    /// The agent is stopping: hand back every flow and hang up.
+    Stopping,
+    /// No other process holds the socket of this [`Request::Watch`].
+    Alone {
+        /// The request's ticket.
+        ticket: u64,
+    },
+}

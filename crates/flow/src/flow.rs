@@ -1,0 +1,110 @@
+//! What identifies a flow, and the way that its frames leave the host.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// A transport protocol. The discriminant is its IP protocol number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[repr(u8)]
+pub enum Protocol {
+    /// TCP.
+    Tcp = 6,
+    /// UDP.
+    Udp = 17,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+        })
+    }
+}
+
+/// A 5-tuple, seen from this host.
+///
+/// IPv4 addresses are held v4-mapped, so a dual-stack socket and the frames on the wire name the same flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Flow {
+    local_ip: Ipv6Addr,
+    remote_ip: Ipv6Addr,
+    local_port: u16,
+    remote_port: u16,
+    protocol: Protocol,
+}
+
+impl Flow {
+    /// The flow between two endpoints.
+    #[inline]
+    pub fn new(protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> Self {
+        let mapped = |ip: IpAddr| match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self {
+            local_ip: mapped(local.ip()),
+            remote_ip: mapped(remote.ip()),
+            local_port: local.port(),
+            remote_port: remote.port(),
+            protocol,
+        }
+    }
+
+    /// The transport protocol.
+    #[inline]
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    /// This host's end, in the address family of the wire.
+    #[inline]
+    pub fn local(&self) -> SocketAddr {
+        SocketAddr::new(self.local_ip.to_canonical(), self.local_port)
+    }
+
+    /// The peer's end, in the address family of the wire.
+    #[inline]
+    pub fn remote(&self) -> SocketAddr {
+        SocketAddr::new(self.remote_ip.to_canonical(), self.remote_port)
+    }
+
+    /// The same flow as the peer sees it.
+    pub fn reversed(&self) -> Self {
+        Self::new(self.protocol, self.remote(), self.local())
+    }
+}
+
+impl fmt::Display for Flow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} to {}", self.protocol, self.local(), self.remote())
+    }
+}
+
+/// How a flow's frames leave: the outcome of a route and neighbour lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Path {
+    /// The index of the interface.
+    pub interface: u32,
+    /// The interface's own Ethernet address.
+    pub source: [u8; 6],
+    /// The next hop's Ethernet address.
+    pub next_hop: [u8; 6],
+    /// The largest IP packet that the path carries.
+    pub mtu: u16,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dual_stack_socket_and_the_wire_name_the_same_flow() {
+        let flow = |a: &str, b: &str| Flow::new(Protocol::Tcp, a.parse().unwrap(), b.parse().unwrap());
+        let mapped = flow("[::ffff:192.0.2.1]:80", "[::ffff:192.0.2.2]:999");
+        assert_eq!(mapped, flow("192.0.2.1:80", "192.0.2.2:999"));
+        assert_eq!(mapped.reversed().to_string(), "tcp 192.0.2.2:999 to 192.0.2.1:80");
+    }
+}

@@ -1,0 +1,18 @@
+//! The vocabulary that every other crate shares: flows, paths, connection snapshots, reasons and settings.
+//!
+//! It does no I/O and reads no clock.
+#![forbid(unsafe_code)]
+
+mod flow;
+mod options;
+mod reason;
+pub mod settings;
+mod snapshot;
+mod time;
+
+pub use flow::{Flow, Path, Protocol};
+pub use options::{KeepAlive, Options};
+pub use reason::Reason;
+pub use settings::{Profile, Settings};
+pub use snapshot::{Ending, Snapshot, WindowScales};
+pub use time::Time;

@@ -1,0 +1,56 @@
+//! The socket options that a lane honours.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The options of a socket, as the kernel would report them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Options {
+    /// `TCP_NODELAY`.
+    pub no_delay: bool,
+    /// `TCP_CORK`.
+    pub cork: bool,
+    /// `SO_KEEPALIVE` and its timing.
+    pub keep_alive: KeepAlive,
+    /// `TCP_USER_TIMEOUT`.
+    pub user_timeout: Option<Duration>,
+    /// `IP_TOS` or `IPV6_TCLASS`.
+    pub traffic_class: u8,
+    /// `IP_TTL` or `IPV6_UNICAST_HOPS`.
+    pub hop_limit: u8,
+    /// `SO_SNDBUF`.
+    pub send_buffer: u32,
+    /// `SO_RCVBUF`.
+    pub receive_buffer: u32,
+}
+
+/// TCP keep-alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeepAlive {
+    /// `SO_KEEPALIVE`.
+    pub enabled: bool,
+    /// `TCP_KEEPIDLE`.
+    pub idle: Duration,
+    /// `TCP_KEEPINTVL`.
+    pub interval: Duration,
+    /// `TCP_KEEPCNT`.
+    pub probes: u8,
+}
+
+impl Default for Options {
+    /// Linux's defaults.
+    fn default() -> Self {
+        let (idle, interval) = (Duration::from_secs(7200), Duration::from_secs(75));
+        Self {
+            no_delay: false,
+            cork: false,
+            keep_alive: KeepAlive { enabled: false, idle, interval, probes: 9 },
+            user_timeout: None,
+            traffic_class: 0,
+            hop_limit: 64,
+            send_buffer: 212_992,
+            receive_buffer: 212_992,
+        }
+    }
+}

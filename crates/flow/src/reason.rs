@@ -1,0 +1,121 @@
+//! Why a socket is in the kernel.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Declares [`Reason`] from one row per reason: whether it passes by itself, its cause and its remedy.
+macro_rules! reasons {
+    ($($name:ident $lasting:ident $cause:literal $($remedy:literal)?;)*) => {
+        /// Why a socket is in the kernel rather than in a lane.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $(#[doc = concat!("Because ", $cause, ".")] $name,)*
+        }
+
+        impl Reason {
+            /// Every reason.
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            /// What is the matter.
+            pub fn cause(self) -> &'static str {
+                match self {
+                    $(Self::$name => $cause,)*
+                }
+            }
+
+            /// What the operator can do about it, if anything.
+            pub fn remedy(self) -> Option<&'static str> {
+                match self {
+                    $(Self::$name => None$(.or(Some($remedy)))?,)*
+                }
+            }
+
+            /// Whether the cause holds for the life of the socket, so that promotion is not tried again.
+            pub fn is_lasting(self) -> bool {
+                match self {
+                    $(Self::$name => reasons!(@ $lasting),)*
+                }
+            }
+        }
+    };
+    (@ lasting) => { true };
+    (@ passing) => { false };
+}
+
+reasons! {
+    // The process and the host.
+    NoPrivilege lasting "no agent is running and this process may not start one"
+        "run as root, or have root run `sidelane agent --allow-user NAME`";
+    NotAdmitted lasting "the agent does not admit this user" "restart `sidelane agent` with `--allow-user NAME`";
+    NoCommand lasting "the `sidelane` command, which runs the agent, was not found"
+        "put it beside the preload library or on PATH, or start `sidelane agent`";
+    UntrustedAgent lasting "another user's process holds the agent's address" "stop it, and run the agent as root";
+    AgentVersion lasting "the running agent is of another release" "restart the agent from this release";
+    AgentGone passing "the agent has stopped or does not answer" "start `sidelane agent` again";
+    OldKernel lasting "the kernel is older than Linux 6.6 or lacks AF_XDP" "upgrade the kernel";
+    OtherNamespace lasting "the socket is in another network namespace than the agent"
+        "start the program inside that namespace";
+    LoopbackDown passing "the loopback interface is down, and hand-back needs it" "run `ip link set lo up`";
+
+    // The interface.
+    NoInterface passing "there is no usable Ethernet interface" "bring one up, or name one with `--interface`";
+    UnknownInterface lasting "a named interface does not exist" "check `--interface` against `ip link`";
+    NotEthernet lasting "the route does not leave by a plain Ethernet interface"
+        "route the peer over a NIC or veth, not a tunnel, bridge, bond or VLAN";
+    InterfaceExcluded lasting "the route leaves by an interface that was not named" "add it to `--interface`";
+    Attaching passing "the interface is being attached" "name it with `--interface` to attach at start-up";
+    OtherXdpProgram passing "another XDP program or AF_XDP socket holds the interface" "detach it, or use another interface";
+    DriverRefused passing "the kernel refused the XDP program or the AF_XDP sockets"
+        "run `sidelane agent` in a terminal to see its error";
+    NoBtf lasting "without BTF, generic XDP cannot tell merged datagrams apart" "use a kernel with CONFIG_DEBUG_INFO_BTF";
+
+    // The path.
+    Loopback lasting "the peer is on this host";
+    NoRoute passing "there is no route to the peer";
+    NoNeighbour passing "the next hop's Ethernet address is not resolved yet";
+    NotUnicast lasting "the traffic is broadcast or multicast";
+    Nat lasting "the flow is NATed";
+    Ipsec lasting "an IPsec policy may cover the flow";
+    PathChanged passing "a route, neighbour, address or link has changed";
+    FirewallChanged passing "the firewall has changed and has not seen this flow since";
+    IcmpError passing "an ICMP error arrived for the flow";
+    Unsteerable passing "a packet of the flow was fragmented or came on a queue without a ring";
+    Loss passing "the flow keeps losing packets";
+
+    // Limits.
+    TooManyFlows passing "the interface's steering map is full";
+    TooManyLanes passing "the interface has no lane left" "run fewer accelerated processes on it";
+    NoDescriptors passing "the limit on open files is reached" "raise it with `ulimit -n`";
+    NoMemory passing "memory for frames or buffers could not be had" "raise `ulimit -l` for the agent, or free memory";
+
+    // The socket.
+    NotConnected passing "the socket has no established flow";
+    Listening lasting "the socket listens: the connections that it accepts are promoted";
+    Closing lasting "the connection is closed in one or both directions";
+    Quiet passing "the flow has not shown itself chatty" "use `--profile latency` to promote at once";
+    Distant passing "the round trip is too long for the bypass to matter" "use `--profile latency` to promote regardless";
+    Bulk passing "the flow carries bulk data, which the kernel's offloads move faster";
+    Crowded passing "more threads want to run than there are cores, so spinning would slow them";
+    InUse passing "another thread is inside the kernel on this socket";
+    Forked passing "another process may hold the socket since a fork";
+    Passed lasting "the socket was passed to or from another process";
+    Stdio lasting "the socket is used through stdio";
+    UnseenUse lasting "the socket is used by calls that do not pass through the C library";
+    UnusualCall passing "the program made a call that only the kernel serves";
+    UnusualOption lasting "the socket has an option that only the kernel serves";
+    UrgentData lasting "the connection carries urgent data";
+    UnusualEpoll lasting "the socket is in an epoll set that cannot be followed";
+    Exiting lasting "the process is exiting";
+    Fault lasting "moving the connection failed" "report this, with the output of `sidelane agent`";
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.cause())?;
+        self.remedy().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+    }
+}
+
+impl std::error::Error for Reason {}

@@ -1,0 +1,1 @@
+//! TCP repair, routes, neighbours and conntrack for sidelane.

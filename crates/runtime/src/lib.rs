@@ -1,0 +1,1 @@
+//! Lanes, promotion, hand-back and waiting for sidelane.

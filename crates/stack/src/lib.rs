@@ -1,0 +1,1 @@
+//! TCP, UDP and framing for sidelane, without I/O.

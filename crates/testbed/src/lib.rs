@@ -1,0 +1,1 @@
+//! Network namespaces and veth pairs for tests, benchmarks and the demo.

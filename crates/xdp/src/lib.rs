@@ -1,0 +1,1 @@
+//! The AF_XDP driver of sidelane: UMEMs, sockets and BPF programs.
