@@ -1,1 +1,6 @@
-//! TCP repair, routes, neighbours and conntrack for sidelane.
+//! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack and re-injection.
+//!
+//! It knows nothing of smoltcp or AF_XDP.
+
+pub mod socket;
+mod sockopt;

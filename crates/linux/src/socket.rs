@@ -1,0 +1,76 @@
+//! What any holder of a socket can learn about it. Nothing here needs privilege, allocates, or acts on a thread's
+//! cancellation.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use sidelane_flow::{KeepAlive, Options, Protocol};
+
+use crate::sockopt::{self as opt, Length};
+
+/// `tcpi_state` of an established connection.
+pub(crate) const ESTABLISHED: u8 = 1;
+
+/// How far a TCP connection has come, by the kernel's counts.
+///
+/// A thaw restarts the counts: `read` from zero, and `written` from the bytes that were then unacknowledged or unsent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// Whether the connection is established and neither side has closed.
+    pub established: bool,
+    /// The bytes that the application has read. A FIN that has arrived counts as one.
+    pub read: u64,
+    /// The bytes that the application has written. An active open's SYN counts as one, and so does a FIN.
+    pub written: u64,
+    /// The shortest round trip lately seen; zero if none was measured.
+    pub round_trip: Duration,
+}
+
+/// How far this TCP connection has come.
+pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
+    let mut info = opt::TCP_INFO.get(fd)?;
+    loop {
+        let (unread, queued) = (Length::Unread.of(fd)?, Length::Queued.of(fd)?);
+        let before = std::mem::replace(&mut info, opt::TCP_INFO.get(fd)?);
+        // A segment that arrives between the calls moves a count and a queue's length together.
+        if (before.tcpi_bytes_received, before.tcpi_bytes_acked) == (info.tcpi_bytes_received, info.tcpi_bytes_acked) {
+            let measured = info.tcpi_min_rtt != u32::MAX;
+            return Ok(Progress {
+                established: info.tcpi_state == ESTABLISHED,
+                read: info.tcpi_bytes_received.saturating_sub(unread.into()),
+                written: info.tcpi_bytes_acked + u64::from(queued),
+                round_trip: Duration::from_micros(if measured { info.tcpi_min_rtt.into() } else { 0 }),
+            });
+        }
+    }
+}
+
+/// The options of this socket that a lane honours. A dual-stack socket has separate ones for each kind of peer.
+pub fn options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> io::Result<Options> {
+    let (class, hops) =
+        if ipv6_on_wire { (opt::IPV6_TCLASS, opt::IPV6_UNICAST_HOPS) } else { (opt::IP_TOS, opt::IP_TTL) };
+    let common = Options {
+        traffic_class: class.get(fd)? as u8,
+        hop_limit: hops.get(fd)? as u8,
+        send_buffer: opt::SO_SNDBUF.get(fd)? as u32,
+        receive_buffer: opt::SO_RCVBUF.get(fd)? as u32,
+        ..Options::default()
+    };
+    if protocol == Protocol::Udp {
+        return Ok(common);
+    }
+    let user_timeout = opt::TCP_USER_TIMEOUT.get(fd)?;
+    Ok(Options {
+        no_delay: opt::TCP_NODELAY.get(fd)? != 0,
+        cork: opt::TCP_CORK.get(fd)? != 0,
+        keep_alive: KeepAlive {
+            enabled: opt::SO_KEEPALIVE.get(fd)? != 0,
+            idle: Duration::from_secs(opt::TCP_KEEPIDLE.get(fd)? as u64),
+            interval: Duration::from_secs(opt::TCP_KEEPINTVL.get(fd)? as u64),
+            probes: opt::TCP_KEEPCNT.get(fd)? as u8,
+        },
+        user_timeout: (user_timeout > 0).then(|| Duration::from_millis(user_timeout as u64)),
+        ..common
+    })
+}
