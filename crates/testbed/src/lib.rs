@@ -1,1 +1,49 @@
-//! Network namespaces and veth pairs for tests, benchmarks and the demo.
+//! Two hosts joined by a veth pair, for tests, benches and the demo. It knows nothing of the rest of sidelane.
+//!
+//! Each host is a network namespace without a name, so any number of networks exist side by side and none touches the
+//! machine's interfaces. A host and all that runs in it end with its owner, even one that is killed.
+//!
+//! It needs root and iproute2. Like an assertion, a step that fails panics with its cause.
+//!
+//! ```
+//! use std::net::UdpSocket;
+//! use sidelane_testbed::{Bypass, Network};
+//!
+//! let network = Network::new();
+//! let receiver = network.server.run(|| UdpSocket::bind("0.0.0.0:7").unwrap());
+//! let sender = network.client.run(|| UdpSocket::bind("0.0.0.0:0").unwrap());
+//!
+//! let bypass = Bypass::start(&network.server, &network.client);
+//! for _ in 0..1000 {
+//!     sender.send_to(b"ping", network.server.address(7)).unwrap();
+//!     receiver.recv(&mut [0; 4]).unwrap();
+//! }
+//! assert!(bypass.share() < 0.05, "the kernel carried these");
+//! ```
+
+mod counters;
+mod host;
+mod namespace;
+mod network;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use counters::{Bypass, Counters};
+pub use host::Host;
+pub use network::{Link, Network};
+pub use process::{Finished, Process};
+pub use rustix::process::Signal;
+
+/// Whether `condition` comes true within `limit`.
+#[must_use]
+pub fn eventually(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + limit;
+    while !condition() {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    true
+}

@@ -1,0 +1,64 @@
+//! The veth pair between two hosts.
+
+use std::time::Duration;
+
+use crate::{Host, eventually};
+
+/// The shape of the link. Its offloads stay at their defaults, as a container's do.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    /// Receive and transmit queues at each end.
+    pub queues: u32,
+    /// The MTU at each end.
+    pub mtu: u32,
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        Self { queues: 1, mtu: 1500 }
+    }
+}
+
+/// Two hosts and the link between them. They differ only in their addresses and CPUs.
+pub struct Network {
+    /// 198.18.0.1 and fd00:18::1.
+    pub client: Host,
+    /// 198.18.0.2 and fd00:18::2.
+    pub server: Host,
+}
+
+impl Network {
+    /// A network with one queue and an MTU of 1,500.
+    #[expect(clippy::new_without_default, reason = "it needs root, which a default value should not")]
+    pub fn new() -> Self {
+        Self::with(Link::default())
+    }
+
+    /// A network with the given link, which is up and ready on return.
+    pub fn with(Link { queues, mtu }: Link) -> Self {
+        let (client, server) = (Host::new(1, "client0"), Host::new(2, "server0"));
+        // Where both ends have the same index, the kernel takes up to a second to notice the carrier.
+        let end = |host: &Host, index: u32| {
+            let (name, namespace) = (host.interface(), host.namespace_path());
+            format!("name {name} netns {namespace} index {index} mtu {mtu} numtxqueues {queues} numrxqueues {queues}")
+        };
+        client.ip(&format!("link add {} type veth peer {}", end(&client, 11), end(&server, 12)));
+        for host in [&client, &server] {
+            let name = host.interface();
+            host.ip(&format!("address add {}/24 dev {name}", host.ipv4()));
+            if mtu >= IPV6_MINIMUM_MTU {
+                host.sysctl(&format!("net.ipv6.conf.{name}.accept_dad"), "0");
+                host.sysctl(&format!("net.ipv6.conf.{name}.router_solicitations"), "0");
+                host.ip(&format!("address add {}/64 dev {name} nodad", host.ipv6()));
+            }
+            host.ip(&format!("link set {name} up"));
+        }
+        for host in [&client, &server] {
+            let up = || host.ip(&format!("link show {}", host.interface())).contains("state UP");
+            assert!(eventually(Duration::from_secs(10), up), "{} did not come up", host.interface());
+        }
+        Self { client, server }
+    }
+}
+
+const IPV6_MINIMUM_MTU: u32 = 1280;
