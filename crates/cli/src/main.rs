@@ -1,3 +1,37 @@
-//! The sidelane command.
+//! The `sidelane` command. Each subcommand is a module that parses its arguments and delegates.
 
-fn main() {}
+mod agent;
+mod preload;
+mod program;
+mod run;
+mod settings;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+const EXAMPLE: &str = "\
+Example:
+  sudo sidelane run --profile latency -- sockperf server --tcp";
+
+/// Kernel-bypass TCP and UDP for unmodified programs
+#[derive(Parser)]
+#[command(name = "sidelane", version, after_help = EXAMPLE)]
+enum Command {
+    Run(run::Run),
+    Agent(agent::Agent),
+}
+
+fn main() -> ExitCode {
+    match Command::parse() {
+        Command::Run(run) => run.main(),
+        Command::Agent(agent) => agent.main(),
+    }
+}
+
+/// Prints one line in one write. Unlike `eprintln!`, it carries on if nobody is listening.
+fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("sidelane: {message}\n").as_bytes());
+}

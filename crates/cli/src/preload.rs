@@ -1,0 +1,48 @@
+//! Finds the preload library, and names it to the dynamic loader.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const LIBRARY: &str = "libsidelane_preload.so";
+
+/// Why the library cannot be preloaded.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the path of this command is unknown ({0}); mount /proc")]
+    Lost(#[from] io::Error),
+    #[error("{LIBRARY} is neither in {0} nor in ../lib from there; build it with `cargo build --release`")]
+    Missing(PathBuf),
+    #[error("the dynamic loader cannot be given the path {0}; move it where no folder has `:`, `;` or `$` in its name")]
+    Unspeakable(PathBuf),
+}
+
+/// The variables that make the loader take the library ahead of any that is preloaded already.
+pub fn variables() -> Result<Vec<(&'static str, OsString)>, Error> {
+    let executable = env::current_exe()?;
+    let home = executable.parent().unwrap_or(Path::new("/"));
+    let library = [home.to_owned(), home.with_file_name("lib")]
+        .into_iter()
+        .map(|folder| folder.join(LIBRARY))
+        .find(|library| library.is_file())
+        .ok_or_else(|| Error::Missing(home.to_owned()))?;
+
+    let has = |any: &[u8]| library.as_os_str().as_bytes().iter().any(|byte| any.contains(byte));
+    match library.parent() {
+        _ if has(b":;$") => Err(Error::Unspeakable(library)),
+        // LD_PRELOAD is split at spaces and has no escapes, but the search path may hold them.
+        Some(folder) if has(b" ") => Ok(vec![prepend("LD_LIBRARY_PATH", folder), prepend("LD_PRELOAD", LIBRARY)]),
+        _ => Ok(vec![prepend("LD_PRELOAD", library)]),
+    }
+}
+
+fn prepend(variable: &'static str, first: impl AsRef<OsStr>) -> (&'static str, OsString) {
+    let mut list = first.as_ref().to_owned();
+    if let Some(rest) = env::var_os(variable).filter(|rest| !rest.is_empty()) {
+        list.push(":");
+        list.push(rest);
+    }
+    (variable, list)
+}

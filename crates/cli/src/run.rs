@@ -1,0 +1,75 @@
+//! `sidelane run`: becomes the command, with the preload library and the settings in its environment.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::{preload, program, say, settings};
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo sidelane run -- redis-server
+  sudo sidelane run --profile latency --interface eth1 -- sockperf ping-pong --tcp -i 192.0.2.7
+
+A command that cannot be accelerated still runs, on the kernel, after one line that says why.
+The exit status is the command's, or 2 for a bad setting, 126 if it cannot be run and 127 if it is not found.";
+
+/// Run a program with its TCP and UDP flows accelerated
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, override_usage = "sidelane run [SETTINGS] -- <COMMAND>...")]
+pub struct Run {
+    #[command(flatten)]
+    settings: settings::Flags,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    /// Returns only if the command could not be run.
+    pub fn main(self) -> ExitCode {
+        let name = &self.command[0];
+        let mut command = Command::new(name);
+        command.args(&self.command[1..]).envs(self.settings.0);
+
+        let obstacle = program::inspect(name);
+        if let Some((path, obstacle)) = &obstacle {
+            say(format_args!("running on the kernel: {} {obstacle}", path.display()));
+        }
+        match (preload::variables(), obstacle) {
+            (Ok(_), Some((_, obstacle))) if obstacle.rejects_library() => {}
+            (Ok(variables), _) => _ = command.envs(variables),
+            (Err(error), None) => say(format_args!("running on the kernel: {error}")),
+            (Err(_), Some(_)) => {}
+        }
+
+        // SAFETY: nothing is forked: the closure runs in this process, just before the `exec`.
+        let error = unsafe { command.pre_exec(restore_sigpipe) }.exec();
+        say(format_args!("cannot run {}: {error}", name.display()));
+        ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+    }
+}
+
+/// Rust ignores SIGPIPE before `main` and makes it fatal before `exec`. The command must inherit what we did instead:
+/// systemd, for one, starts services with it ignored.
+static INHERITED_SIGPIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = note_sigpipe;
+
+extern "C" fn note_sigpipe() {
+    // SAFETY: ignoring a signal installs no handler.
+    INHERITED_SIGPIPE.store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) }, Ordering::Relaxed);
+}
+
+fn restore_sigpipe() -> io::Result<()> {
+    // SAFETY: a disposition that was inherited across `exec` is the default or to ignore, never a handler.
+    match unsafe { libc::signal(libc::SIGPIPE, INHERITED_SIGPIPE.load(Ordering::Relaxed)) } {
+        libc::SIG_ERR => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
