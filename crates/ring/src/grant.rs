@@ -1,6 +1,10 @@
 //! What the agent tells a client about the lane whose descriptors it passes.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
+
+use crate::shared::Layout;
 
 /// How frames get between the interface and the rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,7 +17,7 @@ pub enum Mode {
     Generic,
 }
 
-/// Describes a lane's descriptors.
+/// Describes a lane's descriptors: the board, then each queue's UMEM and socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// The lane's number on its interface.
@@ -24,4 +28,20 @@ pub struct Grant {
     pub mode: Mode,
     /// Whether the link delivers packets whose sender left the checksum unfinished, as a veth does.
     pub unfinished_checksums: bool,
+    /// How many descriptors each RX ring holds. A frame takes one for every 1,792 bytes.
+    pub ring: u32,
+    /// How each queue's UMEM is divided.
+    pub layout: Layout,
+    /// The lane is this client's for as long as the board shows this number.
+    pub tenancy: u32,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ZeroCopy => "zero-copy",
+            Self::Copy => "copy",
+            Self::Generic => "generic",
+        })
+    }
 }

@@ -1,0 +1,138 @@
+//! Writing frames, and getting the kernel to send them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
+
+use crate::lane::Lane;
+use crate::shared::{Descriptor, FRAME, Ring};
+use crate::{MAX_TRANSMIT, Mode};
+
+/// How many frames the kernel copies in one system call.
+const COPY_BATCH: usize = 32;
+
+/// The transmitting side of a lane. All of its frames leave by one queue, in order.
+pub struct Transmitter<F> {
+    lane: Arc<Lane<F>>,
+    /// It has a slot for each frame, so it has room whenever a frame is free.
+    ring: Ring<Descriptor>,
+    queue: usize,
+    first_frame: u32,
+    produced: u32,
+    /// A bit for each free frame. The lowest is used first, so that few frames are in use and stay in the cache.
+    free: u128,
+}
+
+impl<F> Transmitter<F> {
+    pub(crate) fn new(lane: Arc<Lane<F>>, ring: Ring<Descriptor>) -> Self {
+        let (queue, first_frame) = lane.grant.layout.tx_place(lane.grant.lane);
+        let produced = ring.producer().load(Acquire);
+        Self { lane, ring, queue: queue as usize, first_frame, produced, free: u128::MAX }
+    }
+}
+
+impl<F: AsFd> Transmitter<F> {
+    /// Queues a frame of `len` bytes for the next [`kick`](Self::kick). `fill` must write all of them.
+    ///
+    /// Gives false, without calling `fill`, if no frame can be freed, if the agent has closed the lane, or if `len` is
+    /// zero or above [`MAX_TRANSMIT`].
+    #[inline]
+    pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        if !(1..=MAX_TRANSMIT).contains(&len) || self.lane.is_closed() || (self.free == 0 && !self.make_room()) {
+            return false;
+        }
+        let queue = &self.lane.queues[self.queue];
+        let frame = self.first_frame + self.free.trailing_zeros();
+        let address = u64::from(frame) * FRAME as u64;
+        let Some(mut bytes) = queue.umem.bytes(address, len) else { return false };
+        // SAFETY: the frame is this lane's and free, so nothing else reads or writes it.
+        fill(unsafe { bytes.as_mut() });
+        self.free &= self.free - 1;
+        queue.pool.launch(frame);
+        let descriptor = self.ring.slot(self.produced);
+        descriptor.address.store(address, Relaxed);
+        descriptor.len.store(len as u32, Relaxed);
+        self.produced = self.produced.wrapping_add(1);
+        self.ring.producer().store(self.produced, Release);
+        true
+    }
+
+    /// Has the kernel send what was pushed.
+    #[inline]
+    pub fn kick(&mut self) {
+        if !self.unsent() {
+            return;
+        }
+        if self.lane.grant.mode != Mode::ZeroCopy {
+            self.ring.flush(self.socket());
+        } else if self.ring.needs_wakeup() {
+            let _ = wake(self.socket());
+        }
+    }
+
+    /// Frees the frames that the kernel has finished with. Call it after a kick.
+    #[inline]
+    pub fn reap(&mut self) {
+        let mut flying = !self.free;
+        if flying == 0 {
+            return;
+        }
+        let pool = &self.lane.queues[self.queue].pool;
+        pool.complete();
+        while flying != 0 {
+            let bit = flying.trailing_zeros();
+            self.free |= u128::from(!pool.in_flight(self.first_frame + bit)) << bit;
+            flying &= flying - 1;
+        }
+    }
+
+    /// Whether the kernel has yet to take some frames, so that another kick is due.
+    #[inline]
+    pub fn unsent(&self) -> bool {
+        self.ring.consumer().load(Relaxed) != self.produced
+    }
+
+    #[inline]
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.lane.sockets[self.queue].as_fd()
+    }
+
+    #[cold]
+    fn make_room(&mut self) -> bool {
+        self.reap();
+        if self.free == 0 {
+            // Even with nothing unsent: some drivers look for completions only when they are woken.
+            self.ring.flush(self.socket());
+            self.reap();
+        }
+        self.free != 0
+    }
+}
+
+impl Ring<Descriptor> {
+    /// Has the kernel take as much of this TX ring as it will.
+    #[inline]
+    pub fn flush(&self, socket: BorrowedFd<'_>) {
+        let waiting = self.entries().len();
+        let (mut batches, mut drops) = (waiting / COPY_BATCH, waiting);
+        loop {
+            let allowance = match wake(socket) {
+                // The call's batch is used up, or the device is busy.
+                Err(Errno::AGAIN) => &mut batches,
+                // The device dropped a frame, and the call stopped there.
+                Err(Errno::BUSY) => &mut drops,
+                _ => return,
+            };
+            let Some(left) = allowance.checked_sub(1) else { return };
+            *allowance = left;
+        }
+    }
+}
+
+#[inline]
+fn wake(socket: BorrowedFd<'_>) -> rustix::io::Result<usize> {
+    send(socket, &[], SendFlags::DONTWAIT)
+}
