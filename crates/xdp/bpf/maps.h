@@ -1,0 +1,68 @@
+// What the programs share with user space: `steering.rs` mirrors the keys and the route, and sidelane-ring the board.
+#pragma once
+#include "wire.h"
+
+enum { LANES = 32, QUEUES = 64, LATCHES = 65536, FLOWS = 65536 };
+
+struct key4 {
+    u32 remote, local;
+    u16 remote_port, local_port;
+    u32 protocol;
+};
+
+struct key6 {
+    struct address6 remote, local;
+    u16 remote_port, local_port;
+    u32 protocol;
+};
+
+struct route {
+    u32 latch;
+    u8 lane, muted;
+    u16 mac[3];
+};
+
+struct lane {
+    u32 missed, refused, rest[30];
+};
+
+struct gauge {
+    u32 redirected, apart[31], limit, rest[31];
+};
+
+// The start of the board. A ledger for each queue follows, which only user space reads.
+struct board {
+    struct lane lanes[LANES];
+    struct gauge gauges[LANES][QUEUES];
+    u32 latches[LATCHES];
+};
+
+enum { LEDGER_BYTES = 24704 };
+
+#define FLOW_MAP(name, key)                       \
+    struct {                                      \
+        ATTRIBUTE(type, MAP_HASH);                \
+        ATTRIBUTE(map_flags, NO_PREALLOC);        \
+        ATTRIBUTE(max_entries, FLOWS);            \
+        ATTRIBUTE(key_size, sizeof(key));         \
+        ATTRIBUTE(value_size, sizeof(struct route)); \
+    } name SECTION(".maps")
+
+FLOW_MAP(flows4, struct key4);
+FLOW_MAP(flows6, struct key6);
+
+// Indexed by lane * QUEUES + queue.
+struct {
+    ATTRIBUTE(type, MAP_XSK);
+    ATTRIBUTE(max_entries, LANES * QUEUES);
+    ATTRIBUTE(key_size, 4);
+    ATTRIBUTE(value_size, 4);
+} sockets SECTION(".maps");
+
+struct {
+    ATTRIBUTE(type, MAP_ARRAY);
+    ATTRIBUTE(map_flags, MMAPABLE);
+    ATTRIBUTE(max_entries, 1);
+    ATTRIBUTE(key_size, 4);
+    ATTRIBUTE(value_size, sizeof(struct board) + QUEUES * LEDGER_BYTES);
+} boards SECTION(".maps");

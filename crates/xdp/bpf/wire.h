@@ -1,0 +1,54 @@
+// The headers on the wire. Their fields are in the network's byte order.
+#pragma once
+#include "kernel.h"
+
+enum { ETHERTYPE_IPV4 = 0x0800, ETHERTYPE_IPV6 = 0x86dd };
+enum { HOP_BY_HOP = 0, ICMP = 1, TCP = 6, UDP = 17, ROUTING = 43, FRAGMENT = 44, ICMPV6 = 58, DESTINATION = 60 };
+enum { ICMP_UNREACHABLE = 3, ICMP_TIME_EXCEEDED = 11, ICMP_PARAMETER_PROBLEM = 12, ICMPV6_FIRST_INFORMATIONAL = 128 };
+enum { IPV4_PLAIN = 0x45, IPV4_MORE_FRAGMENTS = 0x2000, IPV4_OFFSET = 0x1fff, IPV6_OFFSET = 0xfff8 };
+
+// How many IPv6 extension headers are searched for the ports.
+enum { EXTENSIONS = 6 };
+
+struct ethernet {
+    u16 destination[3], source[3], type;
+};
+
+struct ipv4 {
+    u8 version_and_length, traffic_class;
+    u16 length, id, fragment;
+    u8 hop_limit, protocol;
+    u16 checksum;
+    u32 source, destination;
+};
+
+struct address6 {
+    u32 words[4];
+};
+
+struct ipv6 {
+    u32 version_and_label;
+    u16 payload_length;
+    u8 next, hop_limit;
+    struct address6 source, destination;
+};
+
+struct extension {
+    u8 next, length;
+    u16 fragment;
+};
+
+// The first eight bytes of any transport header. Only UDP has the last two fields.
+struct transport {
+    u16 source, destination, length, checksum;
+};
+
+INLINE u32 ipv4_header_length(const struct ipv4 *ip) { return (ip->version_and_length & 15) * 4; }
+
+INLINE bool is_extension(u8 protocol) {
+    return protocol == HOP_BY_HOP || protocol == ROUTING || protocol == FRAGMENT || protocol == DESTINATION;
+}
+
+INLINE u32 extension_length(u8 protocol, const struct extension *header) {
+    return protocol == FRAGMENT ? 8 : (header->length + 1) * 8;
+}

@@ -1,0 +1,94 @@
+//! Loading the BPF programs and attaching them.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use aya::maps::{Map, MapData, XskMap};
+use aya::programs::{SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
+use rustix::io::Errno;
+use sidelane_flow::Reason;
+use sidelane_ring::shared::{Board, SharedBoard};
+
+use crate::error::{Doing, Error};
+use crate::link::{Hook, Link};
+use crate::queue::while_busy;
+use crate::steering::Steering;
+
+const STEER: &str = "sidelane_steer";
+const MUTE: &str = "sidelane_mute";
+
+/// The attached programs of one interface, and their maps.
+pub(crate) struct Programs {
+    pub links: Vec<Link>,
+    pub native: bool,
+    pub steers_udp: bool,
+    pub steering: Steering,
+    pub sockets: XskMap<MapData>,
+    pub board: Arc<SharedBoard>,
+    pub board_fd: OwnedFd,
+}
+
+impl Programs {
+    /// Attaches in native mode if that is wanted and the driver takes it, else in generic mode.
+    pub fn attach(interface: u32, native: bool) -> Result<Self, Error> {
+        if native {
+            match Self::link(load(false)?, interface, true, true) {
+                Err(error) if error.reason() != Reason::OtherXdpProgram => {}
+                outcome => return outcome,
+            }
+        }
+        // A kernel in lockdown has BTF, but refuses a program that reads its memory.
+        match Path::new("/sys/kernel/btf/vmlinux").exists().then(|| load(true)) {
+            Some(Ok(object)) => Self::link(object, interface, false, true),
+            Some(Err(error)) if error.reason() != Reason::DriverRefused => Err(error),
+            _ => Self::link(load(false)?, interface, false, false),
+        }
+    }
+
+    fn link(mut object: Ebpf, interface: u32, native: bool, steers_udp: bool) -> Result<Self, Error> {
+        let mut take = |name| object.take_map(name).expect("maps.h defines the map");
+        let steering = Steering::new(take("flows4"), take("flows6"))?;
+        let sockets = take("sockets").try_into().doing("use the map of sockets")?;
+        let Map::Array(array) = take("boards") else { unreachable!("maps.h defines an array") };
+        let size = array.info().doing("inspect the board")?.value_size();
+        assert_eq!(size as usize, size_of::<Board>(), "maps.h and sidelane-ring disagree about the board");
+        let board_fd = array.fd().as_fd().try_clone_to_owned().doing("keep the board")?;
+        let board = Arc::new(SharedBoard::map(board_fd.as_fd())?);
+
+        let attach = |name, hook, action| {
+            let program = object.program(name).expect("programs.c defines the program").fd().doing(action)?;
+            while_busy(|| Link::new(program.as_fd(), interface, hook).doing(action))
+        };
+        let mute = attach(MUTE, Hook::Egress, "attach the egress program").map_err(|error| match error {
+            // A kernel from before tcx does not know the attach type.
+            Error::System { action, errno: Some(Errno::INVAL), cause } => {
+                Error::System { action, errno: Some(Errno::NOSYS), cause }
+            }
+            other => other,
+        })?;
+        let steer = attach(STEER, if native { Hook::NativeXdp } else { Hook::GenericXdp }, "attach the XDP program")?;
+        Ok(Self { links: vec![steer, mute], native, steers_udp, steering, sockets, board, board_fd })
+    }
+}
+
+fn load(detect_merging: bool) -> Result<Ebpf, Error> {
+    const ACTION: &str = "load the BPF programs";
+    let detect_merging = u32::from(detect_merging);
+    let mut loader = EbpfLoader::new();
+    if detect_merging == 0 {
+        // Nothing else reads the kernel's structures.
+        loader.btf(None);
+    }
+    let code = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
+    let mut object = loader.override_global("detect_merging", &detect_merging, true).load(code).doing(ACTION)?;
+    for (name, program) in object.programs_mut() {
+        match name {
+            STEER => <&mut Xdp>::try_from(program).and_then(Xdp::load),
+            _ => <&mut SchedClassifier>::try_from(program).and_then(SchedClassifier::load),
+        }
+        .doing(ACTION)?;
+    }
+    Ok(object)
+}

@@ -1,0 +1,7 @@
+//! The driver and the rings on a veth pair, with the kernel as the peer.
+
+mod attaching;
+mod lanes;
+mod rig;
+mod tcp;
+mod udp;
