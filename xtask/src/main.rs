@@ -1,3 +1,43 @@
-//! The project's chores.
+//! The project's chores. They build as the user, and ask sudo only to install packages and to enter namespaces.
 
-fn main() {}
+mod demo;
+mod lint;
+mod packages;
+mod qemu;
+mod test;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::workspace::Workspace;
+
+/// The project's chores. Each installs the system packages that it lacks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    Demo(demo::Demo),
+    Test(test::Test),
+    /// Boot QEMU, and run TCP and UDP over virtio NICs in zero-copy mode
+    Qemu,
+    /// Check the formatting and run the linters of every language in the tree
+    Lint,
+}
+
+fn main() -> ExitCode {
+    let chore = Chore::parse();
+    let outcome = Workspace::open().and_then(|workspace| match chore {
+        Chore::Demo(demo) => demo.run(&workspace),
+        Chore::Test(test) => test.run(&workspace),
+        Chore::Qemu => qemu::run(&workspace),
+        Chore::Lint => lint::run(&workspace),
+    });
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

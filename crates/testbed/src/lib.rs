@@ -26,6 +26,7 @@ mod host;
 mod namespace;
 mod network;
 mod process;
+pub mod sockperf;
 
 use std::time::{Duration, Instant};
 

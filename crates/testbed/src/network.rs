@@ -1,5 +1,6 @@
 //! The veth pair between two hosts.
 
+use std::path::Path;
 use std::time::Duration;
 
 use crate::{Host, eventually};
@@ -36,17 +37,26 @@ impl Network {
 
     /// A network with the given link, which is up and ready on return.
     pub fn with(Link { queues, mtu }: Link) -> Self {
-        let (client, server) = (Host::new(1, "client0"), Host::new(2, "server0"));
-        // Where both ends have the same index, the kernel takes up to a second to notice the carrier.
         let end = |host: &Host, index: u32| {
             let (name, namespace) = (host.interface(), host.namespace_path());
             format!("name {name} netns {namespace} index {index} mtu {mtu} numtxqueues {queues} numrxqueues {queues}")
         };
-        client.ip(&format!("link add {} type veth peer {}", end(&client, 11), end(&server, 12)));
+        // Where both ends have the same index, the kernel takes up to a second to notice the carrier.
+        Self::wired_by(|client, server| {
+            client.ip(&format!("link add {} type veth peer {}", end(client, 11), end(server, 12)));
+        })
+    }
+
+    /// A network on a link of the caller's making: `wire` gives the client and the server each its
+    /// [`interface`](Host::interface).
+    pub fn wired_by(wire: impl FnOnce(&Host, &Host)) -> Self {
+        let (client, server) = (Host::new(1, "client0"), Host::new(2, "server0"));
+        wire(&client, &server);
         for host in [&client, &server] {
             let name = host.interface();
             host.ip(&format!("address add {}/24 dev {name}", host.ipv4()));
-            if mtu >= IPV6_MINIMUM_MTU {
+            // An interface whose MTU is below 1,280 has no IPv6.
+            if host.run(|| Path::new("/proc/sys/net/ipv6/conf").join(name).exists()) {
                 host.sysctl(&format!("net.ipv6.conf.{name}.accept_dad"), "0");
                 host.sysctl(&format!("net.ipv6.conf.{name}.router_solicitations"), "0");
                 host.ip(&format!("address add {}/64 dev {name} nodad", host.ipv6()));
@@ -60,5 +70,3 @@ impl Network {
         Self { client, server }
     }
 }
-
-const IPV6_MINIMUM_MTU: u32 = 1280;

@@ -1,0 +1,118 @@
+//! The system packages that each chore needs, and their installation.
+//!
+//! Each is detected by what it provides, so that a node, java, go or python from elsewhere serves as well.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::workspace::Workspace;
+use Sign::{File, Libclang, Program, Service};
+
+/// How to tell that a package, or something as good, is there.
+#[derive(Clone, Copy)]
+pub enum Sign {
+    Program(&'static str),
+    /// A program whose package also brings a service of the package's name.
+    Service(&'static str),
+    File(&'static str),
+    Libclang,
+}
+
+/// Signs, each with the Debian package that provides it.
+pub type Needs = &'static [(Sign, &'static str)];
+
+/// For the BPF programs, and for the libxdp and libbpf inside xsk-rs.
+pub const BUILD: Needs = &[
+    (Program("gcc"), "gcc"),
+    (File("/usr/include/stdio.h"), "libc6-dev"),
+    (Program("clang"), "clang"),
+    (Libclang, "libclang-dev"),
+    (Program("make"), "make"),
+    (Program("m4"), "m4"),
+    (Program("pkg-config"), "pkg-config"),
+    (File("/usr/include/libelf.h"), "libelf-dev"),
+    (File("/usr/include/zlib.h"), "zlib1g-dev"),
+];
+
+pub const DEMO: Needs = &[(Program("ip"), "iproute2"), (Program("sockperf"), "sockperf")];
+
+pub const QEMU: Needs = &[
+    (Program("qemu-system-x86_64"), "qemu-system-x86"),
+    (Program("busybox"), "busybox-static"),
+    (Program("cpio"), "cpio"),
+    (Program("xz"), "xz-utils"),
+    (File(crate::qemu::KEYRING), "debian-archive-keyring"),
+];
+
+/// For the echo servers in other languages.
+pub const LANGUAGES: Needs = &[
+    (Program("python3"), "python3"),
+    (Program("node"), "nodejs"),
+    (Program("javac"), "default-jdk-headless"),
+    (Program("go"), "golang-go"),
+];
+
+pub const TEST: Needs = &[
+    (Program("ethtool"), "ethtool"),
+    (Program("nft"), "nftables"),
+    (Program("ping"), "iputils-ping"),
+    (Program("setcap"), "libcap2-bin"),
+    (Program("setpriv"), "util-linux"),
+    (Program("socat"), "socat"),
+    (Program("curl"), "curl"),
+    (Program("iperf3"), "iperf3"),
+    (Program("redis-benchmark"), "redis-tools"),
+    (Service("redis-server"), "redis-server"),
+    (Service("memcached"), "memcached"),
+    (Service("nginx"), "nginx"),
+    (Service("haproxy"), "haproxy"),
+];
+
+pub const LINT: Needs =
+    &[(Program("shellcheck"), "shellcheck"), (Program("flake8"), "flake8"), (Program("eslint"), "eslint")];
+
+/// Installs whatever is missing.
+pub fn ensure(workspace: &Workspace, needs: &[Needs]) -> Result<()> {
+    let missing: Vec<_> = needs.concat().into_iter().filter(|(sign, _)| !sign.is_seen(workspace)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let list = missing.iter().map(|(sign, package)| format!("\n  {} (in Debian: {package})", sign.name()));
+    let list: String = list.collect();
+    ensure!(workspace.find("apt-get").is_some(), "install these with your package manager, then try again:{list}");
+
+    eprintln!("Installing what is missing:{list}");
+    let services = missing.iter().filter(|(sign, _)| matches!(sign, Service(_))).map(|(_, package)| *package);
+    workspace
+        .as_root()?
+        .arg(format!("SERVICES={}", services.collect::<Vec<_>>().join(" ")))
+        .args(["sh", "xtask/install.sh"])
+        .args(missing.iter().map(|(_, package)| package))
+        .run()
+        .context("the packages could not be installed")
+}
+
+impl Sign {
+    fn is_seen(self, workspace: &Workspace) -> bool {
+        match self {
+            Program(name) | Service(name) => workspace.find(name).is_some(),
+            File(path) => Path::new(path).exists(),
+            Libclang => {
+                let in_debian =
+                    fs::read_dir("/usr/lib").into_iter().flatten().flatten().map(|llvm| llvm.path().join("lib"));
+                let chosen = workspace.shell.var_os("LIBCLANG_PATH").is_some();
+                let mut folders = in_debian.chain(["/usr/lib".into(), "/usr/lib64".into()]);
+                chosen || folders.any(|folder| folder.join(self.name()).exists())
+            }
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Program(name) | Service(name) | File(name) => name,
+            Libclang => "libclang.so",
+        }
+    }
+}

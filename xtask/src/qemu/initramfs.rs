@@ -1,0 +1,52 @@
+//! The guest's whole file system: busybox, our executables, and this machine's copies of the tools that they run.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::cmd;
+
+use super::kernel::Kernel;
+use crate::workspace::Workspace;
+
+/// `ip` is iproute2's, since busybox's knows nothing of namespaces or XDP.
+const TOOLS: [&str; 3] = ["busybox", "ip", "sockperf"];
+const PRODUCT: [&str; 2] = ["sidelane", "libsidelane_preload.so"];
+
+/// Makes the archive in `folder`, and returns its path.
+pub fn build(workspace: &Workspace, folder: &Path, kernel: &Kernel, product: &Path, test: &Path) -> Result<PathBuf> {
+    let (shell, root) = (&workspace.shell, folder.join("root"));
+    shell.remove_path(&root)?;
+    let copy = |from: &Path, to: &Path| -> Result<()> {
+        let to = root.join(to.strip_prefix("/")?);
+        shell.create_dir(to.parent().context("a file has no folder")?)?;
+        Ok(shell.copy_file(from, to)?)
+    };
+
+    let mut executables = vec![("guest-test", test.to_owned())];
+    executables.extend(PRODUCT.map(|name| (name, product.join(name))));
+    for name in TOOLS {
+        executables.push((name, workspace.find(name).with_context(|| format!("{name} is not installed"))?));
+    }
+    for (name, path) in executables {
+        copy(&path, &Path::new("/usr/bin").join(name))?;
+        // ldd fails on a static executable, which needs nothing.
+        let libraries = cmd!(shell, "ldd {path}").ignore_status().ignore_stderr().read()?;
+        for library in libraries.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new) {
+            copy(library, library)?;
+        }
+    }
+    for module in shell.read_dir(kernel.modules())? {
+        copy(&module, &Path::new("/modules").join(module.file_name().context("a module has no name")?))?;
+    }
+    shell.write_file(root.join("init"), include_str!("init.sh"))?;
+    fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
+
+    let archive = folder.join("initramfs.cpio");
+    let _inside = shell.push_dir(&root);
+    let names = cmd!(shell, "find .").read()?;
+    cmd!(shell, "cpio --quiet --create --format=newc --owner=0:0 -O {archive}").stdin(names).quiet().run()?;
+    shell.remove_path(&root)?;
+    Ok(archive)
+}
