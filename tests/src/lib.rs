@@ -1,1 +1,16 @@
-//! End-to-end tests of sidelane.
+//! What the end-to-end tests share. They run the release build of sidelane, and real programs, between two hosts.
+//!
+//! `cargo xtask test` builds it and runs them as root. `PRODUCT_DIR` names another folder to take it from.
+
+mod agent;
+mod echo;
+pub mod http;
+mod rig;
+mod share;
+mod stat;
+
+pub use agent::{agent_pid, start_agent};
+pub use echo::{EchoClient, connect, random_bytes};
+pub use rig::{AS_NOBODY, AUTO, LATENCY, LIMIT, NOBODY, PORT, Rig, assert_explained};
+pub use share::Share;
+pub use stat::Stat;

@@ -1,0 +1,95 @@
+//! Large transfers by socat, curl and iperf3.
+
+use std::fs;
+
+use sidelane_tests::{AUTO, LATENCY, PORT, Rig, Share, agent_pid, http, random_bytes};
+
+#[track_caller]
+fn assert_received(rig: &Rig, sent: &[u8]) {
+    let received = fs::read(rig.path("received")).unwrap();
+    let first_change = || sent.iter().zip(&received).position(|(sent, received)| sent != received);
+    assert!(received == sent, "{} of {} bytes arrived; changed at {:?}", received.len(), sent.len(), first_change());
+    fs::remove_file(rig.path("received")).unwrap();
+}
+
+/// Moves 100 MB to an accelerated server and then from it. Returns the shares of the client and the server, each time.
+fn socat_each_way(flags: &str, accelerate_client: bool) -> [[Share; 2]; 2] {
+    let rig = Rig::new();
+    let sent = random_bytes(100_000_000);
+    rig.write("sent", &sent);
+    let (listen, connect) = (format!("TCP-LISTEN:{PORT},reuseaddr"), format!("TCP:{}", rig.server.address(PORT)));
+    let upload = (format!("socat -u {listen} CREATE:received"), format!("socat -u OPEN:sent {connect}"));
+    let download = (format!("socat -u OPEN:sent {listen}"), format!("socat -u {connect} CREATE:received"));
+
+    let mut had_agent = true;
+    let shares = [upload, download].map(|(server, client)| {
+        let server = rig.serve(flags, &server);
+        had_agent &= agent_pid(&rig.server).is_some();
+        let shares = Share::both_ways(&rig.client, &rig.server, || {
+            let client = if accelerate_client {
+                rig.launch(&rig.client, flags, &client)
+            } else {
+                rig.start(&rig.client, &client)
+            };
+            assert_eq!([client, server].map(|end| end.wait().success().stderr), ["", ""]);
+        });
+        assert_received(&rig, &sent);
+        shares
+    });
+    assert!(had_agent, "not bypassed: no agent was running");
+    shares
+}
+
+#[test]
+fn socat_moves_a_file_each_way_under_latency() {
+    Share::assert_all_bypassed(socat_each_way(LATENCY, true).as_flattened());
+}
+
+#[test]
+fn socat_moves_a_file_each_way_with_a_plain_peer_under_latency() {
+    Share::assert_all_bypassed(&socat_each_way(LATENCY, false).map(|[_, server]| server));
+}
+
+/// This profile may leave bulk to the kernel, so any share is right as long as sidelane was at work.
+#[test]
+fn socat_moves_a_file_each_way_under_auto() {
+    let _ = socat_each_way(AUTO, true);
+}
+
+#[test]
+fn socat_moves_a_file_each_way_with_a_plain_peer_under_auto() {
+    let _ = socat_each_way(AUTO, false);
+}
+
+#[test]
+fn curl_downloads_a_file() {
+    let rig = Rig::new();
+    let sent = random_bytes(50_000_000);
+    rig.write("sent", &sent);
+    let _nginx = rig.start(&rig.server, &http::nginx(&rig));
+    rig.server.await_port(PORT);
+
+    let curl = format!("curl -q -fsS --noproxy * -o received http://{}/sent", rig.server.address(PORT));
+    let share =
+        Share::during(&rig.client, &rig.server, || _ = rig.launch(&rig.client, LATENCY, &curl).wait().success());
+    assert_received(&rig, &sent);
+    share.assert_bypassed();
+}
+
+#[test]
+fn iperf3_runs_in_each_direction() {
+    let rig = Rig::new();
+    let shares = ["", "--reverse"].map(|direction| {
+        let server = rig.serve(LATENCY, &format!("iperf3 --server --one-off --port {PORT}"));
+        let client = format!("iperf3 --client {} --port {PORT} --bytes 200M --format m {direction}", rig.server.ipv4());
+        Share::both_ways(&rig.client, &rig.server, || {
+            let report = rig.launch(&rig.client, LATENCY, &client).wait().success();
+            // The test ends when one side has counted its bytes, with some still on their way.
+            let summary = report.stdout.lines().find(|line| line.trim_end().ends_with("receiver"));
+            let megabytes = summary.and_then(|line| line.split(" MBytes").next()?.rsplit(' ').next()?.parse().ok());
+            assert!(megabytes.is_some_and(|received: f64| (180.0..220.0).contains(&received)), "{report}");
+            server.wait().success();
+        })
+    });
+    Share::assert_all_bypassed(shares.as_flattened());
+}

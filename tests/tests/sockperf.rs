@@ -1,0 +1,63 @@
+//! Stock sockperf under the `latency` profile, against itself and against the plain kernel.
+
+use sidelane_testbed::Link;
+use sidelane_testbed::sockperf::PingPong;
+use sidelane_tests::{LATENCY, Rig};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Accelerated {
+    Both,
+    Client,
+    Server,
+}
+
+const TCP: PingPong = PingPong {
+    tcp: true,
+    spin: false,
+    client_launcher: &[],
+    server_launcher: &[],
+    options: &["--msg-size", "200", "--data-integrity"],
+};
+const UDP: PingPong = PingPong { tcp: false, ..TCP };
+
+fn ping_pong(run: PingPong, accelerated: Accelerated, queues: u32) {
+    let rig = Rig::with(Link { queues, ..Link::default() });
+    let launcher = rig.launcher(LATENCY);
+    let client_launcher = if accelerated == Accelerated::Server { &[] } else { &launcher[..] };
+    let server_launcher = if accelerated == Accelerated::Client { &[] } else { &launcher[..] };
+    let report = PingPong { client_launcher, server_launcher, ..run }.run(&rig);
+
+    assert_eq!(report.client_stderr(), "");
+    for (end, launcher, share) in
+        [("client", client_launcher, report.client_bypass), ("server", server_launcher, report.server_bypass)]
+    {
+        match launcher {
+            [] => assert!(share < 0.01, "not in the kernel: {share:.3} of the frames to the plain {end} missed it"),
+            _ => assert!(share > 0.99, "not bypassed: {share:.3} of the frames to the {end} missed the kernel"),
+        }
+    }
+}
+
+macro_rules! cases {
+    ($($name:ident: $run:expr, $accelerated:ident, $queues:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            ping_pong($run, Accelerated::$accelerated, $queues);
+        }
+    )*};
+}
+
+cases! {
+    tcp_to_sidelane: TCP, Both, 1;
+    udp_to_sidelane: UDP, Both, 1;
+    tcp_to_a_plain_server: TCP, Client, 1;
+    udp_to_a_plain_server: UDP, Client, 1;
+    tcp_from_a_plain_client: TCP, Server, 1;
+    udp_from_a_plain_client: UDP, Server, 1;
+    tcp_on_non_blocking_sockets: PingPong { spin: true, ..TCP }, Both, 1;
+    udp_on_non_blocking_sockets: PingPong { spin: true, ..UDP }, Both, 1;
+    tcp_to_sidelane_on_four_queues: TCP, Both, 4;
+    udp_to_sidelane_on_four_queues: UDP, Both, 4;
+    tcp_from_a_plain_client_on_four_queues: TCP, Server, 4;
+    udp_from_a_plain_client_on_four_queues: UDP, Server, 4;
+}
