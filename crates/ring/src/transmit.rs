@@ -76,16 +76,8 @@ impl<F: AsFd> Transmitter<F> {
     /// Frees the frames that the kernel has finished with. Call it after a kick.
     #[inline]
     pub fn reap(&mut self) {
-        let mut flying = !self.free;
-        if flying == 0 {
-            return;
-        }
-        let pool = &self.lane.queues[self.queue].pool;
-        pool.complete();
-        while flying != 0 {
-            let bit = flying.trailing_zeros();
-            self.free |= u128::from(!pool.in_flight(self.first_frame + bit)) << bit;
-            flying &= flying - 1;
+        if self.free != u128::MAX {
+            self.free = !self.lane.queues[self.queue].pool.reap(self.first_frame, !self.free);
         }
     }
 

@@ -56,8 +56,7 @@ impl Lane {
         self.tx.entries().for_each(|index| self.tx.slot(index).address.store(u64::MAX, Relaxed));
         let pool = &self.queues[self.tx_queue].pool;
         for _ in 0..LAST_COMPLETION {
-            pool.complete();
-            if !self.tx_frames.clone().any(|frame| pool.in_flight(frame)) {
+            if pool.reap(self.tx_frames.start, u128::MAX) == 0 {
                 return;
             }
             thread::sleep(Duration::from_millis(1));

@@ -6,7 +6,7 @@
 mod board;
 mod layout;
 mod mapping;
-mod pool;
+pub(crate) mod pool;
 mod ring;
 
 pub use board::{Board, Gauge, LaneWords, SharedBoard};

@@ -170,10 +170,20 @@ impl Pool {
         state.store(state.load(Relaxed) | IN_FLIGHT, Release);
     }
 
-    /// Whether the kernel may still read a TX frame.
+    /// Of the TX frames that `flying` has bits for, counted from `first`, those that the kernel may still read.
     #[inline]
-    pub fn in_flight(&self, frame: u32) -> bool {
-        self.ledger().states[frame as usize].load(Acquire) & IN_FLIGHT != 0
+    pub fn reap(&self, first: u32, flying: u128) -> u128 {
+        self.complete();
+        let (mut unchecked, mut still) = (flying, 0);
+        while unchecked != 0 {
+            let bit = unchecked.trailing_zeros();
+            still |= u128::from(self.ledger().states[(first + bit) as usize].load(Acquire) & IN_FLIGHT) << bit;
+            unchecked &= unchecked - 1;
+        }
+        // Whoever freed a frame just now may have stalled before moving the consumer. If the frame were sent again
+        // with its old entry still in the ring, that entry would end the new flight.
+        self.complete();
+        still
     }
 
     /// Frees a TX frame whose completion will never come.
@@ -184,7 +194,7 @@ impl Pool {
 
     /// Frees the TX frames that the kernel has finished with, whichever lanes they belong to.
     #[inline]
-    pub fn complete(&self) {
+    fn complete(&self) {
         let consumer = self.completion.consumer();
         for index in self.completion.entries() {
             let address = self.completion.slot(index).load(Acquire);
@@ -216,4 +226,4 @@ fn frame_of(address: u64) -> Option<u32> {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

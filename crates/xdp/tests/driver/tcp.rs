@@ -59,7 +59,8 @@ fn a_muted_connection_sends_nothing_until_it_is_unmuted() {
             add_ip_options(&ours, &flow);
         }
         rig.steer(&flow, &lane);
-        let bytes = noise(10_000);
+        // Full segments would not leave room for options that were added late.
+        let bytes = noise(if options { 1000 } else { 10_000 });
         ours.write_all(&bytes).unwrap();
         other.write_all(b"!").unwrap();
         other_peer.read_exact(&mut [0]).unwrap();

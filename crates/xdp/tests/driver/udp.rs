@@ -122,7 +122,9 @@ fn a_ring_that_fills_loses_no_datagram() {
         let payload = |number: u32| number.to_be_bytes().repeat(len / 4);
         (0..1500).for_each(|number| assert_eq!(udp.peer.send(&payload(number)).unwrap(), len));
         let redirected = 1500 - lane.rearm(udp.latch);
-        assert_eq!(redirected, lane.grant.ring * 3 / 4 / descriptors);
+        // Datagrams may fill three quarters of the ring, and the limit lags by less than an eighth.
+        let ring = lane.grant.ring;
+        assert!((ring * 5 / 8 / descriptors..=ring * 3 / 4 / descriptors).contains(&redirected), "{redirected}");
         (0..redirected).for_each(|number| assert_eq!(transport(&lane.next()).1[8..], payload(number)));
         (redirected..1500).for_each(|number| assert_eq!(read(&udp.ours), payload(number)));
     }
