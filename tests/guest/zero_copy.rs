@@ -40,6 +40,7 @@ fn tcp_and_udp_are_bypassed_in_zero_copy_mode() {
         );
     }
     for report in reports {
-        assert!(report.client_bypass.min(report.server_bypass) > 0.9, "not bypassed: {report:?}");
+        let shares = [report.client_bypass, report.server_bypass];
+        assert!(shares.iter().all(|&share| share > 0.9), "not bypassed: {shares:.3?} of the frames missed the kernel");
     }
 }

@@ -26,7 +26,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     let (scratch, go) = (scratch.path(), &files("*.go")?);
     cmd!(shell, "shellcheck .ci/run").args(files("*.sh")?).run()?;
     cmd!(shell, "flake8 --max-line-length 120").args(files("*.py")?).run()?;
-    cmd!(shell, "eslint").args(files("*.js")?).env("NODE_PATH", "/usr/share/nodejs").run()?;
+    cmd!(shell, "eslint --format unix").args(files("*.js")?).env("NODE_PATH", "/usr/share/nodejs").run()?;
     cmd!(shell, "javac -Xlint:all -Werror -d {scratch}").args(files("*.java")?).run()?;
     cmd!(shell, "gcc -fsyntax-only -Wall -Wextra -Werror").args(files("tests/*.c")?).run()?;
     cmd!(shell, "go vet {go...}").run()?;

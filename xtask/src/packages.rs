@@ -55,6 +55,7 @@ pub const LANGUAGES: Needs = &[
 ];
 
 pub const TEST: Needs = &[
+    (Program("busybox"), "busybox-static"),
     (Program("ethtool"), "ethtool"),
     (Program("nft"), "nftables"),
     (Program("ping"), "iputils-ping"),
@@ -75,7 +76,9 @@ pub const LINT: Needs =
 
 /// Installs whatever is missing.
 pub fn ensure(workspace: &Workspace, needs: &[Needs]) -> Result<()> {
-    let missing: Vec<_> = needs.concat().into_iter().filter(|(sign, _)| !sign.is_seen(workspace)).collect();
+    let mut missing: Vec<_> = needs.concat().into_iter().filter(|(sign, _)| !sign.is_seen(workspace)).collect();
+    missing.sort_by_key(|(_, package)| *package);
+    missing.dedup_by_key(|(_, package)| *package);
     if missing.is_empty() {
         return Ok(());
     }

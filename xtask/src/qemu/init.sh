@@ -3,7 +3,7 @@
 # The guest's first process: it runs the test, says how that ended, and switches the machine off.
 export PATH=/usr/bin:/bin
 busybox mkdir -p /bin /dev /proc /sys /tmp
-busybox --install -s /bin
+/usr/bin/busybox --install -s /bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
