@@ -1,0 +1,83 @@
+//! The Internet checksum (RFC 1071).
+//!
+//! A sum is a `u64` that counts modulo 65,535, so header fields of 16 or 32 bits are added to it as they are.
+
+/// From this length on, wide vectors repay the call that they need.
+#[cfg(target_arch = "x86_64")]
+const VECTOR_LEN: usize = 128;
+
+/// The sum of `bytes` as big-endian words.
+#[inline(always)]
+pub(crate) fn sum(bytes: &[u8]) -> u64 {
+    u16::from_be(fold(native_sum(bytes))).into()
+}
+
+/// Folds a sum to 16 bits. Data that holds its own checksum folds to `0xffff`.
+#[inline(always)]
+pub(crate) fn fold(sum: u64) -> u16 {
+    // Adding the rotated value leaves both halves and their carry in the upper half.
+    let sum = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
+}
+
+#[inline(always)]
+fn native_sum(bytes: &[u8]) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if bytes.len() >= VECTOR_LEN && is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has AVX2.
+        return unsafe { vector_sum(bytes) };
+    }
+    word_sum(bytes)
+}
+
+#[inline(always)]
+fn word_sum(bytes: &[u8]) -> u64 {
+    let (words, mut rest) = bytes.as_chunks::<8>();
+    let mut sum: u128 = words.iter().map(|word| u128::from(u64::from_ne_bytes(*word))).sum();
+    if let Some((word, tail)) = rest.split_first_chunk() {
+        sum += u128::from(u32::from_ne_bytes(*word));
+        rest = tail;
+    }
+    if let Some((word, tail)) = rest.split_first_chunk() {
+        sum += u128::from(u16::from_ne_bytes(*word));
+        rest = tail;
+    }
+    if let Some(&byte) = rest.first() {
+        sum += u128::from(u16::from_ne_bytes([byte, 0]));
+    }
+    let (sum, carry) = (sum as u64).overflowing_add((sum >> 64) as u64);
+    sum + u64::from(carry)
+}
+
+/// Written so that the compiler keeps the lanes in vector registers.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn vector_sum(bytes: &[u8]) -> u64 {
+    let (words, _) = bytes[..bytes.len() & !63].as_chunks::<8>();
+    let halves = |word: &[u8; 8]| {
+        let word = u64::from_ne_bytes(*word);
+        (word & 0xffff_ffff) + (word >> 32)
+    };
+    words.iter().map(halves).sum::<u64>() + u64::from(fold(word_sum(&bytes[words.len() * 8..])))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_length_and_alignment_agrees_with_adding_word_by_word() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let noise: Vec<u8> = (0..65_540).map(|_| random.u8(..)).collect();
+        for data in [noise, vec![0xff; 65_540], vec![0; 65_540]] {
+            for (start, len) in (0..4).flat_map(|start| (0..400).chain([1460, 65_535]).map(move |len| (start, len))) {
+                let bytes = &data[start..start + len];
+                let expected = bytes.chunks(2).fold(0u16, |sum, pair| {
+                    let (sum, carry) = sum.overflowing_add(u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
+                    sum + u16::from(carry)
+                });
+                assert_eq!(fold(sum(bytes)), expected, "{len} bytes from {start}");
+            }
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Checking a received frame and naming its flow.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use sidelane_flow::{Flow, Protocol};
+
+use crate::checksum::{fold, sum};
+use crate::framing::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, IPV4_LEN, IPV6_LEN, get};
+use crate::segment::Segment;
+use crate::udp::UDP_LEN;
+
+const TCP: u8 = Protocol::Tcp as u8;
+const UDP: u8 = Protocol::Udp as u8;
+const ICMP: u8 = 1;
+const ICMPV6: u8 = 58;
+const ICMP_LEN: usize = 8;
+const MORE_FRAGMENTS: u16 = 0x2000;
+const FRAGMENT_OFFSET: u16 = 0x1fff;
+
+/// What to expect of the TCP and UDP checksums on an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Checksums {
+    /// They must be right.
+    Finished,
+    /// They may also hold only the sum of the pseudo-header, as the other end of a veth leaves them.
+    MaybeUnfinished,
+}
+
+/// Why a frame was not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    /// A header or the length that it states does not fit.
+    #[error("a length in the frame is impossible")]
+    Length,
+    /// A checksum is wrong.
+    #[error("a checksum in the frame is wrong")]
+    Checksum,
+    /// It is a fragment.
+    #[error("the frame holds an IP fragment")]
+    Fragment,
+    /// It is of another protocol, or has IPv6 extension headers.
+    #[error("the frame holds neither TCP, UDP nor an ICMP error about them")]
+    Unsupported,
+}
+
+/// A frame that has been checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    /// Its flow, seen from this host.
+    pub flow: Flow,
+    /// The whole IP packet, without the Ethernet header and padding.
+    pub ip: &'a [u8],
+    /// What it carries.
+    pub body: Body<'a>,
+}
+
+/// What a packet carries.
+#[derive(Clone, Copy, Debug)]
+pub enum Body<'a> {
+    /// A TCP segment.
+    Tcp(Segment<'a>),
+    /// The payload of a UDP datagram.
+    Udp(&'a [u8]),
+    /// An ICMP or ICMPv6 error. The flow is that of the packet which it quotes, and which we sent.
+    IcmpError,
+}
+
+/// Checks the lengths and checksums of an Ethernet frame.
+#[inline]
+pub fn parse(frame: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed> {
+    let (ethernet, ip) = frame.split_first_chunk::<ETHERNET_LEN>().ok_or(Malformed::Length)?;
+    match u16::from_be_bytes(get(ethernet, 12)) {
+        ETHERTYPE_IPV4 => {
+            let header = Header::ipv4(ip)?;
+            if fold(sum(&ip[..IPV4_LEN]) + if header.len > IPV4_LEN { sum(&ip[IPV4_LEN..header.len]) } else { 0 })
+                != 0xffff
+            {
+                return Err(Malformed::Checksum);
+            }
+            header.packet(ip, checksums)
+        }
+        ETHERTYPE_IPV6 => parse_ipv6(ip, checksums),
+        _ => Err(Malformed::Unsupported),
+    }
+}
+
+fn parse_ipv6(ip: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed> {
+    Header::ipv6(ip)?.packet(ip, checksums)
+}
+
+/// An IP header of either version.
+#[derive(Clone, Copy)]
+struct Header {
+    source: IpAddr,
+    destination: IpAddr,
+    address_sum: u64,
+    protocol: u8,
+    fragment: u16,
+    len: usize,
+    packet_len: usize,
+}
+
+impl Header {
+    #[inline(always)]
+    fn ipv4(ip: &[u8]) -> Result<Self, Malformed> {
+        let header = ip.first_chunk::<IPV4_LEN>().ok_or(Malformed::Length)?;
+        if header[0] >> 4 != 4 {
+            return Err(Malformed::Unsupported);
+        }
+        let len = usize::from(header[0] & 0xf) * 4;
+        if len < IPV4_LEN || len > ip.len() {
+            return Err(Malformed::Length);
+        }
+        let (source, destination) = (get(header, 12), get(header, 16));
+        Ok(Self {
+            source: source.into(),
+            destination: destination.into(),
+            address_sum: u64::from(u32::from_be_bytes(source)) + u64::from(u32::from_be_bytes(destination)),
+            protocol: header[9],
+            fragment: u16::from_be_bytes(get(header, 6)),
+            len,
+            packet_len: u16::from_be_bytes(get(header, 2)).into(),
+        })
+    }
+
+    #[inline(always)]
+    fn ipv6(ip: &[u8]) -> Result<Self, Malformed> {
+        let header = ip.first_chunk::<IPV6_LEN>().ok_or(Malformed::Length)?;
+        let (source, destination) = (Ipv6Addr::from(get::<16>(header, 8)), Ipv6Addr::from(get::<16>(header, 24)));
+        // A v4-mapped address on the wire would pass for a packet of an IPv4 flow.
+        if header[0] >> 4 != 6 || source.to_ipv4_mapped().is_some() || destination.to_ipv4_mapped().is_some() {
+            return Err(Malformed::Unsupported);
+        }
+        Ok(Self {
+            source: source.into(),
+            destination: destination.into(),
+            address_sum: sum(&header[8..]),
+            protocol: header[6],
+            fragment: 0,
+            len: IPV6_LEN,
+            packet_len: IPV6_LEN + usize::from(u16::from_be_bytes(get(header, 4))),
+        })
+    }
+
+    #[inline(always)]
+    fn packet(self, ip: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed> {
+        let ip = ip.get(..self.packet_len).ok_or(Malformed::Length)?;
+        let transport = ip.get(self.len..).ok_or(Malformed::Length)?;
+        if self.fragment & (MORE_FRAGMENTS | FRAGMENT_OFFSET) != 0 {
+            return Err(Malformed::Fragment);
+        }
+        let (protocol, body) = match self.protocol {
+            TCP => {
+                let segment = Segment::read(transport).ok_or(Malformed::Length)?;
+                self.verify(transport, 16, checksums)?;
+                (Protocol::Tcp, Body::Tcp(segment))
+            }
+            UDP => {
+                let header = transport.first_chunk::<UDP_LEN>().ok_or(Malformed::Length)?;
+                let datagram = transport.get(..u16::from_be_bytes(get(header, 4)).into()).ok_or(Malformed::Length)?;
+                let payload = datagram.get(UDP_LEN..).ok_or(Malformed::Length)?;
+                // Only IPv4 lets a sender leave the checksum out (RFC 8200, section 8.1).
+                match get(header, 6) {
+                    [0, 0] if self.source.is_ipv4() => {}
+                    [0, 0] => return Err(Malformed::Checksum),
+                    _ => self.verify(datagram, 6, checksums)?,
+                }
+                (Protocol::Udp, Body::Udp(payload))
+            }
+            _ => return Ok(Packet { flow: self.quoted_flow(transport)?, ip, body: Body::IcmpError }),
+        };
+        let (source, destination) = self.endpoints(get(transport, 0));
+        Ok(Packet { flow: Flow::new(protocol, destination, source), ip, body })
+    }
+
+    #[inline(always)]
+    fn endpoints(self, ports: [u8; 4]) -> (SocketAddr, SocketAddr) {
+        let port = |at| u16::from_be_bytes(get(&ports, at));
+        (SocketAddr::new(self.source, port(0)), SocketAddr::new(self.destination, port(2)))
+    }
+
+    #[inline(always)]
+    fn verify(self, transport: &[u8], field: usize, checksums: Checksums) -> Result<(), Malformed> {
+        let pseudo = self.address_sum + u64::from(self.protocol) + transport.len() as u64;
+        let unfinished = checksums == Checksums::MaybeUnfinished && get(transport, field) == fold(pseudo).to_be_bytes();
+        if unfinished || fold(pseudo + sum(transport)) == 0xffff { Ok(()) } else { Err(Malformed::Checksum) }
+    }
+
+    /// The flow of the packet that an ICMP error quotes.
+    #[cold]
+    fn quoted_flow(self, message: &[u8]) -> Result<Flow, Malformed> {
+        let quote = message.get(ICMP_LEN..).unwrap_or_default();
+        let quoted = match (self.source, self.protocol, message.first()) {
+            // Unreachable, redirect, time exceeded, parameter problem.
+            (IpAddr::V4(_), ICMP, Some(3 | 5 | 11 | 12)) => {
+                if fold(sum(message)) != 0xffff {
+                    return Err(Malformed::Checksum);
+                }
+                Self::ipv4(quote)?
+            }
+            // Unreachable, too big, time exceeded, parameter problem.
+            (IpAddr::V6(_), ICMPV6, Some(1..=4)) => {
+                self.verify(message, 2, Checksums::Finished)?;
+                Self::ipv6(quote)?
+            }
+            _ => return Err(Malformed::Unsupported),
+        };
+        let protocol = match quoted.protocol {
+            _ if quoted.fragment & FRAGMENT_OFFSET != 0 => return Err(Malformed::Fragment),
+            TCP => Protocol::Tcp,
+            UDP => Protocol::Udp,
+            _ => return Err(Malformed::Unsupported),
+        };
+        let (source, destination) = quoted.endpoints(*quote[quoted.len..].first_chunk().ok_or(Malformed::Length)?);
+        Ok(Flow::new(protocol, source, destination))
+    }
+}

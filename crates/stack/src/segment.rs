@@ -1,0 +1,136 @@
+//! The TCP header, read and written.
+
+use crate::Wire;
+use crate::checksum::{fold, sum};
+use crate::framing::{Framing, get, put};
+
+pub(crate) const TCP_LEN: usize = 20;
+pub(crate) const TIMESTAMPS_LEN: usize = 12;
+
+pub(crate) const FIN: u8 = 0x01;
+pub(crate) const SYN: u8 = 0x02;
+pub(crate) const RST: u8 = 0x04;
+pub(crate) const PSH: u8 = 0x08;
+pub(crate) const ACK: u8 = 0x10;
+pub(crate) const URG: u8 = 0x20;
+
+const END: u8 = 0;
+const NOP: u8 = 1;
+const SACK: u8 = 5;
+const TIMESTAMPS: u8 = 8;
+/// The layout that RFC 7323, appendix A, suggests and that every stack uses.
+const ALIGNED_TIMESTAMPS: [u8; 4] = [NOP, NOP, TIMESTAMPS, 10];
+
+/// A TCP segment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment<'a> {
+    pub(crate) seq: u32,
+    pub(crate) ack: u32,
+    pub(crate) flags: u8,
+    pub(crate) window: u16,
+    pub(crate) timestamps: Option<Timestamps>,
+    /// SACK blocks as they are on the wire.
+    pub(crate) sack: &'a [u8],
+    /// The data that it carries.
+    pub payload: &'a [u8],
+}
+
+/// The timestamps option of RFC 7323.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Timestamps {
+    pub value: u32,
+    pub echo: u32,
+}
+
+impl<'a> Segment<'a> {
+    /// Whether it announces urgent data, which only the kernel serves. See [`crate::Trouble::Urgent`].
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        self.flags & URG != 0
+    }
+
+    /// `None` if the header's length is impossible.
+    #[inline(always)]
+    pub(crate) fn read(bytes: &'a [u8]) -> Option<Self> {
+        let header = bytes.first_chunk::<TCP_LEN>()?;
+        let (options, payload) = bytes.split_at_checked(usize::from(header[12] >> 4) * 4)?;
+        let options = options.get(TCP_LEN..)?;
+        let (timestamps, sack) = match options.len() {
+            0 => (None, options),
+            TIMESTAMPS_LEN if get(options, 0) == ALIGNED_TIMESTAMPS => (Some(timestamps(&options[4..])), &[][..]),
+            _ => read_options(options),
+        };
+        Some(Self {
+            seq: u32::from_be_bytes(get(header, 4)),
+            ack: u32::from_be_bytes(get(header, 8)),
+            flags: header[13],
+            window: u16::from_be_bytes(get(header, 14)),
+            timestamps,
+            sack,
+            payload,
+        })
+    }
+
+    /// The start and end of each SACK block.
+    pub(crate) fn sack_blocks(&self) -> impl Iterator<Item = (u32, u32)> {
+        let edges = |block: &[u8; 8]| (u32::from_be_bytes(get(block, 0)), u32::from_be_bytes(get(block, 4)));
+        self.sack.as_chunks().0.iter().map(edges)
+    }
+
+    /// Sends it in one frame. Returns false if the wire is full.
+    #[inline(always)]
+    pub(crate) fn transmit(&self, framing: &mut Framing, wire: &mut impl Wire) -> bool {
+        let sack_at = TCP_LEN + if self.timestamps.is_some() { TIMESTAMPS_LEN } else { 0 };
+        let header_len = sack_at + if self.sack.is_empty() { 0 } else { 4 + self.sack.len() };
+        wire.transmit(framing.len() + header_len + self.payload.len(), |frame| {
+            // The sum is taken from the values: reading back what was just written would stall on the stores.
+            let (segment, mut total) = framing.write(frame);
+            let (header, payload) = segment.split_at_mut(header_len);
+            let mut word = |at: usize, value: u32| {
+                put(header, at, value.to_be_bytes());
+                total += u64::from(value);
+            };
+            word(4, self.seq);
+            word(8, self.ack);
+            word(12, (header_len as u32) << 26 | u32::from(self.flags) << 16 | u32::from(self.window));
+            if let Some(Timestamps { value, echo }) = self.timestamps {
+                word(TCP_LEN, u32::from_be_bytes(ALIGNED_TIMESTAMPS));
+                word(TCP_LEN + 4, value);
+                word(TCP_LEN + 8, echo);
+            }
+            if !self.sack.is_empty() {
+                word(sack_at, u32::from_be_bytes([NOP, NOP, SACK, 2 + self.sack.len() as u8]));
+                header[sack_at + 4..].copy_from_slice(self.sack);
+                total += sum(self.sack);
+            }
+            put(header, 16, (u32::from(!fold(total + sum(self.payload))) << 16).to_be_bytes());
+            payload.copy_from_slice(self.payload);
+        })
+    }
+}
+
+#[inline(always)]
+fn timestamps(bytes: &[u8]) -> Timestamps {
+    Timestamps { value: u32::from_be_bytes(get(bytes, 0)), echo: u32::from_be_bytes(get(bytes, 4)) }
+}
+
+/// Like Linux, stops at a malformed option and keeps the segment.
+#[cold]
+fn read_options(mut options: &[u8]) -> (Option<Timestamps>, &[u8]) {
+    let mut found = (None, &[][..]);
+    loop {
+        options = match *options {
+            [] | [_] | [END, ..] => return found,
+            [NOP, ..] => &options[1..],
+            [kind, len, ..] => {
+                let Some(value) = options.get(2..usize::from(len)) else { return found };
+                match kind {
+                    TIMESTAMPS if value.len() == 8 => found.0 = Some(timestamps(value)),
+                    SACK if value.len() % 8 == 0 => found.1 = value,
+                    _ => {}
+                }
+                &options[usize::from(len)..]
+            }
+        };
+    }
+}

@@ -1,0 +1,105 @@
+//! Taking a connection from its previous owner, and giving it to the next.
+
+use sidelane_flow::{Ending, Flow, Options, Path, Protocol, Reason, Snapshot, Time, WindowScales};
+
+use super::receiver::Receiver;
+use super::recovery::Recovery;
+use super::round_trip::RoundTrip;
+use super::sender::Sender;
+use super::streams::Streams;
+use super::timers::Timers;
+use super::timestamps::Clock;
+use super::{Connection, Counters};
+use crate::Wire;
+use crate::framing::Framing;
+use crate::segment::{TCP_LEN, TIMESTAMPS_LEN};
+
+/// RFC 7323, section 2.3.
+const MAX_SCALE: u8 = 14;
+/// The least that smoltcp cuts segments to, and room for the options of a bare ACK.
+const MIN_MSS: usize = 48;
+
+impl Connection {
+    /// Continues the connection that `snapshot` describes. An ACK is owed at the first poll.
+    ///
+    /// Fails with [`Reason::Closing`] if the peer has ended it, [`Reason::NoMemory`] if its buffers cannot be had,
+    /// and [`Reason::Fault`] if its window scales or segment size are impossible.
+    pub fn adopt(flow: Flow, path: &Path, snapshot: &Snapshot, options: &Options, now: Time) -> Result<Self, Reason> {
+        if snapshot.ending != Ending::Open {
+            return Err(Reason::Closing);
+        }
+        let framing = Framing::new(flow, path, 0, 0);
+        let options_len = if snapshot.timestamp.is_some() { TIMESTAMPS_LEN } else { 0 };
+        let peer_mss = usize::from(snapshot.mss.min(path.mtu)).saturating_sub(options_len);
+        let mss = peer_mss.min(framing.room(path).saturating_sub(TCP_LEN + options_len));
+        let WindowScales { send, receive } = snapshot.scales;
+        if flow.protocol() != Protocol::Tcp || mss < MIN_MSS || send.max(receive) > MAX_SCALE {
+            return Err(Reason::Fault);
+        }
+        let (sender, receiver) = (Sender::new(snapshot, options, mss), Receiver::new(snapshot, peer_mss));
+        let mut streams = Streams::new(receiver.capacity, sender.capacity, mss as u16)?;
+        streams.receive(0, &snapshot.unread);
+        streams.enqueue(&snapshot.unacknowledged);
+        streams.enqueue(&snapshot.unsent);
+        let mut connection = Self {
+            now,
+            ending: Ending::Open,
+            stirred: true,
+            blocked: false,
+            probe_owed: false,
+            reset_owed: None,
+            trouble: None,
+            framing,
+            clock: Clock::new(snapshot.timestamp, now),
+            sender,
+            receiver,
+            streams,
+            recovery: Recovery::new(snapshot.congestion_window as usize, mss, snapshot.sack),
+            round_trip: RoundTrip::new(snapshot.round_trip),
+            timers: Timers::new(options, now),
+            counters: Counters::default(),
+            announced_mss: snapshot.mss,
+            sack: snapshot.sack,
+        };
+        connection.set_options(options);
+        Ok(connection)
+    }
+
+    /// Sends any ACK that is owed, and gives the connection up. Data that is held beyond a gap is dropped.
+    pub fn export(mut self, now: Time, wire: &mut impl Wire) -> Snapshot {
+        self.now = self.now.max(now);
+        if self.receiver.owes_ack() && !self.is_dead() {
+            self.receiver.held = None;
+            self.send_ack(wire);
+        }
+        let mut unread = vec![0; self.unread()];
+        self.streams.read(&mut [std::io::IoSliceMut::new(&mut unread)]);
+        let closed = matches!(self.ending, Ending::Closed | Ending::Reset { closed: true });
+        Snapshot {
+            snd_una: self.sender.oldest,
+            snd_wnd: self.sender.window as u32,
+            unacknowledged: self.copy_queued(0, self.sender.flight),
+            unsent: self.copy_queued(self.sender.flight, self.unsent()),
+            rcv_nxt: self.receiver.next.wrapping_sub(closed.into()),
+            rcv_wnd: self.receiver.promised as u32,
+            unread,
+            mss: self.announced_mss,
+            scales: WindowScales { send: self.sender.scale, receive: self.receiver.scale },
+            sack: self.sack,
+            timestamp: self.clock.stamp(self.now).map(|stamps| stamps.value),
+            round_trip: self.round_trip.smoothed(),
+            congestion_window: self.recovery.window() as u32,
+            ending: self.ending,
+        }
+    }
+
+    fn copy_queued(&mut self, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(len);
+        while bytes.len() < len {
+            let piece = self.streams.segment_at(offset + bytes.len(), len - bytes.len());
+            assert!(!piece.is_empty(), "smoltcp withholds bytes that it has queued");
+            bytes.extend_from_slice(piece);
+        }
+        bytes
+    }
+}

@@ -1,0 +1,224 @@
+//! Segments from the peer: the checks of RFC 9293, RFC 5961 and RFC 7323, and header prediction.
+
+use sidelane_flow::{Ending, Time};
+
+use super::recovery::Ack;
+use super::sequence::{after, distance};
+use super::{Connection, Trouble};
+use crate::Wire;
+use crate::segment::{ACK, FIN, RST, SYN, Segment, URG};
+
+impl Connection {
+    /// Takes a segment of this flow. Only an ACK that cannot wait goes out before the next poll.
+    #[inline]
+    pub fn input(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
+        self.on_arrival(now);
+        let Some(acked) = self.predict(segment) else { return self.input_unusual(segment, wire) };
+        self.take_header(segment, acked as isize);
+        if !segment.payload.is_empty() {
+            let (grown, _) = self.streams.receive(0, segment.payload);
+            self.advance(grown);
+        }
+    }
+
+    /// As [`Self::input`], but if nothing is unread and the segment is plain, in order and fits, its payload goes
+    /// straight to `buffer` and its length is returned. Otherwise returns zero.
+    #[inline]
+    pub fn input_into(&mut self, segment: &Segment<'_>, buffer: &mut [u8], now: Time, wire: &mut impl Wire) -> usize {
+        self.now = self.now.max(now);
+        let len = segment.payload.len();
+        if (1..=buffer.len()).contains(&len)
+            && self.unread() == 0
+            && let Some(acked) = self.predict(segment)
+        {
+            self.on_arrival(now);
+            buffer[..len].copy_from_slice(segment.payload);
+            self.take_header(segment, acked as isize);
+            self.advance(len);
+            self.consider_window_update();
+            // The caller need not poll after this, so what cannot wait goes out here.
+            if self.stirred {
+                self.flush_early(wire);
+            }
+            return len;
+        }
+        self.input_unpredicted(segment, now, wire);
+        0
+    }
+
+    #[inline(never)]
+    fn input_unpredicted(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
+        self.input(segment, now, wire);
+    }
+
+    #[inline(always)]
+    fn on_arrival(&mut self, now: Time) {
+        self.now = self.now.max(now);
+        self.counters.segments_in += 1;
+    }
+
+    /// If the segment is the one expected and passes every check, how many bytes it acknowledges.
+    #[inline(always)]
+    fn predict(&self, segment: &Segment<'_>) -> Option<usize> {
+        let acked = segment.ack.wrapping_sub(self.sender.oldest) as usize;
+        let expected = segment.flags & (FIN | SYN | RST | ACK | URG) == ACK
+            && segment.seq == self.receiver.next
+            && segment.payload.len() <= self.receiver.promised
+            && acked <= self.sender.flight
+            && self.ending == Ending::Open
+            && self.trouble.is_none()
+            && self.receiver.fin.is_none()
+            && !self.streams.has_gap()
+            && !self.clock.rejects(segment, self.now);
+        #[cfg(test)]
+        let expected = expected && self.streams.has_short_cuts();
+        expected.then_some(acked)
+    }
+
+    #[cold]
+    fn input_unusual(&mut self, segment: &Segment<'_>, wire: &mut impl Wire) {
+        if self.is_dead() {
+            return self.repeat_reset(segment, wire);
+        }
+        let offset = distance(self.receiver.next, segment.seq);
+        if segment.flags & RST != 0 {
+            return self.input_reset(segment, offset, wire);
+        }
+        if segment.flags & (SYN | ACK) == 0 {
+            return;
+        }
+        let in_reach = (-(self.receiver.capacity as isize)..=self.receiver.promised as isize).contains(&offset);
+        let valid = in_reach && segment.flags & SYN == 0 && !self.clock.rejects(segment, self.now);
+        let Some(acked) = self.sender.judge(segment.ack).filter(|_| valid) else { return self.challenge(wire) };
+
+        let len = segment.payload.len() + usize::from(segment.flags & FIN != 0);
+        if offset < 0 && offset + len as isize <= 0 {
+            return self.input_stale(segment, acked, len, wire);
+        }
+        if segment.is_urgent() {
+            self.trouble = Some(Trouble::Urgent);
+            return;
+        }
+        self.take_header(segment, acked);
+        if len > 0 {
+            self.take_data(segment, offset, wire);
+        }
+    }
+
+    /// RFC 5961, section 3.2: only the exact sequence number resets. Like Linux, we take that of the peer's FIN too.
+    fn input_reset(&mut self, segment: &Segment<'_>, offset: isize, wire: &mut impl Wire) {
+        if offset == 0 || (offset == -1 && self.ending == Ending::Closed) {
+            self.end_by_reset();
+        } else if distance(self.receiver.acknowledged, segment.seq) >= 0 && offset <= self.receiver.promised as isize {
+            self.challenge(wire);
+        }
+    }
+
+    /// A segment that lies wholly before the window: a retransmission, a probe or a replay.
+    fn input_stale(&mut self, segment: &Segment<'_>, acked: isize, len: usize, wire: &mut impl Wire) {
+        // After a hand-over both ends may be behind on what they have sent. Ignoring each other's ACKs would deadlock.
+        if acked > 0 {
+            self.take_ack(segment, acked as usize);
+        }
+        self.timers.on_heard(self.now);
+        if len == 0 {
+            return self.challenge(wire);
+        }
+        self.receiver.duplicate = Some((segment.seq, after(segment.seq, len)));
+        self.ack_at_once(wire);
+    }
+
+    /// Answers a segment that is not acceptable, at a rate that cannot sustain a loop of ACKs (RFC 5961, section 7).
+    fn challenge(&mut self, wire: &mut impl Wire) {
+        if self.now >= self.timers.challenge_at {
+            self.timers.challenge_at = self.now + self.round_trip.timeout(0) * 3 / 4;
+            self.ack_at_once(wire);
+        }
+    }
+
+    fn ack_at_once(&mut self, wire: &mut impl Wire) {
+        self.receiver.ack_now();
+        self.send_ack(wire);
+        self.stirred |= self.receiver.owes_ack_now();
+    }
+
+    /// Takes all but the data of an acceptable segment. An old ACK is ignored, and does not cost the segment its data.
+    #[inline(always)]
+    fn take_header(&mut self, segment: &Segment<'_>, acked: isize) {
+        self.timers.on_heard(self.now);
+        if distance(self.receiver.acknowledged, segment.seq) <= 0 {
+            self.clock.record(segment, self.now);
+        }
+        if acked >= 0 {
+            self.take_ack(segment, acked as usize);
+        }
+    }
+
+    #[inline(always)]
+    fn take_ack(&mut self, segment: &Segment<'_>, acked: usize) {
+        let (flight, window) = (self.sender.flight, self.sender.window);
+        self.sender.on_ack(segment, acked);
+        if acked > 0 {
+            self.streams.acknowledge(acked);
+            self.round_trip.on_ack(acked, self.now);
+            self.recovery.grow(acked, flight);
+            self.counters.bytes_acked += acked as u64;
+        }
+        if acked > 0 || (window == 0 && self.sender.window > 0) {
+            self.timers.on_progress();
+            self.trouble = self.trouble.filter(|&trouble| trouble != Trouble::Loss);
+        }
+        let is_bare = segment.payload.is_empty() && segment.flags & FIN == 0;
+        let is_duplicate = acked == 0 && is_bare && flight > 0 && window == self.sender.window;
+        if is_duplicate || !segment.sack.is_empty() || self.recovery.is_alert() {
+            self.take_loss_signs(segment, acked, is_duplicate);
+        }
+        self.stirred |= self.unsent() > 0;
+    }
+
+    #[cold]
+    fn take_loss_signs(&mut self, segment: &Segment<'_>, acked: usize, is_duplicate: bool) {
+        let reports_duplicate = segment.sack_blocks().next().is_some_and(|(_, end)| distance(segment.ack, end) <= 0);
+        if reports_duplicate {
+            self.round_trip.on_duplicate();
+        }
+        self.recovery.on_ack(&Ack { segment, acked, flight: self.sender.flight, is_duplicate, reports_duplicate });
+        self.stirred |= self.recovery.is_alert();
+    }
+
+    /// Takes what fits the window of the data and FIN of a segment that starts `offset` after the next byte expected.
+    fn take_data(&mut self, segment: &Segment<'_>, offset: isize, wire: &mut impl Wire) {
+        if self.ending != Ending::Open {
+            return self.challenge(wire);
+        }
+        let (known, offset) = ((-offset).max(0) as usize, offset.max(0) as usize);
+        let fresh = &segment.payload[known..];
+        let fitting = &fresh[..fresh.len().min(self.receiver.promised - offset)];
+        // A FIN behind bytes that were cut off would end the stream short.
+        if segment.flags & FIN != 0 && fitting.len() == fresh.len() {
+            self.receiver.fin = Some(after(segment.seq, segment.payload.len()));
+        }
+        let had_gap = self.streams.has_gap();
+        if !fitting.is_empty() {
+            let (grown, held) = self.streams.receive(offset, fitting);
+            self.advance(grown);
+            let next = self.receiver.next;
+            self.receiver.held = held.map(|block| (next.wrapping_add(block.start), next.wrapping_add(block.end)));
+        }
+        if self.receiver.fin.take_if(|fin| distance(self.receiver.next, *fin) <= 0) == Some(self.receiver.next) {
+            self.receiver.next = after(self.receiver.next, 1);
+            self.ending = Ending::Closed;
+        }
+        // RFC 5681, section 4.2: whatever bears on a gap is acknowledged at once.
+        if had_gap || offset > 0 || fitting.len() < segment.payload.len() || self.ending != Ending::Open {
+            self.ack_at_once(wire);
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, len: usize) {
+        self.receiver.advance(len, self.now);
+        self.counters.bytes_received += len as u64;
+        self.stirred |= self.receiver.owes_ack_now();
+    }
+}

@@ -1,0 +1,115 @@
+//! The receiving half: the window that we offer and the ACKs that we owe.
+
+use std::time::Duration;
+
+use sidelane_flow::{Options, Snapshot, Time};
+
+use super::sequence::{after, distance};
+
+/// Long enough for a reply to carry the ACK, and short enough not to stall a peer under Nagle's algorithm.
+const ACK_DELAY: Duration = Duration::from_micros(500);
+/// The window that is offered unless the socket's buffer is small.
+const USUAL_WINDOW: usize = 256 << 10;
+/// Linux's default `SO_RCVBUF`, which it grows by itself. Anything less was asked for.
+const DEFAULT_BUFFER: usize = 128 << 10;
+
+pub(super) struct Receiver {
+    /// The next sequence number that is expected. It counts a FIN that was taken.
+    pub next: u32,
+    /// What our last segment acknowledged.
+    pub acknowledged: u32,
+    /// The bytes beyond `next` that the peer has been told it may send.
+    pub promised: usize,
+    /// When the ACK that is owed must go out; [`Time::NEVER`] if none is.
+    pub ack_at: Time,
+    /// The most that is held for the application, promises aside.
+    limit: usize,
+    /// The most that can be held.
+    pub capacity: usize,
+    mss: usize,
+    pub scale: u8,
+    /// Where the peer's FIN is, while a gap lies before it.
+    pub fin: Option<u32>,
+    /// A block that is held beyond a gap.
+    pub held: Option<(u32, u32)>,
+    /// A block that arrived twice, for the next bare ACK to report (RFC 2883).
+    pub duplicate: Option<(u32, u32)>,
+}
+
+impl Receiver {
+    /// `mss` is the size of the peer's full segments.
+    pub fn new(snapshot: &Snapshot, mss: usize) -> Self {
+        let scale = snapshot.scales.receive;
+        let promised = (snapshot.rcv_wnd as usize).min(usize::from(u16::MAX) << scale);
+        Self {
+            next: snapshot.rcv_nxt,
+            acknowledged: snapshot.rcv_nxt,
+            promised,
+            ack_at: Time(0),
+            limit: 0,
+            capacity: USUAL_WINDOW.max(snapshot.unread.len() + promised),
+            mss,
+            scale,
+            fin: None,
+            held: None,
+            duplicate: None,
+        }
+    }
+
+    pub fn set_options(&mut self, options: &Options) {
+        let asked = options.receive_buffer as usize;
+        let wanted = if asked < DEFAULT_BUFFER { asked } else { USUAL_WINDOW };
+        self.limit = wanted.max(2 * self.mss).max(2 << self.scale);
+    }
+
+    /// The window field for a segment that is sent with `unread` bytes waiting.
+    ///
+    /// An earlier promise is rounded down to the scale and honoured in full (RFC 7323, section 2.4). Rounding up
+    /// would move the edge with every ACK, past any buffer.
+    #[inline]
+    pub fn window(&self, unread: usize) -> u16 {
+        // RFC 9293, section 3.8.6.2.2: room for less than a segment is not offered.
+        let free = Some(self.limit.saturating_sub(unread)).filter(|&free| free >= self.mss).unwrap_or(0);
+        (free.max(self.promised) >> self.scale).min(u16::MAX.into()) as u16
+    }
+
+    /// Whether the window has at least doubled since the peer heard of it.
+    #[inline]
+    pub fn owes_update(&self, unread: usize) -> bool {
+        2 * self.promised <= self.limit
+            && usize::from(self.window(unread)) >= (2 * (self.promised >> self.scale)).max(1)
+    }
+
+    /// A segment has gone out with this window field.
+    #[inline]
+    pub fn on_send(&mut self, window: u16) {
+        self.promised = self.promised.max(usize::from(window) << self.scale);
+        (self.acknowledged, self.ack_at) = (self.next, Time::NEVER);
+    }
+
+    /// The stream has grown by `len` bytes, within the window.
+    #[inline]
+    pub fn advance(&mut self, len: usize, now: Time) {
+        self.next = after(self.next, len);
+        self.promised -= len;
+        self.ack_at = self.ack_at.min(now + ACK_DELAY);
+        if distance(self.acknowledged, self.next) >= 2 * self.mss as isize {
+            self.ack_now();
+        }
+    }
+
+    #[inline]
+    pub fn ack_now(&mut self) {
+        self.ack_at = Time(0);
+    }
+
+    #[inline]
+    pub fn owes_ack_now(&self) -> bool {
+        self.ack_at == Time(0)
+    }
+
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.ack_at != Time::NEVER
+    }
+}

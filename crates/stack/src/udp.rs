@@ -1,0 +1,73 @@
+//! Sending UDP datagrams.
+
+use std::io::IoSlice;
+
+use sidelane_flow::{Flow, Options, Path};
+
+use crate::Wire;
+use crate::checksum::{fold, sum};
+use crate::framing::{ETHERNET_LEN, Framing, IPV4_LEN, put};
+
+pub(crate) const UDP_LEN: usize = 8;
+
+/// The prepared headers of one UDP flow.
+#[derive(Clone, Debug)]
+pub struct Datagrams {
+    framing: Framing,
+    max_payload: usize,
+}
+
+impl Datagrams {
+    /// Prepares the headers. Of the options, the traffic class and the hop limit apply.
+    pub fn new(flow: Flow, path: &Path, options: &Options) -> Self {
+        let framing = Framing::new(flow, path, options.traffic_class, options.hop_limit);
+        Self { max_payload: framing.room(path).saturating_sub(UDP_LEN), framing }
+    }
+
+    /// The longest payload that fits both the path and a frame.
+    #[inline]
+    pub fn max_payload(&self) -> usize {
+        self.max_payload
+    }
+
+    /// Sends `parts` as one datagram. Returns false if the wire is full or they exceed [`Self::max_payload`].
+    #[inline]
+    pub fn send(&mut self, parts: &[IoSlice<'_>], wire: &mut impl Wire) -> bool {
+        let len = parts.iter().fold(0usize, |len, part| len.saturating_add(part.len()));
+        len <= self.max_payload
+            && wire.transmit(self.framing.len() + UDP_LEN + len, |frame| write(&mut self.framing, parts, frame))
+    }
+}
+
+/// The IP packet in which the peer of `flow` would have sent us `payload`, which is cut to what a packet can hold.
+pub fn udp_packet(flow: Flow, payload: &[u8]) -> Vec<u8> {
+    let nowhere = Path { interface: 0, source: [0; 6], next_hop: [0; 6], mtu: u16::MAX };
+    let mut framing = Framing::new(flow.reversed(), &nowhere, 0, Options::default().hop_limit);
+    // Only IPv4 counts its own header in the length field.
+    let counted = if framing.len() == ETHERNET_LEN + IPV4_LEN { IPV4_LEN + UDP_LEN } else { UDP_LEN };
+    let payload = &payload[..payload.len().min(usize::from(u16::MAX) - counted)];
+    let mut frame = vec![0; framing.len() + UDP_LEN + payload.len()];
+    write(&mut framing, &[IoSlice::new(payload)], &mut frame);
+    frame.drain(..ETHERNET_LEN);
+    frame
+}
+
+#[inline(always)]
+fn write(framing: &mut Framing, parts: &[IoSlice<'_>], frame: &mut [u8]) {
+    let (datagram, mut total) = framing.write(frame);
+    let len = datagram.len() as u16;
+    let mut at = UDP_LEN;
+    for part in parts {
+        datagram[at..at + part.len()].copy_from_slice(part);
+        // A part at an odd offset has the bytes of its words swapped.
+        total += sum(part) << (at % 2 * 8);
+        at += part.len();
+    }
+    // RFC 768: zero stands for no checksum.
+    let checksum = match !fold(total + u64::from(len)) {
+        0 => 0xffff,
+        checksum => checksum,
+    };
+    put(datagram, 4, len.to_be_bytes());
+    put(datagram, 6, checksum.to_be_bytes());
+}
