@@ -1,5 +1,11 @@
 //! Connections in virtual time.
 
+mod handover;
+mod hostile;
+mod loss;
+mod receiving;
+mod rig;
+mod sending;
 mod simulation;
 
 use std::net::SocketAddr;
@@ -46,6 +52,10 @@ fn segment(frame: &[u8]) -> Segment<'_> {
         Body::Tcp(segment) => segment,
         body => panic!("not TCP: {body:?}"),
     }
+}
+
+fn pick<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
 }
 
 /// `len` bytes that do not repeat.

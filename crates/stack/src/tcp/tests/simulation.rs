@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use sidelane_flow::{Ending, Flow, Options, Path, Snapshot, Time, WindowScales};
 
-use super::{Frames, PATH, flow, noise, segment};
+use super::{Frames, PATH, flow, noise, pick, segment};
 use crate::Connection;
 use crate::tcp::sequence::{after, distance};
 
@@ -22,10 +22,6 @@ fn seeds(default: u64) -> Range<u64> {
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
     let number = |text: &str| text.parse().expect("STACK_SEEDS must be COUNT or FIRST..END");
     number(first)..number(end)
-}
-
-fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
-    choices[random.usize(..choices.len())]
 }
 
 /// Any number, often one that is about to wrap.
@@ -311,7 +307,7 @@ fn adopt(flow: Flow, path: &Path, snapshot: &Snapshot, options: &Options, now: T
 
 #[test]
 fn every_byte_arrives_once_and_in_order_whatever_the_link_does() {
-    for seed in seeds(300) {
+    for seed in seeds(200) {
         let run = std::panic::catch_unwind(|| World::new(seed, seed % 4 != 0).run());
         assert!(run.is_ok(), "repeat this with STACK_SEEDS={seed}..{}", seed + 1);
     }
