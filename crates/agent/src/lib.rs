@@ -1,44 +1,83 @@
-//! The privileged side of sidelane.
-#![allow(missing_docs, unused_variables)]
+//! The privileged side of sidelane: one agent for each network namespace.
+//!
+//! It attaches interfaces, opens lanes, moves flows out of the kernel and back, follows the host's changes, and cleans
+//! up after clients that die. It is never on the data path, and knows nothing of smoltcp. One thread decides
+//! everything and waits for no client; what is slow runs on helpers. `docs/agent.md` has the details.
+
+mod client;
+mod door;
+mod error;
+mod event_loop;
+mod flows;
+mod holders;
+mod host;
+mod interfaces;
+mod news;
+mod process;
+mod resets;
+mod service;
+mod watcher;
 
 use std::os::fd::OwnedFd;
+use std::thread;
 
-use sidelane_flow::Reason;
+pub use error::Error;
 
+use crate::door::Door;
+use crate::error::Doing;
+use crate::event_loop::{EventLoop, Life};
+use crate::host::Host;
+use crate::process::{Log, StopSignals};
+
+/// Whom an agent serves, where, and for how long.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
+    /// Users to admit, beside root and the agent's own.
     pub allowed_users: Vec<u32>,
+    /// Groups whose members are admitted.
     pub allowed_groups: Vec<u32>,
+    /// Interfaces to attach at start-up, and to keep to. If empty, any may be attached on demand.
     pub interfaces: Vec<String>,
+    /// Whether to exit after the last client.
     pub on_demand: bool,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the agent is not built yet")]
-    Unbuilt,
-}
-
-impl Error {
-    pub fn reason(&self) -> Option<Reason> {
-        None
-    }
-    pub fn is_already_running(&self) -> bool {
-        false
-    }
-}
-
-pub struct Agent(());
+/// An agent that holds its namespace's address. Clients can connect, and are served once it [runs](Agent::run).
+pub struct Agent(EventLoop);
 
 impl Agent {
+    /// Takes the address of the calling thread's network namespace.
+    ///
+    /// It raises the process's limit on open files, and blocks `SIGTERM`, `SIGINT` and `SIGHUP` in this thread, on
+    /// which [`Agent::run`] should follow.
     pub fn bind(config: Config) -> Result<Self, Error> {
-        Err(Error::Unbuilt)
+        let mut host = Host::open()?;
+        let links = host.routing.links().map_err(Error::Host)?;
+        if let Some(name) = config.interfaces.iter().find(|name| links.iter().all(|link| link.name != **name)) {
+            return Err(Error::UnknownInterface(name.clone()));
+        }
+        process::raise_limits();
+        let signals = StopSignals::block().doing("take over the signals")?;
+        let door = Door::open(config.allowed_users, config.allowed_groups)?;
+        let life = if config.on_demand { Life::OnDemand } else { Life::Service };
+        EventLoop::new(host, config.interfaces, life, Some((door, signals)), Log::Stderr).map(Self)
     }
+
+    /// Serves until one of those signals comes or, on demand, until the last client has gone. It leaves nothing attached.
     pub fn run(self) -> Result<(), Error> {
-        Err(Error::Unbuilt)
+        self.0.run()
     }
 }
 
+/// Runs an agent on a thread of this process, for it and its forked children alone.
+///
+/// Returns the socket on which to say hello. The agent ends with its last client. It prints nothing, and leaves the
+/// process's limits and signals as they are.
 pub fn spawn_private() -> Result<OwnedFd, Error> {
-    Err(Error::Unbuilt)
+    let mut agent = EventLoop::new(Host::open()?, Vec::new(), Life::Private, None, Log::Nowhere)?;
+    let (ours, theirs) = client::socket_pair().doing("make a socket pair")?;
+    agent.admit(ours, Some(std::process::id()));
+    let spawn = || thread::Builder::new().name("sidelane-agent".into()).spawn(move || agent.run());
+    process::without_signals(spawn).doing("start a thread")?;
+    Ok(theirs)
 }

@@ -1,6 +1,48 @@
 //! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack and re-injection.
 //!
-//! It knows nothing of smoltcp or AF_XDP.
+//! It knows nothing of smoltcp or AF_XDP. All but [`socket`] is for the agent, and works on the network namespace of
+//! the thread that opens it.
 
+pub mod candidate;
+pub mod conntrack;
+pub mod firewall;
+pub mod foreign;
+pub mod inject;
+pub mod ipsec;
+mod netlink;
+pub mod packet;
+pub mod repair;
+pub mod routing;
 pub mod socket;
 mod sockopt;
+
+use rustix::io::Errno;
+use sidelane_flow::Reason;
+
+/// Why a flow cannot move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// It belongs in the kernel. The text, which may be empty, names the option or the like.
+    #[error("{0}")]
+    Stay(Reason, &'static str),
+    /// A step failed that should not have.
+    #[error("{0}: {1}")]
+    Fault(&'static str, Errno),
+}
+
+impl From<Reason> for Error {
+    fn from(reason: Reason) -> Self {
+        Self::Stay(reason, "")
+    }
+}
+
+/// Names the step that a system call belongs to.
+trait Step<T> {
+    fn step(self, name: &'static str) -> Result<T, Error>;
+}
+
+impl<T> Step<T> for Result<T, Errno> {
+    fn step(self, name: &'static str) -> Result<T, Error> {
+        self.map_err(|errno| Error::Fault(name, errno))
+    }
+}

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use sidelane_flow::{KeepAlive, Options, Protocol};
 
 use crate::sockopt::{self as opt, Length};
@@ -29,10 +30,10 @@ pub struct Progress {
 
 /// How far this TCP connection has come.
 pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
-    let mut info = opt::TCP_INFO.get(fd)?;
+    let mut info = opt::TCP_INFO.read(fd)?;
     loop {
-        let (unread, queued) = (Length::Unread.of(fd)?, Length::Queued.of(fd)?);
-        let before = std::mem::replace(&mut info, opt::TCP_INFO.get(fd)?);
+        let (unread, queued) = (Length::Unread.read(fd)?, Length::Queued.read(fd)?);
+        let before = std::mem::replace(&mut info, opt::TCP_INFO.read(fd)?);
         // A segment that arrives between the calls moves a count and a queue's length together.
         if (before.tcpi_bytes_received, before.tcpi_bytes_acked) == (info.tcpi_bytes_received, info.tcpi_bytes_acked) {
             let measured = info.tcpi_min_rtt != u32::MAX;
@@ -48,27 +49,36 @@ pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
 
 /// The options of this socket that a lane honours. A dual-stack socket has separate ones for each kind of peer.
 pub fn options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> io::Result<Options> {
+    Ok(read_options(fd, protocol, ipv6_on_wire)?)
+}
+
+/// Identifies the network namespace that a socket belongs to.
+pub fn namespace(fd: BorrowedFd<'_>) -> io::Result<u64> {
+    Ok(opt::SO_NETNS_COOKIE.read(fd)?)
+}
+
+pub(crate) fn read_options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> Result<Options, Errno> {
     let (class, hops) =
         if ipv6_on_wire { (opt::IPV6_TCLASS, opt::IPV6_UNICAST_HOPS) } else { (opt::IP_TOS, opt::IP_TTL) };
     let common = Options {
-        traffic_class: class.get(fd)? as u8,
-        hop_limit: hops.get(fd)? as u8,
-        send_buffer: opt::SO_SNDBUF.get(fd)? as u32,
-        receive_buffer: opt::SO_RCVBUF.get(fd)? as u32,
+        traffic_class: class.read(fd)? as u8,
+        hop_limit: hops.read(fd)? as u8,
+        send_buffer: opt::SO_SNDBUF.read(fd)? as u32,
+        receive_buffer: opt::SO_RCVBUF.read(fd)? as u32,
         ..Options::default()
     };
     if protocol == Protocol::Udp {
         return Ok(common);
     }
-    let user_timeout = opt::TCP_USER_TIMEOUT.get(fd)?;
+    let user_timeout = opt::TCP_USER_TIMEOUT.read(fd)?;
     Ok(Options {
-        no_delay: opt::TCP_NODELAY.get(fd)? != 0,
-        cork: opt::TCP_CORK.get(fd)? != 0,
+        no_delay: opt::TCP_NODELAY.read(fd)? != 0,
+        cork: opt::TCP_CORK.read(fd)? != 0,
         keep_alive: KeepAlive {
-            enabled: opt::SO_KEEPALIVE.get(fd)? != 0,
-            idle: Duration::from_secs(opt::TCP_KEEPIDLE.get(fd)? as u64),
-            interval: Duration::from_secs(opt::TCP_KEEPINTVL.get(fd)? as u64),
-            probes: opt::TCP_KEEPCNT.get(fd)? as u8,
+            enabled: opt::SO_KEEPALIVE.read(fd)? != 0,
+            idle: Duration::from_secs(opt::TCP_KEEPIDLE.read(fd)? as u64),
+            interval: Duration::from_secs(opt::TCP_KEEPINTVL.read(fd)? as u64),
+            probes: opt::TCP_KEEPCNT.read(fd)? as u8,
         },
         user_timeout: (user_timeout > 0).then(|| Duration::from_millis(user_timeout as u64)),
         ..common

@@ -1,0 +1,231 @@
+//! One client: its two sockets, and what it holds.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
+use sidelane_control::{Channel, Error, LaneId, Notice, Reply, Request, VERSION};
+use sidelane_flow::Flow;
+use sidelane_linux::foreign::{Foreign, drop_aside};
+use slotmap::Key;
+
+use crate::holders::Family;
+
+slotmap::new_key_type! {
+    /// A client, and the token of its sockets in the epoll set.
+    pub(crate) struct ClientId;
+}
+
+/// A flow that has left a client is remembered for at least this long, or until this many more have.
+const MEMORY: (Duration, usize) = (Duration::from_secs(10), 65_536);
+
+/// The bytes of unread notices at which a client may ask for no more.
+const MOST_UNREAD: usize = 1 << 20;
+
+pub(crate) fn socket_pair() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+    socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// It has yet to say hello.
+    Silent,
+    /// Its interfaces are being attached.
+    Waiting,
+    Welcome,
+}
+
+#[expect(clippy::large_enum_variant, reason = "one lives at a time, on the stack")]
+pub(crate) enum Message {
+    /// The interfaces that it names, or `None` if it is of another release.
+    Hello(Option<Vec<String>>),
+    Request(Request, Vec<Foreign>),
+}
+
+pub(crate) struct Client {
+    pub stage: Stage,
+    /// `None` if its processes are hidden from us.
+    pub family: Option<Family>,
+    /// The only interfaces that it uses, unless empty.
+    pub interfaces: Vec<String>,
+    pub lanes: Vec<LaneId>,
+    pub former_flows: Recent,
+    /// How many of its watches are open.
+    pub watches: usize,
+    id: ClientId,
+    poller: Arc<OwnedFd>,
+    requests: Socket,
+    notices: Option<Socket>,
+}
+
+/// A channel, and what the epoll set reports of it.
+struct Socket {
+    channel: Channel,
+    interest: Option<EventFlags>,
+    /// Whether part of a message waits for room.
+    clogged: bool,
+}
+
+impl Socket {
+    fn new(fd: OwnedFd) -> Self {
+        Self { channel: Channel::new(fd), interest: None, clogged: false }
+    }
+
+    /// If the client has gone, that shows when its requests end: those that it sent first still count.
+    fn flush(&mut self) {
+        self.clogged = self.channel.flush() == Ok(false);
+    }
+
+    fn listen(&mut self, poller: &OwnedFd, id: ClientId, wanted: Option<EventFlags>) -> rustix::io::Result<()> {
+        let token = EventData::new_u64(id.data().as_ffi());
+        match (self.interest, wanted) {
+            (now, wanted) if now == wanted => {}
+            (_, None) => epoll::delete(poller, &self.channel)?,
+            (None, Some(events)) => epoll::add(poller, &self.channel, token, events)?,
+            (Some(_), Some(events)) => epoll::modify(poller, &self.channel, token, events)?,
+        }
+        self.interest = wanted;
+        Ok(())
+    }
+}
+
+impl Client {
+    pub fn new(id: ClientId, socket: OwnedFd, family: Option<Family>, poller: Arc<OwnedFd>) -> Self {
+        Self {
+            stage: Stage::Silent,
+            family,
+            interfaces: Vec::new(),
+            lanes: Vec::new(),
+            former_flows: Recent::default(),
+            watches: 0,
+            id,
+            poller,
+            requests: Socket::new(socket),
+            notices: None,
+        }
+    }
+
+    /// The next message, unless the last one's answer is still to be given or taken.
+    pub fn receive(&mut self) -> Result<Option<Message>, Error> {
+        let channel = &mut self.requests.channel;
+        let foreign = |fds: Vec<OwnedFd>| fds.into_iter().map(Foreign::from).collect::<Vec<_>>();
+        Ok(match self.stage {
+            _ if self.requests.clogged => None,
+            Stage::Waiting => None,
+            Stage::Silent => channel.receive()?.map(|(Greeting(interfaces), fds)| {
+                drop(foreign(fds));
+                Message::Hello(interfaces)
+            }),
+            Stage::Welcome => channel.receive()?.map(|(request, fds)| Message::Request(request, foreign(fds))),
+        })
+    }
+
+    pub fn reply(&mut self, reply: &Reply, fds: &[BorrowedFd<'_>]) {
+        match self.requests.channel.send(reply, fds) {
+            Ok(()) | Err(Error::Closed) => self.requests.flush(),
+            // It would wait for ever, or take the next answer for this one.
+            Err(_) => drop(rustix::net::shutdown(&self.requests.channel, rustix::net::Shutdown::Both)),
+        }
+    }
+
+    /// Opens the socket for notices, and sends it with `welcome`.
+    pub fn welcome(&mut self, welcome: &Reply) -> rustix::io::Result<()> {
+        let (ours, theirs) = socket_pair()?;
+        (self.stage, self.notices) = (Stage::Welcome, Some(Socket::new(ours)));
+        self.reply(welcome, &[theirs.as_fd()]);
+        Ok(())
+    }
+
+    pub fn notify(&mut self, notice: &Notice) {
+        let Some(notices) = &mut self.notices else { return };
+        if notices.channel.send(notice, &[]).is_ok() && !notices.clogged {
+            notices.flush();
+            // Without memory for this, the rest goes out after the client's next request.
+            let _ = self.listen();
+        }
+    }
+
+    pub fn ignores_notices(&self) -> bool {
+        self.notices.as_ref().is_some_and(|notices| notices.clogged && notices.channel.backlog() > MOST_UNREAD)
+    }
+
+    /// Sends what had to wait.
+    pub fn flush(&mut self) {
+        let sockets = [Some(&mut self.requests), self.notices.as_mut()];
+        sockets.into_iter().flatten().filter(|socket| socket.clogged).for_each(Socket::flush);
+    }
+
+    /// Has the epoll set report what the client is now waited on for. A hang-up is always reported.
+    pub fn listen(&mut self) -> rustix::io::Result<()> {
+        let events = match self.stage {
+            _ if self.requests.clogged => EventFlags::OUT,
+            Stage::Waiting => EventFlags::empty(),
+            Stage::Silent | Stage::Welcome => EventFlags::IN,
+        };
+        self.requests.listen(&self.poller, self.id, Some(events))?;
+        let Some(notices) = &mut self.notices else { return Ok(()) };
+        notices.listen(&self.poller, self.id, notices.clogged.then_some(EventFlags::OUT))
+    }
+
+    pub fn hang_up(mut self) {
+        for socket in [Some(&mut self.requests), self.notices.as_mut()].into_iter().flatten() {
+            // Closing does neither of these while another process has a copy of the descriptor.
+            let _ = socket.listen(&self.poller, self.id, None);
+            let _ = rustix::net::shutdown(&socket.channel, rustix::net::Shutdown::Both);
+        }
+        // Descriptors that were sent and not yet taken close with them.
+        drop_aside((self.requests, self.notices));
+    }
+}
+
+/// The flows that a client lately had, with their interfaces, in two generations.
+#[derive(Default)]
+pub(crate) struct Recent {
+    young: HashMap<Flow, u32>,
+    old: HashMap<Flow, u32>,
+    since: Option<Instant>,
+}
+
+impl Recent {
+    pub fn insert(&mut self, flow: Flow, interface: u32) {
+        let now = Instant::now();
+        if now - *self.since.get_or_insert(now) > MEMORY.0 || self.young.len() >= MEMORY.1 {
+            (self.old, self.since) = (std::mem::take(&mut self.young), Some(now));
+        }
+        self.young.insert(flow, interface);
+    }
+
+    pub fn interface(&self, flow: &Flow) -> Option<u32> {
+        self.young.get(flow).or_else(|| self.old.get(flow)).copied()
+    }
+}
+
+/// A [`sidelane_control::Hello`] of any release. What follows the version is read only if that is ours.
+struct Greeting(Option<Vec<String>>);
+
+impl<'de> Deserialize<'de> for Greeting {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_tuple(2, Self(None))
+    }
+}
+
+impl<'de> Visitor<'de> for Greeting {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a hello")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
+        match fields.next_element()? {
+            Some(VERSION) => fields.next_element().map(Self),
+            Some(_) => Ok(Self(None)),
+            None => Err(A::Error::missing_field("version")),
+        }
+    }
+}

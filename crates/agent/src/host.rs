@@ -1,0 +1,92 @@
+//! The kernel that the agent works on.
+
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::thread::{CapabilitySet, capabilities};
+use sidelane_flow::{Path, Reason};
+use sidelane_linux::conntrack::Conntrack;
+use sidelane_linux::firewall::Firewall;
+use sidelane_linux::ipsec::Ipsec;
+use sidelane_linux::repair::Repair;
+use sidelane_linux::routing::{LOOPBACK, Query, Route, Routing};
+
+use crate::error::{Doing, Error, Refused};
+
+/// The first release with tcx.
+const OLDEST_KERNEL: (u32, u32) = (6, 6);
+
+/// One network namespace.
+pub(crate) struct Host {
+    pub namespace: u64,
+    pub repair: Repair,
+    pub routing: Routing,
+    pub conntrack: Conntrack,
+    pub firewall: Firewall,
+    pub ipsec: Ipsec,
+}
+
+impl Host {
+    /// Opens the calling thread's, if the kernel and the process's privilege will do.
+    pub fn open() -> Result<Self, Error> {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        if is_too_old(&release) {
+            return Err(Error::OldKernel { release });
+        }
+        check_capabilities()?;
+        let probe = match socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None) {
+            Err(Errno::AFNOSUPPORT) => return Err(Error::OldKernel { release }),
+            probe => probe.doing("open an AF_XDP socket")?,
+        };
+        let namespace = sidelane_linux::socket::namespace(probe.as_fd()).doing("identify the network namespace")?;
+        Ok(Self {
+            namespace,
+            repair: Repair::open().doing("load a socket filter and open a raw socket")?,
+            routing: Routing::open().doing("follow the routes")?,
+            conntrack: Conntrack::open().doing("reach conntrack")?,
+            firewall: Firewall::open().doing("follow the firewall")?,
+            ipsec: Ipsec::open().doing("follow the IPsec policies")?,
+        })
+    }
+
+    /// Re-injection goes through the loopback interface.
+    pub fn check_loopback(&mut self) -> Result<(), Refused> {
+        if self.routing.link(LOOPBACK).is_some_and(|link| link.up) { Ok(()) } else { Err(Reason::LoopbackDown.into()) }
+    }
+
+    /// The way that a flow leaves, if a lane may take it.
+    pub fn way(&mut self, query: &Query) -> Result<(Route, Path), Refused> {
+        let route = self.routing.route(query)?;
+        let path = self.routing.path(&route)?;
+        self.check_loopback()?;
+        self.ipsec.check(&route.flow)?;
+        Ok((route, path))
+    }
+}
+
+fn check_capabilities() -> Result<(), Error> {
+    let held = capabilities(None).doing("read the capabilities")?.effective;
+    let needed = [
+        (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
+        (CapabilitySet::NET_RAW, "CAP_NET_RAW"),
+        (CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, "CAP_BPF"),
+        (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
+    ];
+    needed.iter().find(|(any, _)| !held.intersects(*any)).map_or(Ok(()), |(_, name)| Err(Error::NoPrivilege(name)))
+}
+
+/// A release that cannot be read is given the benefit of the doubt.
+fn is_too_old(release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
+    numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_KERNEL)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn releases_compare_by_number() {
+        let releases = ["5.15.0-91-generic", "6.5-rc7", "6.6.0", "6.12.3+deb13", "10.0", "odd"];
+        assert_eq!(releases.map(super::is_too_old), [true, true, false, false, false, false]);
+    }
+}

@@ -1,0 +1,193 @@
+//! The interfaces that are attached or on their way. Attaching and detaching are slow, so each has a thread.
+
+use std::collections::HashMap;
+use std::panic;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use sidelane_flow::Reason;
+use sidelane_linux::routing::{Link, LinkKind};
+use sidelane_ring::Mode;
+use sidelane_xdp::{Health, Interface, Kind};
+
+use crate::error::Refused;
+use crate::news::{Mailbox, News};
+use crate::process::Log;
+
+/// The first and the longest pause after a failure. An attempt may interrupt the link, so they double.
+const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(64));
+
+/// How long clients get to leave an interface. A stopped one cannot, and a starved queue drops the host's packets.
+const NOTICE: Duration = Duration::from_millis(500);
+
+enum State {
+    Attaching(JoinHandle<()>),
+    Attached(Box<Interface>),
+    /// Its clients have been told to leave.
+    Retiring(Box<Interface>, Instant),
+    Detaching(JoinHandle<()>),
+    Failed(Refused, Instant),
+}
+
+struct Slot {
+    state: State,
+    /// As it was when the attempt began.
+    link: Link,
+    pause: Duration,
+}
+
+pub(crate) struct Interfaces {
+    slots: HashMap<u32, Slot>,
+    mailbox: Mailbox,
+    log: Log,
+}
+
+impl Interfaces {
+    pub fn new(mailbox: Mailbox, log: Log) -> Self {
+        Self { slots: HashMap::new(), mailbox, log }
+    }
+
+    /// Whether any interface needs [`Interfaces::tend`].
+    pub fn any_attached(&self) -> bool {
+        self.slots.values().any(|slot| matches!(slot.state, State::Attached(_) | State::Retiring(..)))
+    }
+
+    /// An interface that has lanes, whether or not it takes new flows.
+    pub fn get(&mut self, index: u32) -> Option<&mut Interface> {
+        match &mut self.slots.get_mut(&index)?.state {
+            State::Attached(interface) | State::Retiring(interface, _) => Some(interface),
+            _ => None,
+        }
+    }
+
+    /// An interface that takes new lanes and flows.
+    pub fn ready(&mut self, index: u32) -> Result<&mut Interface, Refused> {
+        let Slot { state, link, .. } = self.slots.get_mut(&index).ok_or(Reason::NoInterface)?;
+        match state {
+            State::Attached(interface) => Ok(interface),
+            State::Failed(refused, _) => Err(refused.clone()),
+            _ => Err(Refused::new(Reason::Attaching, &link.name)),
+        }
+    }
+
+    /// Like [`Interfaces::ready`], and begins to attach if that is due.
+    pub fn demand(&mut self, link: &Link) -> Result<&mut Interface, Refused> {
+        let kind = match link.kind {
+            LinkKind::Nic => Kind::Nic,
+            LinkKind::Veth => Kind::Veth,
+            LinkKind::Other => return Err(Refused::new(Reason::NotEthernet, &link.name)),
+        };
+        let is_due = self.slots.get(&link.index).is_none_or(|slot| match slot.state {
+            State::Failed(_, retry) => retry <= Instant::now(),
+            State::Detaching(_) => true,
+            _ => false,
+        });
+        if is_due {
+            self.attach(link, kind)?;
+        }
+        self.ready(link.index)
+    }
+
+    fn attach(&mut self, link: &Link, kind: Kind) -> Result<(), Refused> {
+        let (index, name, mailbox) = (link.index, link.name.clone(), self.mailbox.clone());
+        let (before, pause) = match self.slots.remove(&index) {
+            Some(Slot { state: State::Detaching(thread), .. }) => (Some(thread), RETRY.0),
+            Some(Slot { pause, .. }) => (None, (2 * pause).min(RETRY.1)),
+            None => (None, RETRY.0),
+        };
+        let work = move || {
+            let _ = before.map(JoinHandle::join);
+            let outcome = match panic::catch_unwind(|| Interface::attach(index, &name, kind)) {
+                Ok(Ok(interface)) => Ok(Box::new(interface)),
+                Ok(Err(error)) => Err(Refused::new(error.reason(), format_args!("{name}: {error}"))),
+                Err(_) => Err(Refused::new(Reason::DriverRefused, format_args!("{name}: the loader panicked"))),
+            };
+            mailbox.post(News::Attached(index, outcome));
+        };
+        let thread = thread::Builder::new().name("sidelane-attach".into()).spawn(work);
+        let thread = thread.map_err(|error| Refused::new(Reason::NoMemory, error))?;
+        self.slots.insert(index, Slot { state: State::Attaching(thread), link: link.clone(), pause });
+        Ok(())
+    }
+
+    /// Takes the outcome of an attempt.
+    pub fn settle(&mut self, index: u32, outcome: Result<Box<Interface>, Refused>) {
+        let Some(slot) = self.slots.get_mut(&index) else { return };
+        slot.state = match outcome {
+            Ok(interface) => {
+                let (name, mode, queues) = (&slot.link.name, interface.mode(), interface.queues());
+                let plural = if queues == 1 { "" } else { "s" };
+                self.log.say(format_args!("attached {name} in {mode} mode, with {queues} queue{plural}"));
+                State::Attached(interface)
+            }
+            Err(refused) => {
+                self.log.say(format_args!("cannot attach: {}", refused.0));
+                State::Failed(refused, Instant::now() + slot.pause)
+            }
+        };
+    }
+
+    /// Retires the interfaces whose link has gone or no longer suits them, and returns their indices.
+    pub fn review(&mut self, mut link: impl FnMut(u32) -> Option<Link>) -> Vec<u32> {
+        self.slots.retain(|&index, slot| match &slot.state {
+            State::Failed(..) => link(index).is_some(),
+            State::Detaching(thread) => !thread.is_finished(),
+            _ => true,
+        });
+        self.retire(|interface, before| match link(before.index) {
+            None => Some("it has gone"),
+            Some(now) if now.kind != before.kind => Some("it has become a port of another device"),
+            // A zero-copy queue may have been bound without descriptor chains.
+            Some(now) if now.mtu > before.mtu && interface.mode() == Mode::ZeroCopy => Some("its MTU has grown"),
+            Some(_) => None,
+        })
+    }
+
+    /// Keeps the fill rings stocked. Retires the interfaces that starve all the same, and returns their indices.
+    pub fn tend(&mut self) -> Vec<u32> {
+        self.retire(|interface, _| (interface.tend() == Health::Starved).then_some("a queue has lost its frames"))
+    }
+
+    fn retire(&mut self, mut cause: impl FnMut(&mut Interface, &Link) -> Option<&'static str>) -> Vec<u32> {
+        let mut retired = Vec::new();
+        for (&index, slot) in &mut self.slots {
+            if let State::Attached(interface) = &mut slot.state
+                && let Some(cause) = cause(interface, &slot.link)
+            {
+                self.log.say(format_args!("detaching {}: {cause}", slot.link.name));
+                retired.push(index);
+            }
+        }
+        for index in &retired {
+            if let Some(Slot { state: State::Attached(interface), link, pause }) = self.slots.remove(index) {
+                let state = State::Retiring(interface, Instant::now() + NOTICE);
+                self.slots.insert(*index, Slot { state, link, pause });
+            }
+        }
+        retired
+    }
+
+    /// Detaches the retiring interfaces that are out of use or out of time, and returns their indices.
+    pub fn detach_retired(&mut self, now: Instant, in_use: impl Fn(u32) -> bool) -> Vec<u32> {
+        let is_over = |&index: &u32, slot: &mut Slot| matches!(slot.state, State::Retiring(_, deadline) if deadline <= now || !in_use(index));
+        let over: Vec<_> = self.slots.extract_if(is_over).collect();
+        let detach = |(index, Slot { state, link, pause })| {
+            // If no thread can be had, it is dropped here.
+            if let Ok(thread) = thread::Builder::new().name("sidelane-detach".into()).spawn(move || drop(state)) {
+                self.slots.insert(index, Slot { state: State::Detaching(thread), link, pause });
+            }
+            index
+        };
+        over.into_iter().map(detach).collect()
+    }
+
+    /// Detaches everything, and waits for that. No client may be left.
+    pub fn clear(&mut self) {
+        for (_, slot) in self.slots.drain() {
+            if let State::Attaching(thread) | State::Detaching(thread) = slot.state {
+                let _ = thread.join();
+            }
+        }
+        drop(self.mailbox.collect());
+    }
+}

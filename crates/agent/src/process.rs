@@ -1,0 +1,98 @@
+//! The agent as a process: its limits, signals and log.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{fmt, mem, ptr};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// The kernel's default for `fs.nr_open`. Each frozen connection takes one descriptor.
+const MOST_FILES: u64 = 1 << 20;
+
+/// Descriptors that are kept free, so that a request's own always fits and its refusal can be sent.
+const SPARE_FILES: u64 = 16;
+
+/// Raises the limits on open files and locked memory as far as privilege allows.
+pub(crate) fn raise_limits() {
+    for (resource, wanted) in [(Resource::Nofile, Some(MOST_FILES)), (Resource::Memlock, None)] {
+        let hard = getrlimit(resource).maximum;
+        let set = |limit| setrlimit(resource, Rlimit { current: limit, maximum: limit });
+        // What is still too low shows later, as a refusal with its reason.
+        let _ = set(hard.zip(wanted).map(|(hard, wanted)| hard.max(wanted))).or_else(|_| set(hard));
+    }
+}
+
+/// Whether a new descriptor may be kept. The kernel gives out the lowest free number, so all below it are in use.
+pub(crate) fn has_room_for(fd: impl AsFd) -> bool {
+    let number = fd.as_fd().as_raw_fd() as u64;
+    getrlimit(Resource::Nofile).current.is_none_or(|limit| number + SPARE_FILES < limit)
+}
+
+/// Where the agent says what it does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Log {
+    Stderr,
+    Nowhere,
+}
+
+impl Log {
+    pub fn say(self, line: fmt::Arguments<'_>) {
+        if self == Self::Stderr {
+            // In one write, and without the panic of `eprintln!` when nobody listens.
+            let _ = io::stderr().write_all(format!("sidelane: {line}\n").as_bytes());
+        }
+    }
+}
+
+/// Readable once the agent is told to stop.
+pub(crate) struct StopSignals(OwnedFd);
+
+impl StopSignals {
+    /// Blocks them in the calling thread, and so in the threads that it starts.
+    pub fn block() -> io::Result<Self> {
+        // SAFETY: all zeros is an empty set and a valid action, and every pointer is to a local or null.
+        let fd = unsafe {
+            let (mut set, mut hang_up): (libc::sigset_t, libc::sigaction) = mem::zeroed();
+            libc::sigaddset(&mut set, libc::SIGTERM);
+            libc::sigaddset(&mut set, libc::SIGINT);
+            // A blocked signal is queued even if it is ignored, which would undo `nohup`.
+            libc::sigaction(libc::SIGHUP, ptr::null(), &mut hang_up);
+            if hang_up.sa_sigaction != libc::SIG_IGN {
+                libc::sigaddset(&mut set, libc::SIGHUP);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
+            libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK)
+        };
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the descriptor is new and has no other owner.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    /// Whether one has come since the last call.
+    pub fn take(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0u8; size_of::<libc::signalfd_siginfo>()]).is_ok()
+    }
+}
+
+impl AsFd for StopSignals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Runs `spawn` with every signal blocked, so that its thread never runs one of the application's handlers.
+pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeros is a valid set, and both pointers are to locals.
+    let before = unsafe {
+        let (mut all, mut before) = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        before
+    };
+    let outcome = spawn();
+    // SAFETY: the set is the one that the kernel gave.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
+    outcome
+}

@@ -1,0 +1,178 @@
+//! Follows the host, recalls the flows that a change affects, and keeps the kernel's entries for the rest alive.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use sidelane_control::Notice;
+use sidelane_flow::{Flow, Reason};
+
+use super::Service;
+use crate::client::ClientId;
+use crate::error::Refused;
+use crate::flows::Promoted;
+use crate::host::Host;
+
+/// How often fill rings and legacy iptables, which announce nothing, are looked at.
+const TICK: Duration = Duration::from_millis(100);
+
+/// How often neighbours and conntrack entries are looked at.
+const SWEEP: Duration = Duration::from_secs(1);
+
+/// After checking every path the agent rests this many times as long, so that a storm of changes leaves it time.
+const REST: u32 = 4;
+
+/// When each recurring job is next due.
+pub(super) struct Chores {
+    tick: Instant,
+    sweep: Instant,
+    paths: Instant,
+    paths_in_doubt: bool,
+}
+
+impl Chores {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false }
+    }
+}
+
+impl Service {
+    /// Does what is due. Returns when to call again.
+    pub fn tend(&mut self, now: Instant) -> Option<Instant> {
+        for id in std::mem::take(&mut self.unfinished) {
+            self.serve(id, false);
+        }
+        if self.chores.paths_in_doubt && self.chores.paths <= now {
+            self.check_paths();
+        }
+        if self.interfaces.any_attached() && self.chores.tick <= now {
+            self.chores.tick = now + TICK;
+            self.tick(now);
+        }
+        let due = [
+            (!self.unfinished.is_empty()).then_some(now),
+            self.chores.paths_in_doubt.then_some(self.chores.paths),
+            self.interfaces.any_attached().then_some(self.chores.tick),
+            self.resets.tend(now),
+        ];
+        due.into_iter().flatten().min()
+    }
+
+    fn tick(&mut self, now: Instant) {
+        let starved = self.interfaces.tend();
+        self.evict(&starved);
+        self.detach_retired(now);
+        if self.host.firewall.legacy_changed() {
+            self.firewall_changed();
+        }
+        if self.chores.sweep <= now {
+            self.chores.sweep = now + SWEEP;
+            self.sweep(now);
+        }
+    }
+
+    pub fn follow_routing(&mut self) {
+        let changes = self.host.routing.changes();
+        self.chores.paths_in_doubt |= changes.paths;
+        if changes.links {
+            self.review_links();
+        }
+        if !changes.lost_addresses.is_empty() {
+            // An IPv6 route lookup does not mind a source address that has gone.
+            self.recall(|_, flow, _| {
+                changes.lost_addresses.contains(&flow.local().ip()).then_some(Reason::PathChanged)
+            });
+        }
+    }
+
+    pub fn follow_firewall(&mut self) {
+        if self.host.firewall.nftables_changed() {
+            self.firewall_changed();
+        }
+    }
+
+    pub fn follow_ipsec(&mut self) {
+        self.chores.paths_in_doubt |= self.host.ipsec.changed();
+    }
+
+    fn firewall_changed(&mut self) {
+        self.host.conntrack.forget_settings();
+        self.recall(|_, _, _| Some(Reason::FirewallChanged));
+    }
+
+    fn check_paths(&mut self) {
+        let start = Instant::now();
+        self.recall(|host, flow, promoted| match host.way(&promoted.way.query) {
+            Ok((route, path)) if route.flow == *flow && path == promoted.way.path => {
+                promoted.way.neighbour = route.neighbour;
+                None
+            }
+            Err(Refused(refusal)) if matches!(refusal.reason, Reason::Ipsec | Reason::LoopbackDown) => {
+                Some(refusal.reason)
+            }
+            _ => Some(Reason::PathChanged),
+        });
+        (self.chores.paths_in_doubt, self.chores.paths) = (false, Instant::now() + REST * start.elapsed());
+    }
+
+    /// Does for the promoted flows what their packets would have done in the kernel.
+    fn sweep(&mut self, now: Instant) {
+        let mut neighbours = HashSet::new();
+        self.recall(|host, flow, promoted| {
+            if neighbours.insert(promoted.way.neighbour) {
+                host.routing.use_neighbour(promoted.way.neighbour);
+            }
+            // It may be a whole sweep before the next look.
+            let tracked = promoted.tracked.as_mut().filter(|tracked| tracked.due <= now + SWEEP)?;
+            tracked.renewed(now);
+            (!host.conntrack.refresh(flow, &tracked.entry)).then_some(Reason::FirewallChanged)
+        });
+    }
+
+    /// Has the flows for which `verdict` gives a reason handed back. A flow's client is told once.
+    fn recall(&mut self, mut verdict: impl FnMut(&mut Host, &Flow, &mut Promoted) -> Option<Reason>) {
+        let mut recalled: HashMap<(ClientId, Reason), Vec<Flow>> = HashMap::new();
+        for (flow, promoted) in self.flows.iter_mut() {
+            if let Some(reason) = verdict(&mut self.host, flow, promoted)
+                && !std::mem::replace(&mut promoted.recalled, true)
+            {
+                recalled.entry((promoted.client, reason)).or_default().push(*flow);
+            }
+        }
+        for ((id, reason), flows) in recalled {
+            self.clients[id].notify(&Notice::HandBack { flows, reason });
+        }
+    }
+
+    pub(super) fn review_links(&mut self) {
+        let unfit = self.interfaces.review(|index| self.host.routing.link(index).cloned());
+        self.evict(&unfit);
+    }
+
+    /// Tells the clients of these interfaces to leave them.
+    fn evict(&mut self, interfaces: &[u32]) {
+        for &interface in interfaces {
+            let tenants = self.clients.values_mut();
+            tenants
+                .filter(|client| client.lanes.iter().any(|lane| lane.interface == interface))
+                .for_each(|client| client.notify(&Notice::Detach { interface }));
+            for (_, promoted) in self.flows.iter_mut() {
+                promoted.recalled |= promoted.way.path.interface == interface;
+            }
+        }
+    }
+
+    /// A connection that is still frozen stays so, and can be thawed later.
+    fn detach_retired(&mut self, now: Instant) {
+        let in_use = |index| self.clients.values().flat_map(|client| &client.lanes).any(|lane| lane.interface == index);
+        let detached = self.interfaces.detach_retired(now, in_use);
+        for &index in &detached {
+            self.flows.displace(index);
+            self.clients.values_mut().for_each(|client| client.lanes.retain(|lane| lane.interface != index));
+        }
+        if !detached.is_empty() {
+            self.attach_named();
+            self.welcome_the_waiting();
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Opens and closes lanes, and finds the one for a flow.
+
+use std::os::fd::OwnedFd;
+
+use sidelane_control::{LaneId, Reply};
+use sidelane_flow::{Flow, Reason};
+use sidelane_linux::routing::{Link, Query};
+
+use super::Service;
+use crate::client::ClientId;
+use crate::error::Refused;
+use crate::flows::{Tracked, Way};
+use crate::process::has_room_for;
+
+/// A flow that may be promoted.
+pub(super) struct Clearance {
+    /// With its local address filled in.
+    pub flow: Flow,
+    pub way: Way,
+    pub tracked: Option<Tracked>,
+    /// `None` if the client offered no lane on the flow's interface.
+    pub lane: Option<LaneId>,
+}
+
+impl Service {
+    /// Checks all that a flow needs of the host, and begins to attach its interface if that is the first.
+    pub(super) fn clear(&mut self, id: ClientId, query: Query, offered: &[LaneId]) -> Result<Clearance, Refused> {
+        if self.stopping {
+            return Err(Reason::AgentGone.into());
+        }
+        if self.flows.is_full() {
+            return Err(Reason::TooManyFlows.into());
+        }
+        let (route, path) = self.host.way(&query)?;
+        let link = self.link_for(id, path.interface)?;
+        let tracked = self.host.conntrack.find(&route.flow)?.map(Tracked::found);
+        self.interfaces.demand(&link)?;
+        // A lane that went with its interface is no fault of the client's, which may not have heard yet.
+        let is_open = |lane: &&LaneId| lane.interface == path.interface && self.clients[id].lanes.contains(lane);
+        let (way, lane) = (Way { query, neighbour: route.neighbour, path }, offered.iter().find(is_open).copied());
+        Ok(Clearance { flow: route.flow, way, tracked, lane })
+    }
+
+    fn link_for(&mut self, id: ClientId, index: u32) -> Result<Link, Refused> {
+        let link = self.host.routing.link(index).ok_or(Reason::NoInterface)?.clone();
+        self.may_use(id, &link).map(|()| link)
+    }
+
+    pub(super) fn may_use(&self, id: ClientId, link: &Link) -> Result<(), Refused> {
+        let allows = |names: &[String]| names.is_empty() || names.contains(&link.name);
+        if allows(&self.named) && allows(&self.clients[id].interfaces) {
+            Ok(())
+        } else {
+            Err(Refused::new(Reason::InterfaceExcluded, &link.name))
+        }
+    }
+
+    pub(super) fn open_lane(&mut self, id: ClientId, index: u32, granted: &mut Vec<OwnedFd>) -> Result<Reply, Refused> {
+        if self.stopping {
+            return Err(Reason::AgentGone.into());
+        }
+        self.link_for(id, index)?;
+        let interface = self.interfaces.ready(index)?;
+        let (grant, fds) = interface.open_lane()?;
+        if !fds.iter().all(has_room_for) {
+            interface.close_lane(grant.lane);
+            return Err(Reason::NoDescriptors.into());
+        }
+        self.clients[id].lanes.push(LaneId { interface: index, number: grant.lane });
+        *granted = fds;
+        Ok(Reply::Lane(grant))
+    }
+
+    pub(super) fn close_lane(&mut self, id: ClientId, lane: LaneId) -> Result<Reply, Refused> {
+        // One that is not the client's may have gone with its interface.
+        let Some(position) = self.clients[id].lanes.iter().position(|own| *own == lane) else { return Ok(Reply::Done) };
+        if !self.flows.select(|promoted| promoted.place.is_some_and(|place| place.lane == lane)).is_empty() {
+            return Err(Refused::misuse("the lane has flows"));
+        }
+        self.clients[id].lanes.swap_remove(position);
+        if let Some(interface) = self.interfaces.get(lane.interface) {
+            interface.close_lane(lane.number);
+        }
+        Ok(Reply::Done)
+    }
+}

@@ -1,0 +1,241 @@
+//! All that the agent knows, and what it does when a client speaks or dies.
+
+mod changes;
+mod greeting;
+mod lanes;
+mod tcp;
+mod udp;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::net::sockopt::{socket_domain, socket_type};
+use rustix::net::{AddressFamily, SocketType};
+use sidelane_control::{Error, Notice, Reply, Request};
+use sidelane_flow::{Flow, Reason};
+use sidelane_linux::foreign::Foreign;
+use sidelane_linux::routing::LOOPBACK;
+use slotmap::SlotMap;
+
+use self::changes::Chores;
+use crate::client::{Client, ClientId, Message, Stage};
+use crate::error::Refused;
+use crate::flows::{Flows, Kind, Place};
+use crate::holders::Family;
+use crate::host::Host;
+use crate::interfaces::Interfaces;
+use crate::news::{Mailbox, News};
+use crate::process::{Log, has_room_for};
+use crate::resets::Resets;
+use crate::watcher::{Watch, Watcher};
+
+/// The most messages of one client that are served before the others have their turn.
+const TURN: usize = 32;
+
+/// The most open watches of one client.
+const MOST_WATCHES: usize = 65_536;
+
+pub(crate) struct Service {
+    host: Host,
+    /// The only interfaces that may be used, unless empty.
+    named: Vec<String>,
+    interfaces: Interfaces,
+    clients: SlotMap<ClientId, Client>,
+    /// Clients that may have messages which the epoll set will not report.
+    unfinished: Vec<ClientId>,
+    flows: Flows,
+    resets: Resets,
+    watcher: Watcher,
+    chores: Chores,
+    stopping: bool,
+    poller: Arc<OwnedFd>,
+    log: Log,
+}
+
+impl Service {
+    pub fn new(host: Host, named: Vec<String>, poller: Arc<OwnedFd>, mailbox: Mailbox, log: Log) -> Self {
+        Self {
+            host,
+            named,
+            interfaces: Interfaces::new(mailbox.clone(), log),
+            clients: SlotMap::default(),
+            unfinished: Vec::new(),
+            flows: Flows::default(),
+            resets: Resets::default(),
+            watcher: Watcher::new(mailbox),
+            chores: Chores::new(),
+            stopping: false,
+            poller,
+            log,
+        }
+    }
+
+    pub fn has_clients(&self) -> bool {
+        !self.clients.is_empty()
+    }
+
+    pub fn has_lanes(&self) -> bool {
+        self.clients.values().any(|client| !client.lanes.is_empty())
+    }
+
+    pub fn has_flows(&self) -> bool {
+        !self.flows.is_empty()
+    }
+
+    pub fn admit(&mut self, socket: OwnedFd, family: Option<Family>) {
+        let id = self.clients.insert_with_key(|id| Client::new(id, socket, family, self.poller.clone()));
+        if self.clients[id].listen().is_err() {
+            self.dismiss(id);
+        }
+    }
+
+    /// Gives a client its turn.
+    pub fn serve(&mut self, id: ClientId, hung_up: bool) {
+        let Some(client) = self.clients.get_mut(id) else { return };
+        if hung_up && client.stage == Stage::Waiting {
+            return self.dismiss(id);
+        }
+        client.flush();
+        for served in 1..=TURN {
+            let Some(client) = self.clients.get_mut(id) else { return };
+            match client.receive() {
+                Ok(None) => break,
+                Ok(Some(Message::Hello(interfaces))) => self.greet(id, interfaces),
+                Ok(Some(Message::Request(request, fds))) => self.answer(id, request, fds),
+                Err(Error::Descriptors) => client.reply(&Reply::Refused(Reason::NoDescriptors.into()), &[]),
+                Err(Error::Malformed) => return self.turn_away(id, Refused::misuse("the message was malformed")),
+                Err(_) => return self.dismiss(id),
+            }
+            if served == TURN && !self.unfinished.contains(&id) {
+                self.unfinished.push(id);
+            }
+        }
+        if self.clients.get_mut(id).is_some_and(|client| client.listen().is_err()) {
+            self.dismiss(id);
+        }
+    }
+
+    /// Every descriptor that is not kept is closed before the reply, so that the client's own close is the last.
+    fn answer(&mut self, id: ClientId, request: Request, fds: Vec<Foreign>) {
+        let socket = <[Foreign; 1]>::try_from(fds).map(|[socket]| socket);
+        let socket = socket.map_err(|_| Refused::misuse("the request must carry one descriptor"));
+        let mut granted = Vec::new();
+        let outcome = match request {
+            Request::Fork => return socket.map_or((), |socket| self.admit_child(id, &socket)),
+            Request::OpenLane { interface } => self.open_lane(id, interface, &mut granted),
+            Request::CloseLane(lane) => self.close_lane(id, lane),
+            Request::Freeze { lanes } => socket.and_then(|socket| self.freeze(id, socket, &lanes)),
+            Request::Thaw { flow, snapshot, options } => self.thaw(id, &flow, &snapshot, &options),
+            Request::Abandon(flow) => self.abandon(id, &flow),
+            Request::Steer { remote, inbound, latch, lanes } => {
+                socket.and_then(|socket| self.steer(id, &socket, remote, inbound, latch, &lanes))
+            }
+            Request::Unsteer { flows, unread } => Ok(self.unsteer(id, &flows, unread)),
+            Request::Reinject(packets) => Ok(self.reinject(id, packets)),
+            Request::Watch { ticket } => socket.and_then(|socket| self.watch(id, socket, ticket)),
+        };
+        let reply = outcome.unwrap_or_else(|Refused(refusal)| Reply::Refused(refusal));
+        self.clients[id].reply(&reply, &granted.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+    }
+
+    /// A child that is not admitted finds its socket closed.
+    fn admit_child(&mut self, parent: ClientId, socket: &Foreign) {
+        if (socket_domain(socket), socket_type(socket)) == (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM))
+            && let Ok(socket) = socket.as_fd().try_clone_to_owned()
+            && has_room_for(&socket)
+        {
+            self.admit(socket, self.clients[parent].family);
+        }
+    }
+
+    fn watch(&mut self, id: ClientId, socket: Foreign, ticket: u64) -> Result<Reply, Refused> {
+        socket_type(&socket).map_err(|_| Refused::misuse("the descriptor is not a socket"))?;
+        let inode = rustix::fs::fstat(&socket)?.st_ino;
+        drop(socket);
+        let client = &mut self.clients[id];
+        let family = client.family.ok_or_else(|| Refused::new(Reason::Forked, "the agent cannot see this process"))?;
+        if client.watches >= MOST_WATCHES || client.ignores_notices() {
+            return Err(Refused::new(Reason::Forked, "too many sockets are watched"));
+        }
+        let watch = Watch { client: id, family, ticket, inode };
+        self.watcher.watch(watch).map_err(|error| Refused::new(Reason::NoMemory, error))?;
+        client.watches += 1;
+        Ok(Reply::Done)
+    }
+
+    pub fn hear(&mut self, news: News) {
+        match news {
+            News::Attached(index, outcome) => {
+                self.interfaces.settle(index, outcome);
+                // The link may have changed meanwhile.
+                self.review_links();
+                self.welcome_the_waiting();
+            }
+            News::Alone(id, ticket) => {
+                if let Some(client) = self.clients.get_mut(id) {
+                    client.watches -= 1;
+                    client.notify(&Notice::Alone { ticket });
+                }
+            }
+        }
+    }
+
+    /// Ends a flow's steering, and frees its latch if no other flow uses it.
+    fn vacate(&mut self, id: ClientId, flow: &Flow, place: Option<Place>) {
+        self.clients[id].former_flows.insert(*flow, place.map_or(LOOPBACK, |place| place.lane.interface));
+        let Some(place) = place else { return };
+        let is_last = self.flows.release(place);
+        if let Some(interface) = self.interfaces.get(place.lane.interface) {
+            interface.unsteer(flow);
+            if is_last {
+                interface.free_latch(place.latch);
+            }
+        }
+    }
+
+    fn turn_away(&mut self, id: ClientId, Refused(refusal): Refused) {
+        self.clients[id].reply(&Reply::Refused(refusal), &[]);
+        self.dismiss(id);
+    }
+
+    /// Hangs up on a client, resets its connections and takes back all that it held.
+    fn dismiss(&mut self, id: ClientId) {
+        let mut connections = 0;
+        for flow in self.flows.select(|promoted| promoted.client == id) {
+            let Some(promoted) = self.flows.remove(&flow, id) else { continue };
+            self.vacate(id, &flow, promoted.place);
+            if let Kind::Tcp(frozen, origin) = promoted.kind {
+                self.renew_conntrack(&flow, promoted.tracked);
+                frozen.abort();
+                self.resets.begin(promoted.way.query, origin);
+                connections += 1;
+            }
+        }
+        if connections > 0 {
+            self.log.say(format_args!("a client left without handing back; connections reset: {connections}"));
+        }
+        let Some(client) = self.clients.remove(id) else { return };
+        for lane in &client.lanes {
+            if let Some(interface) = self.interfaces.get(lane.interface) {
+                interface.close_lane(lane.number);
+            }
+        }
+        if client.watches > 0 {
+            self.watcher.forget(id);
+        }
+        client.hang_up();
+    }
+
+    /// Tells every client to hand back, and takes no more flows.
+    pub fn begin_to_stop(&mut self) {
+        self.stopping = true;
+        self.clients.values_mut().for_each(|client| client.notify(&Notice::Stopping));
+        self.welcome_the_waiting();
+    }
+
+    /// Dismisses every client and detaches every interface.
+    pub fn close(&mut self) {
+        self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
+        self.interfaces.clear();
+    }
+}

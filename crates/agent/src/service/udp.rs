@@ -1,0 +1,99 @@
+//! Steers UDP flows, and gives the kernel the packets that a ring caught.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use sidelane_control::{LaneId, Packet, Reply};
+use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_linux::candidate::Association;
+use sidelane_linux::foreign::Foreign;
+use sidelane_linux::packet;
+
+use super::Service;
+use super::lanes::Clearance;
+use crate::client::ClientId;
+use crate::error::Refused;
+use crate::flows::{Kind, Place, Promoted};
+
+impl Service {
+    pub(super) fn steer(
+        &mut self,
+        id: ClientId,
+        socket: &Foreign,
+        remote: SocketAddr,
+        inbound: bool,
+        shared_latch: Option<u32>,
+        offered: &[LaneId],
+    ) -> Result<Reply, Refused> {
+        let Association { query, options, inode, receives } =
+            Association::examine(socket.as_fd(), remote, self.host.namespace)?;
+        let Clearance { flow, way, tracked, lane } = self.clear(id, query, offered)?;
+        let was_inbound = match self.flows.get(&flow) {
+            None => false,
+            Some(&Promoted { client, kind: Kind::Udp { inode: known, inbound }, place, .. })
+                if (client, known) == (id, inode) =>
+            {
+                if place.is_some_and(|place| place.lane.interface != way.path.interface) {
+                    return Err(Reason::PathChanged.into());
+                }
+                inbound
+            }
+            Some(_) => return Err(Refused::new(Reason::InUse, "another socket has this flow")),
+        };
+        let Some(lane) = lane else { return Ok(Reply::NeedLane { interface: way.path.interface }) };
+        if shared_latch.is_some_and(|latch| !self.flows.has_latch(lane.interface, latch, (id, inode))) {
+            return Err(Refused::new(Reason::Unsteerable, "the socket has no such latch on this interface"));
+        }
+
+        let interface = self.interfaces.ready(lane.interface)?;
+        let inbound = (was_inbound || inbound && receives) && interface.steers_udp();
+        let latch = shared_latch.map_or_else(|| interface.new_latch(true), Ok)?;
+        if inbound && let Err(error) = interface.steer(&flow, lane.number, latch) {
+            if shared_latch.is_none() {
+                interface.free_latch(latch);
+            }
+            return Err(error.into());
+        }
+        let (place, kind) = (Some(Place { lane, latch }), Kind::Udp { inode, inbound });
+        let before = self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });
+        if let Some(place) = before.and_then(|before| before.place)
+            && self.flows.release(place)
+        {
+            interface.free_latch(place.latch);
+        }
+        Ok(Reply::Steered { flow, path: way.path, latch, inbound, options })
+    }
+
+    pub(super) fn unsteer(&mut self, id: ClientId, flows: &[Flow], unread: Vec<Packet>) -> Reply {
+        self.reinject(id, unread);
+        for flow in flows.iter().filter(|flow| flow.protocol() == Protocol::Udp) {
+            if let Some(promoted) = self.flows.remove(flow, id) {
+                self.vacate(id, flow, promoted.place);
+            }
+        }
+        Reply::Done
+    }
+
+    pub(super) fn reinject(&mut self, id: ClientId, packets: Vec<Packet>) -> Reply {
+        for mut packet in packets.into_iter().map(Packet::into_vec) {
+            let Some(flow) = packet::prepare(&mut packet) else { continue };
+            let interface = match self.flows.get(&flow).filter(|promoted| promoted.client == id) {
+                Some(promoted) => promoted.way.path.interface,
+                None => match self.clients[id].former_flows.interface(&flow) {
+                    Some(interface) => interface,
+                    None => continue,
+                },
+            };
+            let (injector, local) = (self.host.repair.injector(), flow.local().ip());
+            // Only a datagram tells its reader where it arrived.
+            let delivered = flow.protocol() == Protocol::Udp
+                && self.host.routing.stays_local(local, interface)
+                && injector.deliver_by(interface, &packet, local).is_ok();
+            if !delivered {
+                // It fails if the firewall drops the packet, as it is entitled to.
+                let _ = injector.deliver(&packet, local);
+            }
+        }
+        Reply::Done
+    }
+}

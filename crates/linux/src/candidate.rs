@@ -1,0 +1,257 @@
+//! Examines a socket that is offered for promotion. Nothing here changes it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+
+use linux_raw_sys::net::{self, tcp_info};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{OFlags, fcntl_getfl, fstat};
+use rustix::net::{getpeername, getsockname};
+use sidelane_flow::{Flow, Options, Protocol, Reason};
+
+use crate::routing::Query;
+use crate::socket::{ESTABLISHED, read_options};
+use crate::sockopt::*;
+use crate::{Error, Step};
+
+// Options that a lane does not honour, each zero by default.
+const ANY_SOCKET: &[Opt] = &[
+    SO_BINDTOIFINDEX,
+    SO_DONTROUTE,
+    SO_LOCK_FILTER,
+    SO_TIMESTAMP_OLD,
+    SO_TIMESTAMP_NEW,
+    SO_TIMESTAMPNS_OLD,
+    SO_TIMESTAMPNS_NEW,
+    SO_TIMESTAMPING_OLD,
+    SO_ZEROCOPY,
+    IP_TRANSPARENT,
+];
+const TCP: &[Opt] = &[TCP_REPAIR, TCP_ULP, TCP_INQ, TCP_SAVE_SYN, TCP_FASTOPEN_CONNECT, TCP_TX_DELAY, IP_MINTTL];
+const TCP_IPV6: &[Opt] = &[IPV6_MINHOPCOUNT, IPV6_FLOWINFO_SEND];
+const UDP: &[Opt] = &[
+    UDP_CORK,
+    UDP_ENCAP,
+    UDP_SEGMENT,
+    UDP_GRO,
+    SO_RCVMARK,
+    SO_RCVPRIORITY,
+    SO_RXQ_OVFL,
+    SO_TXTIME,
+    SO_WIFI_STATUS,
+    IP_CHECKSUM,
+    IP_PASSSEC,
+    IP_RECVFRAGSIZE,
+    IP_RECVOPTS,
+    IP_RECVORIGDSTADDR,
+    IP_RECVTOS,
+    IP_RECVTTL,
+    IP_RETOPTS,
+    IP_UNICAST_IF,
+];
+const UDP_IPV6: &[Opt] = &[
+    IPV6_2292DSTOPTS,
+    IPV6_2292HOPLIMIT,
+    IPV6_2292HOPOPTS,
+    IPV6_2292PKTINFO,
+    IPV6_2292RTHDR,
+    IPV6_FLOWINFO,
+    IPV6_FLOWINFO_SEND,
+    IPV6_RECVDSTOPTS,
+    IPV6_RECVFRAGSIZE,
+    IPV6_RECVHOPLIMIT,
+    IPV6_RECVHOPOPTS,
+    IPV6_RECVORIGDSTADDR,
+    IPV6_RECVPATHMTU,
+    IPV6_RECVRTHDR,
+    IPV6_RECVTCLASS,
+    IPV6_UNICAST_IF,
+];
+
+// Values of `tcpi_state` and `tcpi_ca_state`.
+const SYN_SENT: u8 = 2;
+const SYN_RECEIVED: u8 = 3;
+const CLOSED: u8 = 7;
+const LISTENING: u8 = 10;
+const RECOVERING: u8 = 3;
+
+/// The most bytes in either queue of a connection that is frozen.
+pub const MAX_QUEUE: u32 = 100 << 20;
+
+/// An established TCP connection that a lane can carry.
+pub struct Connection {
+    /// Its 5-tuple.
+    pub flow: Flow,
+    /// What its route depends on.
+    pub query: Query,
+    /// Its options.
+    pub options: Options,
+    /// Its ends as the socket names them, which for IPv4 may be v4-mapped.
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+}
+
+impl Connection {
+    /// Examines a descriptor that should be a TCP socket of the given [`namespace`](crate::socket::namespace).
+    pub fn examine(fd: BorrowedFd<'_>, namespace: u64) -> Result<Self, Error> {
+        if SO_PROTOCOL.read(fd) == Ok(libc::IPPROTO_MPTCP) {
+            return Err(unusual("MPTCP"));
+        }
+        let local = identify(fd, Protocol::Tcp, namespace)?;
+        let info = TCP_INFO.get(fd)?;
+        check_open(fd, &info)?;
+        // A reset may have come since.
+        let remote = peer(fd).ok_or(Reason::Closing)?;
+        check_options(fd, TCP, if local.is_ipv6() { TCP_IPV6 } else { &[] })?;
+        if SO_RCVLOWAT.get(fd)? > 1 {
+            return Err(unusual(SO_RCVLOWAT.name));
+        }
+        if u32::from(info.tcpi_options) & net::TCPI_OPT_ECN != 0 {
+            return Err(unusual("ECN"));
+        }
+        if u32::from(info.tcpi_options) & net::TCPI_OPT_USEC_TS != 0 {
+            return Err(unusual("microsecond timestamps"));
+        }
+        // Signing keys cannot be read back, but they are charged to the socket, as are IPv6 extension headers.
+        let [received, _, _, _, _, queued, attached, ..] = SO_MEMINFO.get(fd)?;
+        if attached > 0 {
+            return Err(unusual("TCP-MD5, TCP-AO or other attached state"));
+        }
+        if received.max(queued) > MAX_QUEUE {
+            return Err(Reason::Bulk.into());
+        }
+        // The out-of-order queue cannot be read. It is empty if nothing is held or nothing ever came out of order.
+        let reordered = received > 0 && info.tcpi_rcv_ooopack > 0;
+        let recovering = info.tcpi_unacked > 0 && (info.tcpi_ca_state >= RECOVERING || info.tcpi_sacked > 0);
+        if reordered || recovering {
+            return Err(Reason::Loss.into());
+        }
+        let flow = Flow::new(Protocol::Tcp, local, remote);
+        let (query, options, _) = describe(fd, flow)?;
+        Ok(Self { flow, query, options, local, remote })
+    }
+}
+
+/// A UDP socket and a peer that a lane can carry.
+pub struct Association {
+    /// What the route depends on. Its local address is unspecified if the socket's is.
+    pub query: Query,
+    /// The socket's options.
+    pub options: Options,
+    /// Identifies the socket.
+    pub inode: u64,
+    /// Whether the kernel would give the socket this peer's datagrams: it is not connected to another.
+    pub receives: bool,
+}
+
+impl Association {
+    /// Examines a descriptor that should be a UDP socket of the given [`namespace`](crate::socket::namespace).
+    pub fn examine(fd: BorrowedFd<'_>, remote: SocketAddr, namespace: u64) -> Result<Self, Error> {
+        let bound = identify(fd, Protocol::Udp, namespace)?;
+        if bound.port() == 0 {
+            return Err(Reason::NotConnected.into());
+        }
+        check_options(fd, UDP, if bound.is_ipv6() { UDP_IPV6 } else { &[] })?;
+        let (mut source, target) = (bound.ip().to_canonical(), remote.ip().to_canonical());
+        if target.is_ipv4() && source.is_unspecified() && (bound.is_ipv4() || IPV6_V6ONLY.get(fd)? == 0) {
+            source = IpAddr::from([0; 4]);
+        }
+        if source.is_ipv4() != target.is_ipv4() || target.is_unspecified() || remote.port() == 0 {
+            return Err(Error::Stay(Reason::NoRoute, "the socket cannot send to this address"));
+        }
+        if source.is_multicast() || target.is_multicast() {
+            return Err(Reason::NotUnicast.into());
+        }
+        let sets_df = net::IP_PMTUDISC_WANT..=net::IP_PMTUDISC_PROBE;
+        match target {
+            IpAddr::V4(_) if !sets_df.contains(&(IP_MTU_DISCOVER.get(fd)? as u32)) => {
+                return Err(unusual(IP_MTU_DISCOVER.name));
+            }
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => return Err(unusual("a link-local peer")),
+            IpAddr::V6(_) if is_given(fd, IPV6_HOPOPTS) || is_given(fd, IPV6_DSTOPTS) || is_given(fd, IPV6_RTHDR) => {
+                return Err(unusual("IPv6 extension headers"));
+            }
+            _ => {}
+        }
+        let local = SocketAddr::new(source, bound.port());
+        let flow = Flow::new(Protocol::Udp, local, remote);
+        let (query, options, inode) = describe(fd, flow)?;
+        let receives = peer(fd).is_none_or(|peer| Flow::new(Protocol::Udp, local, peer) == flow);
+        Ok(Self { query, options, inode, receives })
+    }
+}
+
+/// Checks that a connection is established, that neither side has ended it, and that nothing urgent waits.
+pub(crate) fn check_open(fd: BorrowedFd<'_>, info: &tcp_info) -> Result<(), Error> {
+    match info.tcpi_state {
+        ESTABLISHED => {}
+        LISTENING => return Err(Reason::Listening.into()),
+        SYN_SENT | SYN_RECEIVED => return Err(Reason::NotConnected.into()),
+        // A socket that has carried nothing may yet connect.
+        CLOSED if info.tcpi_bytes_acked == 0 && info.tcpi_segs_in <= 1 => return Err(Reason::NotConnected.into()),
+        _ => return Err(Reason::Closing.into()),
+    }
+    // `shutdown(SHUT_RD)` leaves the state as it was, and shows only here.
+    let mut events = [PollFd::new(&fd, PollFlags::RDHUP | PollFlags::PRI)];
+    poll(&mut events, Some(&Timespec::default())).step("poll")?;
+    match events[0].revents() {
+        events if events.contains(PollFlags::PRI) => Err(Reason::UrgentData.into()),
+        events if events.is_empty() => Ok(()),
+        _ => Err(Reason::Closing.into()),
+    }
+}
+
+/// Checks what a descriptor is, and returns its local address.
+fn identify(fd: BorrowedFd<'_>, protocol: Protocol, namespace: u64) -> Result<SocketAddr, Error> {
+    let (kind, wrong) = match protocol {
+        Protocol::Tcp => (libc::SOCK_STREAM, unusual("not a TCP socket")),
+        Protocol::Udp => (libc::SOCK_DGRAM, unusual("not a UDP socket")),
+    };
+    if (SO_TYPE.read(fd), SO_PROTOCOL.read(fd)) != (Ok(kind), Ok(protocol as i32)) {
+        return Err(wrong);
+    }
+    if SO_NETNS_COOKIE.get(fd)? != namespace {
+        return Err(Reason::OtherNamespace.into());
+    }
+    getsockname(fd).ok().and_then(|address| address.try_into().ok()).ok_or(wrong)
+}
+
+fn peer(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
+    getpeername(fd).ok()??.try_into().ok()
+}
+
+/// An option that cannot be read is one that this kernel lacks, and so is not set.
+fn check_options(fd: BorrowedFd<'_>, of_protocol: &[Opt], of_family: &[Opt]) -> Result<(), Error> {
+    let differs = |option: Opt, usual| option.read(fd).is_ok_and(|value| value != usual);
+    let zero = [ANY_SOCKET, of_protocol, of_family].into_iter().flatten().map(|&option| (option, 0));
+    let mut defaults = zero.chain([(SO_PEEK_OFF, -1), (SO_MAX_PACING_RATE, -1)]);
+    if let Some((option, _)) = defaults.find(|&(option, usual)| differs(option, usual)) {
+        return Err(unusual(option.name.trim_end_matches("_OLD").trim_end_matches("_NEW")));
+    }
+    // An eBPF filter cannot be read back, and gives an error.
+    if SO_GET_FILTER.exchange(fd, &mut []) != Ok(0) {
+        return Err(unusual("a socket filter"));
+    }
+    if is_given(fd, IP_OPTIONS) {
+        return Err(unusual(IP_OPTIONS.name));
+    }
+    if fcntl_getfl(fd).step("fcntl")?.contains(OFlags::ASYNC) {
+        return Err(unusual("O_ASYNC"));
+    }
+    Ok(())
+}
+
+fn is_given<const N: usize>(fd: BorrowedFd<'_>, option: Opt<[u8; N]>) -> bool {
+    option.exchange(fd, &mut [0; N]).is_ok_and(|length| length > 0)
+}
+
+fn describe(fd: BorrowedFd<'_>, flow: Flow) -> Result<(Query, Options, u64), Error> {
+    let options = read_options(fd, flow.protocol(), flow.remote().is_ipv6()).step("reading the options")?;
+    let status = fstat(fd).step("fstat")?;
+    let query = Query { flow, user: status.st_uid, mark: SO_MARK.get(fd)?, traffic_class: options.traffic_class };
+    Ok((query, options, status.st_ino))
+}
+
+fn unusual(what: &'static str) -> Error {
+    Error::Stay(Reason::UnusualOption, what)
+}

@@ -1,0 +1,61 @@
+//! Raw sockets: packets for this host's kernel, and probes for a peer.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
+
+use crate::routing::{LOOPBACK, Query};
+use crate::sockopt::{SO_BINDTOIFINDEX, SO_MARK};
+use crate::{Error, Step};
+
+/// Gives packets to this host's kernel as if they had arrived. They pass the firewall as loopback traffic.
+pub struct Injector {
+    ipv4: OwnedFd,
+    ipv6: Result<OwnedFd, Errno>,
+}
+
+impl Injector {
+    /// Opens one for the calling thread's namespace.
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { ipv4: raw_socket(AddressFamily::INET)?, ipv6: raw_socket(AddressFamily::INET6) })
+    }
+
+    /// Delivers a packet addressed to `local`, whatever the routing rules say.
+    pub fn deliver(&self, packet: &[u8], local: IpAddr) -> Result<(), Error> {
+        // The route follows the address given to the call, not the one in the header.
+        let loopback = if local.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        self.deliver_by(LOOPBACK, packet, loopback)
+    }
+
+    /// Delivers a packet so that `IP_PKTINFO` names `interface`. The route must
+    /// [stay local](crate::routing::Routing::stays_local).
+    pub fn deliver_by(&self, interface: u32, packet: &[u8], local: IpAddr) -> Result<(), Error> {
+        let socket = if local.is_ipv4() { Ok(&self.ipv4) } else { self.ipv6.as_ref().map_err(|&errno| errno) };
+        let socket = socket.step("opening a raw IPv6 socket")?;
+        SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
+        send(socket, packet, local)
+    }
+}
+
+/// Sends a packet of a flow to its peer, by the route that the flow's socket would take.
+pub fn send_to_peer(query: &Query, packet: &[u8]) -> Result<(), Error> {
+    let local = query.flow.local().ip();
+    let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = raw_socket(family).step("opening a raw socket")?;
+    SO_MARK.set(socket.as_fd(), query.mark)?;
+    rustix::net::bind(&socket, &SocketAddr::new(local, 0)).step("binding a raw socket")?;
+    send(&socket, packet, query.flow.remote().ip())
+}
+
+fn raw_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {
+    rustix::net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, Some(ipproto::RAW))
+}
+
+fn send(socket: &OwnedFd, packet: &[u8], toward: IpAddr) -> Result<(), Error> {
+    rustix::net::sendto(socket, packet, SendFlags::empty(), &SocketAddr::new(toward, 0))
+        .map(drop)
+        .step("sending a raw packet")
+}

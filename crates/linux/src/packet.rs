@@ -1,0 +1,242 @@
+//! The few packets that the agent reads or writes itself.
+
+use std::net::{IpAddr, SocketAddr};
+
+use sidelane_flow::{Flow, Protocol};
+
+use crate::netlink::{address, field};
+
+const TCP: u8 = Protocol::Tcp as u8;
+const UDP: u8 = Protocol::Udp as u8;
+const ICMP: u8 = 1;
+const ICMPV6: u8 = 58;
+const TCP_HEADER: usize = 20;
+
+/// The TCP flag.
+pub const FIN: u8 = 0x01;
+/// The TCP flag.
+pub const RST: u8 = 0x04;
+/// The TCP flag.
+pub const ACK: u8 = 0x10;
+
+/// A TCP segment without options.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment<'a> {
+    /// Its sequence number.
+    pub sequence: u32,
+    /// Its acknowledgement number.
+    pub acknowledgement: u32,
+    /// Its flags.
+    pub flags: u8,
+    /// Its window, scaled down.
+    pub window: u16,
+    /// Its data, which must fit in one packet.
+    pub payload: &'a [u8],
+}
+
+impl Segment<'_> {
+    /// The IP packet that takes it from the flow's local end to its remote one.
+    pub fn packet(&self, flow: &Flow) -> Vec<u8> {
+        let (from, to) = (flow.local(), flow.remote());
+        let length = (TCP_HEADER + self.payload.len()) as u16;
+        let mut packet = match (from.ip(), to.ip()) {
+            // The kernel fills in the header's checksum.
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                let [high, low] = (20 + length).to_be_bytes();
+                [[0x45, 0, high, low], [0, 0, 0x40, 0], [64, TCP, 0, 0], from.octets(), to.octets()].concat()
+            }
+            (from, to) => [&[0x60, 0, 0, 0][..], &length.to_be_bytes(), &[TCP, 64], &widen(from), &widen(to)].concat(),
+        };
+        let start = packet.len();
+        packet.extend([from.port(), to.port()].map(u16::to_be_bytes).as_flattened());
+        packet.extend([self.sequence, self.acknowledgement].map(u32::to_be_bytes).as_flattened());
+        packet.extend([[5 << 4, self.flags], self.window.to_be_bytes(), [0; 2], [0; 2]].as_flattened());
+        packet.extend(self.payload);
+        let header = Header { source: from.ip(), destination: to.ip(), protocol: TCP, start, end: packet.len() };
+        header.finish(&mut packet[start..], 16);
+        packet
+    }
+}
+
+/// Readies a packet that a ring caught for the kernel, and says which flow it belongs to.
+///
+/// It takes TCP, UDP and the ICMP errors about them. Anything else gives `None`, as do fragments, IP options and bad
+/// checksums. A checksum that its sender left unfinished is finished. TCP timestamps are blanked, since the kernel
+/// would take them for old duplicates once a newer packet has reached it directly.
+pub fn prepare(packet: &mut Vec<u8>) -> Option<Flow> {
+    let header = Header::parse(packet).filter(|header| header.end <= packet.len())?;
+    packet.truncate(header.end);
+    let body = packet.get_mut(header.start..)?;
+    let at = match (header.protocol, header.source, *body.first()?) {
+        (TCP, ..) => 16,
+        (UDP, ..) => 6,
+        (ICMP, IpAddr::V4(_), 3 | 11 | 12) | (ICMPV6, IpAddr::V6(_), 1..=4) => {
+            let quoted = body.get(8..)?;
+            let inner = Header::parse(quoted).filter(|inner| inner.source == header.destination)?;
+            return inner.flow(quoted.get(inner.start..)?);
+        }
+        _ => return None,
+    };
+    let (checksum, pseudo) = (u16::from_be_bytes(field(body, at)?), header.pseudo_sum());
+    let absent = header.protocol == UDP && checksum == 0;
+    if !absent && checksum != pseudo && sum(pseudo, body) != 0xffff {
+        return None;
+    }
+    if header.protocol == TCP {
+        let end = usize::from(body[12] >> 4) * 4;
+        blank_timestamps(body.get_mut(TCP_HEADER..end)?);
+    }
+    header.finish(body, at);
+    header.flow(body).map(|flow| flow.reversed())
+}
+
+struct Header {
+    source: IpAddr,
+    destination: IpAddr,
+    protocol: u8,
+    /// Where the payload starts and ends in the packet.
+    start: usize,
+    end: usize,
+}
+
+impl Header {
+    fn parse(packet: &[u8]) -> Option<Self> {
+        let word = |at| field(packet, at).map(u16::from_be_bytes).map(usize::from);
+        let (addresses, protocol, start, end) = match packet.first()? {
+            0x45 if word(6)? & 0x3fff == 0 => (packet.get(12..20)?, packet[9], 20, word(2)?),
+            0x60..0x70 => (packet.get(8..40)?, packet[6], 40, 40 + word(4)?),
+            _ => return None,
+        };
+        let (source, destination) = addresses.split_at(addresses.len() / 2);
+        // A v4-mapped address on the wire would pass for another family's flow.
+        let on_wire = |bytes| address(bytes).filter(|address| *address == address.to_canonical());
+        Some(Self { source: on_wire(source)?, destination: on_wire(destination)?, protocol, start, end })
+    }
+
+    /// The flow as the packet's sender sees it.
+    fn flow(&self, body: &[u8]) -> Option<Flow> {
+        let protocol = [Protocol::Tcp, Protocol::Udp].into_iter().find(|&protocol| protocol as u8 == self.protocol)?;
+        let end = |ip, at| Some(SocketAddr::new(ip, u16::from_be_bytes(field(body, at)?)));
+        Some(Flow::new(protocol, end(self.source, 0)?, end(self.destination, 2)?))
+    }
+
+    /// The `ffff` of a v4-mapped address adds nothing to a ones' complement sum.
+    fn pseudo_sum(&self) -> u16 {
+        let addresses = sum(sum(self.protocol.into(), &widen(self.source)), &widen(self.destination));
+        sum(addresses, &((self.end - self.start) as u32).to_be_bytes())
+    }
+
+    fn finish(&self, body: &mut [u8], at: usize) {
+        body[at..at + 2].fill(0);
+        let checksum = match !sum(self.pseudo_sum(), body) {
+            0 if self.protocol == UDP => 0xffff,
+            checksum => checksum,
+        };
+        body[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
+    }
+}
+
+fn widen(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}
+
+/// The ones' complement sum of RFC 1071.
+fn sum(start: u16, bytes: &[u8]) -> u16 {
+    let (words, odd) = bytes.as_chunks();
+    let mut total = u64::from(start) + odd.first().map_or(0, |&byte| u64::from(byte) << 8);
+    total += words.iter().map(|&word| u64::from(u16::from_be_bytes(word))).sum::<u64>();
+    while total > 0xffff {
+        total = (total & 0xffff) + (total >> 16);
+    }
+    total as u16
+}
+
+fn blank_timestamps(mut options: &mut [u8]) {
+    const END: u8 = 0;
+    const NOP: u8 = 1;
+    const TIMESTAMPS: u8 = 8;
+    loop {
+        let length = match *options {
+            [NOP, ..] => 1,
+            [kind, length @ 2..=u8::MAX, ..] if kind != END => usize::from(length),
+            _ => return,
+        };
+        let Some((option, rest)) = options.split_at_mut_checked(length) else { return };
+        if option[0] == TIMESTAMPS {
+            option.fill(NOP);
+        }
+        options = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENDS: [(&str, &str); 2] = [("198.18.0.1:80", "198.18.0.2:999"), ("[fd00:18::1]:80", "[fd00:18::2]:999")];
+
+    /// A flow, a packet from its peer with a timestamp, and where the TCP header starts.
+    fn arriving((local, remote): (&str, &str)) -> (Flow, Vec<u8>, usize) {
+        let flow = Flow::new(Protocol::Tcp, local.parse().unwrap(), remote.parse().unwrap());
+        let payload = b"\x01\x01\x08\x0atimeechodata!";
+        let mut packet = Segment { flags: ACK, payload, ..Segment::default() }.packet(&flow.reversed());
+        let header = Header::parse(&packet).unwrap();
+        packet[header.start + 12] = 8 << 4;
+        header.finish(&mut packet[header.start..], 16);
+        (flow, packet, header.start)
+    }
+
+    #[test]
+    fn padding_and_timestamps_go_and_the_checksum_is_finished() {
+        for (flow, mut finished, start) in ENDS.map(arriving) {
+            let pseudo = Header::parse(&finished).unwrap().pseudo_sum();
+            let mut unfinished = [&finished[..], &[0xee; 6]].concat();
+            unfinished[start + 16..][..2].copy_from_slice(&pseudo.to_be_bytes());
+            assert_eq!((prepare(&mut finished), prepare(&mut unfinished)), (Some(flow), Some(flow)));
+            assert_eq!(finished, unfinished);
+            assert_eq!(finished[start + TCP_HEADER..], [&[1; 12][..], b"data!"].concat());
+            assert_eq!(sum(pseudo, &finished[start..]), 0xffff);
+        }
+    }
+
+    #[test]
+    fn a_damaged_packet_is_not_given_a_good_checksum() {
+        for (_, mut packet, _) in ENDS.map(arriving) {
+            *packet.last_mut().unwrap() ^= 1;
+            assert_eq!(prepare(&mut packet), None);
+        }
+    }
+
+    #[test]
+    fn an_icmp_error_belongs_to_the_flow_that_it_quotes_and_a_redirect_to_none() {
+        let (flow, outer, start) = arriving(ENDS[0]);
+        for (kind, expected) in [(3, Some(flow)), (5, None)] {
+            let mut packet =
+                [&outer[..start], &[kind, 0, 0, 0, 0, 0, 0, 0], &Segment::default().packet(&flow)[..28]].concat();
+            (packet[3], packet[9]) = (packet.len() as u8, ICMP);
+            assert_eq!(prepare(&mut packet), expected);
+        }
+    }
+
+    #[test]
+    fn no_packet_panics() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (_, packet, start) in ENDS.map(arriving) {
+            for _ in 0..50_000 {
+                let mut packet = packet.clone();
+                for _ in 0..random.usize(1..4) {
+                    let at = random.usize(..packet.len());
+                    packet[at] = if random.bool() { random.u8(..) } else { random.u8(..60) };
+                }
+                if let Some(header) = Header::parse(&packet).filter(|header| header.end >= start) {
+                    packet[start + 16..][..2].copy_from_slice(&header.pseudo_sum().to_be_bytes());
+                }
+                packet.truncate(random.usize(..2 * packet.len()));
+                prepare(&mut packet);
+            }
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Takes a connection out of a kernel socket and puts it back, with `TCP_REPAIR`.
+//!
+//! The socket's open file is the application's too, so nothing here changes its flags or waits on it. From before
+//! [`Repair::freeze`] until [`Repair::thaw`] says so, the caller must drop whatever the kernel sends on the flow:
+//! else a late packet is acknowledged after the snapshot, or draws a reset while the socket is rebuilt.
+
+mod freeze;
+mod rebuild;
+mod room;
+mod thaw;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use linux_raw_sys::net;
+use rustix::net::Shutdown;
+use sidelane_flow::Snapshot;
+
+use crate::Error;
+use crate::foreign::Foreign;
+use crate::inject::Injector;
+use crate::sockopt::*;
+
+/// Options that a disconnect resets and newer kernels have.
+const TIMERS: [Opt; 2] = [TCP_RTO_MIN_US, TCP_DELACK_MAX_US];
+
+// Values of `TCP_REPAIR_QUEUE`.
+const NO_QUEUE: i32 = 0;
+const RECEIVE_QUEUE: i32 = 1;
+const SEND_QUEUE: i32 = 2;
+
+// Values of `TCP_REPAIR`.
+const ON: i32 = net::TCP_REPAIR_ON as i32;
+const OFF_WITH_PROBE: i32 = net::TCP_REPAIR_OFF as i32;
+const OFF: i32 = net::TCP_REPAIR_OFF_NO_WP;
+
+/// Freezes and thaws the sockets of one namespace.
+pub struct Repair {
+    /// A socket filter that drops everything. A classic one would be compiled anew for each socket.
+    drop_all: OwnedFd,
+    injector: Injector,
+}
+
+impl Repair {
+    /// Prepares for the calling thread's namespace.
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { drop_all: load_drop_all()?, injector: Injector::open()? })
+    }
+
+    /// The injector that thawing uses.
+    pub fn injector(&self) -> &Injector {
+        &self.injector
+    }
+}
+
+/// A freeze that did not happen.
+#[derive(Debug)]
+pub struct FreezeError {
+    /// Why not.
+    pub cause: Error,
+    /// The connection, if it could not be put back either. The socket is then left with an error.
+    pub lost: Option<Box<Snapshot>>,
+}
+
+/// A socket whose connection is elsewhere. It keeps its addresses and port, runs no timers, fails reads and writes,
+/// and closes silently.
+#[must_use = "only a thaw or an end makes the socket usable again"]
+pub struct Frozen {
+    socket: Foreign,
+    local: SocketAddr,
+    remote: SocketAddr,
+    window_clamp: i32,
+    max_window: u32,
+    timers: [Option<i32>; TIMERS.len()],
+}
+
+impl Frozen {
+    /// Ends the connection without a word to the peer. The next call on the socket fails with `ECONNABORTED`, and
+    /// none ever reports a clean end of the stream.
+    pub fn abort(self) {
+        end(self.socket.as_fd());
+    }
+
+    /// Ends the connection without a word to the peer, as after an error that the application has been told of.
+    pub fn abandon(self) {
+        let fd = self.socket.as_fd();
+        end(fd);
+        let _ = SO_ERROR.read(fd);
+        // It reports `ENOTCONN`, and takes effect all the same.
+        let _ = rustix::net::shutdown(fd, Shutdown::Both);
+    }
+}
+
+/// Each step is tried whatever became of the one before: nothing is left to fall back on.
+fn end(fd: BorrowedFd<'_>) {
+    let reuse = SO_REUSEADDR.read(fd).unwrap_or(0);
+    let _ = TCP_REPAIR.set(fd, ON);
+    let _ = rustix::net::connect_unspec(fd);
+    let _ = leave_repair(fd, OFF, reuse);
+}
+
+/// Repair mode overwrites `SO_REUSEADDR`, both on the way in and on the way out.
+fn leave_repair(fd: BorrowedFd<'_>, how: i32, reuse: i32) -> Result<(), Error> {
+    let (off, unfiltered) = (TCP_REPAIR.set(fd, how), SO_DETACH_FILTER.set(fd, 0));
+    SO_REUSEADDR.set(fd, reuse).and(off).and(unfiltered)
+}
+
+fn load_drop_all() -> io::Result<OwnedFd> {
+    /// The start of `union bpf_attr` for `BPF_PROG_LOAD`.
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        count: u32,
+        instructions: u64,
+        licence: u64,
+    }
+    const PROG_LOAD: libc::c_long = 5;
+    const SOCKET_FILTER: u32 = 1;
+    // `r0 = 0; exit`, which keeps no byte of any packet.
+    let program: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
+    let load =
+        Load { kind: SOCKET_FILTER, count: 2, instructions: program.as_ptr() as u64, licence: c"MIT".as_ptr() as u64 };
+    // SAFETY: the kernel only reads `load` and what it points to, all of which outlives the call.
+    let fd = unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) } as i32;
+    check(fd)?;
+    // SAFETY: the descriptor is new and has no other owner.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}

@@ -1,0 +1,310 @@
+//! Routes, links and neighbours: the way that the kernel would send a flow's packets, and news of changes to it.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use libc::{IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU};
+use libc::{NDA_DST, NDA_LLADDR, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC};
+use libc::{
+    RTM_DELADDR, RTM_DELLINK, RTM_DELNEIGH, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_NEWLINK, RTM_NEWNEIGH,
+};
+use linux_raw_sys::netlink::rtattr_type_t::{
+    RTA_DPORT, RTA_ENCAP, RTA_IP_PROTO, RTA_MARK, RTA_SPORT, RTA_UID, RTA_VIA,
+};
+use linux_raw_sys::netlink::{NLM_F_ACK, NLM_F_DUMP, NTF_EXT_LEARNED, NTF_USE, rtnetlink_groups::*};
+use rustix::io::Errno;
+use sidelane_flow::{Flow, Path, Reason};
+
+use crate::netlink::{self, Attributes, Netlink, Request, family, field, number};
+use crate::{Error, Step};
+
+/// The index of the loopback interface, in every namespace.
+pub const LOOPBACK: u32 = 1;
+
+// The lengths of `rtmsg`, `ndmsg`, `ifinfomsg` and `ifaddrmsg`.
+const ROUTE_HEADER: usize = 12;
+const NEIGHBOUR_HEADER: usize = 12;
+const LINK_HEADER: usize = 16;
+const ADDRESS_HEADER: usize = 8;
+
+const RTAX_MTU: u16 = 2;
+const IFLA_INET6_CONF: u16 = 2;
+/// Where `DEVCONF_MTU6` lies in it.
+const MTU6_OFFSET: usize = 8;
+
+/// All that routing rules may look at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Query {
+    /// The flow. If its local address is unspecified, the route chooses one.
+    pub flow: Flow,
+    /// The socket's owner.
+    pub user: u32,
+    /// `SO_MARK`.
+    pub mark: u32,
+    /// `IP_TOS` or `IPV6_TCLASS`.
+    pub traffic_class: u8,
+}
+
+/// The outcome of a route lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The flow, with its local address filled in.
+    pub flow: Flow,
+    /// The next hop.
+    pub neighbour: Neighbour,
+    mtu: Option<u32>,
+}
+
+/// A host on one of our links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Neighbour {
+    /// The index of the interface.
+    pub interface: u32,
+    /// The host's address.
+    pub address: IpAddr,
+}
+
+/// What sort of interface a link is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkKind {
+    /// An Ethernet device of its own.
+    Nic,
+    /// One end of a veth pair.
+    Veth,
+    /// Anything else, or a port of a bridge, bond or VRF.
+    Other,
+}
+
+/// A network interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    /// Its index.
+    pub index: u32,
+    /// Its name.
+    pub name: String,
+    /// What it is.
+    pub kind: LinkKind,
+    /// Whether it is up and has a carrier.
+    pub up: bool,
+    /// Its MTU.
+    pub mtu: u32,
+    address: [u8; 6],
+    ipv6_mtu: u32,
+}
+
+impl Link {
+    fn parse(body: &[u8]) -> Option<Self> {
+        let (hardware, flags) = (u16::from_ne_bytes(field(body, 2)?), number(body, 8)? as i32);
+        let attributes = Attributes::after(LINK_HEADER, body);
+        let plain =
+            hardware == libc::ARPHRD_ETHER && flags & libc::IFF_NOARP == 0 && attributes.get(IFLA_MASTER).is_none();
+        let mtu = attributes.number(IFLA_MTU)?;
+        let ipv6 = attributes.nested(IFLA_AF_SPEC).nested(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
+        Some(Self {
+            index: number(body, 4)?,
+            name: attributes.text(IFLA_IFNAME)?,
+            kind: match attributes.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).as_deref() {
+                None if plain => LinkKind::Nic,
+                Some("veth") if plain => LinkKind::Veth,
+                _ => LinkKind::Other,
+            },
+            up: flags & libc::IFF_UP != 0 && flags & libc::IFF_LOWER_UP != 0,
+            address: attributes.array(IFLA_ADDRESS).unwrap_or_default(),
+            mtu,
+            ipv6_mtu: ipv6.and_then(|settings| number(settings, MTU6_OFFSET)).unwrap_or(mtu),
+        })
+    }
+}
+
+/// What has happened since the last look.
+#[derive(Debug, Default)]
+pub struct Changes {
+    /// Whether any flow's path may differ.
+    pub paths: bool,
+    /// Whether any link may have changed or gone.
+    pub links: bool,
+    /// Addresses that were taken from an interface.
+    pub lost_addresses: Vec<IpAddr>,
+}
+
+/// The kernel's routing. Links and neighbours are cached: call [`Routing::changes`] whenever the descriptor is readable.
+pub struct Routing {
+    requests: Netlink,
+    events: Netlink,
+    links: HashMap<u32, Link>,
+    neighbours: HashMap<Neighbour, [u8; 6]>,
+}
+
+impl AsFd for Routing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl Routing {
+    /// Starts to follow the calling thread's namespace.
+    pub fn open() -> io::Result<Self> {
+        let groups = [
+            RTNLGRP_LINK,
+            RTNLGRP_NEIGH,
+            RTNLGRP_NEXTHOP,
+            RTNLGRP_IPV4_IFADDR,
+            RTNLGRP_IPV4_ROUTE,
+            RTNLGRP_IPV4_RULE,
+            RTNLGRP_IPV6_IFADDR,
+            RTNLGRP_IPV6_ROUTE,
+            RTNLGRP_IPV6_RULE,
+        ];
+        let (requests, events) = (Netlink::open(None, &[])?, Netlink::open(None, &groups.map(|group| group as u32))?);
+        Ok(Self { requests, events, links: HashMap::new(), neighbours: HashMap::new() })
+    }
+
+    /// Asks the kernel for a flow's route, policy rules and the cached path MTU included.
+    pub fn route(&mut self, query: &Query) -> Result<Route, Error> {
+        let (local, remote) = (query.flow.local(), query.flow.remote());
+        let mut request = route_request(remote.ip(), query.traffic_class)
+            .with(RTA_IP_PROTO as u16, &[query.flow.protocol() as u8])
+            .with(RTA_SPORT as u16, &local.port().to_be_bytes())
+            .with(RTA_DPORT as u16, &remote.port().to_be_bytes())
+            .with(RTA_UID as u16, &query.user.to_ne_bytes())
+            .with(RTA_MARK as u16, &query.mark.to_ne_bytes());
+        let bound = Some(local.ip()).filter(|address| !address.is_unspecified());
+        if let Some(address) = bound {
+            request = request.with_address(RTA_SRC, address);
+        }
+        let answer = self.requests.ask(request, |body| {
+            let attributes = Attributes::after(ROUTE_HEADER, body);
+            match *body.get(7)? {
+                libc::RTN_UNICAST if attributes.get(RTA_ENCAP as u16).is_some() => {
+                    return Some(Err(Reason::NotEthernet));
+                }
+                libc::RTN_UNICAST => {}
+                libc::RTN_LOCAL | libc::RTN_ANYCAST => return Some(Err(Reason::Loopback)),
+                libc::RTN_BROADCAST | libc::RTN_MULTICAST => return Some(Err(Reason::NotUnicast)),
+                _ => return None,
+            }
+            let source = SocketAddr::new(bound.or(attributes.address(RTA_PREFSRC))?, local.port());
+            // A gateway of the other family is given after its family's number.
+            let via = attributes.get(RTA_VIA as u16).and_then(|via| netlink::address(via.get(2..)?));
+            let address = attributes.address(RTA_GATEWAY).or(via).unwrap_or(remote.ip());
+            Some(Ok(Route {
+                flow: Flow::new(query.flow.protocol(), source, remote),
+                neighbour: Neighbour { interface: attributes.number(RTA_OIF)?, address },
+                mtu: attributes.nested(RTA_METRICS).number(RTAX_MTU),
+            }))
+        });
+        // Each kind of rejecting route or rule has an errno of its own.
+        Ok(answer.unwrap_or(Err(Reason::NoRoute))?)
+    }
+
+    /// Completes a route with the Ethernet addresses and the MTU.
+    pub fn path(&mut self, route: &Route) -> Result<Path, Error> {
+        let link = self.link(route.neighbour.interface).filter(|link| link.up).ok_or(Reason::NoRoute)?;
+        if link.kind == LinkKind::Other {
+            return Err(Reason::NotEthernet.into());
+        }
+        let link_mtu = if route.flow.remote().is_ipv6() { link.ipv6_mtu.min(link.mtu) } else { link.mtu };
+        let mtu = route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)).try_into().unwrap_or(u16::MAX);
+        let (interface, source) = (link.index, link.address);
+        let next_hop = match self.neighbours.get(&route.neighbour) {
+            Some(&known) => known,
+            None => match self.requests.ask(neighbour_request(RTM_GETNEIGH, route.neighbour, 0, 0), hardware_address) {
+                Err(Errno::NOENT | Errno::BADMSG) => return Err(Reason::NoNeighbour.into()),
+                found => *self.neighbours.entry(route.neighbour).or_insert(found.step("looking up a neighbour")?),
+            },
+        };
+        Ok(Path { interface, source, next_hop, mtu })
+    }
+
+    /// Whether a packet that this host sends to its own `address` by `interface` is delivered here. A rule may send
+    /// it out instead.
+    pub fn stays_local(&mut self, address: IpAddr, interface: u32) -> bool {
+        let request = route_request(address, 0).with(RTA_OIF, &interface.to_ne_bytes());
+        self.requests.ask(request, |body| body.get(7).copied()) == Ok(libc::RTN_LOCAL)
+    }
+
+    /// The interface with this index.
+    pub fn link(&mut self, index: u32) -> Option<&Link> {
+        if !self.links.contains_key(&index) {
+            let header = [[0; 4], index.to_ne_bytes(), [0; 4], [0; 4]];
+            let link = self.requests.ask(Request::new(RTM_GETLINK, 0, header.as_flattened()), Link::parse).ok()?;
+            self.links.insert(index, link);
+        }
+        self.links.get(&index)
+    }
+
+    /// Every interface.
+    pub fn links(&mut self) -> Result<Vec<Link>, Error> {
+        let mut links = Vec::new();
+        let request = Request::new(RTM_GETLINK, NLM_F_DUMP, &[0; LINK_HEADER]);
+        self.requests.ask_all(request, |body| links.extend(Link::parse(body))).step("listing the interfaces")?;
+        Ok(links)
+    }
+
+    /// Has the kernel confirm a neighbour that has gone stale, as its own traffic would.
+    pub fn use_neighbour(&mut self, neighbour: Neighbour) {
+        // `NTF_USE` would strip an entry of being permanent or externally learnt.
+        let is_stale = |body: &[u8]| {
+            Some(
+                u16::from_ne_bytes(field(body, 8)?) == libc::NUD_STALE
+                    && u32::from(*body.get(10)?) & NTF_EXT_LEARNED == 0,
+            )
+        };
+        if self.requests.ask(neighbour_request(RTM_GETNEIGH, neighbour, 0, 0), is_stale) == Ok(true) {
+            // It fails only if the entry has just gone, and that is an event.
+            let _ = self.requests.ask_all(neighbour_request(RTM_NEWNEIGH, neighbour, NLM_F_ACK, NTF_USE as u8), |_| {});
+        }
+    }
+
+    /// Reads the events that wait.
+    pub fn changes(&mut self) -> Changes {
+        let mut changes = Changes::default();
+        let lost = self.events.events(|kind, body| match kind {
+            RTM_NEWLINK | RTM_DELLINK => changes.links = true,
+            RTM_NEWNEIGH | RTM_DELNEIGH => {
+                let address = Attributes::after(NEIGHBOUR_HEADER, body).address(NDA_DST);
+                let Some((interface, address)) = number(body, 4).zip(address) else { return };
+                let neighbour = Neighbour { interface, address };
+                let now = hardware_address(body).filter(|_| kind == RTM_NEWNEIGH);
+                if self.neighbours.get(&neighbour).is_some_and(|&known| Some(known) != now) {
+                    self.neighbours.remove(&neighbour);
+                    changes.paths = true;
+                }
+            }
+            RTM_DELADDR => {
+                let attributes = Attributes::after(ADDRESS_HEADER, body);
+                changes
+                    .lost_addresses
+                    .extend(attributes.address(libc::IFA_LOCAL).or(attributes.address(libc::IFA_ADDRESS)));
+                changes.paths = true;
+            }
+            RTM_GETNEIGH => {}
+            _ => changes.paths = true,
+        });
+        if lost || changes.links {
+            self.links.clear();
+            self.neighbours.clear();
+            (changes.links, changes.paths) = (true, true);
+        }
+        changes
+    }
+}
+
+fn route_request(target: IpAddr, traffic_class: u8) -> Request {
+    let mut header = [0; ROUTE_HEADER];
+    let bits = if target.is_ipv4() { 32 } else { 128 };
+    header[..4].copy_from_slice(&[family(target), bits, bits, traffic_class & !0b11]);
+    Request::new(RTM_GETROUTE, 0, &header).with_address(RTA_DST, target)
+}
+
+fn neighbour_request(kind: u16, neighbour: Neighbour, flags: u32, entry_flags: u8) -> Request {
+    let header = [[family(neighbour.address), 0, 0, 0], neighbour.interface.to_ne_bytes(), [0, 0, entry_flags, 0]];
+    Request::new(kind, flags, header.as_flattened()).with_address(NDA_DST, neighbour.address)
+}
+
+/// The kernel gives it only for an entry that may be used.
+fn hardware_address(body: &[u8]) -> Option<[u8; 6]> {
+    Attributes::after(NEIGHBOUR_HEADER, body).array(NDA_LLADDR)
+}
