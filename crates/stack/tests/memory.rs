@@ -14,8 +14,9 @@ struct Counting;
 // SAFETY: every call is passed on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises are the same for both.
-        unsafe { self.alloc_zeroed(layout) }
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
@@ -86,6 +87,8 @@ fn a_connection_stays_small_and_allocates_only_at_adoption() {
     let adopt = |flow| Connection::adopt(flow, &path, &snapshot, &Options::default(), Time(0)).unwrap();
     let (mut wires, mut now) = ([(); 2].map(|()| Frames(Vec::with_capacity(64))), Time(0));
 
+    // Once it has unmapped a large block, glibc serves smaller ones from its heap, where zeroing touches every page.
+    drop(std::hint::black_box(vec![0u8; 8 << 20]));
     let resident = resident_kb();
     let mut pairs: Vec<_> = (0..PAIRS).map(|_| [adopt(flow), adopt(flow.reversed())]).collect();
     let allocations = ALLOCATIONS.get();

@@ -203,14 +203,20 @@ fn rounding(capacity: usize) -> usize {
 }
 
 /// A buffer whose pages cost nothing until they are written.
+///
+/// It is not zeroed, because glibc's `calloc` touches the pages of a block that it takes from its heap.
 fn buffer(len: usize) -> Result<SocketBuffer<'static>, Reason> {
     let layout = Layout::array::<u8>(len).ok().filter(|_| (1..=MAX_CAPACITY).contains(&len)).ok_or(Reason::NoMemory)?;
     // SAFETY: the layout is not empty.
-    let start = unsafe { alloc::alloc_zeroed(layout) };
+    let start = unsafe { alloc::alloc(layout) };
     if start.is_null() {
         return Err(Reason::NoMemory);
     }
-    // SAFETY: the global allocator gave us `len` initialised bytes, with the layout of a `Vec<u8>` of that capacity.
+    // A `Vec<u8>` must not hold uninitialised bytes. Assembly may write whatever it can reach, so from here on the
+    // compiler takes them as written. smoltcp's ring never shows them: it reads only what it has been given.
+    // SAFETY: the assembly is empty.
+    unsafe { std::arch::asm!("/* {} */", in(reg) start, options(nostack, preserves_flags)) };
+    // SAFETY: the global allocator gave us `len` bytes, with the layout of a `Vec<u8>` of that capacity.
     Ok(SocketBuffer::new(unsafe { Vec::from_raw_parts(start, len, len) }))
 }
 
