@@ -1,0 +1,191 @@
+//! The thread that looks after the lanes while the application does not.
+//!
+//! While the application drives a lane or sleeps on it, this thread only checks at a slow tick that it still does:
+//! sleeping on the same rings would cost a wake-up for every frame, perhaps on the application's own core. The thread
+//! ends when there is nothing left to look after.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use sidelane_flow::Time;
+
+use crate::lane::{Lane, LaneSet};
+use crate::os::bell::{Bell, Signal};
+use crate::os::clock::{self, now};
+use crate::os::sys;
+use crate::process;
+use crate::switch::link::LINK;
+
+/// The tick doubles between these. The longest is well within the 40 ms by which Linux itself delays an ACK.
+const TICKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(16));
+/// A lane that has not been driven for this long is taken over.
+const UNATTENDED: Duration = Duration::from_micros(500);
+const SWEEP_EVERY: Duration = Duration::from_millis(250);
+/// How long lanes are kept without a socket. Opening one takes milliseconds.
+const LINGER: Duration = Duration::from_secs(2);
+const STACK: usize = 256 << 10;
+
+static RUNNING: AtomicBool = AtomicBool::new(false);
+/// The lanes whose rings the thread sleeps on.
+static PARKED: AtomicU64 = AtomicU64::new(0);
+static SIGNAL: Signal = Signal::new();
+
+/// Gets the thread off the rings of a lane that the application drives again.
+#[inline]
+pub(crate) fn unpark(lane: &Lane) {
+    let bit = LaneSet::of(lane).bits();
+    if PARKED.load(Relaxed) & bit != 0 && PARKED.fetch_and(!bit, SeqCst) & bit != 0 {
+        wake();
+    }
+}
+
+pub(crate) fn wake() {
+    SIGNAL.raise();
+}
+
+/// Forgets the parent's thread, in the child of a fork.
+pub(crate) fn forget_inherited() {
+    RUNNING.store(false, Relaxed);
+    PARKED.store(0, Relaxed);
+}
+
+/// Makes sure that the thread runs and knows of every lane. The caller holds no lock: this enters `malloc`.
+pub(crate) fn start() -> bool {
+    if RUNNING.swap(true, SeqCst) {
+        return true;
+    }
+    let started = spawn(process::housekeeping_cpus()) || spawn(None);
+    RUNNING.store(started, SeqCst);
+    started
+}
+
+fn spawn(cpus: Option<&libc::cpu_set_t>) -> bool {
+    extern "C" fn entry(_: *mut c_void) -> *mut c_void {
+        let _ = rustix::thread::set_name(c"sidelane");
+        run();
+        ptr::null_mut()
+    }
+    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (mut all, mut saved) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each value is initialised by the call that first takes it. The new thread inherits the full mask.
+    unsafe {
+        let attributes = attributes.as_mut_ptr();
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+        if let Some(cpus) = cpus {
+            // Without these it gets the C library's stack, which always holds the program's thread-local storage.
+            libc::pthread_attr_setstacksize(attributes, STACK);
+            libc::pthread_attr_setaffinity_np(attributes, size_of_val(cpus), cpus);
+        }
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), saved.as_mut_ptr());
+        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, entry, ptr::null_mut());
+        libc::pthread_sigmask(libc::SIG_SETMASK, saved.as_ptr(), ptr::null_mut());
+        libc::pthread_attr_destroy(attributes);
+        error == 0
+    }
+}
+
+struct Keeper {
+    tick: Duration,
+    next_sweep: Time,
+    /// When a lane last had a socket.
+    last_busy: Time,
+    /// When to look next for a waiter that the runtime cannot see, and how long the pause after that is.
+    suspicion: (Time, Duration),
+}
+
+fn run() {
+    let start = now();
+    let mut keeper = Keeper { tick: TICKS.0, next_sweep: start, last_busy: start, suspicion: (start, SWEEP_EVERY) };
+    let (mut fds, mut notices, mut has_news) = (Vec::new(), None, true);
+    loop {
+        let seen = SIGNAL.count();
+        if has_news || now() >= keeper.next_sweep {
+            let Some(fd) = keeper.do_chores() else { return };
+            notices = fd;
+        }
+        fds.clear();
+        fds.push(sys::readable(notices.unwrap_or(-1)));
+        let (parked, alarm) = keeper.tend_lanes(&mut fds);
+        let bell = Bell::borrow();
+        if let Some((bell, fd)) = &bell {
+            fds.push(sys::readable(*fd));
+            SIGNAL.enlist(bell);
+        }
+        if SIGNAL.count() == seen {
+            let alarm = if bell.is_some() { alarm } else { alarm.min(now() + TICKS.0) };
+            let _ = sys::ppoll(&mut fds, &clock::until(alarm).into(), None);
+        }
+        if let Some((bell, _)) = &bell {
+            SIGNAL.delist(bell);
+            if fds.last().is_some_and(|fd| fd.revents != 0) {
+                bell.silence();
+            }
+        }
+        PARKED.store(0, SeqCst);
+        parked.iter().for_each(|lane| lane.after_sleep(&fds, now()));
+        has_news = fds[0].revents != 0 || SIGNAL.count() != seen || crate::switch::errands::are_posted();
+    }
+}
+
+impl Keeper {
+    /// Returns the descriptor for notices, or `None` if the thread is to end.
+    fn do_chores(&mut self) -> Option<Option<i32>> {
+        let mut link = LINK.lock();
+        link.read_notices();
+        link.run_errands();
+        let now = now();
+        let mut is_neglected = false;
+        if now >= self.next_sweep {
+            let neglected = Time(now.0.saturating_sub(SWEEP_EVERY.as_nanos() as u64 / 2));
+            self.next_sweep = now + SWEEP_EVERY;
+            for lane in LaneSet::open().iter() {
+                is_neglected |= link.sweep(lane, now, neglected);
+            }
+            if LaneSet::open().iter().filter_map(Lane::lock).any(|engine| !engine.slots.is_empty()) {
+                self.last_busy = now;
+            } else if now.since(self.last_busy) > LINGER {
+                link.close_empty(LaneSet::open());
+            }
+        }
+        if !link.needs_tending() {
+            // Under the lock, so that a promotion either is seen above or starts another thread.
+            RUNNING.store(false, SeqCst);
+            return None;
+        }
+        let notices = link.notice_fd();
+        drop(link);
+        if is_neglected && now >= self.suspicion.0 {
+            self.suspicion = (now + self.suspicion.1, (2 * self.suspicion.1).min(Duration::from_secs(4)));
+            process::look_for_unseen_use();
+        }
+        Some(notices)
+    }
+
+    /// Drives the lanes that nobody else does. Returns them, and when to wake.
+    fn tend_lanes(&mut self, fds: &mut Vec<libc::pollfd>) -> (LaneSet, Time) {
+        let now = now();
+        let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_sweep, false);
+        for lane in LaneSet::open().iter() {
+            if now.since(lane.last_driven()) < UNATTENDED {
+                is_attended = true;
+            } else if lane.has_sleepers() {
+                // The sleeper's alarm knows nothing of what other threads have sent since.
+                lane.settle_if_due(now);
+                is_attended = true;
+            } else {
+                parked |= LaneSet::of(lane);
+                PARKED.fetch_or(LaneSet::of(lane).bits(), SeqCst);
+                lane.lock().map(|mut engine| engine.drain(now));
+                alarm = alarm.min(lane.prepare_sleep(fds, now));
+            }
+        }
+        self.tick = if is_attended { (2 * self.tick).min(TICKS.1) } else { TICKS.0 / 2 };
+        (parked, if is_attended { alarm.min(now + self.tick) } else { alarm })
+    }
+}

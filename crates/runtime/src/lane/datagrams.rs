@@ -1,0 +1,230 @@
+//! A UDP socket in a lane: its steered peers, its queue, and its order with what the kernel still delivers.
+//!
+//! When the XDP program passes one of the socket's datagrams to the kernel, it closes the socket's latch, and passes
+//! and counts all that follow. What is in the ring is then older than what the kernel has. The latch is opened
+//! again once the ring is read and the kernel has given up as many datagrams as were counted.
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use sidelane_flow::{Flow, Options, Path, Reason, Time};
+use sidelane_stack::Datagrams;
+
+use super::Watch;
+use super::queue::Queue;
+use crate::os::sys;
+use crate::socket::{Socket, ready};
+
+/// How long the latch waits for datagrams that were counted and that the kernel may have dropped.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+/// One steered flow of the socket.
+pub(crate) struct Peer {
+    pub(crate) flow: Flow,
+    pub(crate) path: Path,
+    /// Present once the kernel has sent to this peer, so that the firewall has had its say.
+    pub(crate) headers: Option<Datagrams>,
+    pub(crate) inbound: bool,
+    pub(crate) last_used: Time,
+}
+
+pub(crate) struct Udp {
+    pub(crate) fd: RawFd,
+    /// The latch of the peers, while there are any.
+    pub(crate) latch: Option<u32>,
+    pub(crate) connected: Option<SocketAddr>,
+    pub(crate) peers: HashMap<SocketAddr, Peer>,
+    pub(crate) queue: Queue,
+    /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
+    pub(crate) kernel_has_sent: bool,
+    pub(crate) used: bool,
+    /// Datagrams that did not fit in the queue.
+    pub(crate) drops: u64,
+    pub(crate) kernel_readable: bool,
+    /// Set when a peer is let go: what the queue has of it is older than what the kernel gets.
+    queue_first: bool,
+    /// The steered peers' datagrams that were read from the kernel since the latch closed.
+    accounted: u32,
+    /// Since when the kernel has had fewer datagrams than the latch counts.
+    short_since: Time,
+    /// Set when the latch opens: one of its datagrams may have been on its way to the kernel's queue.
+    straggler: bool,
+}
+
+impl Udp {
+    pub(crate) fn new(fd: RawFd, connected: Option<SocketAddr>, options: &Options) -> Self {
+        let mut udp = Self {
+            fd,
+            latch: None,
+            connected,
+            peers: HashMap::new(),
+            queue: Queue::default(),
+            kernel_has_sent: true,
+            used: false,
+            drops: 0,
+            kernel_readable: false,
+            queue_first: false,
+            accounted: 0,
+            short_since: Time::NEVER,
+            straggler: false,
+        };
+        udp.queue.resize(options.receive_buffer as usize);
+        udp
+    }
+
+    /// A dual-stack socket has separate options for each kind of peer.
+    pub(crate) fn set_options(&mut self, ipv4: &Options, ipv6: &Options) {
+        self.queue.resize(ipv4.receive_buffer as usize);
+        for peer in self.peers.values_mut().filter(|peer| peer.headers.is_some()) {
+            let options = if peer.flow.remote().is_ipv4() { ipv4 } else { ipv6 };
+            peer.headers = Some(Datagrams::new(peer.flow, &peer.path, options));
+        }
+    }
+
+    /// Takes on a peer, or a further direction of one.
+    pub(crate) fn admit(&mut self, peer: Peer, latch: u32) {
+        if self.latch.replace(latch).is_none() {
+            // A new latch is closed with a count of one.
+            (self.accounted, self.short_since) = (1, Time::NEVER);
+        }
+        self.peers.insert(peer.flow.remote(), peer);
+    }
+
+    /// Forgets a peer that is no longer steered.
+    pub(crate) fn dismiss(&mut self, flow: &Flow) {
+        self.peers.remove(&flow.remote());
+        self.read_queue_first();
+        self.latch = self.latch.filter(|_| !self.peers.is_empty());
+    }
+
+    pub(crate) fn read_queue_first(&mut self) {
+        self.queue_first = true;
+    }
+
+    fn latch<'a>(&self, watch: &'a Watch) -> Option<&'a AtomicU32> {
+        watch.latch(self.latch?)
+    }
+
+    pub(crate) fn flows(&self) -> impl Iterator<Item = Flow> {
+        self.peers.values().map(|peer| peer.flow)
+    }
+
+    /// Returns the length of the payload if it went to `buffer`.
+    #[inline]
+    pub(super) fn input(
+        &mut self,
+        socket: &Socket,
+        flow: &Flow,
+        payload: &[u8],
+        buffer: Option<&mut [u8]>,
+        now: Time,
+    ) -> Option<usize> {
+        self.used = true;
+        // A sole peer never expires, which saves this lookup.
+        if self.peers.len() > 1
+            && let Some(peer) = self.peers.get_mut(&flow.remote())
+        {
+            peer.last_used = now;
+        }
+        if let Some(buffer) = buffer.and_then(|buffer| buffer.get_mut(..payload.len()))
+            && self.queue.is_empty()
+            && !(self.straggler || self.kernel_readable)
+        {
+            buffer.copy_from_slice(payload);
+            return Some(payload.len());
+        }
+        if self.queue.push(flow, payload) {
+            self.show(socket, ready::IN);
+        } else {
+            self.drops += 1;
+        }
+        None
+    }
+
+    /// The prepared headers for a datagram, if it may go through the lane.
+    #[inline]
+    pub(crate) fn headers(
+        &mut self,
+        to: SocketAddr,
+        parts: &[IoSlice<'_>],
+        now: Time,
+    ) -> Option<(&Flow, &mut Datagrams)> {
+        // Our frames skip the queueing discipline, so they must not set out while the kernel's are in it.
+        if self.kernel_has_sent && sys::output_queue(self.fd) > 0 {
+            return None;
+        }
+        self.kernel_has_sent = false;
+        let peer = self.peers.get_mut(&to)?;
+        peer.last_used = now;
+        let headers = peer.headers.as_mut()?;
+        let len = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        (len <= headers.max_payload()).then_some((&peer.flow, headers))
+    }
+
+    pub(crate) fn is_latched(&self, watch: &Watch) -> bool {
+        self.latch(watch).is_some_and(|latch| latch.load(SeqCst) != 0)
+    }
+
+    /// Sends the socket's datagrams to the kernel until those that it already has are read.
+    pub(crate) fn close_latch(&mut self, watch: &Watch) {
+        if let Some(latch) = self.latch(watch) {
+            latch.fetch_add(1, SeqCst);
+            self.accounted = self.accounted.wrapping_add(1);
+        }
+    }
+
+    /// Whether the kernel's datagram is the next to read, if it has one. The rings must have been driven since
+    /// the kernel was last asked.
+    pub(crate) fn is_kernels_turn(&self, watch: &Watch) -> bool {
+        self.kernel_readable && (self.queue.is_empty() || !(self.queue_first || self.is_latched(watch)))
+    }
+
+    /// Whether the kernel must be asked before the queue is read.
+    #[inline]
+    pub(crate) fn take_straggler(&mut self) -> bool {
+        !self.queue.is_empty() && std::mem::take(&mut self.straggler)
+    }
+
+    /// Notes that a datagram was read from the kernel.
+    pub(crate) fn account(&mut self, from: SocketAddr, watch: &Watch) {
+        if self.peers.get(&from).is_some_and(|peer| peer.inbound) && self.is_latched(watch) {
+            self.accounted = self.accounted.wrapping_add(1);
+        }
+    }
+
+    /// Looks at the kernel's socket, and opens the latch if it can. `is_news` says that something has just come.
+    pub(crate) fn ask_kernel(
+        &mut self,
+        socket: &Socket,
+        watch: &Watch,
+        now: Time,
+        is_news: bool,
+    ) -> Result<(), Reason> {
+        let latch = self.latch(watch);
+        let counted = latch.map_or(0, |latch| latch.load(SeqCst));
+        self.queue_first &= !self.queue.is_empty();
+        let events = sys::events(self.fd);
+        self.kernel_readable = events & ready::IN != 0;
+        if counted != 0 && !self.kernel_readable && self.queue.is_empty() && !watch.pending() {
+            self.short_since = self.short_since.min(now);
+            if (self.accounted >= counted || now >= self.short_since + PATIENCE)
+                && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
+            {
+                (self.accounted, self.short_since, self.straggler) = (0, Time::NEVER, true);
+            }
+        }
+        self.show(socket, u32::from(is_news && self.kernel_readable) * ready::IN);
+        if events & ready::ALWAYS != 0 { Err(Reason::IcmpError) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn show(&self, socket: &Socket, happened: u32) {
+        let readable = self.kernel_readable || !self.queue.is_empty();
+        socket.publish(ready::OUT | libc::EPOLLWRBAND as u32 | (u32::from(readable) * ready::IN), happened);
+    }
+}

@@ -1,0 +1,406 @@
+//! What is under a lane's lock: the rings, the sockets on them, and the work that was put off.
+//!
+//! Driving hands frames to their flows and does no more. Settling does the rest, and runs after a frame has gone
+//! out or when there is nothing to read, where it delays no message.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use rustix::io::Errno;
+use sidelane_control::{LaneId, Packet};
+use sidelane_flow::{Flow, Reason, Time};
+use sidelane_ring::{Grant, Mode, Receiver, Rings, Transmitter};
+use sidelane_stack::{Body, Checksums, Wire};
+use slab::Slab;
+
+use super::timers::Timers;
+use super::{Kind, Slot, SlotKey, Watch};
+use crate::os::private::PrivateFd;
+use crate::os::{clock, sys};
+use crate::socket::Socket;
+use crate::switch::errands;
+use crate::wait::KERNEL_INTERVAL;
+use crate::wait::epoll::Event;
+
+/// The most frames in one drive, so that a flood cannot hold the caller or the lock.
+const BUDGET: usize = 128;
+/// The longest that bookkeeping is put off while frames keep coming.
+const SETTLE_WITHIN: Duration = Duration::from_micros(200);
+/// The most bytes of packets that wait for re-injection. Their senders repeat any beyond that.
+const STRAY_BYTES: usize = 32 << 20;
+
+/// The buffer of a caller that waits to read, for a frame's payload to go straight to.
+pub(crate) struct Sink<'a> {
+    pub(crate) key: SlotKey,
+    pub(crate) buffer: &'a mut [u8],
+}
+
+pub(crate) struct Outlet(Transmitter<PrivateFd>);
+
+impl Wire for Outlet {
+    #[inline]
+    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.0.push(len, fill)
+    }
+}
+
+pub(crate) struct Engine {
+    pub(crate) id: LaneId,
+    pub(crate) mode: Mode,
+    /// The threads with this seat promote to this lane.
+    pub(crate) seat: u32,
+    /// The seat of the thread that last read from a socket here.
+    last_reader: u32,
+    /// Whether the agent that granted the lane has gone. The lane then only lets its sockets be read empty.
+    pub(crate) orphaned: bool,
+    pub(crate) watch: Arc<Watch>,
+    pub(crate) wire: Outlet,
+    pub(crate) slots: Slab<Slot>,
+    /// The time at which the lane was last driven or settled.
+    pub(crate) now: Time,
+    rx: Receiver<PrivateFd>,
+    checksums: Checksums,
+    flows: HashMap<Flow, SlotKey>,
+    last_flow: Option<(Flow, SlotKey)>,
+    /// Slots with work put off.
+    dirty: Vec<SlotKey>,
+    /// When the oldest work that is still put off was put off.
+    unsettled_since: Time,
+    timers: Timers,
+    /// An epoll set of the UDP sockets here, for what the kernel still delivers to them.
+    side: Option<PrivateFd>,
+    side_due: Time,
+    udp_sockets: usize,
+    missed: u32,
+    /// Packets that only the kernel can deal with.
+    strays: Vec<(Flow, Packet)>,
+    stray_bytes: usize,
+    evicted: Vec<SlotKey>,
+}
+
+impl Engine {
+    pub(crate) fn new(id: LaneId, seat: u32, grant: &Grant, rings: Rings<PrivateFd>, now: Time) -> Self {
+        Self {
+            id,
+            mode: grant.mode,
+            seat,
+            last_reader: seat,
+            orphaned: false,
+            missed: rings.watch.missed(),
+            watch: Arc::new(rings.watch),
+            wire: Outlet(rings.tx),
+            slots: Slab::new(),
+            now,
+            rx: rings.rx,
+            checksums: if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished },
+            flows: HashMap::new(),
+            last_flow: None,
+            dirty: Vec::new(),
+            unsettled_since: Time::NEVER,
+            timers: Timers::default(),
+            side: None,
+            side_due: Time::NEVER,
+            udp_sockets: 0,
+            strays: Vec::new(),
+            stray_bytes: 0,
+            evicted: Vec::new(),
+        }
+    }
+
+    pub(crate) fn insert(&mut self, socket: Arc<Socket>, kind: Kind, now: Time) -> Result<SlotKey, Errno> {
+        if let Kind::Udp(udp) = &kind {
+            let side = match &self.side {
+                Some(side) => side,
+                None => self
+                    .side
+                    .insert(PrivateFd::new(rustix::event::epoll::create(rustix::event::epoll::CreateFlags::CLOEXEC)?)),
+            };
+            let event = Event { events: (libc::EPOLLIN | libc::EPOLLET) as u32, data: self.slots.vacant_key() as u64 };
+            sys::epoll_ctl(side.number(), libc::EPOLL_CTL_ADD, udp.fd, event)?;
+            (self.udp_sockets, self.side_due) = (self.udp_sockets + 1, now);
+        }
+        let key = self.slots.insert(Slot::new(socket, kind, now));
+        self.timers.reserve(self.slots.capacity());
+        self.dirty.reserve(self.slots.capacity());
+        self.touch(key);
+        Ok(key)
+    }
+
+    /// Has the flow's frames go to `key`, beginning with those that came early.
+    pub(crate) fn route(&mut self, flow: Flow, key: SlotKey, now: Time) {
+        self.flows.insert(flow, key);
+        for (_, packet) in self.strays.extract_if(.., |(stray, _)| *stray == flow).collect::<Vec<_>>() {
+            self.stray_bytes -= packet.len();
+            let ether_type: &[u8] = if flow.local().is_ipv4() { &[0x08, 0x00] } else { &[0x86, 0xdd] };
+            self.take_in(Some(&[&[0; 12], ether_type, &packet].concat()), now, None);
+        }
+    }
+
+    pub(crate) fn unroute(&mut self, flow: &Flow) {
+        self.flows.remove(flow);
+        self.last_flow = None;
+    }
+
+    pub(crate) fn find(&self, flow: &Flow) -> Option<SlotKey> {
+        self.flows.get(flow).copied()
+    }
+
+    /// Takes a socket out. Frames that come for it later are strays.
+    pub(crate) fn remove(&mut self, key: SlotKey) -> Slot {
+        let slot = self.slots.remove(key);
+        match &slot.kind {
+            Kind::Tcp(tcp) => self.unroute(&tcp.flow),
+            Kind::Udp(udp) => {
+                udp.flows().for_each(|flow| self.unroute(&flow));
+                let _ = sys::epoll_ctl(
+                    self.side().map_or(-1, PrivateFd::number),
+                    libc::EPOLL_CTL_DEL,
+                    udp.fd,
+                    Event::default(),
+                );
+                self.udp_sockets -= 1;
+            }
+        }
+        self.dirty.retain(|other| *other != key);
+        self.timers.clear(key);
+        slot
+    }
+
+    pub(crate) fn side(&self) -> Option<&PrivateFd> {
+        self.side.as_ref()
+    }
+
+    /// Notes that a slot has work for the next settling.
+    #[inline]
+    pub(crate) fn touch(&mut self, key: SlotKey) {
+        self.slots[key].touch(key, &mut self.dirty);
+        self.unsettled_since = self.unsettled_since.min(self.now);
+    }
+
+    /// Has the socket handed back soon, by a thread that holds no lock.
+    #[cold]
+    pub(crate) fn evict(&mut self, key: SlotKey, reason: Reason) {
+        if self.slots[key].eviction.is_none() {
+            self.slots[key].eviction = Some(reason);
+            self.evicted.push(key);
+            errands::post();
+        }
+    }
+
+    /// Notes a read by a thread of `seat`. A socket whose reader keeps meeting other threads here is let go, so that
+    /// it is next promoted to that reader's own lane.
+    #[inline]
+    pub(crate) fn note_reader(&mut self, key: SlotKey, seat: u32) {
+        if self.last_reader != seat {
+            self.last_reader = seat;
+            if self.slots[key].has_moved_to(seat) && seat != self.seat {
+                self.evict(key, Reason::InUse);
+            }
+        }
+    }
+
+    /// Takes in frames that came while nobody drove the lane, so that a send knows of a reset or an error. Frames
+    /// that have only just come wait until the send is out.
+    #[inline]
+    pub(crate) fn catch_up(&mut self) -> bool {
+        let stale = |then: Time| Some(clock::now()).filter(|now| now.since(then) > SETTLE_WITHIN);
+        self.watch.pending() && stale(self.now).map(|now| self.drain(now)).is_some()
+    }
+
+    /// Sends what `key` has just queued, and then does the work that was put off.
+    #[inline]
+    pub(crate) fn after_send(&mut self, key: SlotKey) -> Time {
+        self.kick();
+        let now = clock::now();
+        self.touch(key);
+        self.drive(now, None);
+        self.settle(now);
+        now
+    }
+
+    pub(crate) fn take_evicted(&mut self) -> Vec<(Arc<Socket>, Reason)> {
+        let slots = self.evicted.drain(..).filter_map(|key| self.slots.get(key));
+        slots.filter_map(|slot| Some((slot.socket.clone(), slot.eviction?))).collect()
+    }
+
+    /// The packets of flows that are no longer here.
+    pub(crate) fn take_strays(&mut self) -> Vec<Packet> {
+        let strays = self.strays.extract_if(.., |(flow, _)| !self.flows.contains_key(flow));
+        strays.map(|(_, packet)| packet).inspect(|packet| self.stray_bytes -= packet.len()).collect()
+    }
+
+    /// Hands the frames that have come to their flows. It stops at one whose payload went to `sink`, and then
+    /// returns its length and its flow.
+    #[inline]
+    pub(crate) fn drive(&mut self, now: Time, mut sink: Option<Sink<'_>>) -> Option<(usize, Flow)> {
+        self.now = self.now.max(now);
+        let mut delivered = None;
+        for _ in 0..BUDGET {
+            if !self.watch.pending() {
+                break;
+            }
+            self.unsettled_since = self.unsettled_since.min(now);
+            delivered = self.take_in(None, now, sink.as_mut());
+            if delivered.is_some() {
+                break;
+            }
+        }
+        if now >= self.unsettled_since + SETTLE_WITHIN || (delivered.is_none() && now >= self.next_duty()) {
+            self.settle(now);
+        } else {
+            self.wire.0.kick();
+        }
+        delivered
+    }
+
+    /// Drives until the rings are empty, or as near as a flood allows.
+    pub(crate) fn drain(&mut self, now: Time) {
+        for _ in 0..64 {
+            if !self.watch.pending() {
+                break;
+            }
+            self.drive(now, None);
+        }
+    }
+
+    /// Takes in `frame`, or else the rings' next one.
+    #[inline]
+    fn take_in(&mut self, frame: Option<&[u8]>, now: Time, sink: Option<&mut Sink<'_>>) -> Option<(usize, Flow)> {
+        let frame = match frame {
+            Some(frame) => frame,
+            None => self.rx.receive()?,
+        };
+        let packet = sidelane_stack::parse(frame, self.checksums).ok()?;
+        let key = match self.last_flow {
+            Some((flow, key)) if flow == packet.flow => Some(key),
+            _ => self.flows.get(&packet.flow).map(|key| self.last_flow.insert((packet.flow, *key)).1),
+        };
+        let mut eviction = None;
+        if let Some(key) = key {
+            let slot = &mut self.slots[key];
+            let buffer = sink.filter(|sink| sink.key == key).map(|sink| &mut *sink.buffer);
+            slot.touch(key, &mut self.dirty);
+            let outcome = match (&mut slot.kind, &packet.body) {
+                (Kind::Tcp(_), Body::Tcp(_)) if slot.eviction == Some(Reason::UrgentData) => Err(Reason::UrgentData),
+                (Kind::Tcp(_), Body::Tcp(segment)) if segment.is_urgent() => Err(Reason::UrgentData),
+                (Kind::Tcp(tcp), Body::Tcp(segment)) => {
+                    Ok(tcp.input(&slot.socket, segment, buffer, now, &mut self.wire))
+                }
+                (Kind::Udp(udp), Body::Udp(payload)) => Ok(udp.input(&slot.socket, &packet.flow, payload, buffer, now)),
+                _ => Err(Reason::IcmpError),
+            };
+            match outcome {
+                Ok(delivered) => return delivered.map(|len| (len, packet.flow)),
+                Err(reason) => eviction = Some((key, reason)),
+            }
+        }
+        if self.stray_bytes + packet.ip.len() <= STRAY_BYTES {
+            self.stray_bytes += packet.ip.len();
+            self.strays.push((packet.flow, Packet::from(packet.ip)));
+        }
+        match eviction {
+            Some((key, reason)) => self.evict(key, reason),
+            None => errands::post(),
+        }
+        None
+    }
+
+    #[inline]
+    pub(crate) fn kick(&mut self) {
+        self.wire.0.kick();
+    }
+
+    /// Does all that was put off, and runs the timers.
+    pub(crate) fn settle(&mut self, now: Time) {
+        self.now = self.now.max(now);
+        let now = self.now;
+        while let Some(key) = self.timers.pop_due(now) {
+            self.slots[key].touch(key, &mut self.dirty);
+        }
+        while let Some(key) = self.dirty.pop() {
+            let slot = &mut self.slots[key];
+            slot.dirty = false;
+            let (used, outcome) = match &mut slot.kind {
+                Kind::Tcp(tcp) => (std::mem::take(&mut tcp.used), tcp.settle(&slot.socket, now, &mut self.wire)),
+                Kind::Udp(udp) => (std::mem::take(&mut udp.used), Ok(Time::NEVER)),
+            };
+            if used {
+                slot.last_used = now;
+            }
+            match outcome {
+                Ok(deadline) => self.timers.set(key, deadline),
+                Err(reason) => self.evict(key, reason),
+            }
+        }
+        self.wire.0.kick();
+        self.wire.0.reap();
+        self.rx.recycle();
+        self.unsettled_since = Time::NEVER;
+        // Here, early, it is less likely to fall between a frame and its answer.
+        if now + KERNEL_INTERVAL / 2 >= self.side_due {
+            self.look_aside(now);
+        }
+        if self.watch.missed() != self.missed {
+            self.evict_unsteerable();
+        }
+    }
+
+    #[cold]
+    fn evict_unsteerable(&mut self) {
+        self.missed = self.watch.missed();
+        let missed = |slot: &Slot| matches!(&slot.kind, Kind::Tcp(tcp) if tcp.has_missed(&self.watch));
+        let keys: Vec<_> = self.slots.iter().filter(|(_, slot)| missed(slot)).map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.evict(key, Reason::Unsteerable));
+    }
+
+    /// Brings what the lane knows of a UDP socket's kernel half up to date.
+    pub(crate) fn ask_kernel(&mut self, key: SlotKey, now: Time) {
+        let Slot { socket, kind, .. } = &mut self.slots[key];
+        if let Err(reason) = kind.udp().ask_kernel(socket, &self.watch, now, false) {
+            self.evict(key, reason);
+        }
+    }
+
+    /// Finds the UDP sockets to which the kernel has delivered something.
+    pub(crate) fn look_aside(&mut self, now: Time) {
+        let side: RawFd = self.side().map_or(-1, PrivateFd::number);
+        let mut events = [MaybeUninit::uninit(); 32];
+        let count = sys::epoll_wait(side, &mut events, None).unwrap_or(0);
+        self.side_due = match (self.udp_sockets, count) {
+            (0, _) => Time::NEVER,
+            (_, 0) => now + 2 * KERNEL_INTERVAL,
+            _ => now,
+        };
+        for event in &events[..count] {
+            // SAFETY: the kernel has written the first `count` events.
+            let key = unsafe { event.assume_init() }.data as SlotKey;
+            if let Some(Slot { socket, kind: Kind::Udp(udp), .. }) = self.slots.get_mut(key)
+                && let Err(reason) = udp.ask_kernel(socket, &self.watch, now, true)
+            {
+                self.evict(key, reason);
+            }
+        }
+    }
+
+    pub(crate) fn next_timer(&self) -> Time {
+        self.timers.next()
+    }
+
+    pub(crate) fn has_unsent(&self) -> bool {
+        self.wire.0.unsent()
+    }
+
+    #[inline]
+    fn next_duty(&self) -> Time {
+        self.timers.next().min(self.side_due)
+    }
+
+    /// When a thread with nothing better to do should settle the lane.
+    #[inline]
+    pub(crate) fn due(&self) -> Time {
+        if self.unsettled_since != Time::NEVER || self.has_unsent() { Time(0) } else { self.next_duty() }
+    }
+}

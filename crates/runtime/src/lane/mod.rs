@@ -1,0 +1,246 @@
+//! Lanes: a set of rings and the flows steered to them, driven by whichever thread calls.
+//!
+//! A process has a fixed array of lanes, so a socket names its lane by a number and a wait names its lanes by a word.
+
+mod datagrams;
+mod engine;
+mod queue;
+mod slot;
+mod stream;
+mod timers;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use sidelane_flow::Time;
+
+pub(crate) use datagrams::{Peer, Udp};
+pub(crate) use engine::{Engine, Sink};
+pub(crate) use queue::scatter;
+pub(crate) use slot::{Kind, Slot, SlotKey};
+pub(crate) use stream::Tcp;
+
+use crate::background;
+use crate::os::lock::{Guard, Mutex};
+use crate::os::private::PrivateFd;
+use crate::os::sys;
+
+/// The most lanes in one process.
+pub(crate) const MOST: usize = 64;
+/// The most lanes that one process has on one interface. Further threads share them.
+pub(crate) const PER_INTERFACE: u32 = 8;
+/// How soon the kernel is kicked again when it has left frames in the ring.
+const KICK_AGAIN: Duration = Duration::from_micros(20);
+
+pub(crate) type Watch = sidelane_ring::Watch<PrivateFd>;
+
+pub(crate) struct Lane {
+    pub(crate) engine: Mutex<Option<Box<Engine>>>,
+    /// When a spinning thread must next settle the engine.
+    due: AtomicU64,
+    /// When the application last drove this lane.
+    driven: AtomicU64,
+    /// How many threads sleep on its rings.
+    sleepers: AtomicU32,
+}
+
+pub(crate) static LANES: [Lane; MOST] = [const { Lane::new() }; MOST];
+/// The lanes that have an engine. It changes under the lock of the agent's link.
+static OPEN: AtomicU64 = AtomicU64::new(0);
+
+/// An open lane, locked.
+pub(crate) struct Driver {
+    lane: &'static Lane,
+    guard: Guard<'static, Option<Box<Engine>>>,
+}
+
+impl Driver {
+    #[inline]
+    pub(crate) fn lane(&self) -> &'static Lane {
+        self.lane
+    }
+}
+
+impl std::ops::Deref for Driver {
+    type Target = Engine;
+
+    #[inline]
+    fn deref(&self) -> &Engine {
+        self.guard.as_ref().expect("a driver is only made for an open lane")
+    }
+}
+
+impl std::ops::DerefMut for Driver {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        self.guard.as_mut().expect("a driver is only made for an open lane")
+    }
+}
+
+impl Drop for Driver {
+    #[inline]
+    fn drop(&mut self) {
+        self.lane.due.store(self.due().0, Relaxed);
+    }
+}
+
+impl Lane {
+    const fn new() -> Self {
+        let (due, driven) = (AtomicU64::new(u64::MAX), AtomicU64::new(0));
+        Self { engine: Mutex::new(None), due, driven, sleepers: AtomicU32::new(0) }
+    }
+
+    /// Puts `engine` to work in a free lane.
+    pub(crate) fn open(engine: Engine) -> Option<&'static Self> {
+        let lane = LANES.get(OPEN.load(Relaxed).trailing_ones() as usize)?;
+        *lane.engine.lock() = Some(Box::new(engine));
+        OPEN.fetch_or(1 << lane.index(), Relaxed);
+        background::wake();
+        Some(lane)
+    }
+
+    pub(crate) fn close(&self) -> Option<Box<Engine>> {
+        OPEN.fetch_and(!(1 << self.index()), Relaxed);
+        self.due.store(u64::MAX, Relaxed);
+        self.engine.lock().take()
+    }
+
+    /// Forgets the parent's engine and threads, in the child of a fork.
+    pub(crate) fn forget_inherited(&self) {
+        drop(self.close());
+        self.sleepers.store(0, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn index(&self) -> usize {
+        (std::ptr::from_ref(self).addr() - LANES.as_ptr().addr()) / size_of::<Self>()
+    }
+
+    #[inline]
+    pub(crate) fn lock(&'static self) -> Option<Driver> {
+        let guard = self.engine.lock();
+        guard.is_some().then(|| Driver { lane: self, guard })
+    }
+
+    pub(crate) fn watch(&'static self) -> Option<Arc<Watch>> {
+        Some(self.lock()?.watch.clone())
+    }
+
+    /// Takes in the frames that have come.
+    #[inline]
+    pub(crate) fn drive(&'static self, now: Time) {
+        if let Some(mut engine) = self.lock() {
+            engine.drive(now, None);
+        }
+        self.note_driven(now);
+    }
+
+    /// Does what is due, from a spin.
+    #[inline]
+    pub(crate) fn tend(&'static self, now: Time) {
+        self.settle_if_due(now);
+        self.note_driven(now);
+    }
+
+    #[inline]
+    pub(crate) fn settle_if_due(&'static self, now: Time) {
+        if now.0 >= self.due.load(Relaxed)
+            && let Some(guard) = self.engine.try_lock()
+            && guard.is_some()
+        {
+            Driver { lane: self, guard }.settle(now);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn note_driven(&self, now: Time) {
+        // Several threads may spin on one lane, so the line is written seldom.
+        if now.0 > self.driven.load(Relaxed) + 10_000 {
+            self.driven.store(now.0, Relaxed);
+        }
+        background::unpark(self);
+    }
+
+    pub(crate) fn last_driven(&self) -> Time {
+        Time(self.driven.load(Relaxed))
+    }
+
+    pub(crate) fn has_sleepers(&self) -> bool {
+        self.sleepers.load(Relaxed) > 0
+    }
+
+    /// Adds the descriptors to sleep on, and returns when to wake. [`Lane::after_sleep`] must follow.
+    pub(crate) fn prepare_sleep(&'static self, fds: &mut Vec<libc::pollfd>, now: Time) -> Time {
+        self.sleepers.fetch_add(1, Relaxed);
+        let Some(mut engine) = self.lock() else { return Time::NEVER };
+        engine.settle(now);
+        fds.extend(engine.watch.sockets().iter().chain(engine.side()).map(|fd| sys::readable(fd.number())));
+        if engine.has_unsent() { now + KICK_AGAIN } else { engine.next_timer() }
+    }
+
+    /// Follows a sleep on `fds`.
+    pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], now: Time) {
+        self.sleepers.fetch_sub(1, Relaxed);
+        if let Some(mut engine) = self.lock()
+            && let Some(side) = engine.side()
+            && fds.iter().any(|fd| fd.revents != 0 && fd.fd == side.number())
+        {
+            engine.drive(now, None);
+            engine.look_aside(now);
+        }
+    }
+}
+
+/// Some of the process's lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LaneSet(u64);
+
+impl LaneSet {
+    pub(crate) const EMPTY: Self = Self(0);
+
+    pub(crate) fn open() -> Self {
+        Self(OPEN.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn of(lane: &Lane) -> Self {
+        Self(1 << lane.index())
+    }
+
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    pub(crate) fn bits(self) -> u64 {
+        self.0
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    #[inline]
+    pub(crate) fn iter(mut self) -> impl Iterator<Item = &'static Lane> {
+        std::iter::from_fn(move || {
+            let lane = LANES.get(self.0.trailing_zeros() as usize)?;
+            self.0 &= self.0 - 1;
+            Some(lane)
+        })
+    }
+}
+
+impl std::ops::BitOr for LaneSet {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl std::ops::BitOrAssign for LaneSet {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}

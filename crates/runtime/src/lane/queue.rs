@@ -1,0 +1,82 @@
+//! The receive queue of a UDP socket in a lane.
+
+use std::collections::VecDeque;
+use std::io::IoSliceMut;
+
+use sidelane_flow::Flow;
+
+/// What a datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more, so it would drop first.
+const OVERHEAD: usize = 512;
+
+/// Datagrams that the application has yet to read.
+#[derive(Default)]
+pub(crate) struct Queue {
+    headers: VecDeque<(Flow, u16)>,
+    bytes: VecDeque<u8>,
+    limit: usize,
+}
+
+impl Queue {
+    pub(super) fn resize(&mut self, limit: usize) {
+        self.limit = limit;
+        // Pages are only touched as the queue grows. If even addresses are short, it grows by steps instead.
+        let _ = self.headers.try_reserve(limit / OVERHEAD + 1);
+        let _ = self.bytes.try_reserve(limit + usize::from(u16::MAX));
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.headers.is_empty()
+    }
+
+    pub(crate) fn next_len(&self) -> Option<usize> {
+        self.headers.front().map(|(_, len)| usize::from(*len))
+    }
+
+    pub(super) fn push(&mut self, flow: &Flow, payload: &[u8]) -> bool {
+        let fits = self.bytes.len() + self.headers.len() * OVERHEAD < self.limit;
+        if fits {
+            self.headers.push_back((*flow, payload.len() as u16));
+            self.bytes.extend(payload);
+        }
+        fits
+    }
+
+    /// Copies what fits of the next datagram, and returns its whole length.
+    pub(crate) fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow)> {
+        let (flow, len) = self.headers.front().map(|(flow, len)| (*flow, usize::from(*len)))?;
+        let (front, back) = self.bytes.as_slices();
+        let front = &front[..len.min(front.len())];
+        scatter([front, &back[..len - front.len()]], parts);
+        if !peek {
+            self.headers.pop_front();
+            self.bytes.drain(..len);
+            if self.is_empty() {
+                // Back to the start, where the cache is warm.
+                self.headers.clear();
+                self.bytes.clear();
+            }
+        }
+        Some((len, flow))
+    }
+
+    /// Each datagram as the packet that brought it.
+    pub(crate) fn packets(&self) -> Vec<sidelane_control::Packet> {
+        let mut bytes = self.bytes.iter().copied();
+        let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
+        self.headers.iter().map(|(flow, len)| sidelane_stack::udp_packet(*flow, &payload(*len)).into()).collect()
+    }
+}
+
+/// Copies what fits of two pieces into `parts`, and returns how much that was.
+pub(crate) fn scatter(mut pieces: [&[u8]; 2], parts: &mut [IoSliceMut<'_>]) -> usize {
+    let mut copied = 0;
+    for part in parts {
+        let mut room = &mut **part;
+        for piece in &mut pieces {
+            let count = std::io::Read::read(piece, room).unwrap_or(0);
+            (room, copied) = (&mut room[count..], copied + count);
+        }
+    }
+    copied
+}

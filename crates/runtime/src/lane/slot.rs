@@ -1,0 +1,82 @@
+//! A socket's state in its lane.
+
+use std::sync::Arc;
+
+use sidelane_flow::{Ending, Reason, Time};
+
+use super::{Tcp, Udp};
+use crate::socket::Socket;
+
+/// After this many contended reads in a row by one thread, the socket counts as that thread's.
+const SETTLED_READS: u32 = 64;
+
+pub(crate) type SlotKey = usize;
+
+pub(crate) struct Slot {
+    pub(crate) socket: Arc<Socket>,
+    pub(crate) kind: Kind,
+    /// Set once the socket must go back to the kernel.
+    pub(crate) eviction: Option<Reason>,
+    pub(crate) last_used: Time,
+    /// The seat of the last reader that found another thread had been in the lane, and how often in a row.
+    reader: (u32, u32),
+    pub(super) dirty: bool,
+}
+
+pub(crate) enum Kind {
+    Tcp(Box<Tcp>),
+    Udp(Box<Udp>),
+}
+
+impl Slot {
+    pub(super) fn new(socket: Arc<Socket>, kind: Kind, now: Time) -> Self {
+        Self { socket, kind, eviction: None, last_used: now, reader: (0, 0), dirty: false }
+    }
+
+    #[inline]
+    pub(super) fn touch(&mut self, key: SlotKey, dirty: &mut Vec<SlotKey>) {
+        if !std::mem::replace(&mut self.dirty, true) {
+            dirty.push(key);
+        }
+    }
+
+    pub(super) fn has_moved_to(&mut self, seat: u32) -> bool {
+        self.reader = (seat, if self.reader.0 == seat { self.reader.1.saturating_add(1) } else { 0 });
+        self.reader.1 == SETTLED_READS
+    }
+
+    /// Why the next call on the socket is the kernel's, if it is. After a reset only the kernel knows every errno.
+    #[inline]
+    pub(crate) fn must_leave(&self) -> Option<Reason> {
+        match &self.kind {
+            Kind::Tcp(tcp) if matches!(tcp.connection.ending(), Ending::Reset { .. }) => Some(Reason::Closing),
+            _ => self.eviction,
+        }
+    }
+
+    /// Whether the application has something to read here.
+    pub(crate) fn has_unread(&self) -> bool {
+        match &self.kind {
+            Kind::Tcp(tcp) => tcp.connection.unread() > 0,
+            Kind::Udp(udp) => !udp.queue.is_empty(),
+        }
+    }
+}
+
+impl Kind {
+    #[inline]
+    pub(crate) fn tcp(&mut self) -> &mut Tcp {
+        match self {
+            Self::Tcp(tcp) => tcp,
+            Self::Udp(_) => unreachable!("a TCP socket has a TCP slot"),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn udp(&mut self) -> &mut Udp {
+        match self {
+            Self::Udp(udp) => udp,
+            Self::Tcp(_) => unreachable!("a UDP socket has a UDP slot"),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A TCP connection in a lane: the stack's connection, and what the socket shows of it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use sidelane_flow::{Ending, Flow, Options, Path, Profile, Reason, Time};
+use sidelane_stack::{Connection, Segment, Trouble, Wire};
+
+use super::Watch;
+use crate::policy::Tally;
+use crate::process;
+use crate::socket::{Direction, Socket, ready};
+
+pub(crate) struct Tcp {
+    pub(crate) flow: Flow,
+    pub(crate) connection: Connection,
+    pub(crate) path: Path,
+    pub(crate) options: Options,
+    /// The bytes that the kernel had received and had seen acknowledged before the promotion.
+    pub(crate) earlier: (u64, u64),
+    /// Whether a send has found the buffer full, so that an edge-triggered waiter is owed an event.
+    pub(crate) wants_room: bool,
+    pub(super) used: bool,
+    latch: u32,
+    tally: Tally,
+}
+
+impl Tcp {
+    pub(crate) fn new(flow: Flow, connection: Connection, path: Path, options: Options, latch: u32, now: Time) -> Self {
+        let tally = Tally::starting(now);
+        Self { flow, connection, path, options, earlier: (0, 0), wants_room: false, used: false, latch, tally }
+    }
+
+    /// Returns the length of the payload if it went to `buffer`.
+    #[inline]
+    pub(super) fn input(
+        &mut self,
+        socket: &Socket,
+        segment: &Segment<'_>,
+        buffer: Option<&mut [u8]>,
+        now: Time,
+        wire: &mut impl Wire,
+    ) -> Option<usize> {
+        let unread = self.connection.unread();
+        let delivered = match buffer {
+            Some(buffer) => self.connection.input_into(segment, buffer, now, wire),
+            None => {
+                self.connection.input(segment, now, wire);
+                0
+            }
+        };
+        if self.connection.wants_poll() {
+            self.connection.poll(now, wire);
+        }
+        self.show(socket, if self.connection.unread() > unread { ready::IN } else { 0 });
+        (delivered > 0).then_some(delivered)
+    }
+
+    /// Counts one of the application's reads or writes.
+    #[inline]
+    pub(crate) fn count(&mut self, direction: Direction, bytes: usize) {
+        self.tally.count(direction, bytes);
+        self.used = true;
+    }
+
+    /// Returns the connection's next deadline, or why it must leave the lane.
+    #[inline]
+    pub(super) fn settle(&mut self, socket: &Socket, now: Time, wire: &mut impl Wire) -> Result<Time, Reason> {
+        let deadline = self.connection.poll(now, wire);
+        self.show(socket, 0);
+        match self.connection.trouble() {
+            Some(Trouble::Loss) => return Err(Reason::Loss),
+            Some(Trouble::TimedOut) => return Err(Reason::Closing),
+            Some(Trouble::Urgent) => return Err(Reason::UrgentData),
+            None => {}
+        }
+        if self.tally.is_full() && process::settings().profile == Profile::Auto {
+            self.tally.judge_in_lane(now)?;
+        }
+        Ok(deadline)
+    }
+
+    /// Brings the socket's readiness up to date. `happened` has the events that are news even if they held before.
+    #[inline]
+    pub(crate) fn show(&mut self, socket: &Socket, mut happened: u32) {
+        let connection = &self.connection;
+        let readiness = (u32::from(connection.unread() > 0) * ready::IN)
+            | (u32::from(connection.writable()) * ready::OUT)
+            | match connection.ending() {
+                Ending::Open => 0,
+                Ending::Closed => ready::IN | ready::PEER_CLOSED,
+                Ending::Reset { .. } => ready::BROKEN,
+            };
+        if self.wants_room && readiness & ready::OUT != 0 {
+            (self.wants_room, happened) = (false, happened | ready::OUT);
+        }
+        socket.publish(readiness, happened);
+    }
+
+    pub(super) fn has_missed(&self, watch: &Watch) -> bool {
+        watch.latch(self.latch).is_some_and(|latch| latch.load(Relaxed) != 0)
+    }
+}

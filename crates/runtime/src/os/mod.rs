@@ -1,0 +1,8 @@
+//! What the runtime needs of the system. All of it works in a signal handler and survives a fork.
+
+pub(crate) mod bell;
+pub(crate) mod clock;
+pub(crate) mod lock;
+pub mod private;
+pub(crate) mod sys;
+pub mod thread;

@@ -1,0 +1,102 @@
+//! The runtime's own descriptors, kept out of the application's way.
+//!
+//! They sit at high numbers, and move when the application claims a number with `dup2`.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::{Resource, getrlimit};
+
+use super::lock::Mutex;
+
+/// Higher numbers would only make the kernel's table larger, and every fork slower.
+const CEILING: u64 = 4096;
+/// Never open, so that a call on a descriptor that a fork has closed fails with `EBADF`.
+const CLOSED: RawFd = RawFd::MAX;
+
+pub(crate) static NUMBERS: Mutex<Vec<Arc<AtomicI32>>> = Mutex::new(Vec::new());
+static LOWEST: AtomicI32 = AtomicI32::new(CLOSED);
+
+pub(crate) struct PrivateFd(Arc<AtomicI32>);
+
+impl PrivateFd {
+    pub(crate) fn new(fd: OwnedFd) -> Self {
+        let mut numbers = NUMBERS.lock();
+        let number = Arc::new(AtomicI32::new(noted(copy_high(fd.as_fd()).unwrap_or(fd))));
+        numbers.push(number.clone());
+        Self(number)
+    }
+
+    pub(crate) fn number(&self) -> RawFd {
+        self.0.load(Relaxed)
+    }
+}
+
+impl AsFd for PrivateFd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        super::sys::borrow(self.number())
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        NUMBERS.lock().retain(|number| !Arc::ptr_eq(number, &self.0));
+        close(&self.0);
+    }
+}
+
+fn close(number: &AtomicI32) {
+    let fd = number.swap(CLOSED, Relaxed);
+    if fd != CLOSED {
+        // SAFETY: the number was ours, and has just been forgotten.
+        unsafe { rustix::io::close(fd) }
+    }
+}
+
+fn noted(fd: OwnedFd) -> RawFd {
+    LOWEST.fetch_min(fd.as_raw_fd(), Relaxed);
+    fd.into_raw_fd()
+}
+
+fn copy_high(fd: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
+    let top = getrlimit(Resource::Nofile).current.unwrap_or(CEILING).min(CEILING) as RawFd;
+    let from = |lowest: RawFd| fcntl_dupfd_cloexec(fd, lowest.max(3));
+    from(top - top / 8).or_else(|_| from(top / 2)).or_else(|_| from(3))
+}
+
+/// Whether `fd` could be one of the runtime's. It takes no lock.
+#[inline]
+pub fn may_be(fd: RawFd) -> bool {
+    fd >= LOWEST.load(Relaxed)
+}
+
+/// The runtime's descriptors from `first` to `last`, in order.
+pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
+    let wanted = |fd: &RawFd| (first..=last).contains(fd) && *fd != CLOSED;
+    let mut found: Vec<_> = NUMBERS.lock().iter().map(|number| number.load(Relaxed)).filter(wanted).collect();
+    found.sort_unstable();
+    found
+}
+
+/// Moves the runtime's descriptor away from `fd`, if one is there. `fd` stays open, for `dup2` to replace.
+pub fn vacate(fd: RawFd) -> Result<(), Errno> {
+    if let Some(number) = NUMBERS.lock().iter().find(|number| number.load(Relaxed) == fd) {
+        number.store(noted(copy_high(super::sys::borrow(fd))?), Relaxed);
+    }
+    Ok(())
+}
+
+/// Closes every descriptor but `kept`, in the child of a fork.
+pub(crate) fn close_inherited(kept: &[RawFd]) {
+    NUMBERS.lock().retain(|number| {
+        let keep = kept.contains(&number.load(Relaxed));
+        if !keep {
+            close(number);
+        }
+        keep
+    });
+}

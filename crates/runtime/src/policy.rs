@@ -1,0 +1,203 @@
+//! When to promote, when to hand back and how long to spin: pure functions of what has been counted.
+
+use std::time::Duration;
+
+use sidelane_flow::{Profile, Protocol, Reason, Settings, Time};
+
+use crate::socket::Direction;
+
+/// A promotion and a hand-back together cost about what this many transfers save.
+const WINDOW: u32 = 64;
+/// A flow that takes longer over a window is quiet.
+const CHATTY_WITHIN: Duration = Duration::from_secs(1);
+/// From this mean size on, the kernel's offloads win. The gap between the two keeps a flow from flapping.
+const BULK_TO_PROMOTE: u64 = 3000;
+const BULK_TO_STAY: u64 = 6000;
+/// A one-way stream of small writes at this pace gains more from the kernel's coalescing than from the lane.
+const STREAMING_GAP: Duration = Duration::from_micros(10);
+/// Beyond this round trip, the microseconds saved are lost in the noise.
+const NEAR: Duration = Duration::from_millis(1);
+/// Under `auto`, a flow that has carried nothing for this long is handed back.
+pub(crate) const IDLE: Duration = Duration::from_secs(1);
+const AUTO_SPIN: Duration = Duration::from_micros(100);
+
+/// The transfers of one flow since its window began.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tally {
+    since: Time,
+    bytes: u64,
+    transfers: u32,
+    /// How often the direction changed.
+    turns: u32,
+    last: Option<Direction>,
+}
+
+impl Tally {
+    pub(crate) fn starting(now: Time) -> Self {
+        Self { since: now, ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn count(&mut self, direction: Direction, bytes: usize) {
+        self.bytes += bytes as u64;
+        self.transfers = self.transfers.wrapping_add(1);
+        self.turns = self.turns.wrapping_add(u32::from(self.last == Some(direction.opposite())));
+        self.last = Some(direction);
+    }
+
+    /// Whether there is enough for a verdict.
+    #[inline]
+    pub(crate) fn is_full(&self) -> bool {
+        self.transfers >= WINDOW || self.bytes >= u64::from(WINDOW) * BULK_TO_STAY * 4
+    }
+
+    fn is_bulk(&self, protocol: Protocol, mean: u64, gap: Duration, now: Time) -> bool {
+        let streaming = self.turns < self.transfers / 16 && now.since(self.since) < gap * self.transfers;
+        self.bytes > mean * u64::from(self.transfers) || (protocol == Protocol::Tcp && streaming)
+    }
+
+    /// Whether `auto` promotes a flow with this full tally. A new window begins.
+    pub(crate) fn judge_in_kernel(&mut self, protocol: Protocol, now: Time) -> Result<(), Reason> {
+        let window = std::mem::replace(self, Self::starting(now));
+        if window.is_bulk(protocol, BULK_TO_PROMOTE, 2 * STREAMING_GAP, now) {
+            Err(Reason::Bulk)
+        } else if now.since(window.since) > CHATTY_WITHIN {
+            Err(Reason::Quiet)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether `auto` keeps a connection with this full tally in its lane. A new window begins.
+    pub(crate) fn judge_in_lane(&mut self, now: Time) -> Result<(), Reason> {
+        let window = std::mem::replace(self, Self::starting(now));
+        if window.is_bulk(Protocol::Tcp, BULK_TO_STAY, STREAMING_GAP, now) { Err(Reason::Bulk) } else { Ok(()) }
+    }
+}
+
+pub(crate) fn judge_distance(profile: Profile, round_trip: Duration) -> Result<(), Reason> {
+    if profile == Profile::Auto && round_trip > NEAR { Err(Reason::Distant) } else { Ok(()) }
+}
+
+/// Spaces out the attempts to promote a flow that keeps being refused or handed back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Backoff {
+    not_before: Time,
+    strikes: u8,
+}
+
+impl Backoff {
+    pub(crate) fn allows(&self, now: Time) -> bool {
+        now >= self.not_before
+    }
+
+    pub(crate) fn strike(&mut self, reason: Reason, now: Time) {
+        const FORGIVEN_AFTER: Duration = Duration::from_secs(10);
+        let (first, longest) = match reason {
+            // These are cheap to find out again, or another event says when they have passed.
+            Reason::NotConnected | Reason::InUse | Reason::Forked | Reason::Quiet => return,
+            Reason::Attaching => (Duration::from_millis(1), Duration::from_millis(8)),
+            Reason::Bulk | Reason::Crowded => (Duration::from_millis(20), Duration::from_secs(4)),
+            _ => (Duration::from_micros(250), Duration::from_secs(4)),
+        };
+        if now.since(self.not_before) > FORGIVEN_AFTER {
+            self.strikes = 0;
+        }
+        self.not_before = now + (first * (1 << self.strikes)).min(longest);
+        self.strikes = (self.strikes + 1).min(16);
+    }
+}
+
+/// What a thread has learnt about whether spinning pays. It does not when the peer needs this core to answer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spinning {
+    failures: u8,
+    skip: u16,
+}
+
+impl Spinning {
+    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0 };
+
+    /// How long the next wait spins.
+    pub(crate) fn budget(&mut self, settings: &Settings) -> Duration {
+        match (settings.spin, settings.profile) {
+            (Some(spin), _) => spin,
+            (None, Profile::Latency) => Duration::MAX,
+            (None, Profile::Auto) if self.skip == 0 => AUTO_SPIN,
+            (None, Profile::Auto) => {
+                self.skip -= 1;
+                Duration::ZERO
+            }
+        }
+    }
+
+    /// A spin ran out. After a few in a row, ever more waits sleep at once.
+    pub(crate) fn fail(&mut self) {
+        self.failures = (self.failures + 1).min(11);
+        self.skip = (1 << self.failures) >> 3;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Direction::{Receive, Send};
+
+    fn tally(pattern: &[Direction], bytes: usize) -> Tally {
+        let mut tally = Tally::starting(Time(0));
+        for direction in pattern.iter().cycle() {
+            if tally.is_full() {
+                break;
+            }
+            tally.count(*direction, bytes);
+        }
+        tally
+    }
+
+    fn after(micros: u64) -> Time {
+        Time(micros * 1000)
+    }
+
+    #[test]
+    fn a_quick_exchange_of_small_messages_is_promoted_and_kept() {
+        assert_eq!(tally(&[Send, Receive], 100).judge_in_kernel(Protocol::Tcp, after(200)), Ok(()));
+        assert_eq!(tally(&[Send, Receive], 100).judge_in_lane(after(200)), Ok(()));
+    }
+
+    #[test]
+    fn slow_and_bulk_flows_stay_in_the_kernel() {
+        assert_eq!(tally(&[Send, Receive], 100).judge_in_kernel(Protocol::Tcp, after(2_000_000)), Err(Reason::Quiet));
+        assert_eq!(tally(&[Send], 8192).judge_in_kernel(Protocol::Tcp, after(5000)), Err(Reason::Bulk));
+        assert_eq!(tally(&[Send], 100).judge_in_kernel(Protocol::Tcp, after(100)), Err(Reason::Bulk));
+        assert_eq!(tally(&[Receive], 1 << 20).judge_in_lane(after(5000)), Err(Reason::Bulk));
+    }
+
+    #[test]
+    fn a_fast_feed_of_datagrams_is_not_bulk() {
+        assert_eq!(tally(&[Receive], 100).judge_in_kernel(Protocol::Udp, after(100)), Ok(()));
+    }
+
+    #[test]
+    fn a_size_between_the_thresholds_stays_where_it_is() {
+        assert!(tally(&[Send, Receive], 4096).judge_in_kernel(Protocol::Tcp, after(5000)).is_err());
+        assert!(tally(&[Send, Receive], 4096).judge_in_lane(after(5000)).is_ok());
+    }
+
+    #[test]
+    fn backoff_doubles_and_is_forgiven() {
+        let mut backoff = Backoff::default();
+        backoff.strike(Reason::Loss, after(0));
+        assert!(!backoff.allows(after(249)) && backoff.allows(after(250)));
+        backoff.strike(Reason::Loss, after(1000));
+        assert!(!backoff.allows(after(1499)) && backoff.allows(after(1500)));
+        backoff.strike(Reason::Loss, after(60_000_000));
+        assert!(backoff.allows(after(60_000_250)));
+    }
+
+    #[test]
+    fn a_thread_whose_spins_keep_failing_seldom_spins() {
+        let (mut spinning, settings) = (Spinning::EAGER, Settings::default());
+        let spins = (0..10_000).filter(|_| !spinning.budget(&settings).is_zero() && (spinning.fail(), true).1).count();
+        assert!((10..100).contains(&spins), "{spins}");
+    }
+}

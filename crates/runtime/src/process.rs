@@ -1,0 +1,216 @@
+//! What holds for the whole process: its settings, its agent, and what a fork, an exec or an exit asks of its sockets.
+
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+pub use sidelane_control::Refusal;
+use sidelane_flow::{Reason, Settings};
+
+use crate::lane::{LANES, LaneSet};
+use crate::os::clock::now;
+use crate::os::lock::{Mutex, RawLock};
+use crate::os::{bell, private, thread};
+use crate::switch::link::LINK;
+use crate::wait::{epoll, epoll_wait};
+use crate::{background, socket};
+
+/// How the runtime calls on whoever installed it. No lock is held during any of these.
+#[derive(Clone, Copy)]
+pub struct Hooks {
+    /// Called before the first promotion.
+    pub prepare: fn(),
+    /// Looks for a way in which the process uses sockets unseen. If there is one, nothing is promoted any more.
+    pub find_unseen_use: fn() -> Option<Reason>,
+    /// Told of a refusal that the operator can mend. It may be called with the link to the agent locked.
+    pub explain: fn(&Refusal),
+}
+
+impl Default for Hooks {
+    fn default() -> Self {
+        Self { prepare: || {}, find_unseen_use: || None, explain: |_| {} }
+    }
+}
+
+struct Installed {
+    settings: Settings,
+    hooks: Hooks,
+    /// The CPUs that the process had at first, before it pinned a thread to spin on one.
+    cpus: Option<libc::cpu_set_t>,
+}
+
+static INSTALLED: OnceLock<Installed> = OnceLock::new();
+static PREPARED: AtomicBool = AtomicBool::new(false);
+/// Moves whenever another process may have got the sockets.
+static EPOCH: AtomicU64 = AtomicU64::new(1);
+static HOLDS: AtomicU32 = AtomicU32::new(0);
+static HELD_UNTIL: AtomicU64 = AtomicU64::new(0);
+/// Why nothing is promoted any more. It is written with the link locked.
+static FORBIDDEN: Mutex<Option<Reason>> = Mutex::new(None);
+
+/// Fixes the settings, unless an earlier call has. Sockets may be followed from then on.
+pub fn install(settings: Settings, hooks: Hooks) {
+    // SAFETY: all zeros is an empty set, and the call writes no more than its size.
+    let cpus = unsafe {
+        let mut cpus: libc::cpu_set_t = std::mem::zeroed();
+        (libc::sched_getaffinity(0, size_of_val(&cpus), &raw mut cpus) == 0).then_some(cpus)
+    };
+    let _ = INSTALLED.set(Installed { settings, hooks, cpus });
+}
+
+/// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
+pub fn join(stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
+    LINK.lock().open(stream)
+}
+
+#[inline]
+fn installed() -> &'static Installed {
+    INSTALLED.get().expect("the runtime is installed before a socket is followed")
+}
+
+/// The settings that were installed.
+#[inline]
+pub fn settings() -> &'static Settings {
+    &installed().settings
+}
+
+/// Whether any lane is open.
+#[inline]
+pub fn has_lanes() -> bool {
+    !LaneSet::open().is_empty()
+}
+
+pub(crate) fn housekeeping_cpus() -> Option<&'static libc::cpu_set_t> {
+    installed().cpus.as_ref()
+}
+
+pub(crate) fn prepare_for_promotion() {
+    if !PREPARED.load(Relaxed) {
+        (installed().hooks.prepare)();
+        look_for_unseen_use();
+        PREPARED.store(true, Relaxed);
+    }
+}
+
+pub(crate) fn look_for_unseen_use() {
+    if let Some(reason) = (installed().hooks.find_unseen_use)() {
+        (installed().hooks.explain)(&reason.into());
+        forbid(reason);
+    }
+}
+
+pub(crate) fn explain(refusal: &Refusal) {
+    use Reason::{DriverRefused, Fault, LoopbackDown, NoDescriptors, NoMemory, OtherXdpProgram, TooManyLanes};
+    if [OtherXdpProgram, DriverRefused, LoopbackDown, TooManyLanes, NoDescriptors, NoMemory, Fault]
+        .contains(&refusal.reason)
+    {
+        (installed().hooks.explain)(refusal);
+    }
+}
+
+/// Why nothing may be promoted now. The caller holds the link.
+pub(crate) fn obstacle() -> Option<Reason> {
+    FORBIDDEN.lock().or(is_held().then_some(Reason::Forked))
+}
+
+fn is_held() -> bool {
+    let until = HELD_UNTIL.load(SeqCst);
+    HOLDS.load(SeqCst) > 0 || (until != 0 && now().0 < until)
+}
+
+/// A stretch of time in which no process was started. A socket made in the current one is this process's alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Epoch(u64);
+
+impl Epoch {
+    pub(crate) const UNKNOWN: Self = Self(0);
+
+    /// To be read before the system call that makes a socket.
+    #[inline]
+    pub fn current() -> Self {
+        let epoch = EPOCH.load(SeqCst);
+        if is_held() { Self::UNKNOWN } else { Self(epoch) }
+    }
+
+    pub(crate) fn is_current(self) -> bool {
+        self.0 == EPOCH.load(SeqCst)
+    }
+}
+
+/// Hands every socket back and keeps them in the kernel until [`release`], for an exec or a spawn.
+pub fn hold() {
+    HOLDS.fetch_add(1, SeqCst);
+    EPOCH.fetch_add(1, SeqCst);
+    LINK.lock().hand_back_all(LaneSet::open(), Reason::Forked);
+}
+
+/// Ends a [`hold`].
+pub fn release() {
+    HOLDS.fetch_sub(1, SeqCst);
+}
+
+/// A [`hold`] that lapses by itself, for a call that starts a process at once and then waits for it.
+pub struct BriefHold(u64);
+
+impl BriefHold {
+    /// Hands every socket back.
+    pub fn begin() -> Self {
+        hold();
+        let until = (now() + Duration::from_millis(250)).0;
+        // Where two overlap, neither may end the other early.
+        let overlaps = HELD_UNTIL.fetch_max(until, SeqCst) > now().0;
+        release();
+        Self(if overlaps { 0 } else { until })
+    }
+
+    /// Ends it before its time, once the process is known to have started.
+    pub fn end(self) {
+        let _ = HELD_UNTIL.compare_exchange(self.0, 0, SeqCst, SeqCst);
+    }
+}
+
+/// Hands every socket back, and promotes none from now on.
+pub fn forbid(reason: Reason) {
+    let mut link = LINK.lock();
+    FORBIDDEN.lock().get_or_insert(reason);
+    link.hand_back_all(LaneSet::open(), reason);
+}
+
+/// Every lock but the link's, in their order.
+fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
+    let last = [&epoll_wait::KNOCKER.raw, &thread::CANCELLED.raw, &private::NUMBERS.raw];
+    LANES.iter().map(|lane| &lane.engine.raw).chain(&socket::LOCKS.locks).chain(&epoll::LOCKS.locks).chain(last)
+}
+
+/// Hands every socket back and takes every lock. The same thread then forks, and calls [`after_fork`].
+pub fn before_fork() {
+    hold();
+    let mut link = LINK.lock();
+    link.bequeath();
+    std::mem::forget(link);
+    locks().for_each(RawLock::acquire);
+}
+
+/// Ends a fork, in the parent or in the child.
+///
+/// # Safety
+/// This thread has called [`before_fork`], and nothing else of the runtime since.
+pub unsafe fn after_fork(is_child: bool) {
+    // SAFETY: `before_fork` took these.
+    locks().rev().chain([&LINK.raw]).for_each(|lock| unsafe { lock.release() });
+    if !is_child {
+        LINK.lock().drop_bequest();
+        return release();
+    }
+    let kept = LINK.lock().inherit();
+    LANES.iter().for_each(|lane| lane.forget_inherited());
+    *epoll_wait::KNOCKER.lock() = None;
+    thread::CANCELLED.lock().clear();
+    bell::forget_inherited();
+    background::forget_inherited();
+    private::close_inherited(kept.as_slice());
+    HOLDS.store(0, SeqCst);
+    HELD_UNTIL.store(0, SeqCst);
+}

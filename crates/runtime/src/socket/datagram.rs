@@ -1,0 +1,206 @@
+//! Sending and receiving datagrams. The kernel's half of the socket stays at work beside the lane.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use libc::{MSG_PEEK, MSG_TRUNC};
+use rustix::io::Errno;
+use sidelane_flow::{Flow, Reason};
+
+use super::transfer::{Clock, Transfer};
+use super::visit::canonical;
+use super::{Arrival, Destination, Direction, Entry, Received, Socket, Visit, Wreck};
+use crate::lane::{Engine, Sink, SlotKey};
+use crate::os::sys;
+use crate::{Stop, thread};
+
+impl Socket {
+    #[inline]
+    pub(super) fn receive_datagram(
+        self: &Arc<Self>,
+        parts: &mut [IoSliceMut<'_>],
+        flags: i32,
+    ) -> Result<Received, Stop> {
+        let mut receive = Receive { parts, flags, received: Received::default(), by_kernel: false };
+        self.transfer(&mut receive, flags, false)?;
+        if receive.by_kernel {
+            let mut visit = Visit::aside(self);
+            visit.count(Direction::Receive, receive.received.len, receive.received.from);
+            visit.finish();
+        }
+        Ok(receive.received)
+    }
+
+    #[inline]
+    pub(super) fn send_datagram(
+        self: &Arc<Self>,
+        parts: &[IoSlice<'_>],
+        destination: &Destination,
+    ) -> Result<usize, Stop> {
+        let (mut driver, key) = loop {
+            match self.enter() {
+                Entry::Lane(mut engine, key) => {
+                    if !engine.catch_up() || engine.slots[key].must_leave().is_none() {
+                        break (engine, key);
+                    }
+                }
+                Entry::Kernel(visit) => return Err(Stop::Kernel(visit)),
+                Entry::Wrecked => unreachable!("only a connection is wrecked"),
+            }
+        };
+        let engine = &mut *driver;
+        let udp = engine.slots[key].kind.udp();
+        if let Some(to) = destination.to.map(canonical).or(udp.connected)
+            && [0, engine.id.interface].contains(&destination.interface)
+            && let Some((flow, headers)) = udp.headers(to, parts, engine.now)
+            && destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
+            && headers.send(parts, &mut engine.wire)
+        {
+            udp.used = true;
+            let now = engine.after_send(key);
+            driver.lane().note_driven(now);
+            return Ok(parts.iter().map(|part| part.len()).sum());
+        }
+        drop(driver);
+        Err(Stop::Kernel(self.send_aside()))
+    }
+
+    /// Prepares for a datagram that the kernel sends, after those that the lane has.
+    pub(super) fn send_aside(self: &Arc<Self>) -> Visit {
+        match self.enter() {
+            Entry::Kernel(visit) => return visit,
+            Entry::Lane(mut engine, key) => {
+                engine.kick();
+                engine.slots[key].kind.udp().kernel_has_sent = true;
+            }
+            Entry::Wrecked => {}
+        }
+        thread::current().touch_kernel();
+        Visit::aside(self)
+    }
+}
+
+struct Receive<'a, 'b> {
+    parts: &'a mut [IoSliceMut<'b>],
+    flags: i32,
+    received: Received,
+    /// Whether the datagram was taken from the kernel beside the lane, so that its flow may deserve steering.
+    by_kernel: bool,
+}
+
+/// Whether the next datagram to read is the kernel's.
+#[inline]
+pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Clock) -> bool {
+    if engine.slots[key].kind.udp().take_straggler() {
+        engine.ask_kernel(key, time.now());
+    }
+    if !engine.slots[key].kind.udp().kernel_readable {
+        return false;
+    }
+    engine.drain(time.now());
+    engine.slots[key].kind.udp().is_kernels_turn(&engine.watch)
+}
+
+impl Receive<'_, '_> {
+    #[inline]
+    fn describe(&mut self, socket: &Socket, interface: u32, len: usize, flow: &Flow) {
+        let room = self.parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        let (remote, to) = (flow.remote(), flow.local().ip());
+        let from = match remote.ip() {
+            IpAddr::V4(ip) if socket.ipv6 => SocketAddr::new(ip.to_ipv6_mapped().into(), remote.port()),
+            _ => remote,
+        };
+        self.received = Received {
+            len: if self.flags & MSG_TRUNC != 0 { len } else { len.min(room) },
+            truncated: len > room,
+            from: Some(from),
+            arrival: Some(Arrival { interface, to, local: to }),
+        };
+    }
+
+    /// Takes the next datagram that is known to wait.
+    #[inline]
+    fn take(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        if is_kernels_turn(engine, key, time) && self.take_from_kernel(engine, key, time)? {
+            return Ok(true);
+        }
+        let udp = engine.slots[key].kind.udp();
+        let Some((len, flow)) = udp.queue.read(self.parts, self.flags & MSG_PEEK != 0) else { return Ok(false) };
+        udp.show(socket, 0);
+        if udp.queue.is_empty() && udp.is_latched(&engine.watch) {
+            engine.ask_kernel(key, time.now());
+        }
+        self.describe(socket, engine.id.interface, len, &flow);
+        Ok(true)
+    }
+
+    #[cold]
+    fn take_from_kernel(&mut self, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        let udp = engine.slots[key].kind.udp();
+        let outcome = sys::receive(udp.fd, self.parts, self.flags);
+        udp.used = true;
+        if let Ok(Received { from: Some(from), .. }) = outcome
+            && self.flags & MSG_PEEK == 0
+        {
+            udp.account(canonical(from), &engine.watch);
+            self.by_kernel = true;
+        }
+        engine.touch(key);
+        engine.ask_kernel(key, time.now());
+        match outcome {
+            Ok(received) => self.received = received,
+            Err(Errno::AGAIN) => return Ok(false),
+            Err(errno) => {
+                engine.evict(key, Reason::IcmpError);
+                return Err(errno);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Transfer for Receive<'_, '_> {
+    const DIRECTION: Direction = Direction::Receive;
+
+    #[inline]
+    fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        let thread = thread::current();
+        engine.note_reader(key, thread.seat());
+        if self.take(socket, engine, key, time)? {
+            return Ok(true);
+        }
+        let sink = match &mut *self.parts {
+            [buffer] if self.flags & MSG_PEEK == 0 => Some(Sink { key, buffer }),
+            _ => None,
+        };
+        if let Some((len, flow)) = engine.drive(time.now(), sink) {
+            self.describe(socket, engine.id.interface, len, &flow);
+            return Ok(true);
+        }
+        if engine.slots[key].kind.udp().is_latched(&engine.watch) || thread.touched_aside.take() {
+            engine.ask_kernel(key, time.now());
+        }
+        self.take(socket, engine, key, time)
+    }
+
+    fn in_kernel(&mut self, socket: &Socket, visit: &mut Visit) -> Result<Option<bool>, Errno> {
+        self.received = match sys::receive(socket.fd(), self.parts, self.flags) {
+            Err(Errno::AGAIN) => return Ok(Some(false)),
+            outcome => outcome?,
+        };
+        if self.flags & MSG_PEEK == 0 {
+            visit.count(Direction::Receive, self.received.len, self.received.from);
+        }
+        Ok(Some(true))
+    }
+
+    fn in_wreck(&mut self, _: &mut Wreck) -> Result<(), Errno> {
+        unreachable!("only a connection is wrecked")
+    }
+
+    #[inline]
+    fn has_progress(&self) -> bool {
+        false
+    }
+}

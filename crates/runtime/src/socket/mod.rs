@@ -1,0 +1,384 @@
+//! One kernel socket, wherever its state is.
+
+mod datagram;
+mod file;
+mod options;
+mod place;
+mod record;
+mod registrations;
+mod stream;
+mod transfer;
+mod visit;
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
+
+use sidelane_flow::{Protocol, Reason};
+use sidelane_ring::Mode;
+
+pub use options::{PacketInfo, QueueLength};
+pub(crate) use place::Place;
+pub(crate) use record::{Counts, Record, Ways, Wreck};
+pub use visit::Visit;
+
+use crate::lane::{Driver, LaneSet, SlotKey};
+use crate::os::bell::Signal;
+use crate::os::lock::{Striped, Stripes};
+use crate::os::private::PrivateFd;
+use crate::os::sys;
+use crate::process::Epoch;
+use crate::{Stop, switch};
+
+pub(crate) static LOCKS: Stripes = Stripes::new();
+
+/// Events, as `poll` and `epoll` both number them.
+pub(crate) mod ready {
+    pub(crate) const IN: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
+    pub(crate) const OUT: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
+    /// What is reported whether or not it was asked for.
+    pub(crate) const ALWAYS: u32 = (libc::EPOLLERR | libc::EPOLLHUP) as u32;
+    pub(crate) const PEER_CLOSED: u32 = libc::EPOLLRDHUP as u32;
+    pub(crate) const BROKEN: u32 = IN | OUT | ALWAYS | PEER_CLOSED;
+}
+
+/// The way that bytes move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// To the peer.
+    Send,
+    /// From the peer.
+    Receive,
+}
+
+impl Direction {
+    #[inline]
+    pub(crate) fn opposite(self) -> Self {
+        if self == Self::Send { Self::Receive } else { Self::Send }
+    }
+}
+
+/// The outcome of a receive.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Received {
+    /// What the system call would return.
+    pub len: usize,
+    /// Whether a datagram was longer than the buffers.
+    pub truncated: bool,
+    /// A datagram's sender, in the socket's address family.
+    pub from: Option<SocketAddr>,
+    /// Where a datagram arrived. It is sure to be known only if the socket asks for [`PacketInfo`].
+    pub arrival: Option<Arrival>,
+}
+
+/// The contents of `IP_PKTINFO`.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// The index of the interface.
+    pub interface: u32,
+    /// The destination in the packet.
+    pub to: IpAddr,
+    /// The address that a reply would come from.
+    pub local: IpAddr,
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Destination {
+    /// The peer, if not the connected one.
+    pub to: Option<SocketAddr>,
+    /// The source address, if the call names one.
+    pub source: Option<IpAddr>,
+    /// The index of the interface, or zero for any.
+    pub interface: u32,
+}
+
+/// Who carries a socket's traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// A lane, in this mode.
+    Accelerated(Mode),
+    /// The kernel, for this reason.
+    InKernel(Reason),
+}
+
+/// Follows one TCP or UDP socket.
+pub struct Socket {
+    pub(crate) place: place::Whereabouts,
+    /// What `poll` reports while the socket is outside the kernel.
+    readiness: AtomicU32,
+    pub(crate) signal: Signal,
+    /// Whether the record has registrations that [`Socket::publish`] must tell.
+    registered: AtomicBool,
+    /// Whether it is in the kernel for good.
+    pinned: AtomicBool,
+    /// The calls that began in a lane and wait.
+    waiters: AtomicU32,
+    /// One of its descriptors, or -1 once all are closed.
+    fd: AtomicI32,
+    habits: options::Habits,
+    protocol: Protocol,
+    ipv6: bool,
+    pub(crate) record: Striped<Record>,
+}
+
+/// A socket held still.
+enum Entry {
+    Lane(Driver, SlotKey),
+    Kernel(Visit),
+    Wrecked,
+}
+
+impl Socket {
+    /// Follows `fd`, which was made after `born` was read and has carried nothing.
+    pub fn new(fd: RawFd, protocol: Protocol, ipv6: bool, born: Epoch) -> Arc<Self> {
+        Arc::new(Self {
+            place: place::Whereabouts::default(),
+            readiness: AtomicU32::new(0),
+            signal: Signal::new(),
+            registered: AtomicBool::new(false),
+            pinned: AtomicBool::new(false),
+            waiters: AtomicU32::new(0),
+            fd: AtomicI32::new(fd),
+            habits: options::Habits::default(),
+            protocol,
+            ipv6,
+            record: LOCKS.guard(Record::new(fd, born)),
+        })
+    }
+
+    /// Follows a descriptor of unknown history, if it is a TCP or UDP socket. Other processes may hold it too.
+    pub fn adopt(fd: RawFd) -> Option<Arc<Self>> {
+        let option = |name| sys::int_option(fd, libc::SOL_SOCKET, name).ok();
+        let ipv6 = option(libc::SO_DOMAIN).filter(|domain| [libc::AF_INET, libc::AF_INET6].contains(domain))?;
+        let protocol = match (option(libc::SO_TYPE)?, option(libc::SO_PROTOCOL)?) {
+            (libc::SOCK_STREAM, libc::IPPROTO_TCP) => Protocol::Tcp,
+            (libc::SOCK_DGRAM, libc::IPPROTO_UDP) => Protocol::Udp,
+            _ => return None,
+        };
+        let socket = Self::new(fd, protocol, ipv6 == libc::AF_INET6, Epoch::UNKNOWN);
+        socket.record.lock().counts = None;
+        socket.note_peer();
+        if option(libc::SO_ACCEPTCONN) == Some(1) {
+            socket.hand_back(Reason::Listening);
+        }
+        Some(socket)
+    }
+
+    /// The transport protocol.
+    #[inline]
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    /// Whether its address family is IPv6.
+    #[inline]
+    pub fn is_ipv6(&self) -> bool {
+        self.ipv6
+    }
+
+    /// Whether the kernel answers for it from now on, so that a wait need not tell the runtime.
+    #[inline]
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.load(SeqCst) && matches!(self.place.get(), Place::Kernel)
+    }
+
+    /// Who carries its traffic now.
+    pub fn status(self: &Arc<Self>) -> Status {
+        match self.enter() {
+            Entry::Lane(engine, _) if !engine.orphaned => Status::Accelerated(engine.mode),
+            _ => Status::InKernel(self.record.lock().reason),
+        }
+    }
+
+    /// Receives as `recvmsg` does with these `MSG_*` flags.
+    #[inline]
+    pub fn receive(self: &Arc<Self>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Stop> {
+        use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+        let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
+        match self.protocol {
+            // A UDP socket's error queue never leaves the kernel.
+            Protocol::Udp if flags & libc::MSG_ERRQUEUE != 0 => Err(Stop::Kernel(Visit::aside(self))),
+            _ if flags & !known != 0 => Err(Stop::Kernel(self.detour())),
+            Protocol::Tcp => self.read_stream(parts, flags),
+            Protocol::Udp => self.receive_datagram(parts, flags),
+        }
+    }
+
+    /// Sends as `sendmsg` does with these `MSG_*` flags. An established connection ignores `destination`.
+    #[inline]
+    pub fn send(self: &Arc<Self>, parts: &[IoSlice<'_>], destination: &Destination, flags: i32) -> Result<usize, Stop> {
+        let known = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_EOR | libc::MSG_CONFIRM;
+        match self.protocol {
+            Protocol::Tcp if flags & !(known | libc::MSG_MORE) == 0 => self.write_stream(parts, flags, false),
+            Protocol::Udp if flags & !known == 0 => self.send_datagram(parts, destination),
+            _ => Err(Stop::Kernel(self.unusual_send(flags))),
+        }
+    }
+
+    /// Prepares for a send that only the kernel can make.
+    #[cold]
+    pub fn unusual_send(self: &Arc<Self>, flags: i32) -> Visit {
+        match self.protocol {
+            Protocol::Tcp if flags & libc::MSG_OOB != 0 => self.hand_back(Reason::UrgentData),
+            // The kernel holds the datagram open for the sends that follow.
+            Protocol::Udp if flags & libc::MSG_MORE != 0 => self.hand_back(Reason::UnusualOption),
+            Protocol::Udp => return self.send_aside(),
+            Protocol::Tcp => {}
+        }
+        self.detour()
+    }
+
+    /// Puts the socket in the kernel, and keeps it there if `reason` is lasting.
+    pub fn hand_back(&self, reason: Reason) {
+        if reason.is_lasting() {
+            self.refuse(reason);
+        }
+        if matches!(self.place.get(), Place::Lane(..) | Place::Switching) {
+            switch::hand_back(self, reason);
+        }
+    }
+
+    /// Puts the socket in the kernel for one call, which may move bytes that are not counted.
+    pub fn detour(self: &Arc<Self>) -> Visit {
+        loop {
+            self.hand_back(Reason::UnusualCall);
+            match self.enter() {
+                Entry::Lane(..) => {}
+                Entry::Wrecked => return Visit::aside(self),
+                Entry::Kernel(visit) => {
+                    self.record.lock().counts = None;
+                    return visit;
+                }
+            }
+        }
+    }
+
+    /// Prepares for `connect`, after which the caller says [`Visit::connected`].
+    pub fn connecting(self: &Arc<Self>) -> Visit {
+        match self.enter() {
+            Entry::Kernel(visit) => return visit,
+            held => drop(held),
+        }
+        self.detour()
+    }
+
+    /// Makes a system call that does not wait and that a frozen socket answers rightly, but one in mid-switch not.
+    pub fn steadily<R>(self: &Arc<Self>, call: impl FnOnce() -> R) -> R {
+        let _held = self.enter();
+        call()
+    }
+
+    /// Notes another descriptor of the socket.
+    pub fn duplicated(&self, fd: RawFd) {
+        self.record.lock().fds.push(fd);
+    }
+
+    /// Notes that `fd` is about to be closed.
+    pub fn closing(&self, fd: RawFd) {
+        let mut record = self.record.lock();
+        record.fds.retain(|other| *other != fd);
+        let (heir, is_registered) = (record.fds.first().copied(), record.is_registered(fd));
+        drop(record);
+        let Some(heir) = heir else { return self.close(fd) };
+        let was_ours = self.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok();
+        if is_registered {
+            // The kernel keeps such a registration, under a number that can no longer name it.
+            self.hand_back(Reason::UnusualEpoll);
+        } else if was_ours && self.protocol == Protocol::Udp {
+            self.hand_back(Reason::InUse);
+        } else if matches!(self.place.get(), Place::Switching) {
+            switch::await_end();
+        }
+    }
+
+    fn close(&self, fd: RawFd) {
+        self.refuse(Reason::Closing);
+        self.forget_registrations();
+        self.hand_back(Reason::Closing);
+        // A blocked call keeps its socket open in the kernel, so it needs a descriptor here.
+        let mut record = self.record.lock();
+        let copy = (self.waiters.load(SeqCst) > 0).then(|| rustix::io::fcntl_dupfd_cloexec(sys::borrow(fd), 3));
+        record.orphan = copy.and_then(Result::ok).map(PrivateFd::new);
+        self.fd.store(record.orphan.as_ref().map_or(-1, PrivateFd::number), SeqCst);
+        drop(record);
+        self.signal.raise();
+    }
+
+    /// Forgets what the parent's other threads were doing, in the child of a fork.
+    pub fn forked(&self) {
+        if matches!(self.place.get(), Place::Kernel) {
+            self.place.set(Place::Kernel);
+        }
+        self.waiters.store(0, Relaxed);
+        self.record.lock().watched = false;
+    }
+
+    #[inline]
+    pub(crate) fn fd(&self) -> RawFd {
+        self.fd.load(SeqCst)
+    }
+
+    /// Notes why the socket is in the kernel.
+    pub(crate) fn refuse(&self, reason: Reason) {
+        let mut record = self.record.lock();
+        record.refuse(reason);
+        self.pinned.store(record.pinned, SeqCst);
+    }
+
+    #[inline]
+    fn enter(self: &Arc<Self>) -> Entry {
+        loop {
+            match self.place.get() {
+                Place::Lane(lane, key) => {
+                    let Some(engine) = lane.lock() else { continue };
+                    let Some(slot) = engine.slots.get(key).filter(|slot| Arc::ptr_eq(&slot.socket, self)) else {
+                        continue;
+                    };
+                    let Some(reason) = slot.must_leave() else { return Entry::Lane(engine, key) };
+                    drop(engine);
+                    self.hand_back(reason);
+                }
+                Place::Kernel if self.place.arrive() => return Entry::Kernel(Visit::counted(self)),
+                Place::Kernel => {}
+                Place::Switching => switch::await_end(),
+                Place::Wrecked => return Entry::Wrecked,
+            }
+        }
+    }
+
+    /// Keeps the socket in the kernel, or gives the lanes that a waiter must drive.
+    pub(crate) fn visit_or_lanes(self: &Arc<Self>) -> Result<Visit, LaneSet> {
+        loop {
+            match self.place.get() {
+                Place::Lane(lane, _) => return Err(LaneSet::of(lane)),
+                Place::Kernel if self.place.arrive() => return Ok(Visit::counted(self)),
+                Place::Kernel => {}
+                Place::Switching => switch::await_end(),
+                Place::Wrecked => return Err(LaneSet::EMPTY),
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn readiness(&self) -> u32 {
+        self.readiness.load(Acquire)
+    }
+
+    /// Sets the readiness, and wakes the waiters if it has grown or something has `happened`.
+    #[inline]
+    pub(crate) fn publish(&self, readiness: u32, happened: u32) {
+        let news = happened | (readiness & !self.readiness.load(Relaxed));
+        self.readiness.store(readiness, Release);
+        if news != 0 {
+            // The raise is a full barrier: a registration made meanwhile has seen the readiness, or is seen here.
+            self.signal.raise();
+            if self.registered.load(SeqCst) {
+                self.notify_registrations(news);
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Where a socket's state is, in one word.
+//!
+//! A socket leaves the kernel only while no thread is inside a system call on it. The word counts those threads, so
+//! one compare-and-swap both checks and shuts the door. It enters and leaves a lane under that lane's lock, and is
+//! switching only while the link to the agent is locked.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::lane::{self, Lane, SlotKey};
+
+const KERNEL: u64 = 0;
+const SWITCHING: u64 = 1;
+const LANE: u64 = 2;
+const WRECKED: u64 = 3;
+const TAG: u64 = 3;
+const ONE: u64 = 4;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    Kernel,
+    Switching,
+    Lane(&'static Lane, SlotKey),
+    /// The connection ended where the kernel could not be told.
+    Wrecked,
+}
+
+#[derive(Default)]
+pub(crate) struct Whereabouts(AtomicU64);
+
+impl Whereabouts {
+    #[inline]
+    pub(crate) fn get(&self) -> Place {
+        let word = self.0.load(SeqCst);
+        let rest = (word / ONE) as usize;
+        match word & TAG {
+            KERNEL => Place::Kernel,
+            SWITCHING => Place::Switching,
+            LANE => Place::Lane(&lane::LANES[rest % lane::MOST], rest / lane::MOST),
+            _ => Place::Wrecked,
+        }
+    }
+
+    /// For the holder of the link. A socket that is put in the kernel has no visitors.
+    pub(crate) fn set(&self, place: Place) {
+        let word = match place {
+            Place::Kernel => KERNEL,
+            Place::Switching => SWITCHING,
+            Place::Lane(lane, key) => LANE + ONE * (key * lane::MOST + lane.index()) as u64,
+            Place::Wrecked => WRECKED,
+        };
+        self.0.store(word, SeqCst);
+    }
+
+    /// Counts a visitor, if the socket is in the kernel.
+    #[inline]
+    pub(super) fn arrive(&self) -> bool {
+        self.0.fetch_update(SeqCst, SeqCst, |word| (word & TAG == KERNEL).then_some(word + ONE)).is_ok()
+    }
+
+    /// A fork from a signal handler may have cleared the count under its own thread's visit.
+    #[inline]
+    pub(super) fn depart(&self) {
+        let _ = self.0.fetch_update(SeqCst, SeqCst, |word| word.checked_sub(ONE).filter(|_| word & TAG == KERNEL));
+    }
+
+    /// Starts a switch, if the socket is in the kernel and has no visitors.
+    pub(crate) fn claim(&self) -> bool {
+        self.0.compare_exchange(KERNEL, SWITCHING, SeqCst, SeqCst).is_ok()
+    }
+}

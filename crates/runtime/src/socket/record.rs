@@ -1,0 +1,189 @@
+//! What is remembered of a socket between its stays in a lane, and whether it is ripe for the next.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use hashbrown::HashMap;
+use rustix::io::Errno;
+use sidelane_flow::{Profile, Protocol, Reason};
+
+use super::Direction;
+use super::registrations::Registration;
+use crate::os::clock::now;
+use crate::os::private::PrivateFd;
+use crate::policy::{Backoff, Tally};
+use crate::process::{self, Epoch};
+
+/// The most peers of one UDP socket that are counted, steered ones included.
+const CANDIDATES: usize = 4096;
+
+pub(crate) struct Record {
+    pub(super) fds: Vec<RawFd>,
+    /// Stands in for the application's last descriptor while calls are still blocked.
+    pub(super) orphan: Option<PrivateFd>,
+    pub(super) registrations: Vec<Registration>,
+    /// The lanes that answer for the socket in epoll sets, unless the kernel does.
+    pub(super) outside: Option<crate::lane::LaneSet>,
+    pub(crate) reason: Reason,
+    pub(crate) pinned: bool,
+    /// When the socket was last known to be in this process alone.
+    pub(crate) alone_in: Epoch,
+    /// Whether the agent is watching for that to be so again.
+    pub(crate) watched: bool,
+    /// Whether a promotion waits for a one-shot registration to be armed again.
+    pub(crate) deferred: bool,
+    pub(crate) counts: Option<Counts>,
+    pub(crate) proof: Option<Proof>,
+    pub(crate) wreck: Wreck,
+    /// The peer of a connected UDP socket.
+    pub(crate) connected: Option<SocketAddr>,
+    pub(crate) candidates: Option<HashMap<SocketAddr, Candidate>>,
+    /// The peer whose promotion is deferred.
+    pub(crate) ripe: Option<SocketAddr>,
+    tally: Tally,
+    backoff: Backoff,
+}
+
+/// What the kernel's counts of a connection must be if every call has passed through the runtime.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    pub(crate) read: u64,
+    pub(crate) written: u64,
+}
+
+/// Once the peer has acknowledged beyond `written` or sent beyond `read`, packets have passed the firewall both ways.
+pub(crate) type Proof = Counts;
+
+/// What is left of a connection that the kernel could not be given.
+#[derive(Default)]
+pub(crate) struct Wreck {
+    pub(crate) unread: VecDeque<u8>,
+    /// Reported once, after the unread bytes.
+    pub(crate) error: Option<Errno>,
+}
+
+/// The directions of a UDP flow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ways {
+    pub(crate) inbound: bool,
+    pub(crate) outbound: bool,
+}
+
+/// A peer of a UDP socket.
+#[derive(Default)]
+pub(crate) struct Candidate {
+    /// The ways in which the kernel has carried a datagram, so that the firewall has had its say.
+    pub(crate) carried: Ways,
+    /// The ways that the agent has been asked for and has not refused.
+    pub(crate) steered: Ways,
+    refused: bool,
+    tally: Tally,
+    backoff: Backoff,
+}
+
+impl Candidate {
+    /// Starts over, after a refusal or the end of its steering.
+    pub(crate) fn refuse(&mut self, reason: Reason) {
+        let now = now();
+        (self.steered, self.refused, self.tally) = (Ways::default(), reason.is_lasting(), Tally::starting(now));
+        if !matches!(reason, Reason::Attaching | Reason::InUse) {
+            self.carried = Ways::default();
+        }
+        self.backoff.strike(reason, now);
+    }
+}
+
+impl Record {
+    pub(super) fn new(fd: RawFd, born: Epoch) -> Self {
+        Self {
+            fds: vec![fd],
+            orphan: None,
+            registrations: Vec::new(),
+            outside: None,
+            reason: Reason::NotConnected,
+            pinned: false,
+            alone_in: born,
+            watched: false,
+            deferred: false,
+            counts: Some(Counts::default()),
+            proof: None,
+            wreck: Wreck::default(),
+            connected: None,
+            candidates: None,
+            ripe: None,
+            tally: Tally::starting(now()),
+            backoff: Backoff::default(),
+        }
+    }
+
+    pub(super) fn refuse(&mut self, reason: Reason) {
+        if !self.pinned {
+            let now = now();
+            (self.reason, self.pinned, self.tally) = (reason, reason.is_lasting(), Tally::starting(now));
+            self.backoff.strike(reason, now);
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.fds.is_empty()
+    }
+
+    /// Whether an attempt at promotion is worth its cost.
+    pub(super) fn may_try(&self) -> bool {
+        !(self.pinned || self.watched || self.deferred) && self.backoff.allows(now())
+    }
+
+    /// Counts a transfer that the kernel made on a connection. Returns whether the connection has earned a lane.
+    #[inline]
+    pub(super) fn count_stream(&mut self, direction: Direction, bytes: usize) -> bool {
+        match (&mut self.counts, direction) {
+            (Some(counts), Direction::Send) => counts.written += bytes as u64,
+            (Some(counts), Direction::Receive) => counts.read += bytes as u64,
+            (None, _) => {}
+        }
+        let verdict = judge(&mut self.tally, Protocol::Tcp, direction, bytes);
+        self.explain(verdict)
+    }
+
+    /// Counts a datagram that the kernel carried. Returns whether its flow has earned a lane, or a further way in one.
+    pub(super) fn count_datagram(&mut self, direction: Direction, bytes: usize, peer: SocketAddr) -> bool {
+        let candidates = self.candidates.get_or_insert_default();
+        if candidates.len() >= CANDIDATES && !candidates.contains_key(&peer) {
+            candidates.retain(|_, candidate| candidate.steered != Ways::default());
+        }
+        let fresh = || Candidate { tally: Tally::starting(now()), ..Candidate::default() };
+        let candidate = candidates.entry(peer).or_insert_with(fresh);
+        candidate.carried.inbound |= direction == Direction::Receive;
+        candidate.carried.outbound |= direction == Direction::Send;
+        if candidate.refused || candidate.carried == candidate.steered {
+            return false;
+        }
+        if candidate.steered != Ways::default() {
+            return true;
+        }
+        let verdict = judge(&mut candidate.tally, Protocol::Udp, direction, bytes);
+        let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
+        self.explain(verdict) && allowed
+    }
+
+    #[inline]
+    fn explain(&mut self, verdict: Option<Result<(), Reason>>) -> bool {
+        match verdict {
+            Some(Err(reason)) if !self.pinned => self.reason = reason,
+            None if self.reason == Reason::NotConnected => self.reason = Reason::Quiet,
+            _ => {}
+        }
+        verdict == Some(Ok(()))
+    }
+}
+
+/// Counts a transfer, and gives the profile's verdict if there is one yet.
+#[inline]
+fn judge(tally: &mut Tally, protocol: Protocol, direction: Direction, bytes: usize) -> Option<Result<(), Reason>> {
+    if process::settings().profile == Profile::Latency {
+        return Some(Ok(()));
+    }
+    tally.count(direction, bytes);
+    tally.is_full().then(|| tally.judge_in_kernel(protocol, now()))
+}

@@ -1,0 +1,173 @@
+//! The loop of every send and receive: try, wait, try again, wherever the socket has moved meanwhile.
+//!
+//! A call that finds its socket in the kernel is left to the caller. One that has begun in a lane is finished here,
+//! by system calls that do not wait, so that it keeps its progress, its deadline and its claim to an `EINTR`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io::Errno;
+use sidelane_flow::Time;
+
+use super::{Direction, Entry, Socket, Visit, Wreck};
+use crate::Stop;
+use crate::lane::{Engine, LaneSet, SlotKey};
+use crate::os::bell::Signal;
+use crate::os::clock;
+use crate::wait::{Awaited, Interrupted, Limit, Wait, Woken};
+
+/// One call's buffers and progress. Each step returns whether the call is complete.
+pub(super) trait Transfer {
+    const DIRECTION: Direction;
+
+    fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno>;
+    /// Gives `None` if only a blocking system call can go on, and nothing has been consumed.
+    fn in_kernel(&mut self, socket: &Socket, visit: &mut Visit) -> Result<Option<bool>, Errno>;
+    fn in_wreck(&mut self, wreck: &mut Wreck) -> Result<(), Errno>;
+    /// Whether the call has moved bytes, and so cannot fail any more.
+    fn has_progress(&self) -> bool;
+}
+
+/// The time, read only if it is needed.
+#[derive(Default)]
+pub(super) struct Clock(pub(super) Option<Time>);
+
+impl Clock {
+    #[inline]
+    pub(super) fn now(&mut self) -> Time {
+        *self.0.get_or_insert_with(clock::now)
+    }
+}
+
+/// A call that waits. It keeps the socket's descriptor open.
+struct Blocked<'a> {
+    socket: &'a Socket,
+    seen: u32,
+    kernel: Option<libc::pollfd>,
+}
+
+impl Awaited for Blocked<'_> {
+    #[inline]
+    fn has_changed(&self) -> bool {
+        self.socket.signal.count() != self.seen
+    }
+
+    fn each_signal(&self, visit: &mut dyn FnMut(&Signal)) {
+        visit(&self.socket.signal);
+    }
+
+    #[inline]
+    fn kernel_fds(&self) -> &[libc::pollfd] {
+        self.kernel.as_slice()
+    }
+}
+
+impl Drop for Blocked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let socket = self.socket;
+        if socket.waiters.fetch_sub(1, SeqCst) == 1 && socket.pinned.load(SeqCst) {
+            let mut record = socket.record.lock();
+            if record.orphan.take().is_some() {
+                socket.fd.store(-1, SeqCst);
+            }
+        }
+    }
+}
+
+impl Socket {
+    /// Runs `transfer` until it is complete or may wait no longer. `resumed` says that the call is already under way.
+    #[inline]
+    pub(super) fn transfer<T: Transfer>(
+        self: &Arc<Self>,
+        transfer: &mut T,
+        flags: i32,
+        resumed: bool,
+    ) -> Result<(), Stop> {
+        let mut time = Clock::default();
+        let entry = match self.enter() {
+            Entry::Kernel(visit) if !resumed => return Err(Stop::Kernel(visit)),
+            Entry::Lane(mut engine, key) => {
+                if transfer.in_lane(self, &mut engine, key, &mut time)? {
+                    time.0.inspect(|now| engine.lane().note_driven(*now));
+                    return Ok(());
+                }
+                Entry::Lane(engine, key)
+            }
+            entry => entry,
+        };
+        match self.persist(transfer, entry, flags, time) {
+            Err(Stop::Errno(_) | Stop::Interrupted(_)) if transfer.has_progress() => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Goes on from `entry`, which has been tried if it is a lane's.
+    fn persist<T: Transfer>(
+        self: &Arc<Self>,
+        transfer: &mut T,
+        mut entry: Entry,
+        flags: i32,
+        mut time: Clock,
+    ) -> Result<(), Stop> {
+        let patience = self.habits.patience(T::DIRECTION, flags);
+        // Counted while the socket is held, so that a close either finds this call or comes before it.
+        self.waiters.fetch_add(1, SeqCst);
+        let mut blocked = Blocked { socket: self, seen: 0, kernel: None };
+        let mut wait = Wait::new(Limit::after(patience), time.now());
+        loop {
+            blocked.seen = self.signal.count();
+            // `None` if the socket is about to move, so that there is nothing to wait for.
+            let (lanes, visit) = match entry {
+                Entry::Wrecked => return Ok(self.salvage(transfer)?),
+                Entry::Lane(engine, key) => {
+                    engine.lane().note_driven(wait.now);
+                    (engine.slots[key].must_leave().is_none().then(|| LaneSet::of(engine.lane())), None)
+                }
+                Entry::Kernel(mut visit) => match transfer.in_kernel(self, &mut visit)? {
+                    None => return Err(Stop::Kernel(visit)),
+                    Some(false) => (Some(LaneSet::EMPTY), Some(visit)),
+                    Some(true) => {
+                        visit.finish();
+                        return Ok(());
+                    }
+                },
+            };
+            if let Some(lanes) = lanes {
+                let events = if T::DIRECTION == Direction::Send { libc::POLLOUT } else { libc::POLLIN };
+                blocked.kernel = visit.as_ref().map(|_| libc::pollfd { fd: self.fd(), events, revents: 0 });
+                if wait.is_over() {
+                    return Err(Errno::AGAIN.into());
+                }
+                match wait.pause(lanes, &blocked) {
+                    Woken::Interrupted => {
+                        return Err(Stop::Interrupted(Interrupted { restartable: patience.is_none() }));
+                    }
+                    Woken::Lane | Woken::Kernel | Woken::TimedOut => {}
+                }
+            }
+            drop(visit);
+            entry = self.enter();
+            if let Entry::Lane(engine, key) = &mut entry {
+                if transfer.in_lane(self, engine, *key, &mut Clock(Some(wait.now)))? {
+                    return Ok(());
+                }
+                wait.refresh();
+            }
+        }
+    }
+
+    #[cold]
+    fn salvage(&self, transfer: &mut impl Transfer) -> Result<(), Errno> {
+        self.with_wreck(|wreck| transfer.in_wreck(wreck))
+    }
+
+    pub(super) fn with_wreck<R>(&self, act: impl FnOnce(&mut Wreck) -> R) -> R {
+        let mut record = self.record.lock();
+        let outcome = act(&mut record.wreck);
+        if record.wreck.error.is_none() {
+            self.readiness.fetch_and(!(libc::EPOLLERR as u32), SeqCst);
+        }
+        outcome
+    }
+}

@@ -1,0 +1,128 @@
+//! A system call on a socket that the runtime follows. Its end is where promotion is tried.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use sidelane_flow::{Profile, Protocol, Reason};
+
+use super::{Direction, Socket};
+use crate::os::sys;
+use crate::{process, switch};
+
+/// Keeps a socket in the kernel. One that is leaked, as by a cancellation, keeps it there for good.
+pub struct Visit {
+    socket: Arc<Socket>,
+    /// False beside a lane, where a UDP socket's kernel half still works.
+    counted: bool,
+    ripe: bool,
+    peer: Option<SocketAddr>,
+}
+
+impl std::fmt::Debug for Visit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Visit").field("fd", &self.socket.fd()).finish_non_exhaustive()
+    }
+}
+
+impl Visit {
+    #[inline]
+    pub(super) fn counted(socket: &Arc<Socket>) -> Self {
+        Self { socket: socket.clone(), counted: true, ripe: false, peer: None }
+    }
+
+    pub(super) fn aside(socket: &Arc<Socket>) -> Self {
+        Self { socket: socket.clone(), counted: false, ripe: false, peer: None }
+    }
+
+    /// Whether [`Visit::count`] needs to be told who sent a datagram.
+    #[inline]
+    pub fn wants_sender(&self) -> bool {
+        self.socket.protocol == Protocol::Udp
+            && !self.socket.is_pinned()
+            && self.socket.record.lock().connected.is_none()
+    }
+
+    /// Counts bytes that the call has moved, with the peer if the call named one.
+    #[inline]
+    pub fn count(&mut self, direction: Direction, bytes: usize, peer: Option<SocketAddr>) {
+        if self.socket.is_pinned() {
+            return;
+        }
+        let mut record = self.socket.record.lock();
+        match self.socket.protocol {
+            Protocol::Tcp => self.ripe |= bytes > 0 && record.count_stream(direction, bytes),
+            Protocol::Udp => {
+                let peer = peer.map(canonical).or(record.connected);
+                if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer)) {
+                    (self.ripe, self.peer) = (true, peer);
+                }
+            }
+        }
+    }
+
+    /// Ends the visit, and promotes the socket if it has earned that.
+    #[inline]
+    pub fn finish(self) {
+        if self.ripe {
+            let (socket, peer) = (self.socket.clone(), self.peer);
+            drop(self);
+            socket.try_promotion(peer);
+        }
+    }
+
+    /// Ends the visit of a `connect`, whatever its result.
+    pub fn connected(self) {
+        let socket = self.socket.clone();
+        socket.note_peer();
+        drop(self);
+        socket.established();
+    }
+}
+
+impl Drop for Visit {
+    #[inline]
+    fn drop(&mut self) {
+        if self.counted {
+            self.socket.place.depart();
+        }
+    }
+}
+
+impl Socket {
+    /// Notes that a connection may just have been established. Under `latency` it is promoted.
+    pub fn established(self: &Arc<Self>) {
+        if self.protocol == Protocol::Tcp && process::settings().profile == Profile::Latency {
+            self.try_promotion(None);
+        }
+    }
+
+    /// Promotes a connection now, whatever the profile and however lately it was refused.
+    pub fn promote(self: &Arc<Self>) -> Result<(), Reason> {
+        match self.protocol {
+            Protocol::Tcp => switch::promote(self, None),
+            Protocol::Udp => Err(Reason::NotConnected),
+        }
+    }
+
+    pub(super) fn try_promotion(self: &Arc<Self>, peer: Option<SocketAddr>) {
+        if self.record.lock().may_try() {
+            let _ = switch::promote(self, peer);
+        }
+    }
+
+    /// Looks up whom a UDP socket is connected to. Connecting may also have changed its own address.
+    pub(super) fn note_peer(&self) {
+        if self.protocol == Protocol::Udp {
+            let peer = rustix::net::getpeername(sys::borrow(self.fd())).ok().flatten();
+            let mut record = self.record.lock();
+            record.connected = peer.and_then(|peer| peer.try_into().ok()).map(canonical);
+            record.candidates = None;
+        }
+    }
+}
+
+/// An address as the wire has it.
+#[inline]
+pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}

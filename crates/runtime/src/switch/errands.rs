@@ -1,0 +1,127 @@
+//! Work for the holder of the link: what a lane could not do under its own lock, the agent's notices, and expiry.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use sidelane_control::Notice;
+use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
+
+use super::lanes::live;
+use super::link::{LINK, Link};
+use crate::lane::{Kind, Lane, LaneSet, Slot};
+use crate::{background, policy, process};
+
+/// A UDP peer among several is let go after this long without a datagram.
+const PEER_IDLE: Duration = Duration::from_secs(30);
+
+static POSTED: AtomicBool = AtomicBool::new(false);
+
+/// Notes that a lane has evictions or strays.
+pub(crate) fn post() {
+    if !POSTED.swap(true, SeqCst) {
+        background::wake();
+    }
+}
+
+pub(crate) fn are_posted() -> bool {
+    POSTED.load(SeqCst)
+}
+
+/// Runs the errands, unless another thread is at the link. The caller holds no lock.
+#[inline]
+pub(crate) fn run_if_any() {
+    if POSTED.load(Relaxed)
+        && let Some(mut link) = LINK.try_lock()
+    {
+        link.run_errands();
+    }
+}
+
+impl Link {
+    #[cold]
+    pub(crate) fn run_errands(&mut self) {
+        while POSTED.swap(false, SeqCst) {
+            for lane in LaneSet::open().iter() {
+                for (socket, reason) in lane.lock().map(|mut engine| engine.take_evicted()).unwrap_or_default() {
+                    self.hand_back(&socket, reason);
+                }
+            }
+            self.return_strays();
+        }
+    }
+
+    pub(crate) fn read_notices(&mut self) {
+        while let Some(notice) = self.next_notice() {
+            match notice {
+                Notice::HandBack { flows, reason } => {
+                    flows.into_iter().for_each(|flow| self.hand_back_flow(flow, reason))
+                }
+                Notice::Alone { ticket } => self.end_watch(ticket),
+                Notice::Detach { interface } => {
+                    let affected = live().filter(|engine| engine.id.interface == interface);
+                    let lanes = affected.fold(LaneSet::EMPTY, |lanes, engine| lanes | LaneSet::of(engine.lane()));
+                    self.hand_back_all(lanes, Reason::PathChanged);
+                    self.close_empty(lanes);
+                }
+                Notice::Stopping => {
+                    self.hand_back_all(LaneSet::open(), Reason::AgentGone);
+                    self.close_empty(LaneSet::open());
+                    self.hang_up();
+                }
+            }
+        }
+    }
+
+    fn hand_back_flow(&mut self, flow: Flow, reason: Reason) {
+        let Some((engine, key)) = live().find_map(|engine| engine.find(&flow).map(|key| (engine, key))) else { return };
+        match flow.protocol() {
+            Protocol::Udp => self.unsteer(engine, key, vec![flow], reason),
+            Protocol::Tcp => {
+                let socket = engine.slots[key].socket.clone();
+                drop(engine);
+                self.hand_back(&socket, reason);
+            }
+        }
+        self.return_strays();
+    }
+
+    /// Whether the background thread has anything to look after.
+    pub(crate) fn needs_tending(&mut self) -> bool {
+        !LaneSet::open().is_empty() || self.has_watches()
+    }
+
+    /// Lets go of what has been idle. Returns whether a socket has had something to read since before `neglected`.
+    pub(crate) fn sweep(&mut self, lane: &'static Lane, now: Time, neglected: Time) -> bool {
+        let Some(engine) = lane.lock() else { return false };
+        let is_auto = process::settings().profile == Profile::Auto;
+        let (mut idle, mut expired, mut is_neglected) = (Vec::new(), Vec::new(), false);
+        for (key, Slot { socket, kind, last_used, .. }) in &engine.slots {
+            let has_unread = engine.slots[key].has_unread();
+            is_neglected |= has_unread && *last_used < neglected;
+            let is_idle = is_auto && now.since(*last_used) > policy::IDLE;
+            match kind {
+                // Its queue could not be put ahead of what the kernel has.
+                Kind::Udp(_) if has_unread => {}
+                Kind::Udp(udp) if udp.peers.is_empty() => idle.push(socket.clone()),
+                _ if is_idle => idle.push(socket.clone()),
+                Kind::Udp(udp) if udp.peers.len() > 1 => {
+                    let old = udp.peers.values().filter(|peer| now.since(peer.last_used) > PEER_IDLE);
+                    expired.push((key, old.map(|peer| peer.flow).collect::<Vec<_>>()));
+                }
+                _ => {}
+            }
+        }
+        drop(engine);
+        for (key, flows) in expired.into_iter().filter(|(_, flows)| !flows.is_empty()) {
+            if let Some(engine) = lane.lock() {
+                self.unsteer(engine, key, flows, Reason::Quiet);
+            }
+        }
+        for socket in idle {
+            self.hand_back(&socket, Reason::Quiet);
+            self.return_strays();
+        }
+        is_neglected
+    }
+}

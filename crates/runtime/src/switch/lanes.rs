@@ -1,0 +1,110 @@
+//! Opening, choosing and closing lanes.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::io::Errno;
+use sidelane_control::{LaneId, Refusal, Reply, Request};
+use sidelane_flow::{Protocol, Reason};
+
+use super::link::Link;
+use crate::lane::{Driver, Engine, Lane, LaneSet};
+use crate::os::clock::now;
+use crate::os::private::PrivateFd;
+use crate::thread;
+
+/// The lanes that the agent knows.
+pub(super) fn live() -> impl Iterator<Item = Driver> {
+    LaneSet::open().iter().filter_map(Lane::lock).filter(|engine| !engine.orphaned)
+}
+
+impl Link {
+    /// Makes a request that offers this thread's lanes, and opens one if the agent says which is missing. Returns the
+    /// reply, and the lanes that were offered.
+    pub(super) fn call_with_lanes(
+        &mut self,
+        request: impl Fn(Vec<LaneId>) -> Request,
+        fd: BorrowedFd<'_>,
+    ) -> Result<(Reply, Offer), Refusal> {
+        let seat = thread::current().seat();
+        let mut offer =
+            Offer(live().filter(|engine| engine.seat == seat).map(|engine| (engine.id, engine.lane())).collect());
+        // The route may change between two requests, but not for ever.
+        for _ in 0..3 {
+            match self.call(&request(offer.0.iter().map(|(id, _)| *id).collect()), &[fd])?.0 {
+                Reply::NeedLane { interface } => {
+                    let shared = || {
+                        live().find(|engine| engine.id.interface == interface).map(|engine| (engine.id, engine.lane()))
+                    };
+                    offer.0.push(self.open_lane(interface, seat).or_else(|refusal| shared().ok_or(refusal))?);
+                }
+                reply => return Ok((reply, offer)),
+            }
+        }
+        Err(Reason::PathChanged.into())
+    }
+
+    fn open_lane(&mut self, interface: u32, seat: u32) -> Result<(LaneId, &'static Lane), Refusal> {
+        let (Reply::Lane(grant), fds) = self.call(&Request::OpenLane { interface }, &[])? else {
+            return Err(Reason::Fault.into());
+        };
+        let id = LaneId { interface, number: grant.lane };
+        let opened = sidelane_ring::open(&grant, fds, PrivateFd::new)
+            .map_err(|error| Refusal { reason: error.reason(), detail: error.to_string() })
+            .and_then(|rings| {
+                Lane::open(Engine::new(id, seat, &grant, rings, now())).ok_or(Reason::TooManyLanes.into())
+            });
+        if opened.is_err() {
+            let _ = self.call(&Request::CloseLane(id), &[]);
+        }
+        Ok((id, opened?))
+    }
+
+    /// Closes those of `lanes` that have no sockets.
+    pub(crate) fn close_empty(&mut self, lanes: LaneSet) {
+        self.return_strays();
+        for lane in lanes.iter().filter(|lane| lane.lock().is_some_and(|engine| engine.slots.is_empty())) {
+            if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {
+                let _ = self.call(&Request::CloseLane(engine.id), &[]);
+            }
+        }
+    }
+
+    /// Gives the kernel the packets that the rings have caught for flows that are not in them.
+    pub(crate) fn return_strays(&mut self) {
+        let mut strays = Vec::new();
+        for mut engine in live() {
+            engine.drain(now());
+            strays.append(&mut engine.take_strays());
+        }
+        if !strays.is_empty() {
+            let _ = self.call(&Request::Reinject(strays), &[]);
+        }
+    }
+
+    /// Follows the loss of the agent, and with it of the XDP program: no frame will come any more.
+    pub(super) fn orphan_lanes(&mut self) {
+        for mut engine in live() {
+            engine.orphaned = true;
+            engine.drain(now());
+            for key in engine.slots.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+                match engine.slots[key].socket.protocol() {
+                    Protocol::Tcp => _ = super::tcp::wreck(&mut engine, key, Errno::CONNRESET, Reason::AgentGone),
+                    Protocol::Udp => {
+                        let flows: Vec<_> = engine.slots[key].kind.udp().flows().collect();
+                        super::udp::dismiss(&mut engine, key, &flows, Reason::AgentGone);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The lanes that a request offered.
+pub(super) struct Offer(Vec<(LaneId, &'static Lane)>);
+
+impl Offer {
+    /// The one that the agent chose.
+    pub(super) fn on(&self, interface: u32) -> Result<Driver, Reason> {
+        self.0.iter().find(|(id, _)| id.interface == interface).and_then(|(_, lane)| lane.lock()).ok_or(Reason::Fault)
+    }
+}

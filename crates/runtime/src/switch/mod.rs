@@ -1,0 +1,136 @@
+//! Promotion and hand-back.
+//!
+//! One lock, that of the link to the agent, is held through every switch. A thread that finds a socket in mid-switch
+//! waits for that lock, and nothing asks the agent while it holds a lane.
+
+pub(crate) mod errands;
+mod lanes;
+pub mod launch;
+pub(crate) mod link;
+mod tcp;
+mod udp;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sidelane_control::Refusal;
+use sidelane_flow::{Profile, Protocol, Reason};
+
+use crate::lane::LaneSet;
+use crate::os::clock::now;
+use crate::socket::{Place, Socket};
+use crate::wait::epoll_wait::{KNOCKER, knocker_of};
+use crate::{background, process};
+use link::{LINK, Link};
+
+/// How long a flow under `latency` waits for its interface. Some drivers reset the link, which takes seconds.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
+const ATTACH_POLL: rustix::time::Timespec = rustix::time::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
+/// Returns once the switch that is under way has ended.
+#[cold]
+pub(crate) fn await_end() {
+    drop(LINK.lock());
+}
+
+/// Promotes a connection, or a UDP socket's flow with `peer`. A refusal is noted in the socket's record.
+#[cold]
+pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<(), Reason> {
+    process::prepare_for_promotion();
+    let give_up = now() + ATTACH_PATIENCE;
+    let outcome = loop {
+        let outcome = LINK.lock().promote(socket, peer);
+        let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
+        if !is_attaching || process::settings().profile != Profile::Latency || now() >= give_up {
+            break outcome;
+        }
+        let _ = rustix::thread::nanosleep(&ATTACH_POLL);
+    };
+    if LINK.lock().needs_tending() && !background::start() {
+        socket.hand_back(Reason::NoMemory);
+        return Err(Reason::NoMemory);
+    }
+    outcome.map_err(|refusal| {
+        process::explain(&refusal);
+        match peer {
+            Some(peer) => udp::refuse(socket, peer, refusal.reason),
+            None => socket.refuse(refusal.reason),
+        }
+        refusal.reason
+    })
+}
+
+#[cold]
+pub(crate) fn hand_back(socket: &Socket, reason: Reason) {
+    let mut link = LINK.lock();
+    link.hand_back(socket, reason);
+    link.return_strays();
+}
+
+impl Link {
+    fn promote(&mut self, socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<(), Refusal> {
+        process::obstacle().map_or(Ok(()), Err)?;
+        self.connect()?;
+        self.read_notices();
+        match (socket.place.get(), peer) {
+            (Place::Lane(..), None) => return Ok(()),
+            (Place::Lane(..), Some(peer)) => return self.steer(socket, peer),
+            _ if !socket.place.claim() => return Err(Reason::InUse.into()),
+            _ => {}
+        }
+        let outcome = self.check(socket).and_then(|()| match (socket.protocol(), peer) {
+            (Protocol::Tcp, _) => self.freeze(socket),
+            (Protocol::Udp, Some(peer)) => self.steer(socket, peer),
+            (Protocol::Udp, None) => Err(Reason::NotConnected.into()),
+        });
+        if matches!(socket.place.get(), Place::Switching) {
+            settle_in_kernel(socket);
+        }
+        self.return_strays();
+        outcome
+    }
+
+    /// What holds for either protocol. The socket is claimed, so a pin that comes after this look waits for the link.
+    fn check(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
+        let (pin, alone_in) = {
+            let record = socket.record.lock();
+            (record.pinned.then_some(record.reason), record.alone_in)
+        };
+        pin.map_or(Ok(()), Err)?;
+        if !alone_in.is_current() {
+            self.watch(socket)?;
+            return Err(Reason::Forked.into());
+        }
+        knocker_of(&mut KNOCKER.lock()).ok_or(Reason::NoDescriptors)?;
+        Ok(())
+    }
+
+    /// Hands a socket back if it is in a lane. [`Link::return_strays`] must follow.
+    pub(crate) fn hand_back(&mut self, socket: &Socket, reason: Reason) {
+        let Place::Lane(lane, key) = socket.place.get() else { return };
+        let Some(engine) = lane.lock() else { return };
+        socket.refuse(reason);
+        match socket.protocol() {
+            Protocol::Tcp => self.thaw(engine, key, reason),
+            Protocol::Udp => self.release(engine, key, reason),
+        }
+    }
+
+    pub(crate) fn hand_back_all(&mut self, lanes: LaneSet, reason: Reason) {
+        for lane in lanes.iter() {
+            let slots = lane.lock().map(|engine| engine.slots.iter().map(|(_, slot)| slot.socket.clone()).collect());
+            for socket in slots.unwrap_or_else(Vec::new) {
+                self.hand_back(&socket, reason);
+                self.return_strays();
+            }
+        }
+    }
+}
+
+/// Ends a switch with the socket in the kernel.
+fn settle_in_kernel(socket: &Socket) {
+    socket.return_to_kernel_sets();
+    socket.place.set(Place::Kernel);
+    socket.signal.raise();
+}

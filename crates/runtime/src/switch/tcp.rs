@@ -1,0 +1,162 @@
+//! Moving a TCP connection.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use sidelane_control::{Refusal, Reply, Request};
+use sidelane_flow::{Flow, Options, Reason, Snapshot};
+use sidelane_linux::socket::{Progress, progress};
+use sidelane_stack::{Connection, Trouble};
+
+use super::link::Link;
+use super::settle_in_kernel;
+use crate::lane::{Driver, Engine, Kind, LaneSet, Slot, SlotKey, Tcp};
+use crate::os::clock::now;
+use crate::os::sys;
+use crate::socket::{Counts, Place, Socket, Wreck, ready};
+use crate::{policy, process};
+
+impl Link {
+    /// Promotes a connection that has been claimed.
+    pub(super) fn freeze(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
+        let progress = examine(socket)?;
+        socket.leave_kernel_sets()?;
+        let answer = self.call_with_lanes(|lanes| Request::Freeze { lanes }, sys::borrow(socket.fd()));
+        let (Reply::Frozen { flow, path, latch, snapshot, options }, offer) =
+            answer.inspect_err(|_| self.inspect(socket))?
+        else {
+            return Err(Reason::Fault.into());
+        };
+        socket.read_habits();
+        let now = now();
+        let adopted = Connection::adopt(flow, &path, &snapshot, &options, now).and_then(|connection| {
+            let mut tcp = Tcp::new(flow, connection, path, options, latch, now);
+            let queued = snapshot.unacknowledged.len() + snapshot.unsent.len();
+            tcp.earlier =
+                (progress.read + snapshot.unread.len() as u64, progress.written.saturating_sub(queued as u64));
+            let mut engine = offer.on(path.interface)?;
+            let key = engine.insert(socket.clone(), Kind::Tcp(Box::new(tcp)), now).map_err(|_| Reason::NoMemory)?;
+            socket.place.set(Place::Lane(engine.lane(), key));
+            socket.move_items(LaneSet::of(engine.lane()));
+            engine.route(flow, key, now);
+            engine.settle(now);
+            engine.lane().note_driven(now);
+            Ok(())
+        });
+        if let Err(reason) = adopted {
+            let _ = self.give_to_kernel(socket, flow, snapshot, options, reason);
+        }
+        Ok(adopted?)
+    }
+
+    /// Looks whether an agent that died during a freeze has left the socket usable.
+    fn inspect(&self, socket: &Socket) {
+        if self.is_up() {
+            return;
+        }
+        if sys::int_option(socket.fd(), libc::IPPROTO_TCP, libc::TCP_REPAIR) == Ok(0) {
+            // Its first step is a filter that drops everything. A socket with a filter of its own is never offered.
+            let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
+        } else {
+            leave_wrecked(socket, Vec::new(), Errno::CONNRESET, Reason::AgentGone);
+        }
+    }
+
+    /// Hands back the connection at `key`.
+    pub(super) fn thaw(&mut self, mut engine: Driver, key: SlotKey, reason: Reason) {
+        let now = now();
+        engine.drain(now);
+        if engine.slots[key].kind.tcp().connection.trouble() == Some(Trouble::TimedOut) {
+            let flow = wreck(&mut engine, key, Errno::TIMEDOUT, reason);
+            drop(engine);
+            let _ = self.call(&Request::Abandon(flow), &[]);
+            return;
+        }
+        let (socket, Tcp { flow, connection, path, options, .. }) = take_out(&mut engine, key);
+        let snapshot = connection.export(now, &mut engine.wire);
+        engine.kick();
+        let lane = engine.lane();
+        drop(engine);
+        // If the agent has died, the TX ring is the only way left to tell the peer.
+        if let Err(snapshot) = self.give_to_kernel(&socket, flow, snapshot, options, reason)
+            && let Ok(mut connection) = Connection::adopt(flow, &path, &snapshot, &options, now)
+            && let Some(mut engine) = lane.lock()
+        {
+            connection.reset(&mut engine.wire);
+            engine.kick();
+        }
+    }
+
+    /// Ends a switch by a thaw. If that fails the socket is wrecked, and what the peer needs to know is returned.
+    fn give_to_kernel(
+        &mut self,
+        socket: &Socket,
+        flow: Flow,
+        snapshot: Snapshot,
+        options: Options,
+        reason: Reason,
+    ) -> Result<(), Box<Snapshot>> {
+        let request = Request::Thaw { flow, snapshot, options };
+        let answer = self.call(&request, &[]);
+        let Request::Thaw { mut snapshot, .. } = request else { unreachable!("it was made above") };
+        if let Err(refusal) = answer {
+            process::explain(&refusal);
+            leave_wrecked(socket, std::mem::take(&mut snapshot.unread), Errno::CONNRESET, refusal.reason);
+            return Err(Box::new(snapshot));
+        }
+        // The kernel's counts start anew, from what was queued.
+        let written = (snapshot.unacknowledged.len() + snapshot.unsent.len()) as u64;
+        let mut record = socket.record.lock();
+        record.counts = Some(Counts { read: 0, written });
+        record.proof = (reason == Reason::FirewallChanged)
+            .then(|| Counts { read: snapshot.unread.len() as u64 + u64::from(snapshot.rcv_wnd), written });
+        drop(record);
+        settle_in_kernel(socket);
+        Ok(())
+    }
+}
+
+/// Decides what can be decided without the agent.
+fn examine(socket: &Socket) -> Result<Progress, Reason> {
+    let progress = progress(sys::borrow(socket.fd())).map_err(|_| Reason::UnseenUse)?;
+    if !progress.established {
+        return Err(if progress.read == 0 && progress.written <= 1 { Reason::NotConnected } else { Reason::Closing });
+    }
+    let record = socket.record.lock();
+    // An active open counts its SYN.
+    let agrees = |counts: Counts| counts.read == progress.read && progress.written.wrapping_sub(counts.written) <= 1;
+    if !record.counts.is_none_or(agrees) {
+        return Err(Reason::UnseenUse);
+    }
+    let acknowledged = || progress.written.saturating_sub(sys::output_queue(socket.fd()) as u64);
+    if record.proof.is_some_and(|proof| progress.read <= proof.read && acknowledged() <= proof.written) {
+        return Err(Reason::FirewallChanged);
+    }
+    policy::judge_distance(process::settings().profile, progress.round_trip)?;
+    Ok(progress)
+}
+
+fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) {
+    engine.slots[key].socket.place.set(Place::Switching);
+    match engine.remove(key) {
+        Slot { socket, kind: Kind::Tcp(tcp), .. } => (socket, *tcp),
+        _ => unreachable!("a TCP socket has a TCP slot"),
+    }
+}
+
+/// Resets a connection that cannot go back to the kernel. Its unread bytes stay readable, and then comes `error`.
+pub(super) fn wreck(engine: &mut Engine, key: SlotKey, error: Errno, reason: Reason) -> Flow {
+    let (socket, mut tcp) = take_out(engine, key);
+    tcp.connection.reset(&mut engine.wire);
+    engine.kick();
+    leave_wrecked(&socket, tcp.connection.export(now(), &mut engine.wire).unread, error, reason);
+    tcp.flow
+}
+
+fn leave_wrecked(socket: &Socket, unread: Vec<u8>, error: Errno, reason: Reason) {
+    socket.refuse(reason);
+    socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
+    socket.move_items(LaneSet::EMPTY);
+    socket.place.set(Place::Wrecked);
+    socket.publish(ready::BROKEN, ready::BROKEN);
+}

@@ -1,0 +1,158 @@
+//! Steering the flows of a UDP socket, and ending that.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use sidelane_control::{Refusal, Reply, Request};
+use sidelane_flow::{Flow, Reason};
+use sidelane_stack::Datagrams;
+
+use super::link::Link;
+use super::settle_in_kernel;
+use crate::lane::{Driver, Engine, Kind, LaneSet, Peer, SlotKey, Udp};
+use crate::os::clock::now;
+use crate::os::sys;
+use crate::socket::{Place, Socket, Ways};
+
+/// The most steered peers of one socket. The others are served by the kernel.
+const PEERS: usize = 1024;
+
+impl Link {
+    /// Steers the flow with `remote`, for a socket that is in a lane or has been claimed.
+    pub(super) fn steer(&mut self, socket: &Arc<Socket>, remote: SocketAddr) -> Result<(), Refusal> {
+        let candidate = |ways: &mut dyn FnMut(Ways, &mut Ways)| {
+            let mut record = socket.record.lock();
+            record
+                .candidates
+                .as_mut()?
+                .get_mut(&remote)
+                .map(|candidate| ways(candidate.carried, &mut candidate.steered))
+        };
+        let mut ways = Ways::default();
+        candidate(&mut |carried, _| ways = carried).filter(|()| ways != Ways::default()).ok_or(Reason::Quiet)?;
+        let fd = sys::borrow(socket.fd());
+        let request = |latch, lanes| Request::Steer { remote, inbound: ways.inbound, latch, lanes };
+        let (reply, mut engine, key) = match socket.place.get() {
+            Place::Lane(lane, key) => {
+                let mut engine = lane.lock().filter(|engine| !engine.orphaned).ok_or(Reason::AgentGone)?;
+                let (id, watch) = (engine.id, engine.watch.clone());
+                let udp = engine.slots[key].kind.udp();
+                if udp.peers.len() >= PEERS && !udp.peers.contains_key(&remote) {
+                    return Err(Reason::TooManyFlows.into());
+                }
+                // The kernel may hold more of this peer's datagrams, and they come first.
+                udp.close_latch(&watch);
+                let latch = udp.latch;
+                drop(engine);
+                let reply = self.call(&request(latch, vec![id]), &[fd])?.0;
+                (reply, lane.lock().ok_or(Reason::AgentGone)?, Some(key))
+            }
+            _ => {
+                socket.leave_kernel_sets()?;
+                socket.read_habits();
+                match self.call_with_lanes(|lanes| request(None, lanes), fd)? {
+                    (reply @ Reply::Steered { path, .. }, offer) => (reply, offer.on(path.interface)?, None),
+                    _ => return Err(Reason::Fault.into()),
+                }
+            }
+        };
+        // A socket is in one lane, so its peers on other interfaces stay with the kernel.
+        let Reply::Steered { flow, path, latch, inbound, options } = reply else {
+            return Err(Reason::InterfaceExcluded.into());
+        };
+        let now = now();
+        let fresh = || Kind::Udp(Box::new(Udp::new(socket.fd(), socket.record.lock().connected, &options)));
+        let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
+            drop(engine);
+            self.call(&Request::Unsteer { flows: vec![flow], unread: Vec::new() }, &[])?;
+            return Err(Reason::NoDescriptors.into());
+        };
+        let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
+        engine.slots[key].kind.udp().admit(Peer { flow, path, headers, inbound, last_used: now }, latch);
+        candidate(&mut |_, steered| *steered = ways);
+        socket.place.set(Place::Lane(engine.lane(), key));
+        socket.move_items(LaneSet::of(engine.lane()));
+        engine.route(flow, key, now);
+        engine.ask_kernel(key, now);
+        engine.lane().note_driven(now);
+        Ok(())
+    }
+
+    /// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
+    pub(super) fn unsteer(&mut self, mut engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
+        let (lane, watch) = (engine.lane(), engine.watch.clone());
+        let udp = engine.slots[key].kind.udp();
+        udp.close_latch(&watch);
+        for flow in &flows {
+            udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
+        }
+        // The latch may go with these flows, and become another's.
+        let latch = udp.latch.take_if(|_| udp.peers.len() <= flows.len());
+        if latch.is_some() {
+            udp.read_queue_first();
+        }
+        drop(engine);
+        let _ = self.call(&Request::Unsteer { flows: flows.clone(), unread: Vec::new() }, &[]);
+        if let Some(mut engine) = lane.lock() {
+            engine.drain(now());
+            dismiss(&mut engine, key, &flows, reason);
+        }
+    }
+
+    /// Hands back the socket at `key`.
+    pub(super) fn release(&mut self, mut engine: Driver, key: SlotKey, reason: Reason) {
+        let watch = engine.watch.clone();
+        engine.slots[key].kind.udp().close_latch(&watch);
+        engine.drain(now());
+        engine.kick();
+        engine.slots[key].socket.place.set(Place::Switching);
+        let mut slot = engine.remove(key);
+        drop(engine);
+        let udp = slot.kind.udp();
+        let flows: Vec<_> = udp.flows().collect();
+        forget(&slot.socket, &flows, reason);
+        let unread = if slot.socket.record.lock().is_closed() { Vec::new() } else { udp.queue.packets() };
+        if !(flows.is_empty() && unread.is_empty()) {
+            let _ = self.call(&Request::Unsteer { flows, unread }, &[]);
+        }
+        // An ICMP error must be on the socket before the application's next call.
+        self.return_strays();
+        settle_in_kernel(&slot.socket);
+    }
+}
+
+/// Forgets flows that are no longer steered.
+pub(super) fn dismiss(engine: &mut Engine, key: SlotKey, flows: &[Flow], reason: Reason) {
+    for flow in flows {
+        engine.unroute(flow);
+        engine.slots[key].kind.udp().dismiss(flow);
+    }
+    forget(&engine.slots[key].socket, flows, reason);
+    engine.ask_kernel(key, now());
+}
+
+fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
+    let mut record = socket.record.lock();
+    if !record.pinned {
+        record.reason = reason;
+    }
+    for flow in flows {
+        if let Some(candidate) = record.candidates.as_mut().and_then(|candidates| candidates.get_mut(&flow.remote())) {
+            candidate.refuse(reason);
+        }
+    }
+}
+
+/// Notes that the flow with `peer` was refused. Only what is wrong with the socket itself holds for its other peers.
+pub(super) fn refuse(socket: &Socket, peer: SocketAddr, reason: Reason) {
+    if matches!(reason, Reason::UnusualOption | Reason::UnusualEpoll | Reason::UnseenUse | Reason::OtherNamespace) {
+        return socket.hand_back(reason);
+    }
+    let mut record = socket.record.lock();
+    if !record.pinned {
+        (record.reason, record.ripe) = (reason, Some(peer));
+    }
+    if let Some(candidate) = record.candidates.as_mut().and_then(|candidates| candidates.get_mut(&peer)) {
+        candidate.refuse(reason);
+    }
+}

@@ -1,0 +1,233 @@
+//! The one way to wait: spin on the rings, look at the kernel now and then, and at last sleep in `ppoll`.
+
+pub(crate) mod epoll;
+pub(crate) mod epoll_wait;
+pub(crate) mod poll;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use rustix::io::Errno;
+use sidelane_flow::Time;
+
+use crate::lane::{self, Lane, LaneSet, Watch};
+use crate::os::bell::{Bell, Signal};
+use crate::os::clock::{self, now};
+use crate::os::sys::{self, Signals};
+use crate::os::thread::{self, Thread};
+use crate::policy::Spinning;
+use crate::{process, switch};
+
+/// The longest that a spin goes without looking at the kernel's descriptors.
+pub(crate) const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
+/// Looks at the rings between two readings of the clock.
+const BURST: u32 = 64;
+/// How long a thread sleeps when it has no bell.
+const NAP: Duration = Duration::from_millis(1);
+
+/// A wait was ended by a signal whose handler is put off, or by a cancellation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interrupted {
+    /// Whether `SA_RESTART` applies to the call.
+    pub restartable: bool,
+}
+
+/// What bounds a wait.
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    /// When it gives up. Zero means that it does not wait at all.
+    pub deadline: Time,
+    /// The thread's signal mask for its length, as for `ppoll`: signal `n` is bit `n - 1`.
+    pub mask: Option<u64>,
+}
+
+impl Limit {
+    /// Gives up after `timeout`, or never.
+    #[inline]
+    pub fn after(timeout: Option<Duration>) -> Self {
+        let deadline = match timeout {
+            None => Time::NEVER,
+            Some(Duration::ZERO) => Time(0),
+            Some(timeout) => now() + timeout,
+        };
+        Self { deadline, mask: None }
+    }
+}
+
+/// What a thread waits for, beside frames.
+pub(crate) trait Awaited {
+    /// Whether any of its signals has been raised since the caller last looked.
+    fn has_changed(&self) -> bool;
+    fn each_signal(&self, visit: &mut dyn FnMut(&Signal));
+    /// The kernel's descriptors in this wait.
+    fn kernel_fds(&self) -> &[libc::pollfd];
+}
+
+/// Why a pause ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Woken {
+    /// A ring has frames, or a signal was raised.
+    Lane,
+    /// It is time to look at the kernel's descriptors.
+    Kernel,
+    TimedOut,
+    Interrupted,
+}
+
+/// One call's wait, which may take many pauses.
+pub(crate) struct Wait {
+    thread: &'static Thread,
+    limit: Limit,
+    /// The latest reading of the clock.
+    pub(crate) now: Time,
+    spin_until: Time,
+    /// Whether the spin is a bet that has yet to be won or lost.
+    betting: bool,
+    kernel_due: Time,
+    watched: LaneSet,
+    watches: ArrayVec<(&'static Lane, Arc<Watch>), { lane::MOST }>,
+}
+
+impl Wait {
+    #[inline]
+    pub(crate) fn new(limit: Limit, now: Time) -> Self {
+        Self {
+            thread: thread::current(),
+            limit,
+            now,
+            spin_until: Time(0),
+            betting: false,
+            kernel_due: now + KERNEL_INTERVAL,
+            watched: LaneSet::EMPTY,
+            watches: ArrayVec::new(),
+        }
+    }
+
+    /// Returns when the caller should look again. It must then drive `lanes`.
+    #[inline]
+    pub(crate) fn pause(&mut self, lanes: LaneSet, awaited: &impl Awaited) -> Woken {
+        if lanes != self.watched {
+            self.watch(lanes);
+        }
+        let blocked = self.limit.mask.unwrap_or(0);
+        loop {
+            if self.thread.is_interrupted(blocked) {
+                return Woken::Interrupted;
+            }
+            if self.is_over() {
+                return Woken::TimedOut;
+            }
+            for (lane, _) in &self.watches {
+                lane.tend(self.now);
+            }
+            switch::errands::run_if_any();
+            if lanes.is_empty() || self.now >= self.spin_until {
+                return self.sleep(awaited);
+            }
+            if self.now >= self.kernel_due {
+                self.kernel_due = self.now + KERNEL_INTERVAL;
+                if let Some(mask) = &self.limit.mask {
+                    // Lets in the signals that only this wait unblocks.
+                    let _ = sys::ppoll(&mut [], &sys::NO_TIME.into(), Some(mask));
+                }
+                if !awaited.kernel_fds().is_empty() {
+                    return Woken::Kernel;
+                }
+            }
+            for _ in 0..BURST {
+                if self.watches.iter().any(|(_, watch)| watch.pending()) || awaited.has_changed() {
+                    return Woken::Lane;
+                }
+            }
+            self.now = now();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_over(&self) -> bool {
+        self.now >= self.limit.deadline
+    }
+
+    /// Reads the clock after a pause that brought nothing, so that other flows' frames cannot stop time.
+    #[inline]
+    pub(crate) fn refresh(&mut self) {
+        self.now = now();
+    }
+
+    fn watch(&mut self, lanes: LaneSet) {
+        if self.spin_until == Time(0) {
+            let mut spinning = self.thread.spinning.get();
+            let budget = spinning.budget(process::settings());
+            self.thread.spinning.set(spinning);
+            (self.spin_until, self.betting) = (self.now + budget, !budget.is_zero());
+        }
+        self.watched = lanes;
+        self.watches.clear();
+        self.watches.extend(lanes.iter().filter_map(|lane| Some((lane, lane.watch()?))));
+    }
+
+    #[cold]
+    fn sleep(&mut self, awaited: &impl Awaited) -> Woken {
+        if std::mem::take(&mut self.betting) {
+            let mut spinning = self.thread.spinning.get();
+            spinning.fail();
+            self.thread.spinning.set(spinning);
+        }
+        let bell = Bell::borrow();
+        let kernel = awaited.kernel_fds().len();
+        let mut fds = Vec::with_capacity(kernel + 8);
+        fds.extend(awaited.kernel_fds());
+        let mut alarm = self.limit.deadline;
+        for (lane, _) in &self.watches {
+            alarm = alarm.min(lane.prepare_sleep(&mut fds, self.now));
+        }
+        match &bell {
+            Some((bell, fd)) => {
+                fds.push(sys::readable(*fd));
+                awaited.each_signal(&mut |signal| signal.enlist(bell));
+            }
+            None => alarm = alarm.min(self.now + NAP),
+        }
+        let slept = self.block(alarm, |timeout, mask| match awaited.has_changed() {
+            true => Ok(0),
+            false => sys::ppoll(&mut fds, timeout, mask),
+        });
+        if let Some((bell, _)) = &bell {
+            awaited.each_signal(&mut |signal| signal.delist(bell));
+            if fds.last().is_some_and(|fd| fd.revents != 0) {
+                bell.silence();
+            }
+        }
+        self.now = now();
+        for (lane, _) in &self.watches {
+            lane.after_sleep(&fds[kernel..], self.now);
+        }
+        // A failed `ppoll` is the caller's to report, from its own look at the kernel.
+        let failed = slept.is_err_and(|errno| errno != Errno::INTR);
+        if failed || fds[..kernel].iter().any(|fd| fd.revents != 0) { Woken::Kernel } else { Woken::Lane }
+    }
+
+    /// Makes a blocking system call that a signal ends, however shortly before the call it comes.
+    pub(crate) fn block(
+        &self,
+        until: Time,
+        call: impl FnOnce(&std::cell::Cell<libc::timespec>, Option<&Signals>) -> Result<usize, Errno>,
+    ) -> Result<usize, Errno> {
+        self.thread.timeout.set(clock::until(until));
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        if self.thread.is_interrupted(self.limit.mask.unwrap_or(0)) {
+            return Err(Errno::INTR);
+        }
+        call(&self.thread.timeout, self.limit.mask.as_ref())
+    }
+}
+
+impl Drop for Wait {
+    #[inline]
+    fn drop(&mut self) {
+        if self.betting && self.now < self.limit.deadline {
+            self.thread.spinning.set(Spinning::EAGER);
+        }
+    }
+}
