@@ -4,7 +4,7 @@ use std::iter;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use linux_raw_sys::netlink::{NLA_F_NESTED, NLM_F_MULTI, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
+use linux_raw_sys::netlink::{NLA_F_NESTED, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::SocketAddrNetlink;
@@ -156,6 +156,8 @@ impl Netlink {
     pub fn ask_all(&mut self, Request(mut bytes): Request, mut each: impl FnMut(&[u8])) -> Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let length = bytes.len() as u32;
+        // `NLM_F_MULTI` on the answer does not tell: conntrack sets it on a single one too.
+        let is_dump = u32::from(u16::from_ne_bytes([bytes[6], bytes[7]])) & NLM_F_DUMP == NLM_F_DUMP;
         bytes[..4].copy_from_slice(&length.to_ne_bytes());
         bytes[8..12].copy_from_slice(&self.sequence.to_ne_bytes());
         rustix::net::send(&self.socket, &bytes, SendFlags::empty())?;
@@ -167,7 +169,7 @@ impl Netlink {
                     return if code < 0 { Err(Errno::from_raw_os_error(-code)) } else { Ok(()) };
                 }
                 each(message.body);
-                if u32::from(message.flags) & NLM_F_MULTI == 0 {
+                if !is_dump {
                     return Ok(());
                 }
             }
@@ -203,7 +205,6 @@ impl Netlink {
 
 struct Message<'a> {
     kind: u16,
-    flags: u16,
     sequence: u32,
     body: &'a [u8],
 }
@@ -211,8 +212,8 @@ struct Message<'a> {
 fn messages(mut rest: &[u8]) -> impl Iterator<Item = Message<'_>> {
     iter::from_fn(move || {
         let length = number(rest, 0)? as usize;
-        let (kind, flags) = (u16::from_ne_bytes(field(rest, 4)?), u16::from_ne_bytes(field(rest, 6)?));
-        let message = Message { kind, flags, sequence: number(rest, 8)?, body: rest.get(HEADER..length)? };
+        let kind = u16::from_ne_bytes(field(rest, 4)?);
+        let message = Message { kind, sequence: number(rest, 8)?, body: rest.get(HEADER..length)? };
         rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         Some(message)
     })

@@ -1,0 +1,317 @@
+//! Clients that die, stall or talk nonsense.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use rustix::net::{SendFlags, sockopt};
+use sidelane_control::{Error, LaneId, Reply, Request};
+use sidelane_flow::{Ending, Reason, Snapshot, WindowScales};
+use sidelane_ring::shared::{Board, LANES};
+use sidelane_testbed::{Process, Signal, eventually};
+
+use crate::connection::InLane;
+use crate::rig::*;
+use crate::udp::rearm;
+
+#[track_caller]
+pub fn assert_reset(mut peer: &TcpStream) {
+    assert_eq!(peer.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+}
+
+#[track_caller]
+fn assert_serves(rig: &Rig) {
+    let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
+    let frozen = client.freeze(&ours).unwrap();
+    let mut lane = InLane::adopt(&mut client, frozen);
+    lane.converse(&peer, 10);
+    let frozen = lane.export();
+    client.thaw(frozen);
+    assert_talks(&ours, &peer);
+}
+
+#[test]
+fn the_peers_of_a_killed_client_are_reset_within_100_ms() {
+    let rig = Rig::new();
+    let time_to_reset = |family: Family| {
+        let (mut client, (ours, peer)) = (rig.client(), rig.tcp(family));
+        let frozen = client.freeze(&ours).unwrap();
+        InLane::adopt(&mut client, frozen).converse(&peer, 200);
+        let socket = client.requests.as_fd().try_clone_to_owned().unwrap();
+        let holder = Process::spawn(rig.network.server.command("sleep").arg("30").stdin(socket), PATIENCE);
+        drop((client, ours));
+        let start = Instant::now();
+        holder.signal(Signal::KILL);
+        assert_reset(&peer);
+        start.elapsed()
+    };
+    let mut times = [V4, V6, V4, V6, V4].map(time_to_reset);
+    times.sort();
+    println!("reset after {times:.1?}");
+    assert!(times[2] < Duration::from_millis(100), "{times:?}");
+}
+
+#[test]
+fn a_peer_is_reset_though_the_first_probe_is_lost() {
+    let rig = Rig::new();
+    let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
+    let frozen = client.freeze(&ours).unwrap();
+    InLane::adopt(&mut client, frozen).converse(&peer, 10);
+    let rule = "tcp window 0 tcp flags ack ip length 40 counter drop";
+    rig.network.client.nft(&format!("table ip t {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"));
+    drop(client);
+    assert_reset(&peer);
+    assert!(rig.network.client.nft("list ruleset").contains("packets 1 "));
+    assert_eq!((&ours).read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
+}
+
+#[test]
+fn death_in_the_middle_of_a_switch_leaves_the_kernel_a_connection_or_the_peer_a_reset() {
+    let rig = Rig::new();
+    let prepared = || {
+        let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
+        let frozen = client.freeze(&ours).unwrap();
+        (client, frozen, ours, peer)
+    };
+    let thaw = |Frozen { flow, snapshot, options, .. }| Request::Thaw { flow, snapshot, options };
+
+    let (mut client, frozen, ours, peer) = prepared();
+    client.thaw(frozen);
+    client.requests.send(&Request::Freeze { lanes: client.lane_ids() }, &[ours.as_fd()]).unwrap();
+    drop((client, ours));
+    assert_reset(&peer);
+
+    let (client, frozen, _ours, peer) = prepared();
+    let bytes = framed(&postcard::to_stdvec(&thaw(frozen)).unwrap());
+    rustix::io::write(&client.requests, &bytes[..bytes.len() - 1]).unwrap();
+    drop(client);
+    assert_reset(&peer);
+
+    let (mut client, mut frozen, ours, mut peer) = prepared();
+    frozen.snapshot.unsent = b"last words".into();
+    client.requests.send(&thaw(frozen), &[]).unwrap();
+    drop((client, ours));
+    let mut text = String::new();
+    peer.read_to_string(&mut text).unwrap();
+    assert_eq!(text, "last words");
+}
+
+#[test]
+fn a_dead_clients_lanes_and_steering_are_reclaimed() {
+    let rig = Rig::new();
+    let (mut client, (ours, peer)) = (rig.client(), rig.udp(V4));
+    let latch = client.steer(&ours, peer.local_addr().unwrap(), true, None).unwrap().latch;
+    rearm(&client, latch);
+    let interface = client.lane_ids()[0].interface;
+    (1..LANES).for_each(|_| assert!(client.open_lane(interface).is_ok()));
+    let mut heir = rig.client();
+    assert_eq!(heir.open_lane(interface).unwrap_err().reason, Reason::TooManyLanes);
+    (0..2000).for_each(|_| assert!(peer.send(b"unread").is_ok()));
+    drop(client);
+
+    for _ in 0..LANES {
+        assert!(eventually(PATIENCE, || heir.open_lane(interface).is_ok()));
+    }
+    ours.set_nonblocking(true).unwrap();
+    while ours.recv(&mut [0]).is_ok() {}
+    ours.set_nonblocking(false).unwrap();
+    peer.send(b"plain").unwrap();
+    assert_eq!(datagram(&ours), b"plain");
+    assert_eq!(heir.caught().len(), 0);
+}
+
+#[test]
+fn a_client_that_reads_nothing_stalls_nobody_and_loses_nothing() {
+    let rig = Rig::new();
+    let mut stalled = rig.client();
+    let mut asked = 0;
+    // The agent stops reading once its replies have no room.
+    while stalled.requests.backlog() == 0
+        || eventually(Duration::from_millis(200), || stalled.requests.flush().unwrap())
+    {
+        stalled.requests.send(&Request::Reinject(Vec::new()), &[]).unwrap();
+        asked += 1;
+        assert!(asked < 100_000, "the agent queues replies without limit");
+    }
+    let _silent = rig.dial();
+    assert_serves(&rig);
+    for _ in 0..asked {
+        assert!(matches!(stalled.requests.wait(PATIENCE).unwrap().0, Reply::Done));
+    }
+}
+
+#[test]
+fn the_last_close_of_a_lingering_socket_does_not_hold_the_agent() {
+    let rig = Rig::new();
+    let (mut client, (ours, _peer)) = (rig.client(), rig.tcp(V4));
+    sockopt::set_socket_linger(&ours, Some(2 * PATIENCE)).unwrap();
+    let mut frozen = client.freeze(ours).unwrap();
+    frozen.snapshot.unsent = vec![0; 8 << 20];
+    client.thaw(frozen);
+    assert_serves(&rig);
+}
+
+#[test]
+fn one_client_cannot_touch_what_is_anothers() {
+    let rig = Rig::new();
+    let (mut owner, mut other, (ours, peer), (second, _peer)) = (rig.client(), rig.client(), rig.tcp(V4), rig.tcp(V4));
+    let frozen = owner.freeze(&ours).unwrap();
+    let (flow, lanes) = (frozen.flow, owner.lane_ids());
+    let thaw = Request::Thaw { flow, snapshot: frozen.snapshot.clone(), options: frozen.options };
+    assert!(other.ask(&thaw, &[]).is_err() && other.ask(&Request::Abandon(flow), &[]).is_err());
+    assert!(other.freeze(&ours).is_err());
+    other.order(&Request::CloseLane(lanes[0]));
+    assert!(matches!(other.ask(&Request::Freeze { lanes }, &[second.as_fd()]), Ok(Reply::NeedLane { .. })));
+    drop(other);
+    InLane::adopt(&mut owner, frozen).converse(&peer, 10);
+}
+
+fn framed(body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u32).to_le_bytes(), &[0; 4], body].concat()
+}
+
+fn random_snapshot(random: &mut fastrand::Rng) -> Snapshot {
+    let mut number = || random.u32(..) >> random.u32(..32);
+    let [snd_una, snd_wnd, rcv_nxt, rcv_wnd, mss, send, receive, time, a, b, c] = [(); _].map(|()| number());
+    let [unacknowledged, unsent, unread] = [a, b, c].map(|length| vec![1; length as usize % 5000]);
+    let endings = [Ending::Open, Ending::Closed, Ending::Reset { closed: false }, Ending::Reset { closed: true }];
+    Snapshot {
+        snd_una,
+        snd_wnd,
+        unacknowledged,
+        unsent,
+        rcv_nxt,
+        rcv_wnd,
+        unread,
+        mss: mss as u16,
+        scales: WindowScales { send: send as u8 % 40, receive: receive as u8 % 20 },
+        sack: random.bool(),
+        timestamp: random.bool().then_some(time),
+        ending: random.choice(endings).unwrap(),
+        ..Snapshot::default()
+    }
+}
+
+#[test]
+fn a_snapshot_of_nonsense_costs_only_its_own_connection() {
+    let rig = Rig::new();
+    let (mut client, mut random) = (rig.client(), fastrand::Rng::with_seed(2));
+    let refused = (0..200).filter(|_| {
+        let (ours, _peer) = rig.tcp(random.choice([V4, V6]).unwrap());
+        let Frozen { flow, options, .. } = client.freeze(&ours).unwrap();
+        let outcome = client.ask(&Request::Thaw { flow, snapshot: random_snapshot(&mut random), options }, &[]);
+        client.caught();
+        outcome.is_err()
+    });
+    assert!((1..200).contains(&refused.count()));
+    client.close_lanes();
+    assert_serves(&rig);
+}
+
+#[test]
+fn malformed_messages_and_odd_descriptors_get_a_refusal_or_a_hang_up() {
+    let rig = Rig::new();
+    let (mut bystander, (kept, kept_peer)) = (rig.client(), rig.tcp(V4));
+    let frozen = bystander.freeze(&kept).unwrap();
+    let (flow, options, interface) = (frozen.flow, frozen.options, frozen.path.interface);
+    let ((udp, udp_peer), (pipe, _writer), (unix, _end)) =
+        (rig.udp(V4), std::io::pipe().unwrap(), UnixStream::pair().unwrap());
+    let (file, remote) = (File::open("/dev/null").unwrap(), udp_peer.local_addr().unwrap());
+    let odd = [udp.as_fd(), udp_peer.as_fd(), kept_peer.as_fd(), pipe.as_fd(), file.as_fd(), unix.as_fd()];
+
+    let (mut client, mut random, mut hang_ups) = (rig.client(), fastrand::Rng::with_seed(3), 0);
+    for _ in 0..3000 {
+        let lane = LaneId { interface, number: random.u32(..) >> random.u32(..32) };
+        let packet = sidelane_stack::udp_packet(flow, b"payload").into();
+        let request = match random.u8(..9) {
+            0 => Request::OpenLane { interface: random.u32(..20) },
+            1 => Request::CloseLane(lane),
+            2 => Request::Freeze { lanes: vec![lane] },
+            3 => Request::Thaw { flow, snapshot: random_snapshot(&mut random), options },
+            4 => Request::Abandon(flow),
+            5 => Request::Steer { remote, inbound: true, latch: random.bool().then_some(0), lanes: vec![lane] },
+            6 => Request::Unsteer { flows: vec![flow], unread: vec![packet] },
+            7 => Request::Reinject(vec![packet]),
+            _ => Request::Watch { ticket: random.u64(..) },
+        };
+        if random.bool() {
+            let fds: Vec<BorrowedFd<'_>> = (0..random.usize(..3)).map(|_| random.choice(odd).unwrap()).collect();
+            let _ = client.ask(&request, &fds);
+            continue;
+        }
+        let mut body = postcard::to_stdvec(&request).unwrap();
+        for _ in 0..random.usize(..3) {
+            let at = random.usize(..body.len().min(100));
+            body[at] = random.u8(..);
+        }
+        body.truncate(random.usize(..4 * body.len()));
+        rustix::net::send(&client.requests, &framed(&body), SendFlags::NOSIGNAL).unwrap();
+        match postcard::from_bytes(&body) {
+            Ok(Request::Fork) => {}
+            Ok(_) => drop(client.requests.wait::<Reply>(PATIENCE).unwrap()),
+            Err(_) => {
+                assert!(matches!(client.requests.wait(PATIENCE).unwrap().0, Reply::Refused(_)));
+                assert_eq!(client.requests.wait::<Reply>(PATIENCE).unwrap_err(), Error::Closed);
+                (client, hang_ups) = (rig.client(), hang_ups + 1);
+            }
+        }
+    }
+    assert!(hang_ups > 100, "{hang_ups} messages were malformed");
+
+    for _ in 0..200 {
+        let mut socket = rig.dial();
+        socket.write_all(&(0..random.usize(..40)).map(|_| random.u8(..4)).collect::<Vec<_>>()).unwrap();
+        socket.shutdown(Shutdown::Write).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        let end = socket.read_to_end(&mut Vec::new());
+        assert!(end.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::ConnectionReset), "{end:?}");
+    }
+    InLane::adopt(&mut bystander, frozen).converse(&kept_peer, 10);
+}
+
+#[test]
+fn damaged_shared_memory_costs_at_most_an_attachment() {
+    let rig = Rig::new();
+    let (mut vandal, (ours, peer)) = (rig.client(), rig.tcp(V4));
+    let interface = vandal.freeze(&ours).unwrap().path.interface;
+    vandal.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
+    let (_, fds) = vandal.requests.wait::<Reply>(PATIENCE).unwrap();
+    let mut random = fastrand::Rng::with_seed(4);
+    let rings = [0, libc::XDP_UMEM_PGOFF_FILL_RING, libc::XDP_UMEM_PGOFF_COMPLETION_RING];
+    scribble(fds[0].as_fd(), 0, size_of::<Board>(), &mut random);
+    rings.into_iter().for_each(|offset| scribble(fds[2].as_fd(), offset, 4096, &mut random));
+    File::from(fds[1].try_clone().unwrap()).write_all_at(&[0xff; 4096], 0).unwrap();
+    (&peer).write_all(b"into the wreck").unwrap();
+    // Let the agent's next look at the fill ring find it so.
+    std::thread::sleep(Duration::from_millis(300));
+    drop((vandal, fds));
+    assert_reset(&peer);
+
+    let (mut client, (ours, peer)) = (rig.client(), rig.udp(V4));
+    let is_steered = || {
+        let Ok(steered) = client.steer(&ours, peer.local_addr().unwrap(), true, None) else { return false };
+        rearm(&client, steered.latch);
+        peer.send(b"again").unwrap();
+        let caught = !client.caught().is_empty();
+        client.order(&Request::Unsteer { flows: vec![steered.flow], unread: Vec::new() });
+        client.close_lanes();
+        std::thread::sleep(Duration::from_millis(50));
+        caught
+    };
+    assert!(eventually(PATIENCE, is_steered), "the interface never recovered");
+}
+
+fn scribble(fd: BorrowedFd<'_>, offset: u64, length: usize, random: &mut fastrand::Rng) {
+    use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+    // SAFETY: the mapping is new, is only written within its length, and is not used after it is unmapped.
+    unsafe {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let start = mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, fd, offset).unwrap();
+        (0..length / 8).for_each(|word| start.cast::<u64>().add(word).write_volatile(random.u64(..)));
+        munmap(start, length).unwrap();
+    }
+}
