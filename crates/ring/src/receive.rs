@@ -117,10 +117,7 @@ impl<F: AsFd> Receiver<F> {
         if self.lane.grant.mode == Mode::ZeroCopy {
             queue.pool.wake(self.lane.sockets[number].as_fd());
         } else {
-            let expected = queue.pool.upcoming() as usize;
-            queue.expected.store(expected.wrapping_add(HEADROOM) & (u32::MAX >> 1) as usize, Relaxed);
-            // This loads the page's translation, and leaves alone the lines that another core is about to write.
-            queue.umem.prefetch(expected);
+            queue.expected.store((queue.pool.upcoming() as usize).wrapping_add(HEADROOM), Relaxed);
         }
         if cursor.wrapping_sub(account.announced) >= self.batch {
             self.move_limit(number, false);

@@ -78,7 +78,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Attaches to an interface of the calling thread's network namespace. It takes about a tenth of a second.
+    /// Attaches to an interface of the calling thread's network namespace. It takes over a tenth of a second.
     pub fn attach(index: u32, name: &str, kind: Kind) -> Result<Self, Error> {
         let device = Device::open(index)?;
         let (mtu, (count, tx_count)) = (device.mtu()?, device.queues());

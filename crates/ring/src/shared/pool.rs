@@ -126,6 +126,10 @@ impl Pool {
         self.fill.slot(self.fill.consumer().load(Relaxed)).load(Relaxed) & !LAP
     }
 
+    pub(crate) fn first_rx_address(&self) -> usize {
+        self.rx.start as usize * FRAME
+    }
+
     fn parking_place(&self, frame: u32) -> (&AtomicU64, u64) {
         (&self.ledger().parked[frame as usize / 64], 1 << (frame % 64))
     }

@@ -1,11 +1,12 @@
 //! Many lanes on one interface, and what they leave behind.
 
 use std::collections::HashSet;
-use std::thread;
+use std::os::fd::AsFd;
+use std::{fs, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sidelane_flow::Reason;
-use sidelane_ring::shared::LANES;
+use sidelane_ring::shared::{LANES, Ring};
 use sidelane_testbed::{Link, eventually};
 use sidelane_xdp::{Health, Kind};
 
@@ -100,6 +101,32 @@ fn a_thousand_lanes_leave_no_frame_behind() {
         rig.interface.frames().next() == Some(start)
     });
     assert!(settled, "{start:?} became {:?}", rig.interface.frames().next());
+    assert!(eventually(PATIENCE, || xdp_sockets(&rig) == 2), "only the anchor and the keeper's should be open");
+}
+
+fn xdp_sockets(rig: &Rig) -> u32 {
+    let table = rig.network.server.run(|| fs::read_to_string("/proc/thread-self/net/protocols").unwrap());
+    let row = table.lines().find(|row| row.starts_with("XDP ")).unwrap();
+    row.split_whitespace().nth(2).unwrap().parse().unwrap()
+}
+
+#[test]
+fn lost_frames_are_replaced_until_none_is_left() {
+    let mut rig = Rig::new();
+    let starved = (0..1000).any(|_| {
+        let lane = rig.lane();
+        let udp = rig.udp(V4, &lane);
+        (0..300).for_each(|_| assert_eq!(udp.peer.send(b"").unwrap(), 0));
+        // As a client does that is killed between taking a frame and giving it back.
+        let rx = Ring::rx(lane.watch.sockets()[0].as_fd(), lane.grant.ring).unwrap();
+        assert!(rx.entries().filter_map(|index| rx.take(index)).count() > 0, "the queue had no frame");
+        let health = rig.interface.tend();
+        rig.interface.unsteer(&udp.flow);
+        rig.interface.close_lane(lane.grant.lane);
+        health == Health::Starved
+    });
+    assert!(starved);
+    assert_eq!(rig.interface.frames().next().unwrap().parked, 0);
 }
 
 #[test]
