@@ -1,0 +1,92 @@
+//! The proof that a flow is in a lane, from the kernel's own counters.
+//!
+//! Each check prints a line `kernel saw [...]`. Under sidelane every list must be empty, and on the kernel none may be.
+
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use sidelane_testbed::Counters;
+
+use crate::peer::Peer;
+use crate::scene::scene;
+use crate::sys::Fd;
+use crate::transcript::note;
+
+/// Freezing and thawing both disconnect the socket, so `TcpEstabResets` betrays even a hand-back that is soon undone.
+const WATCHED: [&str; 7] = [
+    "TcpInSegs",
+    "TcpOutSegs",
+    "TcpEstabResets",
+    "UdpInDatagrams",
+    "UdpOutDatagrams",
+    "Udp6InDatagrams",
+    "Udp6OutDatagrams",
+];
+const ROUNDS: u32 = 8;
+/// Enough to start the agent and attach the interface on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+static LAST: Mutex<[u64; WATCHED.len()]> = Mutex::new([0; WATCHED.len()]);
+
+/// The counters that have moved since the last call.
+fn moved() -> Vec<(&'static str, u64)> {
+    let counters = Counters::read(&scene().interface).expect("reading the kernel's counters");
+    let now = WATCHED.map(|name| counters.get(name));
+    let before = std::mem::replace(&mut *LAST.lock().unwrap(), now);
+    (0..WATCHED.len()).map(|at| (WATCHED[at], now[at] - before[at])).filter(|(_, by)| *by > 0).collect()
+}
+
+/// Repeats `burst` until it gets past the kernel, and starts to watch from there.
+#[track_caller]
+pub fn promoted_by(mut burst: impl FnMut()) {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        moved();
+        burst();
+        let seen = moved();
+        if seen.is_empty() || !scene().accelerated || Instant::now() > deadline {
+            return note(format_args!("awaiting promotion, the kernel saw {seen:?}"));
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Checks that the flow is in a lane, or soon will be. Nothing may be queued on it.
+#[track_caller]
+pub fn promoted(socket: Fd, peer: &Peer) {
+    promoted_by(|| ping_pong(socket, peer));
+}
+
+/// Checks that the kernel has had no part in any flow since the last check.
+#[track_caller]
+pub fn stayed() {
+    note(format_args!("since the last check, the kernel saw {:?}", moved()));
+}
+
+/// Checks that the flow still works, and has not left its lane. Nothing may be queued on it.
+#[track_caller]
+pub fn in_lane(socket: Fd, peer: &Peer) {
+    ping_pong(socket, peer);
+    stayed();
+}
+
+/// A few exchanges that must be byte-exact.
+pub fn ping_pong(socket: Fd, peer: &Peer) {
+    for round in 0..ROUNDS {
+        let message = round.to_be_bytes();
+        peer.send(&message);
+        let received = socket.recv(64, 0).or_else(|_| {
+            // The socket may be non-blocking, or have a short timeout.
+            socket.await_ready(libc::POLLIN);
+            socket.recv(64, 0)
+        });
+        assert_eq!(received.unwrap().0, message);
+        let sent = match peer.is_addressed() {
+            true => socket.send_to(&message, 0, peer.address()),
+            false => socket.send(&message, 0),
+        };
+        assert_eq!(sent, Ok(message.len()));
+        assert_eq!(peer.recv(message.len()).unwrap().0, message);
+    }
+}

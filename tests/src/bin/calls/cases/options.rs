@@ -1,0 +1,142 @@
+//! Socket options.
+
+use super::prelude::*;
+
+cases![
+    read_back,
+    kept_across_hand_back,
+    bad_values,
+    identity,
+    cork,
+    quick_ack,
+    info,
+    keep_alive,
+    low_water_mark,
+    peek_offset,
+    congestion_control,
+];
+
+/// Each with a value that is not its default.
+fn usual() -> Vec<(c_int, c_int, c_int)> {
+    let mut options = vec![
+        (SOL_TCP, TCP_NODELAY, 1),
+        (SOL_SOCKET, SO_KEEPALIVE, 1),
+        (SOL_TCP, TCP_KEEPIDLE, 300),
+        (SOL_TCP, TCP_KEEPINTVL, 100),
+        (SOL_TCP, TCP_KEEPCNT, 3),
+        (SOL_TCP, TCP_USER_TIMEOUT, 30_000),
+        (SOL_SOCKET, SO_SNDBUF, 50_000),
+        (SOL_SOCKET, SO_RCVBUF, 100_000),
+        (SOL_SOCKET, SO_REUSEADDR, 1),
+    ];
+    options.extend(match scene().carries_ipv4() {
+        true => [(SOL_IP, IP_TOS, 0x10), (SOL_IP, IP_TTL, 9)],
+        false => [(SOL_IPV6, IPV6_TCLASS, 0x10), (SOL_IPV6, IPV6_UNICAST_HOPS, 9)],
+    });
+    options
+}
+
+fn set_usual(s: Fd) {
+    usual().into_iter().for_each(|(level, name, value)| see!((level, name, s.set(level, name, value))));
+    see!(s.set_timeout(SO_RCVTIMEO, 5000), s.set_timeout(SO_SNDTIMEO, 6000));
+}
+
+fn get_usual(s: Fd) {
+    usual().into_iter().for_each(|(level, name, _)| see!((level, name, s.get(level, name))));
+    see!([SO_RCVTIMEO, SO_SNDTIMEO].map(|name| s.get_as::<timeval>(SOL_SOCKET, name).map(|time| time.tv_sec)));
+}
+
+fn read_back() {
+    let (s, peer) = connect(roomy_socket(), &Peer::listener());
+    get_usual(s);
+    set_usual(s);
+    get_usual(s);
+    in_lane(s, &peer);
+}
+
+fn kept_across_hand_back() {
+    let before = socket(SOCK_STREAM);
+    set_usual(before);
+    let (before, before_peer) = connect(before, &Peer::listener());
+    let (after, after_peer) = accepted();
+    set_usual(after);
+    see!(fork(|| [before, after].into_iter().for_each(get_usual)).wait());
+    for (s, peer) in [(before, before_peer), (after, after_peer)] {
+        promoted(s, &peer);
+        get_usual(s);
+    }
+}
+
+fn bad_values() {
+    let (s, peer) = accepted();
+    see!(s.set(SOL_TCP, TCP_KEEPIDLE, 0), s.set(SOL_TCP, TCP_KEEPCNT, 999), s.set(SOL_IP, IP_TTL, 256));
+    see!(s.set(SOL_SOCKET, SO_RCVTIMEO, 1), s.set(SOL_SOCKET, SO_RCVTIMEO, timeval { tv_sec: 0, tv_usec: 2_000_000 }));
+    see!(s.set(SOL_SOCKET, SO_ERROR, 1), s.set(SOL_TCP, 9999, 1), s.get(SOL_TCP, 9999), s.get(SOL_TCP, TCP_KEEPIDLE));
+    promoted(s, &peer);
+}
+
+fn identity() {
+    for open in [accepted, udp] {
+        let (s, peer) = open();
+        see!([SO_TYPE, SO_DOMAIN, SO_PROTOCOL, SO_ACCEPTCONN, SO_ERROR].map(|name| s.get(SOL_SOCKET, name)));
+        see!(s.get(SOL_IPV6, IPV6_V6ONLY), s.get(SOL_TCP, TCP_REPAIR));
+        in_lane(s, &peer);
+    }
+}
+
+fn cork() {
+    let (s, peer) = accepted();
+    see!(s.set(SOL_TCP, TCP_CORK, 1), s.get(SOL_TCP, TCP_CORK), s.write(b"a"), s.write(b"b"), peer.hears_nothing());
+    see!(s.set(SOL_TCP, TCP_CORK, 0), peer.hears_nothing(), peer.recv(2));
+    see!(s.set(SOL_TCP, TCP_CORK, 1), s.write(b"at the ceiling"), peer.recv(14), s.set(SOL_TCP, TCP_CORK, 0));
+    in_lane(s, &peer);
+}
+
+fn quick_ack() {
+    let (s, peer) = accepted();
+    for value in [1, 0] {
+        peer.send(b"ack me");
+        see!(s.read(9), s.set(SOL_TCP, TCP_QUICKACK, value));
+    }
+    in_lane(s, &peer);
+}
+
+fn info() {
+    let (s, peer) = accepted();
+    let info: tcp_info = s.get_as(SOL_TCP, TCP_INFO).unwrap();
+    see!(info.tcpi_state, info.tcpi_snd_mss, info.tcpi_pmtu, info.tcpi_retransmits, s.get(SOL_TCP, TCP_MAXSEG));
+    see!(info.tcpi_rtt > 0, info.tcpi_snd_cwnd > 0);
+    in_lane(s, &peer);
+    peer.shutdown();
+    see!(s.read(9), s.get_as::<tcp_info>(SOL_TCP, TCP_INFO).map(|info| info.tcpi_state));
+}
+
+fn keep_alive() {
+    let (s, peer) = accepted();
+    see!(s.set(SOL_TCP, TCP_KEEPIDLE, 1), s.set(SOL_SOCKET, SO_KEEPALIVE, 1));
+    // A peer under repair goes without a word, so only a probe can draw its host's reset.
+    peer.fd().set(SOL_TCP, TCP_REPAIR, 1).unwrap();
+    drop(peer);
+    see!(s.read(9));
+}
+
+fn low_water_mark() {
+    let (s, peer) = accepted();
+    see!(s.set(SOL_SOCKET, SO_RCVLOWAT, 4));
+    peer.send(b"ab");
+    see!(s.ready(), during(|| s.await_ready(POLLIN), || peer.send(b"cd")), s.read(9));
+}
+
+fn peek_offset() {
+    let (s, peer) = udp();
+    peer.send(b"abcdef");
+    see!(s.set(SOL_SOCKET, SO_PEEK_OFF, 0), s.recv(2, MSG_PEEK), s.recv(2, MSG_PEEK), s.read(9));
+}
+
+fn congestion_control() {
+    let (s, peer) = accepted();
+    peer.send(b"unread");
+    let reno = c_int::from_ne_bytes(*b"reno");
+    see!(s.set(SOL_TCP, TCP_CONGESTION, reno), s.get(SOL_TCP, TCP_CONGESTION) == Ok(reno), s.read(9));
+    ping_pong(s, &peer);
+}
