@@ -7,7 +7,7 @@ use sidelane_flow::{KeepAlive, Options, Snapshot, Time};
 
 use super::noise;
 use super::rig::*;
-use crate::segment::{ACK, RST};
+use crate::segment::{ACK, FIN, RST};
 use crate::{Segment, Trouble};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -84,6 +84,20 @@ fn a_shut_window_is_probed_for_as_long_as_the_peer_answers() {
     rig.sent();
     rig.input(peer(0, 0, b""));
     assert_eq!((rig.only().payload, rig.connection.trouble()), (b"waiting".to_vec(), None));
+}
+
+#[test]
+fn a_shut_window_behind_the_peers_fin_is_probed_and_may_still_open() {
+    let mut rig = Rig::with(&Snapshot { snd_wnd: 0, ..snapshot() }, &no_delay());
+    rig.send(b"waiting");
+    rig.input(Segment { window: 0, flags: ACK | FIN, ..peer(0, 0, b"") });
+    rig.sent();
+    rig.wait(ms(500));
+    let probes = rig.spans();
+    assert!((1..8).contains(&probes.len()) && probes.iter().all(|&probe| probe == (-1, 0)), "{probes:?}");
+    rig.input(peer(1, 0, b""));
+    let sent = rig.only();
+    assert_eq!((sent.payload, sent.flags & FIN), (b"waiting".to_vec(), 0));
 }
 
 #[test]
