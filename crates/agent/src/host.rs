@@ -70,6 +70,9 @@ fn check_capabilities() -> Result<(), Error> {
     let needed = [
         (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
         (CapabilitySet::NET_RAW, "CAP_NET_RAW"),
+        // Rebuilding a socket binds it again. To fail at that would cost the connection.
+        (CapabilitySet::NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE"),
+        (CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN, "CAP_PERFMON"),
         (CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, "CAP_BPF"),
         (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
     ];

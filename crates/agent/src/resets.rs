@@ -7,12 +7,16 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use sidelane_flow::Snapshot;
-use sidelane_linux::inject::send_to_peer;
+use sidelane_linux::inject::Prober;
 use sidelane_linux::packet::{ACK, Segment};
 use sidelane_linux::routing::Query;
 
-/// The pauses before the probes that follow the first, in case a packet is lost.
-const PAUSES: [Duration; 3] = [Duration::from_millis(20), Duration::from_millis(200), Duration::from_millis(800)];
+/// The pause before each probe. All but the first are in case a packet is lost.
+const PAUSES: [Duration; 4] =
+    [Duration::ZERO, Duration::from_millis(20), Duration::from_millis(200), Duration::from_millis(800)];
+
+/// The most probes sent before the clients have their turn.
+const BATCH: usize = 64;
 
 /// A connection's sequence numbers when it was frozen.
 #[derive(Clone, Copy)]
@@ -27,37 +31,51 @@ impl From<&Snapshot> for Origin {
     }
 }
 
-/// The probes still to send, in a queue for each pause.
 #[derive(Default)]
-pub(crate) struct Resets([VecDeque<(Instant, Query, Origin)>; PAUSES.len()]);
+pub(crate) struct Resets {
+    /// The probes still to send, in a queue for each pause.
+    rounds: [VecDeque<(Instant, Query, Origin)>; PAUSES.len()],
+    prober: Prober,
+}
 
 impl Resets {
     /// The flow must be unsteered, and its socket disconnected.
     pub fn begin(&mut self, query: Query, origin: Origin) {
-        probe(&query, origin, &[]);
-        self.0[0].push_back((Instant::now() + PAUSES[0], query, origin));
+        self.rounds[0].push_back((Instant::now(), query, origin));
     }
 
-    /// Sends what is due. Returns when to call again.
+    /// Sends some of what is due, first probes first. Returns when to call again.
     pub fn tend(&mut self, now: Instant) -> Option<Instant> {
-        for round in 0..PAUSES.len() {
-            while let Some(&(_, query, origin)) = self.0[round].front().filter(|(due, ..)| *due <= now) {
-                self.0[round].pop_front();
-                // Linux answers two stale segments a second, unless they carry data.
-                probe(&query, origin, &[0]);
-                if let Some(pause) = PAUSES.get(round + 1) {
-                    self.0[round + 1].push_back((now + *pause, query, origin));
-                }
-            }
+        for _ in 0..BATCH {
+            let is_due = |queue: &VecDeque<(Instant, _, _)>| queue.front().is_some_and(|(due, ..)| *due <= now);
+            let Some(round) = self.rounds.iter().position(is_due) else { break };
+            self.probe(round, now);
         }
-        self.0.iter().filter_map(|queue| Some(queue.front()?.0)).min()
+        let next = self.rounds.iter().filter_map(|queue| Some(queue.front()?.0)).min();
+        if next.is_none() {
+            self.prober = Prober::default();
+        }
+        next
     }
-}
 
-fn probe(query: &Query, origin: Origin, payload: &[u8]) {
-    // After 4 GB the sequence number may be in the peer's window again. It still drops the byte, for its ACK.
-    let (sequence, acknowledgement) = (origin.snd_una.wrapping_sub(2), origin.rcv_nxt.wrapping_add(1 << 31));
-    let segment = Segment { sequence, acknowledgement, flags: ACK, window: 0, payload };
-    // A peer that cannot be reached now is reset when it next sends.
-    let _ = send_to_peer(query, &segment.packet(&query.flow));
+    /// Sends every first probe, for an agent that is about to exit.
+    pub fn flush(&mut self) {
+        while !self.rounds[0].is_empty() {
+            self.probe(0, Instant::now());
+        }
+    }
+
+    fn probe(&mut self, round: usize, now: Instant) {
+        let Some((_, query, origin)) = self.rounds[round].pop_front() else { return };
+        // Linux answers two stale segments a second, unless they carry data.
+        let payload: &[u8] = if round == 0 { &[] } else { &[0] };
+        // After 4 GB the sequence number may be in the peer's window again. It still drops the byte, for its ACK.
+        let (sequence, acknowledgement) = (origin.snd_una.wrapping_sub(2), origin.rcv_nxt.wrapping_add(1 << 31));
+        let segment = Segment { sequence, acknowledgement, flags: ACK, window: 0, payload };
+        // A peer that cannot be reached now is reset when it next sends.
+        let _ = self.prober.send(&query, &segment.packet(&query.flow));
+        if let Some(pause) = PAUSES.get(round + 1) {
+            self.rounds[round + 1].push_back((now + *pause, query, origin));
+        }
+    }
 }

@@ -12,10 +12,10 @@ use crate::holders::{Census, Family, Holder};
 use crate::news::{Mailbox, News};
 
 /// How often witnesses are looked at.
-const PERIOD: Duration = Duration::from_millis(50);
+const PERIOD: Duration = Duration::from_millis(35);
 
 /// The most watches looked at in one period. An exit or an exec shows in any of them.
-const SAMPLE: usize = 64;
+const SAMPLE: usize = 32;
 
 /// After a census the thread rests this many times as long, which bounds its share of a core.
 const REST: u32 = 4;

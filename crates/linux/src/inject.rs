@@ -40,14 +40,29 @@ impl Injector {
     }
 }
 
-/// Sends a packet of a flow to its peer, by the route that the flow's socket would take.
-pub fn send_to_peer(query: &Query, packet: &[u8]) -> Result<(), Error> {
-    let local = query.flow.local().ip();
-    let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = raw_socket(family).step("opening a raw socket")?;
-    SO_MARK.set(socket.as_fd(), query.mark)?;
-    rustix::net::bind(&socket, &SocketAddr::new(local, 0)).step("binding a raw socket")?;
-    send(&socket, packet, query.flow.remote().ip())
+/// Sends packets to the peers of flows. It keeps its last socket, since the next flow's is as a rule the same.
+#[derive(Default)]
+pub struct Prober(Option<((IpAddr, u32), OwnedFd)>);
+
+impl Prober {
+    /// Sends a packet of a flow, by the route for the flow's addresses and mark.
+    pub fn send(&mut self, query: &Query, packet: &[u8]) -> Result<(), Error> {
+        let (local, mark) = (query.flow.local().ip(), query.mark);
+        let socket = match self.0.take() {
+            Some((origin, socket)) if origin == (local, mark) => socket,
+            _ => {
+                let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+                let socket = raw_socket(family).step("opening a raw socket")?;
+                SO_MARK.set(socket.as_fd(), mark)?;
+                rustix::net::bind(&socket, &SocketAddr::new(local, 0)).step("binding a raw socket")?;
+                socket
+            }
+        };
+        // One that fails may be full of packets that wait for a neighbour, so the next probe gets a new one.
+        send(&socket, packet, query.flow.remote().ip())?;
+        self.0 = Some(((local, mark), socket));
+        Ok(())
+    }
 }
 
 fn raw_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {

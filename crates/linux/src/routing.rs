@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use libc::{IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU};
 use libc::{NDA_DST, NDA_LLADDR, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC};
 use libc::{
-    RTM_DELADDR, RTM_DELLINK, RTM_DELNEIGH, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_NEWLINK, RTM_NEWNEIGH,
+    RTM_DELLINK, RTM_DELNEIGH, RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_NEWLINK, RTM_NEWNEIGH,
 };
 use linux_raw_sys::netlink::rtattr_type_t::{
     RTA_DPORT, RTA_ENCAP, RTA_IP_PROTO, RTA_MARK, RTA_SPORT, RTA_UID, RTA_VIA,
@@ -125,8 +125,6 @@ pub struct Changes {
     pub paths: bool,
     /// Whether any link may have changed or gone.
     pub links: bool,
-    /// Addresses that were taken from an interface.
-    pub lost_addresses: Vec<IpAddr>,
 }
 
 /// The kernel's routing. Links and neighbours are cached: call [`Routing::changes`] whenever the descriptor is readable.
@@ -172,6 +170,10 @@ impl Routing {
             .with(RTA_MARK as u16, &query.mark.to_ne_bytes());
         let bound = Some(local.ip()).filter(|address| !address.is_unspecified());
         if let Some(address) = bound {
+            // Only for IPv4 does the lookup itself mind a source address that has gone.
+            if address.is_ipv6() && !self.has_ipv6_address(address) {
+                return Err(Reason::NoRoute.into());
+            }
             request = request.with_address(RTA_SRC, address);
         }
         let answer = self.requests.ask(request, |body| {
@@ -197,6 +199,13 @@ impl Routing {
         });
         // Each kind of rejecting route or rule has an errno of its own.
         Ok(answer.unwrap_or(Err(Reason::NoRoute))?)
+    }
+
+    fn has_ipv6_address(&mut self, address: IpAddr) -> bool {
+        let mut header = [0; ADDRESS_HEADER];
+        header[0] = family(address);
+        let request = Request::new(RTM_GETADDR, 0, &header).with_address(libc::IFA_ADDRESS, address);
+        self.requests.ask(request, |_| Some(())).is_ok()
     }
 
     /// Completes a route with the Ethernet addresses and the MTU.
@@ -272,13 +281,6 @@ impl Routing {
                     self.neighbours.remove(&neighbour);
                     changes.paths = true;
                 }
-            }
-            RTM_DELADDR => {
-                let attributes = Attributes::after(ADDRESS_HEADER, body);
-                changes
-                    .lost_addresses
-                    .extend(attributes.address(libc::IFA_LOCAL).or(attributes.address(libc::IFA_ADDRESS)));
-                changes.paths = true;
             }
             RTM_GETNEIGH => {}
             _ => changes.paths = true,

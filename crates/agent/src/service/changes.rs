@@ -77,12 +77,6 @@ impl Service {
         if changes.links {
             self.review_links();
         }
-        if !changes.lost_addresses.is_empty() {
-            // An IPv6 route lookup does not mind a source address that has gone.
-            self.recall(|_, flow, _| {
-                changes.lost_addresses.contains(&flow.local().ip()).then_some(Reason::PathChanged)
-            });
-        }
     }
 
     pub fn follow_firewall(&mut self) {

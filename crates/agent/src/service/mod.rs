@@ -236,6 +236,7 @@ impl Service {
     /// Dismisses every client and detaches every interface.
     pub fn close(&mut self) {
         self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
+        self.resets.flush();
         self.interfaces.clear();
     }
 }

@@ -6,17 +6,18 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use rustix::net::{SendFlags, sockopt};
-use sidelane_control::{Error, LaneId, Reply, Request};
+use sidelane_control::{Error, LaneId, Notice, Reply, Request};
 use sidelane_flow::{Ending, Reason, Snapshot, WindowScales};
-use sidelane_ring::shared::{Board, LANES};
+use sidelane_ring::shared::{Board, LANES, Ring, SharedBoard};
 use sidelane_testbed::{Process, Signal, eventually};
 
 use crate::connection::InLane;
 use crate::rig::*;
-use crate::udp::rearm;
+use crate::udp::{catch, rearm};
 
 #[track_caller]
 pub fn assert_reset(mut peer: &TcpStream) {
@@ -303,6 +304,41 @@ fn damaged_shared_memory_costs_at_most_an_attachment() {
         caught
     };
     assert!(eventually(PATIENCE, is_steered), "the interface never recovered");
+}
+
+#[test]
+fn an_interface_whose_frames_are_lost_is_attached_anew() {
+    let rig = Rig::new();
+    let (mut client, (ours, peer)) = (rig.client(), rig.udp(V4));
+    let remote = peer.local_addr().unwrap();
+    let flow = client.steer(&ours, remote, false, None).unwrap().flow;
+    let interface = client.lane_ids()[0].interface;
+    client.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
+    let (Reply::Lane(grant), fds) = client.requests.wait(PATIENCE).unwrap() else { panic!("no lane was granted") };
+    let lanes = vec![LaneId { interface, number: grant.lane }];
+    let steered = client.ask(&Request::Steer { remote, inbound: true, latch: None, lanes }, &[ours.as_fd()]);
+    let Ok(Reply::Steered { latch, .. }) = steered else { panic!("{steered:?}") };
+
+    // Lose the reserve, and then every frame that arrives.
+    let (board, rx) = (SharedBoard::map(fds[0].as_fd()).unwrap(), Ring::rx(fds[2].as_fd(), grant.ring).unwrap());
+    // SAFETY: a ledger is made of atomics, and the agent leaves it alone while the fill ring is full.
+    unsafe { std::ptr::from_ref(&board.ledgers[0]).cast_mut().write_bytes(0, 1) };
+    board.gauges[grant.lane as usize][0].limit.store(1 << 20, SeqCst);
+    rearm(&client, latch);
+    for _ in 0..3 * grant.ring {
+        peer.send(b"lost").unwrap();
+        assert!(rx.entries().all(|index| rx.take(index).is_some()));
+        rx.consumer().store(rx.producer().load(SeqCst), SeqCst);
+    }
+
+    assert!(matches!(client.notice(), Notice::Detach { interface: named } if named == interface));
+    client.order(&Request::Unsteer { flows: vec![flow], unread: Vec::new() });
+    client.order(&Request::CloseLane(LaneId { interface, number: grant.lane }));
+    client.close_lanes();
+    drop((board, rx, fds));
+    let latch = client.steer(&ours, remote, true, None).unwrap().latch;
+    rearm(&client, latch);
+    catch(&mut client, &peer, b"afresh");
 }
 
 fn scribble(fd: BorrowedFd<'_>, offset: u64, length: usize, random: &mut fastrand::Rng) {

@@ -1,11 +1,15 @@
 //! Starting, admitting and stopping.
 
 use std::io::{ErrorKind, Read};
+use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, Gid, Uid, set_capabilities, set_thread_groups, set_thread_res_gid,
+    set_thread_res_uid,
+};
 use sidelane_agent::{Agent, Config, spawn_private};
 use sidelane_control::{Channel, Notice, Reply, Request, VERSION};
 use sidelane_flow::Reason;
@@ -121,6 +125,24 @@ fn a_private_agent_serves_its_process_and_ends_with_it() {
     assert_talks(&ours, &peer);
     drop(client);
     assert!(eventually(PATIENCE, || second.freeze(&ours).is_ok()), "it must try again once the interface is free");
+}
+
+#[test]
+fn the_documented_capabilities_are_enough() {
+    let rig = Rig::new();
+    let server = &rig.network.server;
+    let names = "NET_ADMIN NET_RAW NET_BIND_SERVICE BPF PERFMON CHECKPOINT_RESTORE IPC_LOCK".split(' ');
+    let held = names.map(|name| CapabilitySet::from_name(name).unwrap()).collect();
+    let socket = server.run(|| {
+        set_capabilities(None, CapabilitySets { effective: held, permitted: held, inheritable: held }).unwrap();
+        spawn_private().unwrap()
+    });
+    let (mut client, (udp, udp_peer)) = (Client::greet(socket, &[]).unwrap(), rig.udp(V4));
+    assert!(client.steer(&udp, udp_peer.local_addr().unwrap(), true, None).unwrap().inbound);
+    let (ours, peer) = rig.connect(&server.run(|| TcpListener::bind("0.0.0.0:80").unwrap()), server.address(80));
+    let frozen = client.freeze(&ours).unwrap();
+    client.thaw(frozen);
+    assert_talks(&ours, &peer);
 }
 
 #[test]

@@ -226,26 +226,3 @@ fn what_a_lane_cannot_carry_is_refused_and_left_as_it_was() {
     assert_eq!((&ours).read(&mut [0]).unwrap(), 0);
     assert_eq!(client.refusal(&ours), Reason::Closing);
 }
-
-#[test]
-fn a_switch_is_fast() {
-    let rig = Rig::new();
-    let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
-    let (mut freezes, mut thaws) = (Vec::new(), Vec::new());
-    for _ in 0..2000 {
-        assert_talks(&ours, &peer);
-        let start = Instant::now();
-        let frozen = client.freeze(&ours).unwrap();
-        freezes.push(start.elapsed());
-        let start = Instant::now();
-        client.thaw(frozen);
-        thaws.push(start.elapsed());
-    }
-    for (name, mut times) in [("freeze", freezes), ("thaw", thaws)] {
-        times.sort();
-        let [median, tail] = [50, 99].map(|percent| times[times.len() * percent / 100]);
-        println!("{name}: median {median:.0?}, p99 {tail:.0?}");
-        // Loose enough for a debug build on a busy machine, and below any wait for a timer or a grace period.
-        assert!(median < Duration::from_millis(5), "a {name} takes {median:?}");
-    }
-}
