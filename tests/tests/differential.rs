@@ -114,8 +114,10 @@ fn new_rig() -> Rig {
     rig.write("unsound.c", include_str!("../programs/unsound.c"));
     rig.start(&rig.server, "cc -Wall -Wextra -Werror -shared -fPIC -pthread -o unsound.so unsound.c").wait().success();
     // The errors that one case provokes must not use up those of the next.
-    rig.client.sysctl("net.ipv4.icmp_ratelimit", "0");
-    rig.client.sysctl("net.ipv6.icmp.ratelimit", "0");
+    for host in [&rig.client, &rig.server] {
+        host.sysctl("net.ipv4.icmp_ratelimit", "0");
+        host.sysctl("net.ipv6.icmp.ratelimit", "0");
+    }
     rig
 }
 
