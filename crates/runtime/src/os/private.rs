@@ -12,8 +12,8 @@ use rustix::process::{Resource, getrlimit};
 
 use super::lock::Mutex;
 
-/// Higher numbers would only make the kernel's table larger, and every fork slower.
-const CEILING: u64 = 4096;
+/// A higher number would make the kernel's table larger than an `fd_set`, which a careless `select` relies on.
+const CEILING: u64 = 1024;
 /// Never open, so that a call on a descriptor that a fork has closed fails with `EBADF`.
 const CLOSED: RawFd = RawFd::MAX;
 

@@ -150,8 +150,8 @@ impl Socket {
         })
     }
 
-    /// Follows a descriptor of unknown history, if it is a TCP or UDP socket. Other processes may hold it too.
-    pub fn adopt(fd: RawFd) -> Option<Arc<Self>> {
+    /// As [`Socket::new`], if the kernel says that `fd` is a TCP or UDP socket.
+    pub fn identify(fd: RawFd, born: Epoch) -> Option<Arc<Self>> {
         let option = |name| sys::int_option(fd, libc::SOL_SOCKET, name).ok();
         let ipv6 = option(libc::SO_DOMAIN).filter(|domain| [libc::AF_INET, libc::AF_INET6].contains(domain))?;
         let protocol = match (option(libc::SO_TYPE)?, option(libc::SO_PROTOCOL)?) {
@@ -159,10 +159,15 @@ impl Socket {
             (libc::SOCK_DGRAM, libc::IPPROTO_UDP) => Protocol::Udp,
             _ => return None,
         };
-        let socket = Self::new(fd, protocol, ipv6 == libc::AF_INET6, Epoch::UNKNOWN);
+        Some(Self::new(fd, protocol, ipv6 == libc::AF_INET6, born))
+    }
+
+    /// Follows a descriptor of unknown history, if it is a TCP or UDP socket. Other processes may hold it too.
+    pub fn adopt(fd: RawFd) -> Option<Arc<Self>> {
+        let socket = Self::identify(fd, Epoch::UNKNOWN)?;
         socket.record.lock().counts = None;
         socket.note_peer();
-        if option(libc::SO_ACCEPTCONN) == Some(1) {
+        if sys::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == Ok(1) {
             socket.hand_back(Reason::Listening);
         }
         Some(socket)
@@ -257,13 +262,14 @@ impl Socket {
         }
     }
 
+    /// Keeps the socket in the kernel, if that is where it is.
+    pub fn visit(self: &Arc<Self>) -> Option<Visit> {
+        self.visit_or_lanes().ok()
+    }
+
     /// Prepares for `connect`, after which the caller says [`Visit::connected`].
     pub fn connecting(self: &Arc<Self>) -> Visit {
-        match self.enter() {
-            Entry::Kernel(visit) => return visit,
-            held => drop(held),
-        }
-        self.detour()
+        self.visit().unwrap_or_else(|| self.detour())
     }
 
     /// Makes a system call that does not wait and that a frozen socket answers rightly, but one in mid-switch not.

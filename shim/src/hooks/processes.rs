@@ -1,0 +1,233 @@
+//! Forking, spawning, executing and exiting. Each hands every socket back first.
+
+use std::arch::naked_asm;
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+
+use libc::{CLONE_FILES, CLONE_THREAD, CLONE_VFORK, CLONE_VM, FILE, pid_t};
+use rustix::io::Errno;
+use sidelane_flow::Reason;
+use sidelane_runtime::process::{self, BriefHold};
+
+use crate::call::{errno, fail};
+use crate::inside::{self, Side};
+use crate::real::{self, Strings};
+use crate::{allocator, signals, start, table};
+
+hooks! {
+    fn _Fork() -> pid_t {
+        forking(|| real::_Fork())
+    }
+
+    fn clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int {
+        let call = |entry, argument| real::clone(entry, stack, flags, argument, parent, tls, child);
+        match flags & (CLONE_VM | CLONE_VFORK | CLONE_FILES | CLONE_THREAD) {
+            _ if flags & CLONE_THREAD != 0 || entry == 0 || !start::is_enabled() => call(entry, argument),
+            0 | CLONE_VFORK => {
+                let start = (entry, argument);
+                forking(|| call(enter_clone as *const () as usize, (&raw const start).expose_provenance()))
+            }
+            shared if shared == CLONE_VM | CLONE_VFORK => {
+                let is_lent = before_vfork();
+                after_lending(is_lent, call(entry, argument))
+            }
+            _ => {
+                inside::run(|| process::forbid(Reason::UnseenUse));
+                call(entry, argument)
+            }
+        }
+    }
+
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
+        holding(|| real::execve(path, arguments, environment))
+    }
+
+    fn execv(path: *const c_char, arguments: Strings) -> c_int {
+        holding(|| real::execv(path, arguments))
+    }
+
+    fn execvp(file: *const c_char, arguments: Strings) -> c_int {
+        holding(|| real::execvp(file, arguments))
+    }
+
+    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
+        holding(|| real::execvpe(file, arguments, environment))
+    }
+
+    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
+        holding(|| real::fexecve(fd, arguments, environment))
+    }
+
+    fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
+        holding(|| real::execveat(folder, path, arguments, environment, flags))
+    }
+
+    fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
+        holding(|| real::posix_spawn(pid, path, actions, attributes, arguments, environment))
+    }
+
+    fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
+        holding(|| real::posix_spawnp(pid, file, actions, attributes, arguments, environment))
+    }
+
+    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
+        holding(|| real::popen(command, mode))
+    }
+
+    fn system(command: *const c_char) -> c_int {
+        let hold = start::is_enabled().then(|| inside::run(BriefHold::begin)).flatten();
+        let status = real::system(command);
+        hold.into_iter().for_each(BriefHold::end);
+        status
+    }
+
+    fn _exit | _Exit(status: c_int) -> ! {
+        start::before_exit();
+        real::_exit(status)
+    }
+
+    fn quick_exit(status: c_int) -> ! {
+        start::before_exit();
+        real::quick_exit(status)
+    }
+}
+
+/// Keeps every socket in the kernel for the length of `call`.
+pub fn holding<R>(call: impl FnOnce() -> R) -> R {
+    let is_held = start::is_enabled() && inside::run(process::hold).is_some();
+    let result = call();
+    if is_held {
+        process::release();
+    }
+    result
+}
+
+thread_local! {
+    /// Whether this thread holds the locks for a fork.
+    static FORKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Has the C library's `fork` call on us. Registered this early, we are last to prepare and first to resume.
+pub fn watch_forks() {
+    extern "C" fn in_parent() {
+        after_fork(false);
+    }
+    extern "C" fn in_child() {
+        after_fork(true);
+    }
+    // SAFETY: the handlers live as long as the process.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+}
+
+extern "C" fn before_fork() {
+    if start::is_enabled() && inside::border().enter() {
+        process::before_fork();
+        signals::LOCK.acquire();
+        allocator::LOCK.acquire();
+        FORKING.set(true);
+    }
+}
+
+fn after_fork(is_child: bool) {
+    if FORKING.take() {
+        let saved = errno().get();
+        // SAFETY: `before_fork` took these locks on this thread.
+        unsafe {
+            allocator::LOCK.release();
+            signals::LOCK.release();
+            process::after_fork(is_child);
+        }
+        if is_child {
+            table::forked();
+        }
+        inside::border().leave();
+        errno().set(saved);
+    }
+}
+
+/// Makes a call that forks without running the C library's handlers.
+pub fn forking<R: Copy + Default + PartialEq>(call: impl FnOnce() -> R) -> R {
+    before_fork();
+    let result = call();
+    after_fork(result == R::default());
+    result
+}
+
+/// Where the child of a `clone` begins. It has a copy of the parent's stack, where `start` lies.
+unsafe extern "C" fn enter_clone(start: &(usize, usize)) -> c_int {
+    after_fork(true);
+    // SAFETY: this is the function and the argument that the program gave `clone`.
+    let status = unsafe { std::mem::transmute::<usize, extern "C" fn(usize) -> c_int>(start.0)(start.1) };
+    start::before_exit();
+    status
+}
+
+/// Returns whether the thread's state is lent to the child, and must be taken back.
+extern "C" fn before_vfork() -> bool {
+    let is_held = start::is_enabled() && inside::run(process::hold).is_some();
+    if is_held {
+        inside::border().side.set(Side::Borrowed);
+    }
+    is_held
+}
+
+fn after_lending(is_lent: bool, result: c_int) -> c_int {
+    if is_lent {
+        inside::border().side.set(Side::Outside);
+        process::release();
+    }
+    result
+}
+
+extern "C" fn after_vfork(result: c_int, is_lent: bool) -> pid_t {
+    after_lending(is_lent, if result < 0 { fail(Errno::from_raw_os_error(-result)) } else { result })
+}
+
+/// The child returns first and overwrites the stack, so all that the parent needs waits in registers.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vfork() -> pid_t {
+    naked_asm!(
+        "push rax", "call {before}", "pop rdx",
+        "movzx esi, al",
+        "pop rdx",
+        "mov eax, {number}", "syscall",
+        "push rdx",
+        "mov edi, eax",
+        "test eax, eax", "jnz {after}",
+        "ret",
+        before = sym before_vfork,
+        after = sym after_vfork,
+        number = const libc::SYS_vfork,
+    )
+}
+
+unsafe extern "C-unwind" fn execle_listed(path: *const c_char, list: Strings) -> c_int {
+    // SAFETY: the list ends with a null, and the environment follows that.
+    unsafe {
+        let end = (0..).take_while(|at| !list.add(*at).read().is_null()).count();
+        execve(path, list, list.add(end + 1).read().cast())
+    }
+}
+
+/// Exports a function that takes its arguments as a variadic list. Pushing the registers in place of the return
+/// address joins them to those on the stack, which makes the list an array.
+macro_rules! listing {
+    ($($name:ident => $vectored:ident),*) => {$(
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name() {
+            naked_asm!(
+                "pop r11",
+                "push r9", "push r8", "push rcx", "push rdx", "push rsi",
+                "mov rsi, rsp",
+                "push r11", "call {vectored}@PLT", "pop r11",
+                "add rsp, 40",
+                "push r11", "ret",
+                vectored = sym $vectored,
+            )
+        }
+    )*};
+}
+
+listing!(execl => execv, execlp => execvp, execle => execle_listed);

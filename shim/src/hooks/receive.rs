@@ -1,0 +1,225 @@
+//! The read and receive families.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use libc::{MSG_ERRQUEUE, MSG_PEEK, iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
+use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, now};
+
+use super::check_room;
+use super::poll::duration;
+use crate::address::{self, Room};
+use crate::call::{self, Served, Trip, on_socket, with_socket};
+use crate::message::{self, single, with_parts};
+use crate::{real, table};
+
+hooks! {
+    fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+        // An empty read returns before it reaches the protocol.
+        if !table::is_followed(fd) || len == 0 {
+            return real::read(fd, buffer, len);
+        }
+        receive_parts(fd, &single(buffer, len), 1, 0, || real::read(fd, buffer, len))
+    }
+
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        let is_empty = || with_socket(fd, |_| with_parts(parts, count as usize, is_all_empty)) == Some(Some(true));
+        if !table::is_followed(fd) || ((count < 1 || parts.is_null() || (*parts).iov_len == 0) && is_empty()) {
+            return real::readv(fd, parts, count);
+        }
+        receive_parts(fd, parts, count as usize, 0, || real::readv(fd, parts, count))
+    }
+
+    fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
+        receive_parts(fd, &single(buffer, len), 1, flags, || real::recv(fd, buffer, len, flags))
+    }
+
+    fn recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, length: *mut socklen_t) -> isize {
+        let (part, call) = (single(buffer, len), || real::recvfrom(fd, buffer, len, flags, from, length));
+        if from.is_null() || !table::is_followed(fd) {
+            return receive_parts(fd, &part, 1, flags, call);
+        }
+        let Some(room) = length.as_ref().copied().filter(|room| *room as c_int >= 0) else {
+            let trip = call::detour(fd);
+            return trip.moved(Direction::Receive, call(), || None);
+        };
+        let attempt = |socket: &Arc<Socket>| {
+            let received = receive(socket, &part, 1, flags)?;
+            address::write(received.from, from, length);
+            Ok(received.len)
+        };
+        match on_socket(fd, attempt) {
+            Served::Returned(result) => result,
+            Served::Kernel(trip) => end(trip, flags, call(), || address::read(from, room.min(*length))),
+        }
+    }
+
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+        let attempt = |socket: &Arc<Socket>| {
+            let header = message.as_mut().ok_or_else(|| Stop::Kernel(socket.detour()))?;
+            let received = receive(socket, header.msg_iov, header.msg_iovlen, flags)?;
+            address::write(received.from, header.msg_name.cast(), &raw mut header.msg_namelen);
+            header.msg_flags = (flags & libc::MSG_CMSG_CLOEXEC) | (c_int::from(received.truncated) * libc::MSG_TRUNC);
+            message::write_controls(socket, received.arrival, header);
+            Ok(received.len)
+        };
+        match on_socket(fd, attempt) {
+            Served::Returned(result) => result,
+            Served::Kernel(trip) if !message.is_null() && trip.wants_sender() => receive_named(trip, fd, &mut *message, flags),
+            Served::Kernel(trip) => end(trip, flags, real::recvmsg(fd, message, flags), || None),
+        }
+    }
+
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
+        let limit = timeout.as_ref().map(duration);
+        let is_odd = messages.is_null() || limit == Some(None);
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.detour()) } else { socket.visit() };
+        if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
+            return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
+        }
+        let deadline = limit.flatten().map(|limit| now() + limit);
+        let (mut done, mut flags, errno) = (0, flags, call::errno().get());
+        while done < count.min(libc::UIO_MAXIOV as c_uint) {
+            let message = &mut *messages.add(done as usize);
+            match recvmsg(fd, &raw mut message.msg_hdr, flags & !libc::MSG_WAITFORONE) {
+                ..0 if done == 0 => return -1,
+                ..0 => break,
+                len => (message.msg_len, done) = (len as c_uint, done + 1),
+            }
+            if flags & libc::MSG_WAITFORONE != 0 {
+                flags |= libc::MSG_DONTWAIT;
+            }
+            // As in the kernel, the timeout is only looked at between datagrams.
+            if let Some(left) = deadline.map(|deadline| deadline.since(now())) {
+                *timeout = timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
+                if left.is_zero() {
+                    break;
+                }
+            }
+        }
+        call::errno().set(errno);
+        done as c_int
+    }
+
+    fn __read_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize) -> isize {
+        check_room(len, room);
+        read(fd, buffer, len)
+    }
+
+    fn __recv_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int) -> isize {
+        check_room(len, room);
+        recv(fd, buffer, len, flags)
+    }
+
+    fn __recvfrom_chk(fd: c_int, buffer: *mut c_void, len: usize, room: usize, flags: c_int, from: *mut sockaddr, length: *mut socklen_t) -> isize {
+        check_room(len, room);
+        recvfrom(fd, buffer, len, flags, from, length)
+    }
+}
+
+fn is_all_empty(parts: &mut [std::io::IoSlice<'_>]) -> bool {
+    parts.iter().all(|part| part.is_empty())
+}
+
+/// # Safety
+/// The vectors describe memory that may be written.
+#[inline]
+unsafe fn receive(socket: &Arc<Socket>, parts: *const iovec, count: usize, flags: c_int) -> Result<Received, Stop> {
+    // SAFETY: the caller vouches for them.
+    unsafe { with_parts(parts, count, |parts| socket.receive(parts, flags)) }
+        .unwrap_or_else(|| Err(Stop::Kernel(socket.detour())))
+}
+
+/// Serves a call that does not ask for the sender.
+///
+/// # Safety
+/// The vectors describe memory that may be written.
+#[inline]
+unsafe fn receive_parts(
+    fd: c_int,
+    parts: *const iovec,
+    count: usize,
+    flags: c_int,
+    call: impl FnOnce() -> isize,
+) -> isize {
+    // SAFETY: the caller vouches for them.
+    unsafe {
+        match on_socket(fd, |socket| Ok(receive(socket, parts, count, flags)?.len)) {
+            Served::Returned(result) => result,
+            Served::Kernel(trip) if trip.wants_sender() => {
+                receive_named(trip, fd, &mut message::header(parts, count), flags)
+            }
+            Served::Kernel(trip) => end(trip, flags, call(), || None),
+        }
+    }
+}
+
+/// Has the kernel receive a datagram and name its sender, even if the program does not care.
+///
+/// # Safety
+/// The header is valid.
+unsafe fn receive_named(trip: Trip, fd: c_int, header: &mut msghdr, flags: c_int) -> isize {
+    let mut room = Room::new();
+    let mut copy = match header.msg_name.is_null() {
+        true => msghdr { msg_name: room.pointer().cast(), msg_namelen: room.length, ..*header },
+        false => *header,
+    };
+    let offered = copy.msg_namelen;
+    // SAFETY: the copy is as valid as the header.
+    let result = unsafe { real::recvmsg(fd, &raw mut copy, flags) };
+    (header.msg_controllen, header.msg_flags) = (copy.msg_controllen, copy.msg_flags);
+    if !header.msg_name.is_null() {
+        header.msg_namelen = copy.msg_namelen;
+    }
+    // SAFETY: the kernel has written that much.
+    end(trip, flags, result, || unsafe { address::read(copy.msg_name.cast(), offered.min(copy.msg_namelen)) })
+}
+
+/// Has the kernel receive a batch, and name the first sender even if the program does not care.
+///
+/// # Safety
+/// The headers are valid or null.
+unsafe fn receive_batch(
+    trip: Trip,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
+    let mut room = Room::new();
+    // SAFETY: the caller vouches for the headers. The kernel has filled in as many as it says.
+    unsafe {
+        let first =
+            (count > 0 && trip.wants_sender()).then(|| messages.as_mut()).flatten().map(|first| &raw mut first.msg_hdr);
+        let lent = first.filter(|first| (**first).msg_name.is_null()).map(|first| {
+            (*first).msg_name = room.pointer().cast();
+            (first, std::mem::replace(&mut (*first).msg_namelen, room.length))
+        });
+        let result = call();
+        trip.end_with(|mut visit| {
+            for message in (0..result).filter(|_| consumes(flags)).map(|at| &*messages.add(at as usize)) {
+                let from = address::read(message.msg_hdr.msg_name.cast(), message.msg_hdr.msg_namelen);
+                visit.count(Direction::Receive, message.msg_len as usize, from);
+            }
+            visit.finish();
+        });
+        if let Some((first, length)) = lent {
+            ((*first).msg_name, (*first).msg_namelen) = (ptr::null_mut(), length);
+        }
+        result
+    }
+}
+
+fn consumes(flags: c_int) -> bool {
+    flags & (MSG_PEEK | MSG_ERRQUEUE) == 0
+}
+
+#[inline]
+fn end(trip: Trip, flags: c_int, result: isize, sender: impl FnOnce() -> Option<std::net::SocketAddr>) -> isize {
+    if consumes(flags) {
+        return trip.moved(Direction::Receive, result, sender);
+    }
+    trip.end_with(Visit::finish);
+    result
+}

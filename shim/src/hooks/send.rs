@@ -1,0 +1,129 @@
+//! The write and send families.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::Arc;
+
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
+use sidelane_flow::{Protocol, Reason};
+use sidelane_runtime::{Direction, Socket, Stop};
+
+use crate::call::{self, Served, Trip, on_socket, with_socket};
+use crate::message::{self, header, single, with_parts};
+use crate::{address, inside, real, table};
+
+hooks! {
+    fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+        if !table::is_followed(fd) {
+            call::touch_kernel();
+            return real::write(fd, buffer, len);
+        }
+        send_message(fd, &header(&single(buffer, len), 1), 0, || real::write(fd, buffer, len))
+    }
+
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        // Unlike `write`, an empty `writev` sends no empty datagram.
+        let is_empty = |parts: &mut [std::io::IoSlice<'_>]| parts.iter().all(|part| part.is_empty());
+        let starts_empty = table::is_followed(fd) && (count < 1 || parts.is_null() || (*parts).iov_len == 0);
+        if starts_empty && with_socket(fd, |_| with_parts(parts, count as usize, is_empty)) == Some(Some(true)) {
+            return real::writev(fd, parts, count);
+        }
+        send_message(fd, &header(parts, count as usize), 0, || real::writev(fd, parts, count))
+    }
+
+    fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
+        send_message(fd, &header(&single(buffer, len), 1), flags, || real::send(fd, buffer, len, flags))
+    }
+
+    fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, length: socklen_t) -> isize {
+        let part = single(buffer, len);
+        let message = msghdr { msg_name: to.cast_mut().cast(), msg_namelen: length, ..header(&part, 1) };
+        send_message(fd, &message, flags, || real::sendto(fd, buffer, len, flags, to, length))
+    }
+
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+        let Some(header) = message.as_ref() else { return real::sendmsg(fd, message, flags) };
+        give_up_passed(header);
+        send_message(fd, header, flags, || real::sendmsg(fd, message, flags))
+    }
+
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+        let headers = (0..if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) }).map(|at| messages.add(at as usize));
+        headers.clone().for_each(|message| give_up_passed(&(*message).msg_hdr));
+        let is_odd = messages.is_null() || flags & (libc::MSG_MORE | libc::MSG_OOB) != 0;
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.unusual_send(flags)) } else { socket.visit() };
+        if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
+            let result = real::sendmmsg(fd, messages, count, flags);
+            call::touch_kernel();
+            trip.end_with(|mut visit| {
+                for message in headers.take(result.max(0) as usize).map(|message| &*message) {
+                    let to = address::read(message.msg_hdr.msg_name.cast(), message.msg_hdr.msg_namelen);
+                    visit.count(Direction::Send, message.msg_len as usize, to);
+                }
+                visit.finish();
+            });
+            return result;
+        }
+        let (mut done, errno) = (0, call::errno().get());
+        for message in headers.map(|message| &mut *message) {
+            match sendmsg(fd, &raw const message.msg_hdr, flags) {
+                ..0 if done == 0 => return -1,
+                ..0 => break,
+                len => (message.msg_len, done) = (len as c_uint, done + 1),
+            }
+            let wanted: usize = (0..message.msg_hdr.msg_iovlen).map(|at| (*message.msg_hdr.msg_iov.add(at)).iov_len).sum();
+            if (message.msg_len as usize) < wanted {
+                break;
+            }
+        }
+        call::errno().set(errno);
+        done
+    }
+
+    fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off_t, count: usize) -> isize {
+        let source = call::detour(file);
+        let result = match on_socket(fd, |socket| socket.send_file(file, offset.as_mut(), count)) {
+            Served::Returned(result) => result,
+            Served::Kernel(trip) => trip.moved(Direction::Send, real::sendfile(fd, file, offset, count), || None),
+        };
+        source.moved(Direction::Receive, result, || None)
+    }
+}
+
+/// # Safety
+/// The header is valid.
+#[inline]
+unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnOnce() -> isize) -> isize {
+    // SAFETY: the caller vouches for the header.
+    let attempt = |socket: &Arc<Socket>| unsafe {
+        let destination = match socket.protocol() {
+            Protocol::Tcp => (message.msg_controllen == 0).then(Default::default),
+            Protocol::Udp => message::destination(socket, message),
+        };
+        destination
+            .and_then(|to| with_parts(message.msg_iov, message.msg_iovlen, |parts| socket.send(parts, &to, flags)))
+            .unwrap_or_else(|| Err(Stop::Kernel(socket.unusual_send(flags))))
+    };
+    match on_socket(fd, attempt) {
+        Served::Returned(result) => result,
+        Served::Kernel(trip) => {
+            // SAFETY: the caller vouches for the header.
+            trip.moved(Direction::Send, call(), || unsafe {
+                address::read(message.msg_name.cast(), message.msg_namelen)
+            })
+        }
+    }
+}
+
+/// Leaves to the kernel whatever a message passes to another process.
+///
+/// # Safety
+/// The header is valid.
+#[inline]
+unsafe fn give_up_passed(message: &msghdr) {
+    if message.msg_controllen > 0 {
+        // SAFETY: the caller vouches for the header.
+        for fd in unsafe { message::passed_fds(message) }.filter(|fd| table::is_followed(*fd)) {
+            inside::run(|| table::get(fd).into_iter().for_each(|object| table::give_up(&object, Reason::Passed)));
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Making, connecting and describing sockets.
+
+use std::ffi::{c_int, c_void};
+use std::slice;
+
+use libc::{sockaddr, socklen_t};
+use sidelane_flow::{Protocol, Reason};
+use sidelane_runtime::process::Epoch;
+use sidelane_runtime::{Pollable, Socket, Visit};
+
+use crate::call::{Trip, fail, touch_kernel, with_socket};
+use crate::{inside, real, start, table};
+
+hooks! {
+    fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+        let born = Epoch::current();
+        let fd = real::socket(domain, kind, protocol);
+        let protocol = match (kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC), protocol) {
+            _ if ![libc::AF_INET, libc::AF_INET6].contains(&domain) => None,
+            (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Some(Protocol::Tcp),
+            (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Some(Protocol::Udp),
+            _ => None,
+        };
+        if fd >= 0 && start::is_enabled() {
+            inside::run(|| match protocol {
+                Some(protocol) => table::insert(fd, Pollable::Socket(Socket::new(fd, protocol, domain == libc::AF_INET6, born))),
+                None => table::remove(fd),
+            });
+        }
+        fd
+    }
+
+    fn accept(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
+        accepted(fd, Epoch::current(), real::accept(fd, address, length))
+    }
+
+    fn accept4(fd: c_int, address: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int {
+        accepted(fd, Epoch::current(), real::accept4(fd, address, length, flags))
+    }
+
+    fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+        let trip = with_socket(fd, |socket| Trip::new(socket.connecting())).unwrap_or(Trip::UNFOLLOWED);
+        let result = real::connect(fd, address, length);
+        touch_kernel();
+        trip.end_with(Visit::connected);
+        result
+    }
+
+    fn listen(fd: c_int, backlog: c_int) -> c_int {
+        let call = || real::listen(fd, backlog);
+        let listen = |socket: &std::sync::Arc<Socket>| {
+            let outcome = socket.steadily(|| (call(), crate::call::errno().get()));
+            if outcome.0 == 0 {
+                socket.hand_back(Reason::Listening);
+            }
+            outcome
+        };
+        with_socket(fd, listen).map_or_else(call, with_errno)
+    }
+
+    fn shutdown(fd: c_int, how: c_int) -> c_int {
+        if (libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
+            with_socket(fd, |socket| socket.hand_back(Reason::Closing));
+        }
+        touch_kernel();
+        real::shutdown(fd, how)
+    }
+
+    fn getsockname(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
+        steadily(fd, || real::getsockname(fd, address, length))
+    }
+
+    fn getpeername(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
+        steadily(fd, || real::getpeername(fd, address, length))
+    }
+
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int {
+        let call = || real::setsockopt(fd, level, name, value, length);
+        if value.is_null() || (length as c_int) < 0 {
+            return steadily(fd, call);
+        }
+        let value = slice::from_raw_parts(value.cast(), length as usize);
+        with_socket(fd, |socket| socket.set_option(level, name, value)).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
+    }
+
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int {
+        let call = || real::getsockopt(fd, level, name, value, length);
+        if !table::is_followed(fd) || value.is_null() || length.is_null() || (*length as c_int) < 0 {
+            return steadily(fd, call);
+        }
+        let answer = |socket: &std::sync::Arc<Socket>| {
+            socket.option(level, name, slice::from_raw_parts_mut(value.cast(), *length as usize)).map(|len| *length = len as socklen_t)
+        };
+        with_socket(fd, answer).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
+    }
+}
+
+fn accepted(listener: c_int, born: Epoch, fd: c_int) -> c_int {
+    if fd >= 0 && start::is_enabled() {
+        inside::run(|| {
+            let socket = match table::socket(listener) {
+                Some(listener) => Some(Socket::new(fd, Protocol::Tcp, listener.is_ipv6(), born)),
+                // The listener may have been passed in by another process.
+                None => Socket::identify(fd, born),
+            };
+            let Some(socket) = socket else { return table::remove(fd) };
+            table::insert(fd, Pollable::Socket(socket.clone()));
+            socket.established();
+        });
+    }
+    fd
+}
+
+/// Makes a call that neither waits nor is a cancellation point, while the socket is not in mid-switch.
+pub fn steadily(fd: c_int, call: impl Fn() -> c_int) -> c_int {
+    with_socket(fd, |socket| socket.steadily(|| (call(), crate::call::errno().get()))).map_or_else(call, with_errno)
+}
+
+/// Brings the `errno` of a call that was made inside out with its result.
+fn with_errno((result, errno): (c_int, c_int)) -> c_int {
+    if result < 0 {
+        crate::call::errno().set(errno);
+    }
+    result
+}

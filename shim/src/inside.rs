@@ -1,0 +1,104 @@
+//! The border between the program and the runtime.
+//!
+//! While a thread is inside, it may hold locks. Its signal handlers are then put off until it leaves, and any hook
+//! that it reaches, as through `pthread_create`, passes straight to the C library.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, compiler_fence};
+
+use sidelane_runtime::thread;
+
+use crate::signals;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Outside,
+    Inside,
+    /// This is the child of a `vfork`, which borrows the parent's memory and must change none of it.
+    Borrowed,
+}
+
+pub struct Border {
+    pub side: Cell<Side>,
+    /// The signals that were blocked to put them off, and are to be unblocked on the way out.
+    pub blocked: AtomicU64,
+}
+
+/// What the handlers that were put off mean for the call that they interrupted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Handled {
+    None,
+    /// All had `SA_RESTART`.
+    Restarting,
+    Interrupting,
+}
+
+thread_local! {
+    static BORDER: Border = const {
+        Border { side: Cell::new(Side::Outside), blocked: AtomicU64::new(0) }
+    };
+}
+
+#[inline]
+pub fn border() -> &'static Border {
+    // SAFETY: the value has no destructor, and `Border` is not `Sync`, so the reference stays on its thread.
+    BORDER.with(|border| unsafe { &*std::ptr::from_ref(border) })
+}
+
+impl Border {
+    /// Returns false if the thread is not outside.
+    #[inline]
+    pub fn enter(&self) -> bool {
+        let is_outside = self.side.get() == Side::Outside;
+        if is_outside {
+            self.side.set(Side::Inside);
+            compiler_fence(SeqCst);
+        }
+        is_outside
+    }
+
+    /// Leaves, and lets the handlers that were put off run.
+    #[inline]
+    pub fn leave(&self) -> Handled {
+        compiler_fence(SeqCst);
+        self.side.set(Side::Outside);
+        compiler_fence(SeqCst);
+        match thread::current().take_put_off() | self.blocked.load(Relaxed) {
+            0 => Handled::None,
+            put_off => signals::deliver(put_off, self.blocked.swap(0, Relaxed)),
+        }
+    }
+}
+
+/// A panic must not unwind into C.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
+/// Runs `work` inside, unless the thread is not outside. `errno` is kept.
+#[inline]
+pub fn run<R>(work: impl FnOnce() -> R) -> Option<R> {
+    run_noting_signals(work).map(|(result, _)| result)
+}
+
+/// As [`run`], and says which handlers ran on the way out.
+#[inline]
+pub fn run_noting_signals<R>(work: impl FnOnce() -> R) -> Option<(R, Handled)> {
+    const { assert!(!std::mem::needs_drop::<R>(), "a value must not be dropped outside") };
+    let border = border();
+    if !border.enter() {
+        return None;
+    }
+    let errno = crate::call::errno();
+    let (saved, guard) = (errno.get(), AbortOnUnwind);
+    let result = work();
+    std::mem::forget(guard);
+    let handled = border.leave();
+    errno.set(saved);
+    Some((result, handled))
+}

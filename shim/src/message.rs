@@ -1,0 +1,170 @@
+//! Buffers, vectors and control messages between C and Rust.
+//!
+//! Arguments that the kernel would refuse give `None`, and the call is then left to the kernel for its errno.
+
+use std::ffi::{c_int, c_void};
+use std::io::IoSliceMut;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{ptr, slice};
+
+use libc::{cmsghdr, in_addr, in_pktinfo, in6_addr, in6_pktinfo, iovec, msghdr};
+use sidelane_runtime::{Arrival, Destination, Socket};
+
+/// The kernel moves no more in one call.
+const MOST_BYTES: usize = 0x7fff_f000;
+const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
+
+/// One buffer as a vector.
+#[inline]
+pub fn single(buffer: *const c_void, len: usize) -> iovec {
+    iovec { iov_base: buffer.cast_mut(), iov_len: len }
+}
+
+/// Lends `count` vectors as `IoSlice` or `IoSliceMut`, which have their layout.
+///
+/// # Safety
+/// `T` is one of those two, and the vectors describe memory that may be used so.
+#[inline]
+pub unsafe fn with_parts<T, R>(parts: *const iovec, count: usize, lend: impl FnOnce(&mut [T]) -> R) -> Option<R> {
+    const { assert!(size_of::<T>() == size_of::<IoSliceMut<'_>>()) };
+    if count > MOST_PARTS || (parts.is_null() && count > 0) {
+        return None;
+    }
+    // SAFETY: the caller vouches for `count` vectors.
+    let parts = if count == 0 { &[] } else { unsafe { slice::from_raw_parts(parts, count) } };
+    if parts.iter().any(|part| part.iov_len > MOST_BYTES || (part.iov_base.is_null() && part.iov_len > 0)) {
+        return None;
+    }
+    // The program's array may be read-only, and a Rust slice may not be null even when it is empty.
+    let sound = |part: &iovec| if part.iov_len == 0 { single(ptr::dangling(), 0) } else { *part };
+    // SAFETY: the layouts are the same.
+    let lend = |copy: &mut [iovec]| lend(unsafe { slice::from_raw_parts_mut(copy.as_mut_ptr().cast(), copy.len()) });
+    Some(match parts {
+        [part] => lend(&mut [sound(part)]),
+        _ if count <= 16 => lend(
+            &mut std::array::from_fn::<_, 16, _>(|at| parts.get(at).map_or(single(ptr::null(), 0), sound))[..count],
+        ),
+        _ => lend(&mut parts.iter().map(sound).collect::<Vec<_>>()),
+    })
+}
+
+/// The level, type and data of each control message.
+///
+/// # Safety
+/// The header's control buffer is valid.
+unsafe fn controls(message: &msghdr) -> impl Iterator<Item = (c_int, c_int, &[u8])> {
+    let mut rest = match message.msg_control.is_null() {
+        true => &[][..],
+        // SAFETY: the caller vouches for it.
+        false => unsafe { slice::from_raw_parts(message.msg_control.cast::<u8>(), message.msg_controllen) },
+    };
+    std::iter::from_fn(move || {
+        let header: cmsghdr = value(rest.get(..size_of::<cmsghdr>())?)?;
+        let data = rest.get(size_of::<cmsghdr>()..header.cmsg_len)?;
+        rest = rest.get(header.cmsg_len.next_multiple_of(size_of::<usize>())..).unwrap_or_default();
+        Some((header.cmsg_level, header.cmsg_type, data))
+    })
+}
+
+/// Reads a C struct of integers.
+fn value<T: Copy>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: the size is checked, and any bytes make such a struct.
+    (bytes.len() == size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}
+
+/// The descriptors that a message passes.
+///
+/// # Safety
+/// The header's control buffer is valid.
+pub unsafe fn passed_fds(message: &msghdr) -> impl Iterator<Item = c_int> {
+    // SAFETY: the caller vouches for it.
+    let rights =
+        unsafe { controls(message) }.filter(|(level, kind, _)| (*level, *kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS));
+    rights.flat_map(|(_, _, data)| data.chunks_exact(size_of::<c_int>()).filter_map(value))
+}
+
+/// Where a message goes, unless it asks for something that only the kernel does.
+///
+/// # Safety
+/// The header's name and control buffer are valid.
+#[inline]
+pub unsafe fn destination(socket: &Socket, message: &msghdr) -> Option<Destination> {
+    let mut destination = Destination::default();
+    if !message.msg_name.is_null() {
+        // SAFETY: the caller vouches for it.
+        let to = unsafe { crate::address::read(message.msg_name.cast(), message.msg_namelen) };
+        destination.to = Some(to.filter(|to| to.is_ipv6() == socket.is_ipv6())?);
+    }
+    if message.msg_controllen == 0 {
+        return Some(destination);
+    }
+    // SAFETY: the caller vouches for it.
+    let mut controls = unsafe { controls(message) };
+    let (source, interface) = match (controls.next()?, controls.next()) {
+        ((libc::IPPROTO_IP, libc::IP_PKTINFO, data), None) => {
+            let info: in_pktinfo = value(data)?;
+            (IpAddr::from(info.ipi_spec_dst.s_addr.to_ne_bytes()), info.ipi_ifindex as u32)
+        }
+        ((libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, data), None) if socket.is_ipv6() => {
+            let info: in6_pktinfo = value(data)?;
+            (IpAddr::from(info.ipi6_addr.s6_addr), info.ipi6_ifindex)
+        }
+        _ => return None,
+    };
+    Some(Destination { source: Some(source).filter(|source| !source.is_unspecified()), interface, ..destination })
+}
+
+/// Writes the control messages that the socket asks for, and sets the header's length and `MSG_CTRUNC`.
+///
+/// # Safety
+/// The header's control buffer is valid.
+#[inline]
+pub unsafe fn write_controls(socket: &Socket, arrival: Option<Arrival>, message: &mut msghdr) {
+    let room = std::mem::take(&mut message.msg_controllen);
+    let (Some(Arrival { interface, to, local }), wanted) = (arrival, socket.packet_info()) else { return };
+    if wanted.ipv6 {
+        let to: Ipv6Addr = match to {
+            IpAddr::V4(to) => to.to_ipv6_mapped(),
+            IpAddr::V6(to) => to,
+        };
+        let info = in6_pktinfo { ipi6_addr: in6_addr { s6_addr: to.octets() }, ipi6_ifindex: interface };
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info) };
+    }
+    if let (true, IpAddr::V4(to), IpAddr::V4(local)) = (wanted.ipv4, to, local) {
+        let raw = |ip: Ipv4Addr| in_addr { s_addr: u32::from_ne_bytes(ip.octets()) };
+        let info = in_pktinfo { ipi_ifindex: interface as c_int, ipi_spec_dst: raw(local), ipi_addr: raw(to) };
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::IPPROTO_IP, libc::IP_PKTINFO, info) };
+    }
+}
+
+/// Adds a control message, cut short as the kernel would.
+///
+/// # Safety
+/// The header's control buffer is null or has `room` bytes.
+unsafe fn append<T: Copy>(message: &mut msghdr, room: usize, level: c_int, kind: c_int, data: T) {
+    #[repr(C)]
+    struct Control<T>(cmsghdr, T);
+    let left = if message.msg_control.is_null() { 0 } else { room - message.msg_controllen };
+    let whole = size_of::<cmsghdr>() + size_of::<T>();
+    if left < whole {
+        message.msg_flags |= libc::MSG_CTRUNC;
+    }
+    if left >= size_of::<cmsghdr>() {
+        let control = Control(cmsghdr { cmsg_len: whole.min(left), cmsg_level: level, cmsg_type: kind }, data);
+        // SAFETY: no more is written than is left.
+        unsafe {
+            let target = message.msg_control.cast::<u8>().add(message.msg_controllen);
+            target.copy_from_nonoverlapping((&raw const control).cast(), control.0.cmsg_len);
+        }
+        message.msg_controllen += size_of::<Control<T>>().min(left);
+    }
+}
+
+/// A header without a name or control messages.
+#[inline]
+pub fn header(parts: *const iovec, count: usize) -> msghdr {
+    // SAFETY: all zeros is a valid header.
+    msghdr { msg_iov: parts.cast_mut(), msg_iovlen: count, ..unsafe { std::mem::zeroed() } }
+}

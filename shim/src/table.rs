@@ -1,0 +1,150 @@
+//! What each of the program's descriptors stands for.
+//!
+//! An entry is one word: zero, or a counted pointer with a bit for its kind and a bit that locks it while the count
+//! is raised. All but [`is_followed`] is for use inside.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+
+use sidelane_flow::Reason;
+use sidelane_runtime::{Epoll, Pollable, Socket};
+
+/// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
+const ENTRIES: usize = 1 << 20;
+const LOCKED: usize = 1;
+const EPOLL: usize = 2;
+
+static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
+/// One more than the highest descriptor that was ever followed.
+static END: AtomicI32 = AtomicI32::new(0);
+
+#[inline]
+pub fn is_followed(fd: RawFd) -> bool {
+    TABLE.get(fd as usize).is_some_and(|entry| entry.load(Relaxed) != 0)
+}
+
+pub fn end() -> RawFd {
+    END.load(Relaxed)
+}
+
+/// Locks an entry that is not empty, and returns its word.
+#[inline]
+fn lock(entry: &AtomicUsize) -> Option<usize> {
+    loop {
+        let word = entry.load(Relaxed);
+        if word == 0 {
+            return None;
+        }
+        if word & LOCKED == 0 && entry.compare_exchange_weak(word, word | LOCKED, Acquire, Relaxed).is_ok() {
+            return Some(word);
+        }
+        // The holder is two instructions from letting go, unless it has lost its core, perhaps to this very thread.
+        if word & LOCKED != 0 && !(0..200).any(|_| entry.load(Relaxed) & LOCKED == 0) {
+            let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 1000 });
+        }
+    }
+}
+
+/// # Safety
+/// `word` came from [`insert`], and the caller takes over the count that it holds.
+#[inline]
+unsafe fn decode(word: usize) -> Pollable {
+    let address = word & !(LOCKED | EPOLL);
+    // SAFETY: `insert` made the word from an `Arc` of this kind.
+    unsafe {
+        match word & EPOLL {
+            0 => Pollable::Socket(Arc::from_raw(std::ptr::with_exposed_provenance(address))),
+            _ => Pollable::Epoll(Arc::from_raw(std::ptr::with_exposed_provenance(address))),
+        }
+    }
+}
+
+#[inline]
+pub fn get(fd: RawFd) -> Option<Pollable> {
+    let entry = TABLE.get(fd as usize)?;
+    let word = lock(entry)?;
+    // SAFETY: the lock keeps the entry's count alive, and that count is only borrowed.
+    let object = Pollable::clone(&std::mem::ManuallyDrop::new(unsafe { decode(word) }));
+    entry.store(word, Release);
+    Some(object)
+}
+
+#[inline]
+pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
+    if let Pollable::Socket(socket) = get(fd)? { Some(socket) } else { None }
+}
+
+#[inline]
+pub fn epoll(fd: RawFd) -> Option<Arc<Epoll>> {
+    if let Pollable::Epoll(epoll) = get(fd)? { Some(epoll) } else { None }
+}
+
+/// Follows the new descriptor `fd`, of which `object` already knows.
+pub fn insert(fd: RawFd, object: Pollable) {
+    // The number was closed behind our back if it is still here.
+    remove(fd);
+    let Some(entry) = TABLE.get(fd as usize) else { return give_up(&object, Reason::UnseenUse) };
+    // The C library reaches these three by calls of its own.
+    if fd <= libc::STDERR_FILENO {
+        give_up(&object, Reason::Stdio);
+    }
+    END.fetch_max(fd + 1, Relaxed);
+    let word = match object {
+        Pollable::Socket(socket) => Arc::into_raw(socket).expose_provenance(),
+        Pollable::Epoll(epoll) => Arc::into_raw(epoll).expose_provenance() | EPOLL,
+    };
+    entry.store(word, Release);
+}
+
+/// Follows `copy`, a new duplicate of a descriptor of `object`.
+pub fn insert_duplicate(copy: RawFd, object: Pollable) {
+    remove(copy);
+    match &object {
+        Pollable::Socket(socket) => socket.duplicated(copy),
+        Pollable::Epoll(epoll) => epoll.duplicated(copy),
+    }
+    insert(copy, object);
+}
+
+/// Stops following `fd`, which is about to be closed.
+pub fn remove(fd: RawFd) {
+    let Some(entry) = TABLE.get(fd as usize) else { return };
+    // Other threads must find the socket until it is in the kernel, or they would call on a frozen one.
+    match get(fd) {
+        Some(Pollable::Socket(socket)) => socket.closing(fd),
+        Some(Pollable::Epoll(epoll)) => epoll.closing(fd),
+        None => return,
+    }
+    if lock(entry).is_some() {
+        // SAFETY: the entry's count is taken out with its word.
+        drop(unsafe { decode(entry.swap(0, AcqRel)) });
+    }
+}
+
+/// Leaves `object` to the kernel for good.
+pub fn give_up(object: &Pollable, reason: Reason) {
+    match object {
+        Pollable::Socket(socket) => socket.hand_back(reason),
+        Pollable::Epoll(_) if reason == Reason::Stdio => {}
+        Pollable::Epoll(epoll) => epoll.escape(),
+    }
+}
+
+pub fn all() -> impl Iterator<Item = Pollable> {
+    (0..end()).filter_map(get)
+}
+
+/// Forgets what the parent's other threads were doing, in the child of a fork.
+pub fn forked() {
+    for entry in TABLE[..end() as usize].iter().filter(|entry| entry.load(Relaxed) & LOCKED != 0) {
+        entry.fetch_and(!LOCKED, Relaxed);
+    }
+    for object in all() {
+        match object {
+            Pollable::Socket(socket) => socket.forked(),
+            Pollable::Epoll(epoll) => epoll.forked(),
+        }
+    }
+}
