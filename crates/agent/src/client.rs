@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,8 +22,10 @@ slotmap::new_key_type! {
     pub(crate) struct ClientId;
 }
 
-/// A flow that has left a client is remembered for at least this long, or until this many more have.
-const MEMORY: (Duration, usize) = (Duration::from_secs(10), 65_536);
+/// A flow that has left a client is remembered for this long at least, and until the smaller number of others have
+/// left. The larger number ends that sooner.
+const MEMORY: Duration = Duration::from_secs(10);
+const REMEMBERED: RangeInclusive<usize> = 4096..=65_536;
 
 /// The bytes of unread notices at which a client may ask for no more.
 const MOST_UNREAD: usize = 1 << 20;
@@ -194,7 +197,8 @@ pub(crate) struct Recent {
 impl Recent {
     pub fn insert(&mut self, flow: Flow, interface: u32) {
         let now = Instant::now();
-        if now - *self.since.get_or_insert(now) > MEMORY.0 || self.young.len() >= MEMORY.1 {
+        let is_old = now - *self.since.get_or_insert(now) > MEMORY;
+        if self.young.len() >= *if is_old { REMEMBERED.start() } else { REMEMBERED.end() } {
             (self.old, self.since) = (std::mem::take(&mut self.young), Some(now));
         }
         self.young.insert(flow, interface);

@@ -169,7 +169,10 @@ impl Interfaces {
 
     /// Detaches the retiring interfaces that are out of use or out of time, and returns their indices.
     pub fn detach_retired(&mut self, now: Instant, in_use: impl Fn(u32) -> bool) -> Vec<u32> {
-        let is_over = |&index: &u32, slot: &mut Slot| matches!(slot.state, State::Retiring(_, deadline) if deadline <= now || !in_use(index));
+        let is_over = |&index: &u32, slot: &mut Slot| match slot.state {
+            State::Retiring(_, deadline) => deadline <= now || !in_use(index),
+            _ => false,
+        };
         let over: Vec<_> = self.slots.extract_if(is_over).collect();
         let detach = |(index, Slot { state, link, pause })| {
             // If no thread can be had, it is dropped here.

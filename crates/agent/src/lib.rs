@@ -63,7 +63,7 @@ impl Agent {
         EventLoop::new(host, config.interfaces, life, Some((door, signals)), Log::Stderr).map(Self)
     }
 
-    /// Serves until one of those signals comes or, on demand, until the last client has gone. It leaves nothing attached.
+    /// Serves until one of those signals comes or, on demand, the last client has gone. It leaves nothing attached.
     pub fn run(self) -> Result<(), Error> {
         self.0.run()
     }

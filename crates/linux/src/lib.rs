@@ -9,12 +9,14 @@ pub mod firewall;
 pub mod foreign;
 pub mod inject;
 pub mod ipsec;
+pub mod netdev;
 mod netlink;
 pub mod packet;
 pub mod repair;
 pub mod routing;
 pub mod socket;
 mod sockopt;
+pub mod topology;
 
 use rustix::io::Errno;
 use sidelane_flow::Reason;

@@ -127,7 +127,7 @@ pub struct Changes {
     pub links: bool,
 }
 
-/// The kernel's routing. Links and neighbours are cached: call [`Routing::changes`] whenever the descriptor is readable.
+/// The kernel's routing. Links and neighbours are cached: call [`Routing::changes`] whenever it is readable.
 pub struct Routing {
     requests: Netlink,
     events: Netlink,
