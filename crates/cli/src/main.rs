@@ -1,6 +1,7 @@
 //! The `sidelane` command. Each subcommand is a module that parses its arguments and delegates.
 
 mod agent;
+mod doctor;
 mod preload;
 mod program;
 mod run;
@@ -22,12 +23,14 @@ Example:
 enum Command {
     Run(run::Run),
     Agent(agent::Agent),
+    Doctor(doctor::Doctor),
 }
 
 fn main() -> ExitCode {
     match Command::parse() {
         Command::Run(run) => run.main(),
         Command::Agent(agent) => agent.main(),
+        Command::Doctor(doctor) => doctor.main(),
     }
 }
 

@@ -6,12 +6,14 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use sidelane_linux::topology;
+
 use crate::{preload, program, say, settings};
 
 const EXAMPLES: &str = "\
 Examples:
   sudo sidelane run -- redis-server
-  sudo sidelane run --profile latency --interface eth1 -- sockperf ping-pong --tcp -i 192.0.2.7
+  sudo sidelane run --profile latency --interface eth1 --cpu auto -- sockperf ping-pong --tcp -i 192.0.2.7
 
 A command that cannot be accelerated still runs, on the kernel, after one line that says why.
 The exit status is the command's, or 2 for a bad setting, 126 if it cannot be run and 127 if it is not found.";
@@ -33,7 +35,13 @@ impl Run {
     pub fn main(self) -> ExitCode {
         let name = &self.command[0];
         let mut command = Command::new(name);
-        command.args(&self.command[1..]).envs(self.settings.0);
+        command.args(&self.command[1..]).envs(self.settings.given);
+        if let Err(error) = topology::pin(&self.settings.settings) {
+            say(error);
+            return ExitCode::from(2);
+        }
+        // The affinity is inherited. With the variable, each descendant would undo what `taskset` had done for it.
+        command.env_remove("SIDELANE_CPU");
 
         let obstacle = program::inspect(name);
         if let Some((path, obstacle)) = &obstacle {

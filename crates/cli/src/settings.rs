@@ -8,8 +8,13 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use sidelane_flow::Settings;
 use sidelane_flow::settings::{Setting, TABLE};
 
-/// The settings given as flags, by the names of their variables. They are valid, as are those in the environment.
-pub struct Flags(pub HashMap<&'static str, String>);
+/// Valid settings.
+pub struct Flags {
+    /// Those given as flags, by the names of their variables.
+    pub given: HashMap<&'static str, String>,
+    /// What they come to with those in the environment.
+    pub settings: Settings,
+}
 
 /// Whether repeating the flag adds to its value rather than replaces it.
 fn is_list(setting: &Setting) -> bool {
@@ -44,13 +49,13 @@ impl clap::FromArgMatches for Flags {
         let flags: HashMap<_, _> = TABLE.iter().filter_map(given).collect();
         let inherited = |variable| Some(env::var_os(variable)?.to_string_lossy().into_owned());
         match Settings::default().with(|row| flags.get(row.variable).cloned().or_else(|| inherited(row.variable))) {
-            Ok(_) => Ok(Self(flags)),
+            Ok(settings) => Ok(Self { given: flags, settings }),
             Err(bad) => Err(clap::Error::raw(ErrorKind::InvalidValue, bad)),
         }
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.0.extend(Self::from_arg_matches(matches)?.0);
+        *self = Self::from_arg_matches(matches)?;
         Ok(())
     }
 }

@@ -12,6 +12,28 @@ pub enum Profile {
     Latency,
 }
 
+/// Where a process is pinned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cpus {
+    /// To one idle core near the NIC.
+    Auto,
+    /// To these CPUs.
+    List(Vec<usize>),
+}
+
+/// Reads a list of CPUs as the kernel writes it, such as `0-3,8`. The result is in order and has no repeats.
+pub fn parse_cpu_list(list: &str) -> Option<Vec<usize>> {
+    // No kernel has more, and a mistyped range must not exhaust memory.
+    const MOST: usize = 8192;
+    let number = |text: &str| text.trim().parse::<usize>().ok().filter(|cpu| *cpu < MOST);
+    let mut cpus = std::collections::BTreeSet::new();
+    for range in list.trim().split_terminator(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cpus.extend(Some(number(first)?..=number(last)?).filter(|range| !range.is_empty())?);
+    }
+    Some(cpus.into_iter().collect())
+}
+
 /// The settings of one process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,6 +44,8 @@ pub struct Settings {
     pub interfaces: Vec<String>,
     /// How long a wait spins before it sleeps, in place of the profile's choice.
     pub spin: Option<Duration>,
+    /// The CPUs to pin the process to, if any.
+    pub cpus: Option<Cpus>,
 }
 
 /// One row of [`TABLE`].
@@ -74,6 +98,19 @@ pub const TABLE: &[Setting] = &[
             Ok(())
         },
     },
+    Setting {
+        flag: "cpu",
+        variable: "SIDELANE_CPU",
+        value: "auto|LIST",
+        help: "Pin to these CPUs, such as `2,4-7`; `auto` picks one idle core near the interface and its interrupts",
+        apply: |settings, value| {
+            settings.cpus = Some(match value {
+                "auto" => Cpus::Auto,
+                _ => Cpus::List(parse_cpu_list(value).ok_or("`auto` or CPU numbers, such as `2,4-7`")?),
+            });
+            Ok(())
+        },
+    },
 ];
 
 /// A value that a setting cannot take.
@@ -113,6 +150,8 @@ mod tests {
         assert_eq!(parse("profile", "").unwrap().profile, Profile::Auto);
         assert_eq!(parse("interface", "eth0, eth1").unwrap().interfaces, ["eth0", "eth1"]);
         assert_eq!(parse("spin", "250").unwrap().spin, Some(Duration::from_micros(250)));
+        assert_eq!(parse("cpu", "auto").unwrap().cpus, Some(Cpus::Auto));
+        assert_eq!(parse("cpu", "8, 2-4,3").unwrap().cpus, Some(Cpus::List(vec![2, 3, 4, 8])));
     }
 
     #[test]
@@ -120,5 +159,8 @@ mod tests {
         let error = parse("profile", "fast").unwrap_err().to_string();
         assert_eq!(error, "--profile (SIDELANE_PROFILE) is \"fast\", but must be `auto` or `latency`");
         assert!(parse("spin", "-1").is_err());
+        for list in ["4-2", "-1", ",", "one", "0-99999999999"] {
+            assert!(parse("cpu", list).is_err(), "{list}");
+        }
     }
 }

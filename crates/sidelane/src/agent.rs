@@ -1,0 +1,27 @@
+//! Reaching an agent.
+
+use std::os::fd::OwnedFd;
+
+use sidelane_flow::Reason;
+use sidelane_runtime::launch;
+use sidelane_runtime::process::Refusal;
+
+/// A stream on which to say hello: to the namespace's agent, to one that the command starts, or to a private one.
+pub(crate) fn connect() -> Result<OwnedFd, Refusal> {
+    match launch::connect_or_start(std::env::current_exe().ok().as_deref()) {
+        // The command may also be there and fail, as when it does not inherit this program's file capabilities.
+        Err(refusal) if refusal.reason != Reason::UntrustedAgent => sidelane_agent::spawn_private().map_err(explain),
+        outcome => outcome,
+    }
+}
+
+fn explain(error: sidelane_agent::Error) -> Refusal {
+    use sidelane_agent::Error::{NoPrivilege, OldKernel};
+    let reason = error.reason().unwrap_or(Reason::Fault);
+    let detail = match error {
+        NoPrivilege(capability) => format!("it lacks {capability}"),
+        OldKernel { release } => format!("Linux {release}"),
+        error => error.to_string(),
+    };
+    Refusal { reason, detail }
+}

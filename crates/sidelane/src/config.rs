@@ -1,0 +1,70 @@
+//! The settings of a process, from its code and its environment.
+
+use std::env;
+use std::time::Duration;
+
+use sidelane_flow::{Profile, Settings};
+
+use crate::error::{Cause, Error};
+use crate::process;
+
+/// The settings of the whole process. Without one, the first socket starts sidelane with the default.
+///
+/// The `SIDELANE_*` variables override what is set here, so that an operator can retune a built program.
+///
+/// ```no_run
+/// use sidelane::{Config, Profile};
+///
+/// Config::new().profile(Profile::Auto).interface("eth1").start()?;
+/// # Ok::<(), sidelane::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "it has no effect until it is started"]
+pub struct Config(Settings);
+
+impl Default for Config {
+    fn default() -> Self {
+        Self(Settings::default()).profile(Profile::Latency)
+    }
+}
+
+impl Config {
+    /// [`Profile::Latency`], on whichever interfaces the flows use.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets when flows are promoted and how long a wait spins. The variable is `SIDELANE_PROFILE`.
+    pub fn profile(mut self, profile: Profile) -> Self {
+        self.0.profile = profile;
+        self
+    }
+
+    /// Adds an interface to attach at the start and to keep to. The variable is `SIDELANE_INTERFACE`.
+    ///
+    /// Attaching pauses the link on many drivers, so name a real NIC rather than wait for its first flow.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.0.interfaces.push(name.into());
+        self
+    }
+
+    /// Sets how long a wait spins before it sleeps, in place of the profile's choice. The variable is `SIDELANE_SPIN`.
+    pub fn spin(mut self, limit: Duration) -> Self {
+        self.0.spin = Some(limit);
+        self
+    }
+
+    /// Fixes the settings and reaches an agent. Call it once, before the first socket.
+    ///
+    /// # Errors
+    /// If a variable has a bad value, if sidelane has already started, or if nothing can be accelerated. In the last
+    /// case the error has a [reason](Error::reason), and a program that carries on runs on the kernel.
+    pub fn start(self) -> Result<(), Error> {
+        process::start(self.settings()?)
+    }
+
+    pub(crate) fn settings(self) -> Result<Settings, Error> {
+        let settings = self.0.with(|setting| Some(env::var_os(setting.variable)?.to_string_lossy().into_owned()));
+        settings.map_err(|bad| Cause::Setting(bad).into())
+    }
+}

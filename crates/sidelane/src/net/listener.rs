@@ -1,0 +1,124 @@
+//! Listening, which is the kernel's.
+
+use std::iter::FusedIterator;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{fmt, io};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{SocketFlags, acceptfrom_with};
+use sidelane_flow::Protocol;
+use sidelane_runtime::process::Epoch;
+
+use super::TcpStream;
+use super::common::conversions;
+use super::handle::Handle;
+use crate::process;
+
+/// A TCP socket that listens, as [`std::net::TcpListener`]. The connections that it accepts are accelerated.
+///
+/// The listener itself stays in the kernel, so its descriptor is free to use.
+///
+/// ```no_run
+/// use sidelane::net::TcpListener;
+///
+/// for stream in TcpListener::bind("0.0.0.0:7000")?.incoming() {
+///     let stream = stream?;
+///     std::thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
+/// }
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct TcpListener(std::net::TcpListener);
+
+impl TcpListener {
+    /// Listens on the first of the addresses that can be bound. Port 0 lets the kernel choose.
+    pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
+        process::ensure_started()?;
+        std::net::TcpListener::bind(addr).map(Self)
+    }
+
+    /// Waits for a connection, and gives it with its peer's address.
+    pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        process::ensure_started()?;
+        let born = Epoch::current();
+        let (fd, peer) = retry_on_intr(|| acceptfrom_with(&self.0, SocketFlags::CLOEXEC))?;
+        let peer = peer.ok_or(Errno::INVAL)?.try_into()?;
+        Ok((TcpStream(Handle::new(fd, Protocol::Tcp, peer, born)), peer))
+    }
+
+    /// An endless iterator that calls [`accept`](Self::accept).
+    pub fn incoming(&self) -> Incoming<'_> {
+        Incoming(self)
+    }
+
+    /// The address on which it listens.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
+
+    /// Another handle to the same socket.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
+    /// Makes [`accept`](Self::accept) fail with [`io::ErrorKind::WouldBlock`] rather than wait.
+    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        self.0.set_nonblocking(nonblocking)
+    }
+
+    /// Sets `IP_TTL`, the time to live of the packets that it sends.
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.0.set_ttl(ttl)
+    }
+
+    /// Reads `IP_TTL`.
+    pub fn ttl(&self) -> io::Result<u32> {
+        self.0.ttl()
+    }
+
+    /// Takes `SO_ERROR`, the error that the next call would give.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.0.take_error()
+    }
+}
+
+impl fmt::Debug for TcpListener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl AsFd for TcpListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for TcpListener {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into())
+    }
+}
+
+impl From<TcpListener> for OwnedFd {
+    fn from(listener: TcpListener) -> Self {
+        listener.0.into()
+    }
+}
+
+conversions!(TcpListener);
+
+/// The connections of a [`TcpListener`], from [`TcpListener::incoming`].
+#[derive(Debug)]
+#[must_use = "iterators are lazy and do nothing unless consumed"]
+pub struct Incoming<'a>(&'a TcpListener);
+
+impl Iterator for Incoming<'_> {
+    type Item = io::Result<TcpStream>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.0.accept().map(|(stream, _)| stream))
+    }
+}
+
+impl FusedIterator for Incoming<'_> {}

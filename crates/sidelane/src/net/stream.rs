@@ -1,0 +1,162 @@
+//! A TCP connection.
+
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ioctl_fionbio, retry_on_intr};
+use rustix::net::{SocketType, connect, sockopt};
+use sidelane_flow::{Protocol, Reason};
+
+use super::common::{handle_conversions, socket_methods};
+use super::handle::{self, Handle};
+use super::{ZERO_TIMEOUT, each_address, invalid};
+use crate::{Error, Mode, process};
+
+/// How long [`TcpStream::accelerate`] waits for a cause that passes by itself.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// A TCP connection, as [`std::net::TcpStream`].
+///
+/// Under the default profile it is promoted as soon as it is established, and a call that waits spins.
+///
+/// ```no_run
+/// use std::io::Write;
+/// use sidelane::net::TcpStream;
+///
+/// let mut stream = TcpStream::connect("192.0.2.7:7000")?;
+/// stream.set_nodelay(true)?;
+/// if let Err(why) = stream.acceleration() {
+///     eprintln!("{why}");
+/// }
+/// stream.write_all(b"hello")?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
+pub struct TcpStream(pub(crate) Handle);
+
+impl TcpStream {
+    /// Connects to the first of the addresses that answers.
+    pub fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
+        each_address(addr, |address| {
+            let (fd, born) = handle::open(address, SocketType::STREAM)?;
+            match retry_on_intr(|| connect(&fd, &address)) {
+                Ok(()) | Err(Errno::ISCONN) => Ok(Self(Handle::new(fd, Protocol::Tcp, address, born))),
+                Err(errno) => Err(errno.into()),
+            }
+        })
+    }
+
+    /// Connects to `addr`, or fails with [`io::ErrorKind::TimedOut`] after `timeout`. Zero is an error.
+    pub fn connect_timeout(addr: &SocketAddr, timeout: Duration) -> io::Result<Self> {
+        if timeout.is_zero() {
+            return Err(invalid(ZERO_TIMEOUT));
+        }
+        let (fd, born) = handle::open(*addr, SocketType::STREAM)?;
+        ioctl_fionbio(&fd, true)?;
+        match connect(&fd, addr) {
+            Err(Errno::INPROGRESS) => await_handshake(&fd, timeout)?,
+            outcome => outcome?,
+        }
+        ioctl_fionbio(&fd, false)?;
+        Ok(Self(Handle::new(fd, Protocol::Tcp, *addr, born)))
+    }
+
+    /// Demands acceleration: promotes the connection now, whatever the profile, or says why that cannot be.
+    ///
+    /// It waits up to two seconds for a cause that passes by itself, such as a recent fork. After an error the
+    /// connection works on the kernel. After a success it may still be handed back later, as when its route changes.
+    pub fn accelerate(&self) -> Result<Mode, Error> {
+        let Some(socket) = self.0.socket() else { return self.acceleration() };
+        let started = Instant::now();
+        loop {
+            match socket.promote() {
+                Ok(()) => return self.acceleration(),
+                Err(Reason::Forked | Reason::InUse | Reason::Attaching | Reason::NoNeighbour)
+                    if started.elapsed() < PATIENCE =>
+                {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Err(reason) => return Err(process::in_kernel(reason)),
+            }
+        }
+    }
+
+    /// Closes one or both directions. The kernel carries the connection from then on.
+    pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
+        self.0.shutdown(how)
+    }
+
+    /// Reads without removing the bytes, so that the next read gives them again.
+    pub fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+        self.0.receive(&mut [IoSliceMut::new(buf)], true).map(|(len, _)| len)
+    }
+
+    /// Sets `TCP_NODELAY`, with which a small write is sent at once even while earlier ones are unacknowledged.
+    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
+        self.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, nodelay.into())
+    }
+
+    /// Reads `TCP_NODELAY`.
+    pub fn nodelay(&self) -> io::Result<bool> {
+        self.0.int_option(libc::IPPROTO_TCP, libc::TCP_NODELAY).map(|on| on != 0)
+    }
+
+    socket_methods!();
+}
+
+fn await_handshake(fd: &OwnedFd, timeout: Duration) -> io::Result<()> {
+    let started = Instant::now();
+    let ready = retry_on_intr(|| {
+        let left = Timespec::try_from(timeout.saturating_sub(started.elapsed())).ok();
+        poll(&mut [PollFd::new(fd, PollFlags::OUT)], left.as_ref())
+    })?;
+    match ready {
+        0 => Err(io::Error::new(io::ErrorKind::TimedOut, "connection timed out")),
+        _ => Ok(sockopt::socket_error(fd)??),
+    }
+}
+
+macro_rules! read_and_write {
+    ($($stream:ty),*) => {$(
+        impl Read for $stream {
+            #[inline]
+            fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+                self.read_vectored(&mut [IoSliceMut::new(buf)])
+            }
+
+            #[inline]
+            fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+                self.0.receive(bufs, false).map(|(len, _)| len)
+            }
+        }
+
+        impl Write for $stream {
+            #[inline]
+            fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+                self.write_vectored(&[IoSlice::new(buf)])
+            }
+
+            #[inline]
+            fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
+                self.0.send(bufs, None)
+            }
+
+            #[inline]
+            fn flush(&mut self) -> io::Result<()> {
+                Ok(())
+            }
+        }
+    )*};
+}
+
+read_and_write!(TcpStream, &TcpStream);
+handle_conversions!(TcpStream, Protocol::Tcp);
+
+impl fmt::Debug for TcpStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.show(f.debug_struct("TcpStream"), self.peer_addr().ok())
+    }
+}

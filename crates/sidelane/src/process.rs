@@ -1,0 +1,149 @@
+//! Starting the runtime, and seeing it through a fork and an exit.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use sidelane_flow::{Reason, Settings};
+use sidelane_linux::topology;
+use sidelane_runtime::process::{self, Hooks, Refusal};
+use sidelane_runtime::{Epoll, Socket};
+use slab::Slab;
+
+use crate::error::{Cause, Error};
+use crate::{Config, affinity, agent};
+
+/// Set at the start, with why nothing could be accelerated then.
+static OBSTACLE: OnceLock<Option<Refusal>> = OnceLock::new();
+/// The latest refusal that came with a detail. It is only ever tried, as a fork may copy it locked.
+static EXPLAINED: Mutex<Option<Refusal>> = Mutex::new(None);
+static MEMBERS: Mutex<Slab<Member>> = Mutex::new(Slab::new());
+
+type Members = MutexGuard<'static, Slab<Member>>;
+
+thread_local! {
+    /// [`MEMBERS`], locked from before a fork until after it.
+    static FORKING: Cell<Option<ManuallyDrop<Members>>> = const { Cell::new(None) };
+}
+
+/// Starts the runtime, and says so if nothing can be accelerated.
+pub(crate) fn start(settings: Settings) -> Result<(), Error> {
+    start_once(settings)?.then_some(()).ok_or(Cause::Started)?;
+    OBSTACLE.wait().clone().map_or(Ok(()), |refusal| Err(Cause::InKernel(refusal).into()))
+}
+
+/// Starts the runtime with the default settings, unless it runs. To have no agent is no error here.
+pub(crate) fn ensure_started() -> Result<(), Error> {
+    match OBSTACLE.get() {
+        Some(_) => Ok(()),
+        None => start_once(Config::new().settings()?).map(drop),
+    }
+}
+
+/// Returns whether this call was the one that started it.
+fn start_once(settings: Settings) -> Result<bool, Error> {
+    let mut is_first = false;
+    OBSTACLE.get_or_init(|| {
+        is_first = true;
+        affinity::unpinned(|| install(settings))
+    });
+    if is_first {
+        topology::pin(process::settings()).map_err(Cause::Placement)?;
+    }
+    Ok(is_first)
+}
+
+fn install(settings: Settings) -> Option<Refusal> {
+    let explain = |refusal: &Refusal| _ = EXPLAINED.try_lock().map(|mut latest| latest.replace(refusal.clone()));
+    process::install(settings, Hooks { explain, ..Hooks::default() });
+    let obstacle = agent::connect().and_then(process::join).unwrap_or_else(Some);
+    // SAFETY: the handlers are functions of this image, which the C library forgets if the image is unloaded.
+    let registered = unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) == 0 && libc::atexit(at_exit) == 0
+    };
+    if !registered {
+        process::forbid(Reason::NoMemory);
+        return Some(Reason::NoMemory.into());
+    }
+    obstacle
+}
+
+/// The error for a socket that is in the kernel for `reason`, with all that is known about it.
+pub(crate) fn in_kernel(reason: Reason) -> Error {
+    let obstacle = OBSTACLE.get().and_then(Option::as_ref);
+    let refusal = match obstacle {
+        // All that the runtime knows of a start that failed is that it has no agent.
+        Some(obstacle) if reason == Reason::AgentGone || reason == obstacle.reason => Some(obstacle.clone()),
+        _ => EXPLAINED.try_lock().ok().and_then(|latest| latest.clone()).filter(|latest| latest.reason == reason),
+    };
+    Cause::InKernel(refusal.unwrap_or(reason.into())).into()
+}
+
+/// Hands every socket back to the kernel, and promotes none from now on.
+///
+/// Returning from `main` and [`std::process::exit`] do this, so that the kernel delivers what is still queued. Call it
+/// before `exec` or `_exit`, which run no handlers: without it, the peers of accelerated connections lose what is
+/// queued.
+pub fn hand_back_all() {
+    if OBSTACLE.get().is_some() {
+        process::forbid(Reason::Exiting);
+    }
+}
+
+extern "C" fn at_exit() {
+    hand_back_all();
+}
+
+/// What must be told in the child of a fork that the other threads are gone.
+pub(crate) enum Member {
+    Socket(Arc<Socket>),
+    Epoll(Arc<Epoll>),
+}
+
+/// Keeps a [`Member`] on the list.
+pub(crate) struct Membership(usize);
+
+impl Membership {
+    pub(crate) fn new(member: Member) -> Self {
+        Self(members().insert(member))
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // A member's destructor may take the runtime's locks, so it runs once the list is unlocked.
+        let member = members().remove(self.0);
+        drop(member);
+    }
+}
+
+fn members() -> Members {
+    MEMBERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    FORKING.set(Some(ManuallyDrop::new(members())));
+    process::before_fork();
+}
+
+extern "C" fn in_parent() {
+    after_fork(false);
+}
+
+extern "C" fn in_child() {
+    after_fork(true);
+}
+
+fn after_fork(is_child: bool) {
+    let Some(members) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    // SAFETY: the guard shows that this thread has run `before_fork`, and it has only forked since.
+    unsafe { process::after_fork(is_child) };
+    if is_child {
+        for (_, member) in members.iter() {
+            match member {
+                Member::Socket(socket) => socket.forked(),
+                Member::Epoll(epoll) => epoll.forked(),
+            }
+        }
+    }
+}
