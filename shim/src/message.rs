@@ -12,7 +12,8 @@ use sidelane_runtime::{Arrival, Destination, Socket};
 
 /// The kernel moves no more in one call.
 const MOST_BYTES: usize = 0x7fff_f000;
-const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
+/// The kernel refuses more before it looks at the socket.
+pub const MOST_PARTS: usize = libc::UIO_MAXIOV as usize;
 
 /// One buffer as a vector.
 #[inline]

@@ -57,7 +57,10 @@ fn join() -> Result<(), String> {
         explain: |refusal| explain(refusal),
     };
     process::install(settings.map_err(|error| error.to_string())?, hooks);
-    let obstacle = launch::connect_or_start(own_path().as_deref()).and_then(process::join);
+    let attempt = || launch::connect_or_start(own_path().as_deref()).and_then(process::join);
+    // An agent that was started on demand may be just leaving.
+    let obstacle =
+        attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) });
     let obstacle = obstacle.map_err(|refusal| refusal.to_string())?;
     survey::adopt_inherited();
     signals::wrap_all();

@@ -11,12 +11,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use sidelane_flow::Time;
+use sidelane_flow::{Reason, Time};
 
 use crate::lane::{Lane, LaneSet};
 use crate::os::bell::{Bell, Signal};
 use crate::os::clock::{self, now};
-use crate::os::sys;
+use crate::os::{proc, sys};
 use crate::process;
 use crate::switch::link::LINK;
 
@@ -147,6 +147,12 @@ impl Keeper {
             for lane in LaneSet::open().iter() {
                 is_neglected |= link.sweep(lane, now, neglected);
             }
+            // A process ends with its last thread, which must not be this one.
+            if LaneSet::open().iter().all(|lane| lane.last_driven() < neglected) && proc::is_last_thread() {
+                link.hand_back_all(LaneSet::open(), Reason::Exiting);
+                RUNNING.store(false, SeqCst);
+                return None;
+            }
             if LaneSet::open().iter().filter_map(Lane::lock).any(|engine| !engine.slots.is_empty()) {
                 self.last_busy = now;
             } else if now.since(self.last_busy) > LINGER {
@@ -181,7 +187,7 @@ impl Keeper {
             } else {
                 parked |= LaneSet::of(lane);
                 PARKED.fetch_or(LaneSet::of(lane).bits(), SeqCst);
-                lane.lock().map(|mut engine| engine.drain(now));
+                lane.lock().into_iter().for_each(|mut engine| engine.drain(now));
                 alarm = alarm.min(lane.prepare_sleep(fds, now));
             }
         }

@@ -7,7 +7,7 @@ use libc::{FILE, aiocb, iovec, off_t};
 use sidelane_flow::Reason;
 use sidelane_runtime::Direction;
 
-use crate::call::{detour, with_socket};
+use crate::call::detour;
 use crate::real::{self, Next, next};
 use crate::{inside, table};
 
@@ -72,7 +72,9 @@ hooks! {
 }
 
 fn pin(fd: c_int, reason: Reason) {
-    with_socket(fd, |socket| socket.hand_back(reason));
+    if table::is_followed(fd) {
+        inside::run(|| table::socket(fd).into_iter().for_each(|socket| socket.hand_back(reason)));
+    }
 }
 
 extern "C" fn before_printing(fd: c_int, next: &Next) -> *mut c_void {

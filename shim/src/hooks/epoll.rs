@@ -33,10 +33,14 @@ hooks! {
             (Some(epoll), Pollable::Socket(socket)) => Some(socket.control(&epoll, fd, change)),
             (Some(epoll), Pollable::Epoll(child)) => Some(epoll.control_child(&child, fd, change)),
             (None, object) => {
-                // Only an open descriptor can be a set that no hook has seen.
-                if real::fcntl(epoll, libc::F_GETFD, 0) >= 0 && !table::is_followed(epoll) {
+                // It may be a set that no hook has seen made. Only a set answers this with `ENOENT`.
+                let mut probe = epoll_event { events: 0, u64: 0 };
+                let unnamed = real::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3);
+                real::epoll_ctl(epoll, libc::EPOLL_CTL_MOD, unnamed, &raw mut probe);
+                if unnamed < 0 || call::errno().get() == libc::ENOENT {
                     table::give_up(&object, Reason::UnusualEpoll);
                 }
+                let _ = syscalls::syscall!(syscalls::Sysno::close, unnamed);
                 None
             }
         };

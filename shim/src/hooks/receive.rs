@@ -25,7 +25,7 @@ hooks! {
 
     fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
         let is_empty = || with_socket(fd, |_| with_parts(parts, count as usize, is_all_empty)) == Some(Some(true));
-        if !table::is_followed(fd) || ((count < 1 || parts.is_null() || (*parts).iov_len == 0) && is_empty()) {
+        if !table::is_followed(fd) || count as usize > message::MOST_PARTS || ((count < 1 || parts.is_null() || (*parts).iov_len == 0) && is_empty()) {
             return real::readv(fd, parts, count);
         }
         receive_parts(fd, parts, count as usize, 0, || real::readv(fd, parts, count))

@@ -103,6 +103,9 @@ unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnO
             .and_then(|to| with_parts(message.msg_iov, message.msg_iovlen, |parts| socket.send(parts, &to, flags)))
             .unwrap_or_else(|| Err(Stop::Kernel(socket.unusual_send(flags))))
     };
+    if message.msg_iovlen > message::MOST_PARTS {
+        return call();
+    }
     match on_socket(fd, attempt) {
         Served::Returned(result) => result,
         Served::Kernel(trip) => {

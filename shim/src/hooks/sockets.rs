@@ -4,9 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::slice;
 
 use libc::{sockaddr, socklen_t};
+use rustix::io::Errno;
 use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::process::Epoch;
-use sidelane_runtime::{Pollable, Socket, Visit};
+use sidelane_runtime::{Pollable, Socket};
 
 use crate::call::{Trip, fail, touch_kernel, with_socket};
 use crate::{inside, real, start, table};
@@ -39,11 +40,16 @@ hooks! {
     }
 
     fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
-        let trip = with_socket(fd, |socket| Trip::new(socket.connecting())).unwrap_or(Trip::UNFOLLOWED);
-        let result = real::connect(fd, address, length);
+        let begin = || table::socket(fd).map(|socket| Trip::new(socket.connecting()));
+        let trip = table::is_followed(fd).then(|| inside::run(begin)).flatten().flatten().unwrap_or(Trip::UNFOLLOWED);
+        let failure = |_| Errno::from_raw_os_error(crate::call::errno().get());
+        let mut result = u32::try_from(real::connect(fd, address, length)).map(drop).map_err(failure);
         touch_kernel();
-        trip.end_with(Visit::connected);
-        result
+        trip.end_with(|visit| {
+            result = visit.amend_connect(result);
+            visit.connected();
+        });
+        result.map_or_else(fail, |()| 0)
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {

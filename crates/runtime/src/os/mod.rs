@@ -4,5 +4,6 @@ pub(crate) mod bell;
 pub(crate) mod clock;
 pub(crate) mod lock;
 pub mod private;
+pub(crate) mod proc;
 pub(crate) mod sys;
 pub mod thread;

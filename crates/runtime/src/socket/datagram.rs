@@ -3,6 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
@@ -45,7 +46,10 @@ impl Socket {
                         break (engine, key);
                     }
                 }
-                Entry::Kernel(visit) => return Err(Stop::Kernel(visit)),
+                Entry::Kernel(visit) => {
+                    self.corked.store(false, Relaxed);
+                    return Err(Stop::Kernel(visit));
+                }
                 Entry::Wrecked => unreachable!("only a connection is wrecked"),
             }
         };
@@ -165,8 +169,6 @@ impl Transfer for Receive<'_, '_> {
 
     #[inline]
     fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
-        let thread = thread::current();
-        engine.note_reader(key, thread.seat());
         if self.take(socket, engine, key, time)? {
             return Ok(true);
         }
@@ -178,7 +180,7 @@ impl Transfer for Receive<'_, '_> {
             self.describe(socket, engine.id.interface, len, &flow);
             return Ok(true);
         }
-        if engine.slots[key].kind.udp().is_latched(&engine.watch) || thread.touched_aside.take() {
+        if engine.slots[key].kind.udp().is_latched(&engine.watch) || thread::current().touched_aside.take() {
             engine.ask_kernel(key, time.now());
         }
         self.take(socket, engine, key, time)

@@ -115,6 +115,8 @@ pub struct Socket {
     registered: AtomicBool,
     /// Whether it is in the kernel for good.
     pinned: AtomicBool,
+    /// Whether the kernel holds a datagram open, after `MSG_MORE`, for the sends that follow.
+    pub(crate) corked: AtomicBool,
     /// The calls that began in a lane and wait.
     waiters: AtomicU32,
     /// One of its descriptors, or -1 once all are closed.
@@ -141,6 +143,7 @@ impl Socket {
             signal: Signal::new(),
             registered: AtomicBool::new(false),
             pinned: AtomicBool::new(false),
+            corked: AtomicBool::new(false),
             waiters: AtomicU32::new(0),
             fd: AtomicI32::new(fd),
             habits: options::Habits::default(),
@@ -229,8 +232,7 @@ impl Socket {
     pub fn unusual_send(self: &Arc<Self>, flags: i32) -> Visit {
         match self.protocol {
             Protocol::Tcp if flags & libc::MSG_OOB != 0 => self.hand_back(Reason::UrgentData),
-            // The kernel holds the datagram open for the sends that follow.
-            Protocol::Udp if flags & libc::MSG_MORE != 0 => self.hand_back(Reason::UnusualOption),
+            Protocol::Udp if flags & libc::MSG_MORE != 0 => self.corked.store(true, SeqCst),
             Protocol::Udp => return self.send_aside(),
             Protocol::Tcp => {}
         }
@@ -287,14 +289,11 @@ impl Socket {
     pub fn closing(&self, fd: RawFd) {
         let mut record = self.record.lock();
         record.fds.retain(|other| *other != fd);
-        let (heir, is_registered) = (record.fds.first().copied(), record.is_registered(fd));
+        let heir = record.fds.first().copied();
         drop(record);
         let Some(heir) = heir else { return self.close(fd) };
         let was_ours = self.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok();
-        if is_registered {
-            // The kernel keeps such a registration, under a number that can no longer name it.
-            self.hand_back(Reason::UnusualEpoll);
-        } else if was_ours && self.protocol == Protocol::Udp {
+        if was_ours && self.protocol == Protocol::Udp {
             self.hand_back(Reason::InUse);
         } else if matches!(self.place.get(), Place::Switching) {
             switch::await_end();

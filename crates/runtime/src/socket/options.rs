@@ -164,7 +164,7 @@ impl Socket {
             Entry::Lane(engine, key) if self.protocol == Protocol::Tcp => {
                 let tcp = engine.slots[*key].kind.tcp();
                 match (level, name) {
-                    _ if is_error => Some(0),
+                    (SOL_SOCKET, libc::SO_ERROR) | (IPPROTO_TCP, libc::TCP_REPAIR) => Some(0),
                     (IPPROTO_TCP, libc::TCP_MAXSEG) => Some(tcp.connection.info().mss.into()),
                     (IPPROTO_TCP, libc::TCP_INFO) => {
                         let len = sys::option(self.fd(), level, name, value)?;

@@ -33,6 +33,10 @@ pub(crate) struct Record {
     pub(crate) watched: bool,
     /// Whether a promotion waits for a one-shot registration to be armed again.
     pub(crate) deferred: bool,
+    /// The attempts at promotion that have been skipped for that.
+    skipped: u32,
+    /// Whether a `connect` has been begun and has not yet returned success.
+    pub(super) connect_unreported: bool,
     pub(crate) counts: Option<Counts>,
     pub(crate) proof: Option<Proof>,
     pub(crate) wreck: Wreck,
@@ -106,6 +110,8 @@ impl Record {
             alone_in: born,
             watched: false,
             deferred: false,
+            skipped: 0,
+            connect_unreported: false,
             counts: Some(Counts::default()),
             proof: None,
             wreck: Wreck::default(),
@@ -118,11 +124,20 @@ impl Record {
     }
 
     pub(super) fn refuse(&mut self, reason: Reason) {
-        if !self.pinned {
+        // A new connection lifts `Closing`, so that must not hide another pin.
+        if !self.pinned || (self.reason == Reason::Closing && reason.is_lasting()) {
             let now = now();
             (self.reason, self.pinned, self.tally) = (reason, reason.is_lasting(), Tally::starting(now));
             self.backoff.strike(reason, now);
         }
+    }
+
+    /// Forgets the connection that the socket had before the one that begins now.
+    pub(super) fn start_over(&mut self) {
+        if self.pinned && self.reason == Reason::Closing && !self.is_closed() {
+            (self.pinned, self.reason, self.counts) = (false, Reason::NotConnected, None);
+        }
+        (self.proof, self.backoff) = (None, Backoff::default());
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -130,8 +145,11 @@ impl Record {
     }
 
     /// Whether an attempt at promotion is worth its cost.
-    pub(super) fn may_try(&self) -> bool {
-        !(self.pinned || self.watched || self.deferred) && self.backoff.allows(now())
+    pub(super) fn may_try(&mut self) -> bool {
+        // A program that goes on without arming its one-shot again may never do so.
+        self.skipped = if self.deferred { self.skipped.wrapping_add(1) } else { 0 };
+        let waits = self.deferred && !(self.skipped >= 8 && self.skipped.is_power_of_two());
+        !(self.pinned || self.watched || waits) && self.backoff.allows(now())
     }
 
     /// Counts a transfer that the kernel made on a connection. Returns whether the connection has earned a lane.

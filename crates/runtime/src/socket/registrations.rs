@@ -1,14 +1,15 @@
 //! A socket's membership of epoll sets, which follows it between the kernel and a lane.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use sidelane_flow::Reason;
 
 use super::{Record, Socket, ready};
 use crate::lane::LaneSet;
+use crate::os::sys;
 use crate::wait::epoll::{Epoll, Event, ItemKey, ONE_SHOT, Operation};
 
 const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
@@ -38,13 +39,30 @@ impl Registration {
     fn is_opaque(&self) -> bool {
         self.state == State::Kernel && self.event.events & ONE_SHOT != 0
     }
+
+    /// Moves a one-shot out of the kernel's set, if it can be known whether it has fired.
+    fn take_from_kernel(&mut self, socket: &Arc<Socket>) -> bool {
+        let armed = self.epoll.take_one_shot(self.fd);
+        armed
+            .inspect(|armed| {
+                self.state = State::Item(self.epoll.insert(socket.clone(), LaneSet::EMPTY, self.event, *armed))
+            })
+            .is_some()
+    }
+
+    /// Puts it into the kernel's set. If its own descriptor is closed, a passing duplicate of `open` stands in.
+    fn give_to_kernel(&self, open: &[RawFd]) -> Result<(), Errno> {
+        let add = |fd| self.epoll.tell_kernel(fd, Operation::Add(self.event));
+        match open.first() {
+            Some(other) if !open.contains(&self.fd) => {
+                add(fcntl_dupfd_cloexec(sys::borrow(*other), self.fd)?.as_raw_fd())
+            }
+            _ => add(self.fd),
+        }
+    }
 }
 
 impl Record {
-    pub(super) fn is_registered(&self, fd: RawFd) -> bool {
-        self.registrations.iter().any(|entry| entry.fd == fd && !entry.epoll.is_closed())
-    }
-
     fn position(&mut self, epoll: &Arc<Epoll>, fd: RawFd) -> Option<usize> {
         self.registrations.retain(|entry| !entry.epoll.is_closed());
         self.registrations.iter().position(|entry| entry.fd == fd && Arc::ptr_eq(&entry.epoll, epoll))
@@ -127,17 +145,23 @@ impl Socket {
     pub(crate) fn leave_kernel_sets(self: &Arc<Self>) -> Result<(), Reason> {
         let mut record = self.record.lock();
         record.registrations.retain(|entry| !entry.epoll.is_closed());
-        if record.registrations.iter().any(|entry| entry.epoll.has_escaped()) {
+        self.readiness.store(0, SeqCst);
+        let Record { registrations, fds, deferred, .. } = &mut *record;
+        // The kernel keeps a registration whose descriptor is closed, and nothing can name it any more.
+        let is_nameless = |entry: &Registration| entry.state == State::Kernel && !fds.contains(&entry.fd);
+        if registrations.iter().any(|entry| entry.epoll.has_escaped() || is_nameless(entry)) {
             return Err(Reason::UnusualEpoll);
         }
-        if record.registrations.iter().any(Registration::is_opaque) {
-            record.deferred = true;
+        // Asking the kernel about a one-shot costs as much as the set is large, so the next arming is waited for first.
+        let mut opaque = registrations.iter_mut().filter(|entry| entry.is_opaque());
+        let may_ask = *deferred;
+        *deferred = !opaque.all(|entry| may_ask && entry.take_from_kernel(self));
+        if *deferred {
             return Err(Reason::InUse);
         }
-        self.readiness.store(0, SeqCst);
         self.registered.store(!record.registrations.is_empty(), SeqCst);
         record.outside = Some(LaneSet::EMPTY);
-        for entry in &mut record.registrations {
+        for entry in record.registrations.iter_mut().filter(|entry| !matches!(entry.state, State::Item(_))) {
             let armed = entry.state == State::Kernel;
             if armed {
                 // Failure means that somebody has changed the set behind our back.
@@ -162,10 +186,10 @@ impl Socket {
     pub(crate) fn return_to_kernel_sets(&self) {
         let mut record = self.record.lock();
         record.outside = None;
-        for entry in &mut record.registrations {
+        let Record { registrations, fds, .. } = &mut *record;
+        for entry in registrations {
             if let State::Item(key) = entry.state {
-                let added =
-                    entry.epoll.remove(key) && entry.epoll.tell_kernel(entry.fd, Operation::Add(entry.event)).is_ok();
+                let added = entry.epoll.remove(key) && entry.give_to_kernel(fds).is_ok();
                 entry.state = if added { State::Kernel } else { State::Spent };
             }
         }

@@ -9,9 +9,9 @@ use sidelane_flow::Ending;
 
 use super::transfer::{Clock, Transfer};
 use super::{Direction, Received, Socket, Visit, Wreck, ready};
+use crate::Stop;
 use crate::lane::{Engine, Sink, SlotKey, scatter};
 use crate::os::sys;
-use crate::{Stop, thread};
 
 impl Socket {
     #[inline]
@@ -101,7 +101,6 @@ impl Transfer for Read<'_, '_> {
 
     #[inline]
     fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
-        engine.note_reader(key, thread::current().seat());
         let is_waiting = engine.slots[key].has_unread();
         if is_waiting {
             // More may be in the ring, and a short read would tell an edge-triggered reader that it is not.
@@ -214,9 +213,13 @@ impl Transfer for Write<'_, '_> {
         loop {
             let tcp = engine.slots[key].kind.tcp();
             let more = self.flags & MSG_MORE != 0;
-            let taken = self.with_rest(|rest| tcp.connection.send(rest, more, engine.now, &mut engine.wire));
+            // A buffer that has filled takes nothing until `poll` would call it writable.
+            let taken = match tcp.wants_room && self.wanted > 0 && !tcp.connection.writable() {
+                true => 0,
+                false => self.with_rest(|rest| tcp.connection.send(rest, more, engine.now, &mut engine.wire)),
+            };
             self.done += taken;
-            tcp.wants_room = self.done < self.wanted;
+            tcp.wants_room |= self.done < self.wanted;
             if taken > 0 {
                 tcp.count(Direction::Send, taken);
             } else if has_driven {

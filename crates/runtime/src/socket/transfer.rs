@@ -88,6 +88,9 @@ impl Socket {
         let entry = match self.enter() {
             Entry::Kernel(visit) if !resumed => return Err(Stop::Kernel(visit)),
             Entry::Lane(mut engine, key) => {
+                if T::DIRECTION == Direction::Receive {
+                    engine.note_reader(key, crate::thread::current().seat());
+                }
                 if transfer.in_lane(self, &mut engine, key, &mut time)? {
                     time.0.inspect(|now| engine.lane().note_driven(*now));
                     return Ok(());

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
+use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason};
 
 use super::{Direction, Socket};
@@ -68,6 +70,19 @@ impl Visit {
             drop(self);
             socket.try_promotion(peer);
         }
+    }
+
+    /// Gives the result of a `connect` as it would have been without promotion. A connection that was begun and not
+    /// waited for is reported once more, which a rebuilt socket has forgotten.
+    pub fn amend_connect(&self, result: Result<(), Errno>) -> Result<(), Errno> {
+        let mut record = self.socket.record.lock();
+        let is_begun = matches!(result, Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR));
+        let was_begun = std::mem::replace(&mut record.connect_unreported, is_begun);
+        if !was_begun && (is_begun || result.is_ok()) {
+            record.start_over();
+            self.socket.pinned.store(record.pinned, SeqCst);
+        }
+        if was_begun && result == Err(Errno::ISCONN) { Ok(()) } else { result }
     }
 
     /// Ends the visit of a `connect`, whatever its result.

@@ -105,6 +105,6 @@ pub(super) struct Offer(Vec<(LaneId, &'static Lane)>);
 impl Offer {
     /// The one that the agent chose.
     pub(super) fn on(&self, interface: u32) -> Result<Driver, Reason> {
-        self.0.iter().find(|(id, _)| id.interface == interface).and_then(|(_, lane)| lane.lock()).ok_or(Reason::Fault)
+        self.0.iter().rfind(|(id, _)| id.interface == interface).and_then(|(_, lane)| lane.lock()).ok_or(Reason::Fault)
     }
 }

@@ -1,14 +1,15 @@
 //! Finding the agent, and starting one.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with, sockopt};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
 use sidelane_control::{ADDRESS, Refusal};
 use sidelane_flow::Reason;
+use sidelane_linux::foreign::Credentials;
 
 const COMMAND: &str = "sidelane";
 /// The statuses by which `sidelane agent` gives these reasons.
@@ -23,8 +24,8 @@ pub fn connect() -> Result<OwnedFd, Refusal> {
     SocketAddrUnix::new_abstract_name(ADDRESS)
         .and_then(|address| rustix::net::connect(&stream, &address))
         .map_err(|_| Reason::AgentGone)?;
-    match sockopt::socket_peercred(&stream) {
-        Ok(peer) if peer.uid.is_root() || peer.uid == geteuid() => Ok(stream),
+    match Credentials::of_peer(stream.as_fd()) {
+        Ok(peer) if [0, geteuid().as_raw()].contains(&peer.user) => Ok(stream),
         _ => Err(Reason::UntrustedAgent.into()),
     }
 }

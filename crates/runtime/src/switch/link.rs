@@ -135,7 +135,14 @@ impl Link {
         if !socket.record.lock().watched {
             self.tickets += 1;
             let (ticket, since) = (self.tickets, Epoch::current());
-            self.call(&Request::Watch { ticket }, &[sys::borrow(socket.fd())])?;
+            match self.call(&Request::Watch { ticket }, &[sys::borrow(socket.fd())]) {
+                // The agent cannot see this process's relatives, so the answer never comes.
+                Err(refusal) if refusal.reason == Reason::Forked => {
+                    socket.record.lock().watched = true;
+                    return Err(refusal);
+                }
+                answer => drop(answer?),
+            }
             self.watches.push(Watch { ticket, socket: Arc::downgrade(socket), since });
             socket.record.lock().watched = true;
         }

@@ -12,6 +12,7 @@ mod udp;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sidelane_control::Refusal;
@@ -98,6 +99,9 @@ impl Link {
             (record.pinned.then_some(record.reason), record.alone_in)
         };
         pin.map_or(Ok(()), Err)?;
+        if socket.corked.load(SeqCst) {
+            return Err(Reason::InUse.into());
+        }
         if !alone_in.is_current() {
             self.watch(socket)?;
             return Err(Reason::Forked.into());

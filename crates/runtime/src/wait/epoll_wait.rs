@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
+use rustix::thread::futex;
 use sidelane_flow::Time;
 
 use super::epoll::{Epoll, Event, Operation};
@@ -15,7 +16,7 @@ use crate::os::bell::Signal;
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::os::private::PrivateFd;
-use crate::os::sys;
+use crate::os::{proc, sys};
 use crate::{Stop, thread};
 
 /// The data of [`KNOCKER`]'s events: no pointer, and no number that a program would pick.
@@ -32,6 +33,9 @@ pub(super) struct KernelSide {
     /// Threads that are asleep in the kernel's `epoll_wait`, where no bell reaches them.
     waiters: AtomicU32,
     knocking: AtomicBool,
+    /// Threads that are in the kernel's `epoll_wait`, asleep or not, and whether more are kept out.
+    askers: AtomicU32,
+    barred: AtomicU32,
     /// When to ask the kernel even though lanes have events to report.
     due: AtomicU64,
     /// Whether the kernel's events took all the room last time, so that it is the lanes' turn.
@@ -41,7 +45,25 @@ pub(super) struct KernelSide {
 impl KernelSide {
     pub(super) fn forget_waiters(&self) {
         self.waiters.store(0, Relaxed);
+        self.askers.store(0, Relaxed);
         self.knocking.store(false, Relaxed);
+    }
+
+    /// Makes a call that may use up one-shot events.
+    #[inline]
+    fn ask<R>(&self, call: impl FnOnce() -> R) -> R {
+        self.askers.fetch_add(1, SeqCst);
+        while self.barred.load(SeqCst) != 0 {
+            let _ = futex::wait(
+                &self.barred,
+                futex::Flags::PRIVATE,
+                1,
+                Some(&futex::Timespec { tv_sec: 0, tv_nsec: 100_000 }),
+            );
+        }
+        let result = call();
+        self.askers.fetch_sub(1, SeqCst);
+        result
     }
 }
 
@@ -119,7 +141,7 @@ impl Epoll {
         }
         let mut count = 0;
         if asks_kernel || !self.mixed.load(SeqCst) {
-            count = without_knocks(sys::epoll_wait(fd, events, None)?, events);
+            count = without_knocks(self.kernel.ask(|| sys::epoll_wait(fd, events, None))?, events);
             // A kernel that has events is asked again at once: they may be level-triggered, or have company.
             self.kernel.due.store(if count > 0 { 0 } else { (now + KERNEL_INTERVAL).0 }, Relaxed);
             self.kernel.crowded_out.store(count == events.len(), Relaxed);
@@ -145,7 +167,9 @@ impl Epoll {
         }
         side.waiters.fetch_add(1, SeqCst);
         let result = is_plain().then(|| {
-            wait.block(wait.limit.deadline, |timeout, mask| sys::epoll_wait(fd, events, Some((timeout, mask))))
+            wait.block(wait.limit.deadline, |timeout, mask| {
+                side.ask(|| sys::epoll_wait(fd, events, Some((timeout, mask))))
+            })
         });
         if side.waiters.fetch_sub(1, SeqCst) == 1 && side.knocking.load(SeqCst) {
             self.stop_knocking();
@@ -160,6 +184,17 @@ impl Epoll {
             Err(Errno::INTR) => None,
             Err(errno) => Some(Err(errno)),
         }
+    }
+
+    /// Takes a one-shot out of the kernel's set, and says whether it was armed. Only `/proc` shows that, and an
+    /// armed one may fire at any moment while a thread waits. The caller holds the link.
+    pub(crate) fn take_one_shot(&self, fd: RawFd) -> Option<bool> {
+        self.kernel.barred.store(1, SeqCst);
+        let is_still = self.kernel.askers.load(SeqCst) == 0;
+        let armed = proc::is_armed(self.fd(), fd).filter(|armed| is_still || !armed);
+        let taken = armed.filter(|_| self.tell_kernel(fd, Operation::Delete).is_ok());
+        self.kernel.barred.store(0, SeqCst);
+        taken
     }
 
     /// Gets out the threads that sleep in the kernel's `epoll_wait`, so that they look again.
