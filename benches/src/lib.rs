@@ -1,0 +1,51 @@
+//! What every benchmark that needs a network does first: build the product, and check its privilege.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::{self, Command};
+
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// Returns the `sidelane` command, with the preload library beside it. Both are built unless `PRODUCT_DIR` holds them.
+///
+/// Without the privilege to make namespaces, it says how to get it and exits.
+pub fn prepare() -> PathBuf {
+    let executable = env::current_exe().expect("the path of this benchmark");
+    let folder = env::var_os("PRODUCT_DIR").map(PathBuf::from).unwrap_or_else(|| {
+        build();
+        executable.ancestors().nth(2).expect("a benchmark is in PROFILE/deps").with_file_name("release")
+    });
+    let Ok(command) = folder.join("sidelane").canonicalize() else {
+        fail(&format!("There is no sidelane in {}. Run `cargo build --release`.", folder.display()));
+    };
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+    if !capabilities(None).is_ok_and(|held| held.effective.contains(needed)) {
+        fail(&format!(
+            "This benchmark makes network namespaces, which needs root (in a container, --privileged).\n\
+             To build as yourself and run only the benchmarks as root:\n\n  \
+             PRODUCT_DIR={} cargo bench --config 'target.\"cfg(unix)\".runner=\"sudo -E\"'\n",
+            folder.display()
+        ));
+    }
+    command
+}
+
+/// `cargo bench` builds neither a command nor a `cdylib`.
+fn build() {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // Build scripts watch variables that cargo has set for us, and would run again at each change.
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.args(["build", "--release"]).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    if !cargo.status().is_ok_and(|status| status.success()) {
+        fail("`cargo build --release` failed. Mend it, or set PRODUCT_DIR to a folder that holds its results.");
+    }
+}
+
+fn fail(message: &str) -> ! {
+    eprintln!("{message}");
+    process::exit(1)
+}

@@ -1,0 +1,121 @@
+//! The rows that run this benchmark's own programs.
+
+use std::thread;
+
+use sidelane_testbed::{Host, Network};
+
+use crate::rig::{AUTO, KERNEL, LATENCY, LATENCY_CLIENT, OURS, PORT, Profiles, Rig, Setup};
+use crate::row::{Row, Turn};
+use crate::servers;
+
+pub const ROWS: &[Row] = &[
+    Row {
+        name: "epoll",
+        about: "half a round trip through epoll_wait, with 1,000 idle sockets registered at each end",
+        contenders: &[
+            ("kernel", |setup| among_idle(setup, KERNEL, 1000)),
+            ("latency", |setup| among_idle(setup, LATENCY, 1000)),
+        ],
+    },
+    Row {
+        name: "idle",
+        about: "half a round trip on one accelerated connection, alone and among idle ones",
+        contenders: &[
+            ("alone", |setup| among_idle(setup, LATENCY, 0)),
+            ("among 10,000", |setup| among_idle(setup, LATENCY, 10_000)),
+        ],
+    },
+    Row {
+        name: "bystander",
+        about: "plain programs on a link to which sidelane has attached",
+        contenders: &[("kernel", |setup| bystander(setup, false)), ("attached", |setup| bystander(setup, true))],
+    },
+    Row {
+        name: "crowded",
+        about: "ping-pong on two threads per core at each end, unpinned",
+        contenders: &[("kernel", |setup| crowded(setup, KERNEL)), ("auto", |setup| crowded(setup, AUTO))],
+    },
+    Row {
+        name: "foreign",
+        about: "calls on a descriptor that is no socket, and what they cost beyond the bare system call",
+        contenders: &[("libc", |setup| foreign(setup, KERNEL)), ("shim", |setup| foreign(setup, LATENCY_CLIENT))],
+    },
+    Row {
+        name: "loss",
+        about: "1,000 exchanges with a plain peer, across a bridge that drops 1% each way",
+        contenders: &[("kernel", |setup| lossy(setup, KERNEL)), ("latency", |setup| lossy(setup, LATENCY_CLIENT))],
+    },
+];
+
+fn among_idle(setup: &Setup, profiles: Profiles, idle: u32) -> Turn {
+    let rig = Rig::new(setup, profiles);
+    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+    let (outcome, bypassed, idle_bypassed) = rig.load(&format!("--idle {idle}"));
+    let mut figures = vec![("p50 µs", outcome.p50_micros / 2.0), ("p99 µs", outcome.p99_micros / 2.0)];
+    if idle > 0 && profiles.client.is_some() {
+        figures.push(("KB resident each", outcome.idle_resident_kb / f64::from(idle)));
+        figures.push(("% of idle bypassed", idle_bypassed * 100.0));
+    }
+    Turn { figures, bypassed }
+}
+
+fn bystander(setup: &Setup, attached: bool) -> Turn {
+    let rig = Rig::new(setup, KERNEL);
+    let _holders = attached.then(|| rig.attach());
+    let mut turn = servers::iperf3(&rig);
+    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+    for (heading, connections) in [("exchanges/s on 1", 1), ("exchanges/s on 50", 50)] {
+        let (outcome, bypassed, _) = rig.load(&format!("--connections {connections}"));
+        turn.figures.push((heading, outcome.rate()));
+        turn.bypassed = turn.bypassed.max(bypassed);
+    }
+    turn
+}
+
+fn crowded(setup: &Setup, profiles: Profiles) -> Turn {
+    let mut rig = Rig::new(setup, profiles);
+    rig.pinned = false;
+    let threads = 2 * thread::available_parallelism().map_or(1, usize::from);
+    let _echo = rig.serve(&format!("{OURS} echo {PORT} --threads"));
+    let (outcome, bypassed, _) = rig.load(&format!("--connections {threads} --threads"));
+    Turn { figures: vec![("exchanges/s", outcome.rate()), ("p99 µs", outcome.p99_micros)], bypassed }
+}
+
+fn foreign(setup: &Setup, profiles: Profiles) -> Turn {
+    let rig = Rig::new(setup, profiles);
+    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+    let (output, bypassed) = rig.ask(&format!("{OURS} time-calls {} {}", rig.server_address(), setup.turn.as_millis()));
+    let nanos: [f64; 4] = serde_json::from_str(&output).expect("four figures");
+    let headings = ["read ns", "ns beyond, read", "write ns", "ns beyond, write"];
+    Turn { figures: headings.into_iter().zip(nanos).collect(), bypassed }
+}
+
+/// The loss is in a third namespace because TCP learns at once of a drop by its own host.
+fn lossy(setup: &Setup, profiles: Profiles) -> Turn {
+    let Network { client: middle, .. } = Network::new();
+    let rig = Rig::on(Network::wired_by(|client, server| bridge(&middle, [client, server])), setup, profiles);
+    middle.nft(
+        "table netdev lossy { chain ports {
+            type filter hook ingress devices = { port0, port1 } priority 0
+            meta l4proto tcp numgen random mod 100 < 1 counter drop
+         }; }",
+    );
+    let dropped = || -> f64 {
+        let rules = middle.nft("list table netdev lossy");
+        let count = rules.split_once("counter packets ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+        count.expect("the rule has a counter")
+    };
+    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+    let (outcome, bypassed, _) = rig.load("--exchanges 1000");
+    let (millis, dropped) = (outcome.seconds * 1000.0, dropped());
+    Turn { figures: vec![("ms in all", millis), ("dropped", dropped), ("ms per drop", millis / dropped)], bypassed }
+}
+
+fn bridge(middle: &Host, ends: [&Host; 2]) {
+    middle.ip("link add name bridge0 up type bridge");
+    for (port, end) in ends.into_iter().enumerate() {
+        let (name, namespace, index) = (end.interface(), end.namespace_path(), 30 + port);
+        middle.ip(&format!("link add name port{port} type veth peer name {name} netns {namespace} index {index}"));
+        middle.ip(&format!("link set port{port} master bridge0 up"));
+    }
+}
