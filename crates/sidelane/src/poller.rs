@@ -16,7 +16,8 @@ use crate::process::{self, Member, Membership};
 /// Waits for sockets in lanes, sockets in the kernel and other descriptors together.
 ///
 /// It is level-triggered: a source is reported for as long as it is ready. A wait costs by the sources that are ready,
-/// not by those that were added. Dropping a source removes it, unless it has a clone.
+/// not by those that were added. Dropping a source removes it. One that has a clone must be removed first, or it
+/// stays in the set, and in the kernel.
 ///
 /// ```no_run
 /// use sidelane::net::UdpSocket;

@@ -81,7 +81,7 @@ fn queues(name: &str, queues: u32) -> Finding {
     let (found, fix) = (counted(queues as usize, "receive queue"), format!("ethtool -L {name} combined {FEW_QUEUES}"));
     match queues {
         ..=FEW_QUEUES => QUEUES.ok(found),
-        ..=MOST_QUEUES => QUEUES.advice(found, fix),
+        _ if queues <= MOST_QUEUES => QUEUES.advice(found, fix),
         _ => QUEUES.problem(format!("{found}, and the limit is {MOST_QUEUES}"), fix),
     }
 }
@@ -118,8 +118,8 @@ fn program(interface: &str, program: Option<&Program>, access: &Access) -> Findi
 fn memlock(queues: u32, access: &Access) -> Finding {
     // The largest UMEMs of `docs/driver.md`.
     let each = match queues {
-        ..=FEW_QUEUES => 41,
-        ..=16 => 19,
+        ..=4 => 41,
+        5..=16 => 19,
         _ => 10,
     };
     let needed = each * u64::from(queues);

@@ -31,7 +31,7 @@ const L3: Check = Check { name: "l3", why: "a cache line takes several times as 
 
 /// The longest wake-up, in microseconds, that is small beside a round trip. It admits C1.
 const SHALLOW: u32 = 2;
-const UNSEEN: &str = "not under this kernel's control, as in a virtual machine or with the BIOS in charge";
+const UNSEEN: &str = "not this kernel's to set: the hypervisor or the BIOS decides";
 
 pub fn findings(root: &Root, topology: &Topology) -> Vec<Finding> {
     if topology.0.is_empty() {

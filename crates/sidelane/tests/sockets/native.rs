@@ -1,0 +1,271 @@
+//! What `std::net` has no counterpart of.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use rustix::thread::sched_getaffinity;
+use sidelane::net::{TcpListener, TcpStream, UdpSocket};
+use sidelane::{Config, Events, Interest, Mode, Poller, Profile, Reason};
+
+use crate::Case;
+use crate::peer::{CALL_BACK, ECHO, ROUNDS, chat};
+
+pub const NOBODY: u32 = 65534;
+
+macro_rules! cases {
+    ($($name:ident)*) => {
+        &[$((stringify!($name), $name)),*]
+    };
+}
+
+/// Most of their traffic must bypass the kernel.
+pub const BYPASSED: &[Case] = cases! {
+    a_poller_reports_lanes_and_other_descriptors
+    a_poller_follows_changes_from_another_thread
+    std_sockets_convert_both_ways
+    acceleration_is_demanded_under_auto
+    a_variable_overrides_the_code
+    pinning_leaves_the_other_threads_free
+};
+
+/// Most of theirs must not.
+pub const IN_KERNEL: &[Case] = cases! {
+    without_privilege_the_error_has_the_remedy
+    a_bad_variable_is_named
+    an_unknown_interface_is_named
+    sockets_that_others_can_reach_stay_in_the_kernel
+    handing_all_back_lasts
+};
+
+/// These run beside an agent that admits [`NOBODY`].
+pub const ADMITTED: &[Case] = cases!(a_running_agent_serves_a_user);
+
+/// These run under `sidelane run`, which accelerates their std sockets.
+pub const PRELOADED: &[Case] = cases! {
+    both_runtimes_work_side_by_side_and_across_a_fork
+    the_shims_sockets_can_be_converted_and_polled
+};
+
+const _: fn() = || {
+    fn as_in_std<T: Send + Sync + Unpin + UnwindSafe + RefUnwindSafe>() {}
+    as_in_std::<(TcpListener, TcpStream, UdpSocket, Poller)>();
+};
+
+fn reason(outcome: Result<Mode, sidelane::Error>) -> Option<Reason> {
+    outcome.unwrap_err().reason()
+}
+
+fn set_variable(name: &str, value: &str) {
+    // SAFETY: the case has not started a second thread yet.
+    unsafe { env::set_var(name, value) };
+}
+
+fn become_nobody() {
+    // SAFETY: the call takes no pointers.
+    assert_eq!(unsafe { libc::setuid(NOBODY) }, 0);
+}
+
+fn ready(poller: &Poller, timeout: Duration) -> Vec<(usize, bool, bool)> {
+    let mut events = Events::with_capacity(8);
+    poller.wait(&mut events, Some(timeout)).unwrap();
+    events.iter().map(|event| (event.key(), event.is_readable(), event.is_writable())).collect()
+}
+
+fn a_poller_reports_lanes_and_other_descriptors() {
+    let (poller, patience) = (Poller::new().unwrap(), Duration::from_secs(10));
+    let streams: Vec<_> = (0..20).map(|_| TcpStream::connect(ECHO).unwrap()).collect();
+    let (udp, listener) = (UdpSocket::bind("0.0.0.0:0").unwrap(), TcpListener::bind("0.0.0.0:4000").unwrap());
+    let (mut pipe, mut pipe_end) = io::pipe().unwrap();
+    streams.iter().enumerate().for_each(|(key, stream)| poller.add(stream, key, Interest::Read).unwrap());
+    poller.add(&udp, 100, Interest::Read).unwrap();
+    poller.add(&pipe.as_fd(), 101, Interest::Read).unwrap();
+    poller.add(&listener, 102, Interest::Read).unwrap();
+    assert_eq!(poller.add(&streams[0], 0, Interest::Read).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    for (key, mut stream) in streams.iter().enumerate().cycle().take(ROUNDS as usize) {
+        stream.write_all(b"t").unwrap();
+        assert_eq!([ready(&poller, patience), ready(&poller, Duration::ZERO)], [[(key, true, false)]; 2]);
+        stream.read_exact(&mut [0]).unwrap();
+        udp.send_to(b"u", ECHO).unwrap();
+        assert_eq!(ready(&poller, patience), [(100, true, false)]);
+        udp.recv(&mut [0]).unwrap();
+    }
+    pipe_end.write_all(b"p").unwrap();
+    assert_eq!(ready(&poller, patience), [(101, true, false)]);
+    pipe.read_exact(&mut [0]).unwrap();
+    let started = Instant::now();
+    assert_eq!(ready(&poller, Duration::from_millis(50)), []);
+    assert!(started.elapsed() >= Duration::from_millis(50));
+    TcpStream::connect(CALL_BACK).unwrap().write_all(&4000_u16.to_be_bytes()).unwrap();
+    assert_eq!(ready(&poller, patience), [(102, true, false)]);
+    assert!(streams.iter().all(|stream| stream.acceleration().is_ok()) && udp.acceleration().is_ok());
+}
+
+fn a_poller_follows_changes_from_another_thread() {
+    let (poller, stream) = (Poller::new().unwrap(), TcpStream::connect(ECHO).unwrap());
+    chat(&stream);
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| ready(&poller, Duration::from_secs(10)));
+        thread::sleep(Duration::from_millis(100));
+        poller.add(&stream, 1, Interest::ReadOrWrite).unwrap();
+        assert_eq!(waiter.join().unwrap(), [(1, false, true)]);
+    });
+    poller.modify(&stream, 2, Interest::Read).unwrap();
+    assert_eq!(ready(&poller, Duration::ZERO), []);
+    poller.remove(&stream).unwrap();
+    assert_eq!(poller.remove(&stream).unwrap_err().kind(), ErrorKind::NotFound);
+    poller.add(&stream, 3, Interest::Write).unwrap();
+    assert_eq!(ready(&poller, Duration::ZERO), [(3, false, true)]);
+    drop(stream);
+    assert_eq!(ready(&poller, Duration::ZERO), []);
+}
+
+fn std_sockets_convert_both_ways() {
+    let mut plain = std::net::TcpStream::connect(ECHO).unwrap();
+    plain.write_all(b"before").unwrap();
+    let (mut stream, mut word) = (TcpStream::from(plain), [0; 6]);
+    assert_eq!(stream.accelerate().unwrap(), Mode::Generic);
+    stream.read_exact(&mut word).unwrap();
+    assert_eq!(&word, b"before");
+    chat(&stream);
+    stream.write_all(b"behind").unwrap();
+    stream.peek(&mut word).unwrap();
+    std::net::TcpStream::from(stream).read_exact(&mut word).unwrap();
+    assert_eq!(&word, b"behind");
+
+    let socket = UdpSocket::from(std::net::UdpSocket::bind("0.0.0.0:0").unwrap());
+    let exchange = || socket.send_to(b"x", ECHO).and_then(|_| socket.recv(&mut [0])).is_ok();
+    assert!(sidelane_testbed::eventually(Duration::from_secs(5), || exchange() && socket.acceleration().is_ok()));
+    assert!((0..ROUNDS).all(|_| exchange()));
+    socket.send_to(b"behind", ECHO).and_then(|_| socket.peek(&mut word)).unwrap();
+    let plain = std::net::UdpSocket::from(socket);
+    plain.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+    assert_eq!(plain.recv_from(&mut word).unwrap(), (6, ECHO));
+}
+
+fn acceleration_is_demanded_under_auto() {
+    Config::new().profile(Profile::Auto).interface("client0").start().unwrap();
+    assert!(Config::new().start().unwrap_err().to_string().contains("already started"));
+    let stream = TcpStream::connect(ECHO).unwrap();
+    assert!(stream.acceleration().is_err());
+    assert_eq!(stream.accelerate().unwrap(), Mode::Generic);
+    stream.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1).unwrap();
+    assert!(stream.acceleration().is_ok());
+    chat(&stream);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let local = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    assert_eq!(reason(local.accelerate()), Some(Reason::Loopback));
+}
+
+fn a_variable_overrides_the_code() {
+    set_variable("SIDELANE_PROFILE", "latency");
+    Config::new().profile(Profile::Auto).spin(Duration::ZERO).start().unwrap();
+    let stream = TcpStream::connect(ECHO).unwrap();
+    stream.acceleration().unwrap();
+    chat(&stream);
+}
+
+fn pinning_leaves_the_other_threads_free() {
+    let before = sched_getaffinity(None).unwrap();
+    let cpu = (0..).find(|cpu| before.is_set(*cpu)).unwrap();
+    assert!(sidelane::pin_thread(usize::MAX).unwrap_err().to_string().contains("sidelane doctor"));
+    sidelane::pin_thread(cpu).unwrap();
+    chat(TcpStream::connect(ECHO).unwrap());
+    let now = sched_getaffinity(None).unwrap();
+    assert!(now.is_set(cpu) && now.count() == 1);
+    let threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let threads = threads.filter_map(|entry| rustix::process::Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let others = threads.filter(|thread| *thread != rustix::thread::gettid());
+    let others: Vec<_> = others.filter_map(|thread| sched_getaffinity(Some(thread)).ok()).collect();
+    assert!(!others.is_empty() && others.iter().all(|cpus| *cpus == before), "{others:?}");
+}
+
+fn without_privilege_the_error_has_the_remedy() {
+    become_nobody();
+    assert_eq!(Config::new().start().unwrap_err().reason(), Some(Reason::NoPrivilege));
+    let stream = TcpStream::connect(ECHO).unwrap();
+    chat(&stream);
+    assert_eq!(reason(stream.acceleration()), Some(Reason::NoPrivilege));
+    let error = io::Error::from(stream.accelerate().unwrap_err());
+    assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+    assert!(["CAP_NET_ADMIN", "--allow-user"].iter().all(|text| error.to_string().contains(text)), "{error}");
+}
+
+fn a_bad_variable_is_named() {
+    set_variable("SIDELANE_SPIN", "forever");
+    let error = TcpStream::connect(ECHO).unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("SIDELANE_SPIN"), "{error}");
+    let stream = TcpStream::from(std::net::TcpStream::connect(ECHO).unwrap());
+    assert!(stream.set_nodelay(true).and_then(|()| stream.nodelay()).unwrap());
+    chat(&stream);
+    assert!(stream.accelerate().unwrap_err().to_string().contains("SIDELANE_SPIN"));
+}
+
+fn an_unknown_interface_is_named() {
+    let error = Config::new().interface("eth9").start().unwrap_err();
+    assert!(error.reason() == Some(Reason::UnknownInterface) && error.to_string().contains("eth9"), "{error}");
+    chat(TcpStream::connect(ECHO).unwrap());
+}
+
+fn sockets_that_others_can_reach_stay_in_the_kernel() {
+    let plain = std::net::TcpStream::connect(ECHO).unwrap();
+    let twin = TcpStream::from(plain.try_clone().unwrap());
+    chat(&twin);
+    chat(&plain);
+    assert_eq!(reason(twin.accelerate()), Some(Reason::UnseenUse));
+    let lent = TcpStream::connect(ECHO).unwrap();
+    assert!(format!("{lent:?}").contains("fd") && lent.acceleration().is_ok());
+    lent.as_raw_fd();
+    chat(&lent);
+    assert_eq!(reason(lent.accelerate()), Some(Reason::UnseenUse));
+}
+
+fn handing_all_back_lasts() {
+    let stream = TcpStream::connect(ECHO).unwrap();
+    stream.acceleration().unwrap();
+    sidelane::hand_back_all();
+    chat(&stream);
+    assert_eq!(reason(TcpStream::connect(ECHO).unwrap().accelerate()), Some(Reason::Exiting));
+}
+
+fn a_running_agent_serves_a_user() {
+    become_nobody();
+    let stream = TcpStream::connect(ECHO).unwrap();
+    stream.acceleration().unwrap();
+    chat(&stream);
+}
+
+fn both_runtimes_work_side_by_side_and_across_a_fork() {
+    let (mut plain, native) = (std::net::TcpStream::connect(ECHO).unwrap(), TcpStream::connect(ECHO).unwrap());
+    chat(&plain);
+    chat(&native);
+    let mut command = Command::new("true");
+    // SAFETY: the closure does nothing. It is there to make std fork.
+    assert!(unsafe { command.pre_exec(|| Ok(())) }.status().unwrap().success());
+    // A socket's first use after a fork has the agent watch for it to be alone again.
+    plain.write_all(b"x").and_then(|()| plain.read_exact(&mut [0])).unwrap();
+    assert!(sidelane_testbed::eventually(Duration::from_secs(10), || native.accelerate().is_ok()));
+    thread::sleep(Duration::from_millis(500));
+    chat(&native);
+    chat(&plain);
+}
+
+fn the_shims_sockets_can_be_converted_and_polled() {
+    let [mut converted, mut polled] = [(); 2].map(|()| std::net::TcpStream::connect(ECHO).unwrap());
+    chat(&converted);
+    chat(&polled);
+    converted.write_all(b"c").unwrap();
+    converted.peek(&mut [0]).unwrap();
+    let mut converted = TcpStream::from(converted);
+    converted.accelerate().unwrap();
+    converted.read_exact(&mut [0]).unwrap();
+    chat(&converted);
+    let poller = Poller::new().unwrap();
+    poller.add(&polled.as_fd(), 1, Interest::Read).unwrap();
+    polled.write_all(b"p").unwrap();
+    assert_eq!(ready(&poller, Duration::from_secs(10)), [(1, true, false)]);
+}
