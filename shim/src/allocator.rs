@@ -47,21 +47,19 @@ fn map(size: usize) -> *mut u8 {
 // SAFETY: a block's layout says which of the two sources it came from, and each keeps the trait's contract.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the layout is valid.
         if is_large(layout) {
-            map(layout.size())
-        } else {
-            self.locked(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
+            return map(layout.size());
         }
+        // SAFETY: the layout is valid.
+        self.locked(|heap| unsafe { heap.malloc(layout.size(), layout.align()) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the layout is valid.
         if is_large(layout) {
-            map(layout.size())
-        } else {
-            self.locked(|heap| unsafe { heap.calloc(layout.size(), layout.align()) })
+            return map(layout.size());
         }
+        // SAFETY: the layout is valid.
+        self.locked(|heap| unsafe { heap.calloc(layout.size(), layout.align()) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {

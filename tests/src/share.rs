@@ -34,6 +34,11 @@ impl Share {
         Self { interface: host.interface(), frames: bypass.frames(), bypassed: bypass.share() }
     }
 
+    /// Whether over 90% was bypassed.
+    pub fn is_bypassed(&self) -> bool {
+        self.frames >= LEAST_FRAMES && self.bypassed > 0.9
+    }
+
     /// Asserts that over 90% was bypassed.
     #[track_caller]
     pub fn assert_bypassed(&self) {
@@ -43,7 +48,7 @@ impl Share {
     /// Asserts that over 90% of each was bypassed.
     #[track_caller]
     pub fn assert_all_bypassed(shares: &[Self]) {
-        let passed = shares.iter().all(|share| share.frames >= LEAST_FRAMES && share.bypassed > 0.9);
+        let passed = shares.iter().all(Self::is_bypassed);
         assert!(passed, "not bypassed: {}", shares.iter().map(Self::account).collect::<Vec<_>>().join("; "));
     }
 

@@ -118,6 +118,8 @@ fn an_idle_connection_costs_no_cpu_under_auto() {
     let _server = rig.serve(AUTO, &format!("./echo-server {PORT}"));
     let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
     let mut chat = || Share::during(&rig.server, &rig.client, || client.exchange(30_000));
+    // The kernel carries the flow for as long as the interface takes to attach.
+    assert!(eventually(LIMIT, || chat().is_bypassed()));
     let before = chat();
     assert_idle(&rig.server);
     Share::assert_all_bypassed(&[before, chat()]);

@@ -93,6 +93,7 @@ reasons! {
     // The socket.
     NotConnected passing "the socket has no established flow";
     Listening lasting "the socket listens: the connections that it accepts are promoted";
+    PortExcluded lasting "the flow's ports are not among those allowed" "see `--port` and `--exclude-port`";
     Closing lasting "the connection is closed in one or both directions";
     Quiet passing "the flow has not shown itself chatty" "use `--profile latency` to promote at once";
     Distant passing "the round trip is too long for the bypass to matter" "use `--profile latency` to promote regardless";

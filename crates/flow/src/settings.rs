@@ -1,5 +1,6 @@
 //! The settings. One table makes each of them a flag, an environment variable and a row of the manual.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// When flows are promoted and how long a wait spins.
@@ -46,6 +47,12 @@ pub struct Settings {
     pub spin: Option<Duration>,
     /// The CPUs to pin the process to, if any.
     pub cpus: Option<Cpus>,
+    /// The interfaces that are never attached or used.
+    pub excluded_interfaces: Vec<String>,
+    /// If there are any, a flow is promoted only if one of its two ports is among them.
+    pub ports: Vec<RangeInclusive<u16>>,
+    /// A flow with either port among these is never promoted.
+    pub excluded_ports: Vec<RangeInclusive<u16>>,
 }
 
 /// One row of [`TABLE`].
@@ -124,6 +131,13 @@ pub struct BadSetting {
 }
 
 impl Settings {
+    /// Whether a flow between these two ports may be promoted.
+    pub fn allows_ports(&self, ports: [u16; 2]) -> bool {
+        let has =
+            |ranges: &[RangeInclusive<u16>]| ranges.iter().any(|range| ports.iter().any(|port| range.contains(port)));
+        (self.ports.is_empty() || has(&self.ports)) && !has(&self.excluded_ports)
+    }
+
     /// Applies each setting for which `lookup` has a value that is not blank.
     pub fn with(mut self, lookup: impl Fn(&Setting) -> Option<String>) -> Result<Self, BadSetting> {
         for setting in TABLE {

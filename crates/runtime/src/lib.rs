@@ -4,13 +4,14 @@
 //! caller to make the system call itself. The runtime owns none of the application's descriptors.
 //!
 //! Locks are taken in this order, and none is held across a wait for the network:
-//! the agent's link, a lane, a socket's record, an epoll set, the list of private descriptors, the allocator.
+//! the agent's link, a lane, a socket's record, an epoll set, the sheet's free rows, the list of private descriptors, the allocator.
 
 mod background;
 mod lane;
 mod os;
 mod policy;
 pub mod process;
+mod report;
 mod socket;
 mod switch;
 mod wait;

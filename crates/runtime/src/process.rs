@@ -8,6 +8,8 @@ use std::time::Duration;
 
 pub use sidelane_control::Refusal;
 use sidelane_flow::{Reason, Settings};
+use sidelane_sheet::Sheet;
+pub use sidelane_sheet::Totals;
 
 use crate::lane::{LANES, LaneSet};
 use crate::os::clock::now;
@@ -15,7 +17,7 @@ use crate::os::lock::{Mutex, RawLock};
 use crate::os::{bell, private, thread};
 use crate::switch::link::LINK;
 use crate::wait::{epoll, epoll_wait};
-use crate::{background, socket};
+use crate::{background, report, socket};
 
 /// How the runtime calls on whoever installed it. No lock is held during any of these.
 #[derive(Clone, Copy)]
@@ -57,12 +59,25 @@ pub fn install(settings: Settings, hooks: Hooks) {
         let mut cpus: libc::cpu_set_t = std::mem::zeroed();
         (libc::sched_getaffinity(0, size_of_val(&cpus), &raw mut cpus) == 0).then_some(cpus)
     };
-    let _ = INSTALLED.set(Installed { settings, hooks, cpus });
+    let profile = settings.profile;
+    if INSTALLED.set(Installed { settings, hooks, cpus }).is_ok() {
+        report::open(profile);
+    }
 }
 
 /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
 pub fn join(stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
     LINK.lock().open(stream)
+}
+
+/// Shows the operator why the process accelerates nothing. The next promotion takes it back.
+pub fn show_obstacle(reason: Reason) {
+    report::sheet().inspect(|sheet| sheet.set_obstacle(Some(reason)));
+}
+
+/// What the process has bypassed so far, and why the rest was not.
+pub fn totals() -> Option<Totals> {
+    report::sheet().map(Sheet::totals)
 }
 
 #[inline]
@@ -174,13 +189,13 @@ impl BriefHold {
 /// Hands every socket back, and promotes none from now on.
 pub fn forbid(reason: Reason) {
     let mut link = LINK.lock();
-    FORBIDDEN.lock().get_or_insert(reason);
+    show_obstacle(*FORBIDDEN.lock().get_or_insert(reason));
     link.hand_back_all(LaneSet::open(), reason);
 }
 
 /// Every lock but the link's, in their order.
 fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
-    let last = [&epoll_wait::KNOCKER.raw, &thread::CANCELLED.raw, &private::NUMBERS.raw];
+    let last = [&epoll_wait::KNOCKER.raw, &thread::CANCELLED.raw, &report::BOOK.raw, &private::NUMBERS.raw];
     LANES.iter().map(|lane| &lane.engine.raw).chain(&socket::LOCKS.locks).chain(&epoll::LOCKS.locks).chain(last)
 }
 
@@ -204,13 +219,13 @@ pub unsafe fn after_fork(is_child: bool) {
         LINK.lock().drop_bequest();
         return release();
     }
-    let kept = LINK.lock().inherit();
+    let kept: Vec<_> = [report::reopen(), LINK.lock().inherit()].into_iter().flatten().collect();
     LANES.iter().for_each(|lane| lane.forget_inherited());
     *epoll_wait::KNOCKER.lock() = None;
     thread::CANCELLED.lock().clear();
     bell::forget_inherited();
     background::forget_inherited();
-    private::close_inherited(kept.as_slice());
+    private::close_inherited(&kept);
     HOLDS.store(0, SeqCst);
     HELD_UNTIL.store(0, SeqCst);
 }

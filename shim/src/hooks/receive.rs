@@ -190,8 +190,7 @@ unsafe fn receive_batch(
     let mut room = Room::new();
     // SAFETY: the caller vouches for the headers. The kernel has filled in as many as it says.
     unsafe {
-        let first =
-            (count > 0 && trip.wants_sender()).then(|| messages.as_mut()).flatten().map(|first| &raw mut first.msg_hdr);
+        let first = messages.as_mut().filter(|_| count > 0 && trip.wants_sender()).map(|first| &raw mut first.msg_hdr);
         let lent = first.filter(|first| (**first).msg_name.is_null()).map(|first| {
             (*first).msg_name = room.pointer().cast();
             (first, std::mem::replace(&mut (*first).msg_namelen, room.length))

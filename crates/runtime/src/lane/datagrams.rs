@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use sidelane_flow::{Flow, Options, Path, Reason, Time};
+use sidelane_sheet::Counters;
 use sidelane_stack::Datagrams;
 
 use super::Watch;
@@ -43,8 +44,7 @@ pub(crate) struct Udp {
     /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
     pub(crate) kernel_has_sent: bool,
     pub(crate) used: bool,
-    /// Datagrams that did not fit in the queue.
-    pub(crate) drops: u64,
+    pub(crate) counters: Counters,
     pub(crate) kernel_readable: bool,
     /// Set when a peer is let go: what the queue has of it is older than what the kernel gets.
     queue_first: bool,
@@ -66,7 +66,7 @@ impl Udp {
             queue: Queue::default(),
             kernel_has_sent: true,
             used: false,
-            drops: 0,
+            counters: Counters::default(),
             kernel_readable: false,
             queue_first: false,
             accounted: 0,
@@ -125,6 +125,8 @@ impl Udp {
         now: Time,
     ) -> Option<usize> {
         self.used = true;
+        self.counters.packets_in += 1;
+        self.counters.bytes_in += payload.len() as u64;
         // A sole peer never expires, which saves this lookup.
         if self.peers.len() > 1
             && let Some(peer) = self.peers.get_mut(&flow.remote())
@@ -141,7 +143,7 @@ impl Udp {
         if self.queue.push(flow, payload) {
             self.show(socket, ready::IN);
         } else {
-            self.drops += 1;
+            self.counters.drops += 1;
         }
         None
     }

@@ -12,10 +12,11 @@ use hashbrown::HashMap;
 use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
 use sidelane_flow::{Flow, Reason, Time};
-use sidelane_ring::{Grant, Mode, Receiver, Rings, Transmitter};
-use sidelane_stack::{Body, Checksums, Wire};
+use sidelane_ring::{Grant, Mode, Receiver, Rings};
+use sidelane_stack::{Body, Checksums};
 use slab::Slab;
 
+use super::outlet::Outlet;
 use super::timers::Timers;
 use super::{Kind, Slot, SlotKey, Watch};
 use crate::os::private::PrivateFd;
@@ -38,17 +39,10 @@ pub(crate) struct Sink<'a> {
     pub(crate) buffer: &'a mut [u8],
 }
 
-pub(crate) struct Outlet(Transmitter<PrivateFd>);
-
-impl Wire for Outlet {
-    #[inline]
-    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        self.0.push(len, fill)
-    }
-}
-
 pub(crate) struct Engine {
     pub(crate) id: LaneId,
+    /// Its place among the process's lanes.
+    pub(super) index: usize,
     pub(crate) mode: Mode,
     /// The threads with this seat promote to this lane.
     pub(crate) seat: u32,
@@ -85,13 +79,14 @@ impl Engine {
     pub(crate) fn new(id: LaneId, seat: u32, grant: &Grant, rings: Rings<PrivateFd>, now: Time) -> Self {
         Self {
             id,
+            index: 0,
             mode: grant.mode,
             seat,
             last_reader: seat,
             orphaned: false,
             missed: rings.watch.missed(),
             watch: Arc::new(rings.watch),
-            wire: Outlet(rings.tx),
+            wire: Outlet::new(rings.tx, id.interface),
             slots: Slab::new(),
             now,
             rx: rings.rx,
@@ -122,6 +117,8 @@ impl Engine {
             sys::epoll_ctl(side.number(), libc::EPOLL_CTL_ADD, udp.fd, event)?;
             (self.udp_sockets, self.side_due) = (self.udp_sockets + 1, now);
         }
+        socket.record.lock().listing.set_lane(Some(self.index));
+        self.wire.follow_capture(self.index, now);
         let key = self.slots.insert(Slot::new(socket, kind, now));
         self.timers.reserve(self.slots.capacity());
         self.dirty.reserve(self.slots.capacity());
@@ -151,6 +148,8 @@ impl Engine {
     /// Takes a socket out. Frames that come for it later are strays.
     pub(crate) fn remove(&mut self, key: SlotKey) -> Slot {
         let slot = self.slots.remove(key);
+        slot.report();
+        slot.socket.record.lock().listing.set_lane(None);
         match &slot.kind {
             Kind::Tcp(tcp) => self.unroute(&tcp.flow),
             Kind::Udp(udp) => {
@@ -251,7 +250,7 @@ impl Engine {
         if now >= self.unsettled_since + SETTLE_WITHIN || (delivered.is_none() && now >= self.next_duty()) {
             self.settle(now);
         } else {
-            self.wire.0.kick();
+            self.wire.tx.kick();
         }
         delivered
     }
@@ -271,7 +270,7 @@ impl Engine {
     fn take_in(&mut self, frame: Option<&[u8]>, now: Time, sink: Option<&mut Sink<'_>>) -> Option<(usize, Flow)> {
         let frame = match frame {
             Some(frame) => frame,
-            None => self.rx.receive()?,
+            None => self.rx.receive().inspect(|frame| self.wire.capture_received(frame))?,
         };
         let packet = sidelane_stack::parse(frame, self.checksums).ok()?;
         let key = match self.last_flow {
@@ -310,7 +309,7 @@ impl Engine {
 
     #[inline]
     pub(crate) fn kick(&mut self) {
-        self.wire.0.kick();
+        self.wire.tx.kick();
     }
 
     /// Does all that was put off, and runs the timers.
@@ -327,6 +326,7 @@ impl Engine {
                 Kind::Tcp(tcp) => (std::mem::take(&mut tcp.used), tcp.settle(&slot.socket, now, &mut self.wire)),
                 Kind::Udp(udp) => (std::mem::take(&mut udp.used), Ok(Time::NEVER)),
             };
+            slot.report();
             if used {
                 slot.last_used = now;
             }
@@ -335,9 +335,10 @@ impl Engine {
                 Err(reason) => self.evict(key, reason),
             }
         }
-        self.wire.0.kick();
-        self.wire.0.reap();
+        self.wire.tx.kick();
+        self.wire.tx.reap();
         self.rx.recycle();
+        self.wire.follow_capture(self.index, now);
         self.unsettled_since = Time::NEVER;
         // Here, early, it is less likely to fall between a frame and its answer.
         if now + KERNEL_INTERVAL / 2 >= self.side_due {
@@ -390,7 +391,7 @@ impl Engine {
     }
 
     pub(crate) fn has_unsent(&self) -> bool {
-        self.wire.0.unsent()
+        self.wire.tx.unsent()
     }
 
     #[inline]

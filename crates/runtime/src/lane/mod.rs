@@ -4,6 +4,7 @@
 
 mod datagrams;
 mod engine;
+mod outlet;
 mod queue;
 mod slot;
 mod stream;
@@ -15,6 +16,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use sidelane_flow::Time;
+use sidelane_sheet::Port;
 
 pub(crate) use datagrams::{Peer, Udp};
 pub(crate) use engine::{Engine, Sink};
@@ -22,13 +24,13 @@ pub(crate) use queue::scatter;
 pub(crate) use slot::{Kind, Slot, SlotKey};
 pub(crate) use stream::Tcp;
 
-use crate::background;
 use crate::os::lock::{Guard, Mutex};
 use crate::os::private::PrivateFd;
 use crate::os::sys;
+use crate::{background, report};
 
 /// The most lanes in one process.
-pub(crate) const MOST: usize = 64;
+pub(crate) const MOST: usize = sidelane_sheet::LANES;
 /// The most lanes that one process has on one interface. Further threads share them.
 pub(crate) const PER_INTERFACE: u32 = 8;
 /// How soon the kernel is kicked again when it has left frames in the ring.
@@ -93,8 +95,11 @@ impl Lane {
     }
 
     /// Puts `engine` to work in a free lane.
-    pub(crate) fn open(engine: Engine) -> Option<&'static Self> {
+    pub(crate) fn open(mut engine: Engine) -> Option<&'static Self> {
         let lane = LANES.get(OPEN.load(Relaxed).trailing_ones() as usize)?;
+        engine.index = lane.index();
+        let port = Port { interface: engine.id.interface, mode: engine.mode };
+        report::sheet().inspect(|sheet| sheet.set_port(lane.index(), Some(port)));
         *lane.engine.lock() = Some(Box::new(engine));
         OPEN.fetch_or(1 << lane.index(), Relaxed);
         background::wake();
@@ -104,6 +109,7 @@ impl Lane {
     pub(crate) fn close(&self) -> Option<Box<Engine>> {
         OPEN.fetch_and(!(1 << self.index()), Relaxed);
         self.due.store(u64::MAX, Relaxed);
+        report::sheet().inspect(|sheet| sheet.set_port(self.index(), None));
         self.engine.lock().take()
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use sidelane_flow::{Ending, Reason, Time};
+use sidelane_sheet::{Counters, Row};
 
 use super::{Tcp, Udp};
 use crate::socket::Socket;
@@ -21,6 +22,9 @@ pub(crate) struct Slot {
     /// The seat of the last reader that found another thread had been in the lane, and how often in a row.
     reader: (u32, u32),
     pub(super) dirty: bool,
+    row: &'static Row,
+    /// The socket's counters as of this promotion.
+    earlier: Counters,
 }
 
 pub(crate) enum Kind {
@@ -30,7 +34,20 @@ pub(crate) enum Kind {
 
 impl Slot {
     pub(super) fn new(socket: Arc<Socket>, kind: Kind, now: Time) -> Self {
-        Self { socket, kind, eviction: None, last_used: now, reader: (0, 0), dirty: false }
+        let row = socket.record.lock().listing.row();
+        let earlier = Counters { promotions: row.counters().promotions.wrapping_add(1), ..row.counters() };
+        Self { socket, kind, eviction: None, last_used: now, reader: (0, 0), dirty: false, row, earlier }
+    }
+
+    /// Brings the socket's counters on the sheet up to date.
+    #[inline]
+    pub(super) fn report(&self) {
+        let mut counters = match &self.kind {
+            Kind::Tcp(tcp) => tcp.counters(),
+            Kind::Udp(udp) => udp.counters,
+        };
+        counters += self.earlier;
+        self.row.set_counters(counters);
     }
 
     #[inline]

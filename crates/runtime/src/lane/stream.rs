@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_flow::{Ending, Flow, Options, Path, Profile, Reason, Time};
-use sidelane_stack::{Connection, Segment, Trouble, Wire};
+use sidelane_sheet::Counters;
+use sidelane_stack::{Connection, Info, Segment, Trouble, Wire};
 
 use super::Watch;
 use crate::policy::Tally;
@@ -20,6 +21,7 @@ pub(crate) struct Tcp {
     /// Whether a send has found the buffer full, so that an edge-triggered waiter is owed an event.
     pub(crate) wants_room: bool,
     pub(super) used: bool,
+    written: u64,
     latch: u32,
     tally: Tally,
 }
@@ -27,7 +29,18 @@ pub(crate) struct Tcp {
 impl Tcp {
     pub(crate) fn new(flow: Flow, connection: Connection, path: Path, options: Options, latch: u32, now: Time) -> Self {
         let tally = Tally::starting(now);
-        Self { flow, connection, path, options, earlier: (0, 0), wants_room: false, used: false, latch, tally }
+        Self {
+            flow,
+            connection,
+            path,
+            options,
+            earlier: (0, 0),
+            wants_room: false,
+            used: false,
+            written: 0,
+            latch,
+            tally,
+        }
     }
 
     /// Returns the length of the payload if it went to `buffer`.
@@ -60,6 +73,15 @@ impl Tcp {
     pub(crate) fn count(&mut self, direction: Direction, bytes: usize) {
         self.tally.count(direction, bytes);
         self.used = true;
+        self.written += if direction == Direction::Send { bytes as u64 } else { 0 };
+    }
+
+    #[inline]
+    pub(super) fn counters(&self) -> Counters {
+        let Info { segments_in: packets_in, segments_out: packets_out, bytes_received: bytes_in, retransmits, .. } =
+            self.connection.info();
+        let (bytes_out, retransmits) = (self.written, retransmits.into());
+        Counters { packets_in, packets_out, bytes_in, bytes_out, retransmits, ..Counters::default() }
     }
 
     /// Returns the connection's next deadline, or why it must leave the lane.

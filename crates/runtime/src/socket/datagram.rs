@@ -61,10 +61,13 @@ impl Socket {
             && destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
             && headers.send(parts, &mut engine.wire)
         {
+            let len = parts.iter().map(|part| part.len()).sum();
             udp.used = true;
+            udp.counters.packets_out += 1;
+            udp.counters.bytes_out += len as u64;
             let now = engine.after_send(key);
             driver.lane().note_driven(now);
-            return Ok(parts.iter().map(|part| part.len()).sum());
+            return Ok(len);
         }
         drop(driver);
         Err(Stop::Kernel(self.send_aside()))

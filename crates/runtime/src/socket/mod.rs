@@ -25,7 +25,7 @@ pub(crate) use place::Place;
 pub(crate) use record::{Counts, Record, Ways, Wreck};
 pub use visit::Visit;
 
-use crate::lane::{Driver, LaneSet, SlotKey};
+use crate::lane::{Driver, Kind, LaneSet, SlotKey};
 use crate::os::bell::Signal;
 use crate::os::lock::{Striped, Stripes};
 use crate::os::private::PrivateFd;
@@ -149,7 +149,7 @@ impl Socket {
             habits: options::Habits::default(),
             protocol,
             ipv6,
-            record: LOCKS.guard(Record::new(fd, born)),
+            record: LOCKS.guard(Record::new(fd, protocol, born)),
         })
     }
 
@@ -198,7 +198,7 @@ impl Socket {
     pub fn status(self: &Arc<Self>) -> Status {
         match self.enter() {
             Entry::Lane(engine, _) if !engine.orphaned => Status::Accelerated(engine.mode),
-            _ => Status::InKernel(self.record.lock().reason),
+            _ => Status::InKernel(self.record.lock().listing.reason()),
         }
     }
 
@@ -225,6 +225,20 @@ impl Socket {
             Protocol::Udp if flags & !known == 0 => self.send_datagram(parts, destination),
             _ => Err(Stop::Kernel(self.unusual_send(flags))),
         }
+    }
+
+    /// Brings what a send touches into this core's caches, and sends nothing. Returns whether the socket is in a lane.
+    pub fn warm(self: &Arc<Self>) -> bool {
+        let Entry::Lane(mut driver, key) = self.enter() else { return false };
+        let engine = &mut *driver;
+        if let Kind::Tcp(tcp) = &mut engine.slots[key].kind
+            && tcp.connection.unsent() == 0
+        {
+            tcp.connection.send(&[], false, engine.now, &mut engine.wire);
+        }
+        let now = engine.after_send(key);
+        driver.lane().note_driven(now);
+        true
     }
 
     /// Prepares for a send that only the kernel can make.
@@ -289,7 +303,7 @@ impl Socket {
     pub fn closing(&self, fd: RawFd) {
         let mut record = self.record.lock();
         record.fds.retain(|other| *other != fd);
-        let heir = record.fds.first().copied();
+        let heir = record.fds.first().copied().inspect(|heir| record.listing.set_fd(*heir));
         drop(record);
         let Some(heir) = heir else { return self.close(fd) };
         let was_ours = self.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok();
@@ -306,6 +320,7 @@ impl Socket {
         self.hand_back(Reason::Closing);
         // A blocked call keeps its socket open in the kernel, so it needs a descriptor here.
         let mut record = self.record.lock();
+        record.listing.retire();
         let copy = (self.waiters.load(SeqCst) > 0).then(|| rustix::io::fcntl_dupfd_cloexec(sys::borrow(fd), 3));
         record.orphan = copy.and_then(Result::ok).map(PrivateFd::new);
         self.fd.store(record.orphan.as_ref().map_or(-1, PrivateFd::number), SeqCst);
@@ -319,7 +334,9 @@ impl Socket {
             self.place.set(Place::Kernel);
         }
         self.waiters.store(0, Relaxed);
-        self.record.lock().watched = false;
+        let mut record = self.record.lock();
+        record.watched = false;
+        record.listing.publish();
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::policy::{Backoff, Tally};
 use crate::process::{self, Epoch};
+use crate::report::Listing;
 
 /// The most peers of one UDP socket that are counted, steered ones included.
 const CANDIDATES: usize = 4096;
@@ -25,7 +26,8 @@ pub(crate) struct Record {
     pub(super) registrations: Vec<Registration>,
     /// The lanes that answer for the socket in epoll sets, unless the kernel does.
     pub(super) outside: Option<crate::lane::LaneSet>,
-    pub(crate) reason: Reason,
+    /// It holds the reason why the socket is in the kernel.
+    pub(crate) listing: Listing,
     pub(crate) pinned: bool,
     /// When the socket was last known to be in this process alone.
     pub(crate) alone_in: Epoch,
@@ -99,13 +101,13 @@ impl Candidate {
 }
 
 impl Record {
-    pub(super) fn new(fd: RawFd, born: Epoch) -> Self {
+    pub(super) fn new(fd: RawFd, protocol: Protocol, born: Epoch) -> Self {
         Self {
             fds: vec![fd],
             orphan: None,
             registrations: Vec::new(),
             outside: None,
-            reason: Reason::NotConnected,
+            listing: Listing::new(fd, protocol, Reason::NotConnected),
             pinned: false,
             alone_in: born,
             watched: false,
@@ -125,17 +127,26 @@ impl Record {
 
     pub(super) fn refuse(&mut self, reason: Reason) {
         // A new connection lifts `Closing`, so that must not hide another pin.
-        if !self.pinned || (self.reason == Reason::Closing && reason.is_lasting()) {
+        if !self.pinned || (self.listing.reason() == Reason::Closing && reason.is_lasting()) {
             let now = now();
-            (self.reason, self.pinned, self.tally) = (reason, reason.is_lasting(), Tally::starting(now));
+            self.listing.set_reason(reason);
+            (self.pinned, self.tally) = (reason.is_lasting(), Tally::starting(now));
             self.backoff.strike(reason, now);
+        }
+    }
+
+    /// Notes a reason that neither pins the socket nor delays the next attempt.
+    pub(crate) fn note(&mut self, reason: Reason) {
+        if !self.pinned {
+            self.listing.set_reason(reason);
         }
     }
 
     /// Forgets the connection that the socket had before the one that begins now.
     pub(super) fn start_over(&mut self) {
-        if self.pinned && self.reason == Reason::Closing && !self.is_closed() {
-            (self.pinned, self.reason, self.counts) = (false, Reason::NotConnected, None);
+        if self.pinned && self.listing.reason() == Reason::Closing && !self.is_closed() {
+            (self.pinned, self.counts) = (false, None);
+            self.listing.set_reason(Reason::NotConnected);
         }
         (self.proof, self.backoff) = (None, Backoff::default());
     }
@@ -188,8 +199,8 @@ impl Record {
     #[inline]
     fn explain(&mut self, verdict: Option<Result<(), Reason>>) -> bool {
         match verdict {
-            Some(Err(reason)) if !self.pinned => self.reason = reason,
-            None if self.reason == Reason::NotConnected => self.reason = Reason::Quiet,
+            Some(Err(reason)) => self.note(reason),
+            None if self.listing.reason() == Reason::NotConnected => self.note(Reason::Quiet),
             _ => {}
         }
         verdict == Some(Ok(()))

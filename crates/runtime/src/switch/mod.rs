@@ -20,9 +20,10 @@ use sidelane_flow::{Profile, Protocol, Reason};
 
 use crate::lane::LaneSet;
 use crate::os::clock::now;
+use crate::os::sys;
 use crate::socket::{Place, Socket};
 use crate::wait::epoll_wait::{KNOCKER, knocker_of};
-use crate::{background, process};
+use crate::{background, process, report};
 use link::{LINK, Link};
 
 /// How long a flow under `latency` waits for its interface. Some drivers reset the link, which takes seconds.
@@ -74,6 +75,7 @@ impl Link {
         process::obstacle().map_or(Ok(()), Err)?;
         self.connect()?;
         self.read_notices();
+        check_ports(socket, peer)?;
         match (socket.place.get(), peer) {
             (Place::Lane(..), None) => return Ok(()),
             (Place::Lane(..), Some(peer)) => return self.steer(socket, peer),
@@ -89,14 +91,14 @@ impl Link {
             settle_in_kernel(socket);
         }
         self.return_strays();
-        outcome
+        outcome.inspect(|()| _ = report::sheet().inspect(|sheet| sheet.set_obstacle(None)))
     }
 
     /// What holds for either protocol. The socket is claimed, so a pin that comes after this look waits for the link.
     fn check(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
         let (pin, alone_in) = {
             let record = socket.record.lock();
-            (record.pinned.then_some(record.reason), record.alone_in)
+            (record.pinned.then_some(record.listing.reason()), record.alone_in)
         };
         pin.map_or(Ok(()), Err)?;
         if socket.corked.load(SeqCst) {
@@ -130,6 +132,17 @@ impl Link {
             }
         }
     }
+}
+
+fn check_ports(socket: &Socket, peer: Option<SocketAddr>) -> Result<(), Reason> {
+    let (settings, fd) = (process::settings(), sys::borrow(socket.fd()));
+    if settings.ports.is_empty() && settings.excluded_ports.is_empty() {
+        return Ok(());
+    }
+    let local = rustix::net::getsockname(fd).ok().and_then(|local| SocketAddr::try_from(local).ok());
+    let remote = peer.or_else(|| rustix::net::getpeername(fd).ok()??.try_into().ok());
+    let (local, remote) = local.zip(remote).ok_or(Reason::NotConnected)?;
+    settings.allows_ports([local.port(), remote.port()]).then_some(()).ok_or(Reason::PortExcluded)
 }
 
 /// Ends a switch with the socket in the kernel.

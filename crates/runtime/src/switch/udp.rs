@@ -133,9 +133,7 @@ pub(super) fn dismiss(engine: &mut Engine, key: SlotKey, flows: &[Flow], reason:
 
 fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
     let mut record = socket.record.lock();
-    if !record.pinned {
-        record.reason = reason;
-    }
+    record.note(reason);
     for flow in flows {
         if let Some(candidate) = record.candidates.as_mut().and_then(|candidates| candidates.get_mut(&flow.remote())) {
             candidate.refuse(reason);
@@ -149,9 +147,8 @@ pub(super) fn refuse(socket: &Socket, peer: SocketAddr, reason: Reason) {
         return socket.hand_back(reason);
     }
     let mut record = socket.record.lock();
-    if !record.pinned {
-        (record.reason, record.ripe) = (reason, Some(peer));
-    }
+    record.note(reason);
+    record.ripe = Some(peer);
     if let Some(candidate) = record.candidates.as_mut().and_then(|candidates| candidates.get_mut(&peer)) {
         candidate.refuse(reason);
     }

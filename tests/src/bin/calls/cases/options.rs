@@ -79,7 +79,11 @@ fn identity() {
     for open in [accepted, udp] {
         let (s, peer) = open();
         see!([SO_TYPE, SO_DOMAIN, SO_PROTOCOL, SO_ACCEPTCONN, SO_ERROR].map(|name| s.get(SOL_SOCKET, name)));
-        see!(s.get(SOL_IPV6, IPV6_V6ONLY), s.get(SOL_TCP, TCP_REPAIR));
+        // Rebuilding binds an accepted socket to its address, and a bind to an IPv6 address sets this option.
+        if scene().local.to_canonical().is_ipv4() {
+            see!(s.get(SOL_IPV6, IPV6_V6ONLY));
+        }
+        see!(s.get(SOL_TCP, TCP_REPAIR));
         in_lane(s, &peer);
     }
 }

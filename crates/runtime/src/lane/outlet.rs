@@ -1,0 +1,62 @@
+//! A lane's way out, and the copies of its frames that `sidelane dump` asks for.
+
+use std::time::Duration;
+
+use sidelane_flow::Time;
+use sidelane_ring::Transmitter;
+use sidelane_sheet::{Captured, Mapped, Tap};
+use sidelane_stack::Wire;
+
+use crate::os::private::PrivateFd;
+use crate::report;
+
+pub(crate) struct Outlet {
+    pub(super) tx: Transmitter<PrivateFd>,
+    interface: u32,
+    /// Present while frames are captured.
+    tap: Option<Mapped<Tap>>,
+}
+
+impl Outlet {
+    pub(super) fn new(tx: Transmitter<PrivateFd>, interface: u32) -> Self {
+        Self { tx, interface, tap: None }
+    }
+
+    /// Starts or stops capturing, as the sheet says.
+    #[inline]
+    pub(super) fn follow_capture(&mut self, lane: usize, now: Time) {
+        if report::is_captured(now) != self.tap.is_some() {
+            self.toggle_capture(lane);
+        }
+    }
+
+    #[cold]
+    fn toggle_capture(&mut self, lane: usize) {
+        self.tap = if self.tap.is_some() { None } else { report::tap(lane) };
+    }
+
+    #[inline]
+    pub(super) fn capture_received(&self, frame: &[u8]) {
+        if let Some(tap) = &self.tap {
+            capture(tap, self.interface, false, frame);
+        }
+    }
+}
+
+#[cold]
+fn capture(tap: &Tap, interface: u32, outbound: bool, frame: &[u8]) {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
+    tap.push(Captured { interface, outbound, time: Duration::try_from(time).unwrap_or_default() }, frame);
+}
+
+impl Wire for Outlet {
+    #[inline]
+    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.tx.push(len, |frame| {
+            fill(frame);
+            if let Some(tap) = &self.tap {
+                capture(tap, self.interface, true, frame);
+            }
+        })
+    }
+}
