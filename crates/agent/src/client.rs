@@ -54,6 +54,8 @@ pub(crate) struct Client {
     pub stage: Stage,
     /// `None` if its processes are hidden from us.
     pub family: Option<Family>,
+    /// The user who connected, or whose process forked this one.
+    pub user: u32,
     /// The only interfaces that it uses, unless empty.
     pub interfaces: Vec<String>,
     pub lanes: Vec<LaneId>,
@@ -98,10 +100,11 @@ impl Socket {
 }
 
 impl Client {
-    pub fn new(id: ClientId, socket: OwnedFd, family: Option<Family>, poller: Arc<OwnedFd>) -> Self {
+    pub fn new(id: ClientId, socket: OwnedFd, family: Option<Family>, user: u32, poller: Arc<OwnedFd>) -> Self {
         Self {
             stage: Stage::Silent,
             family,
+            user,
             interfaces: Vec::new(),
             lanes: Vec::new(),
             former_flows: Recent::default(),
@@ -111,6 +114,11 @@ impl Client {
             requests: Socket::new(socket),
             notices: None,
         }
+    }
+
+    /// Whether it may take frames that the host has a use for.
+    pub fn is_privileged(&self) -> bool {
+        self.user == 0 || self.user == rustix::process::geteuid().as_raw()
     }
 
     /// The next message, unless the last one's answer is still to be given or taken.

@@ -14,6 +14,7 @@ use crate::door::Door;
 use crate::error::{Doing, Error};
 use crate::holders::Family;
 use crate::host::Host;
+use crate::lobby::Lobby;
 use crate::news::Mailbox;
 use crate::process::{Log, StopSignals};
 use crate::service::Service;
@@ -54,6 +55,7 @@ pub(crate) struct EventLoop {
     poller: Arc<OwnedFd>,
     mailbox: Mailbox,
     public: Option<(Door, StopSignals)>,
+    lobby: Option<Lobby>,
     life: Life,
     accept_at: Option<Instant>,
     idle_since: Option<Instant>,
@@ -85,10 +87,33 @@ impl EventLoop {
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
         let service = Service::new(host, interfaces, poller.clone(), mailbox.clone(), log);
-        Ok(Self { service, poller, mailbox, public, life, accept_at: None, idle_since: None, stop_at: None })
+        Ok(Self {
+            service,
+            poller,
+            mailbox,
+            public,
+            lobby: None,
+            life,
+            accept_at: None,
+            idle_since: None,
+            stop_at: None,
+        })
     }
 
-    pub fn admit(&mut self, socket: OwnedFd, process: Option<u32>) {
+    /// Makes this the process's private agent, with `client` as its first. Returns false if another agent has taken
+    /// the client.
+    pub fn open_lobby(&mut self, namespace: u64, client: OwnedFd) -> bool {
+        self.lobby = Lobby::enter(namespace, client, &self.mailbox);
+        self.admit_from_lobby(false);
+        self.lobby.is_some()
+    }
+
+    fn admit_from_lobby(&mut self, is_leaving: bool) {
+        let clients = self.lobby.as_mut().map(|lobby| lobby.take(is_leaving)).unwrap_or_default();
+        clients.into_iter().for_each(|socket| self.admit(socket, Some(std::process::id())));
+    }
+
+    fn admit(&mut self, socket: OwnedFd, process: Option<u32>) {
         self.idle_since = None;
         self.service.admit(socket, process.and_then(Family::founded_by));
     }
@@ -133,7 +158,10 @@ impl EventLoop {
                     self.service.begin_to_stop();
                 }
             }
-            NEWS => self.mailbox.collect().into_iter().for_each(|news| self.service.hear(news)),
+            NEWS => {
+                self.mailbox.collect().into_iter().for_each(|news| self.service.hear(news));
+                self.admit_from_lobby(false);
+            }
             ROUTING => self.service.follow_routing(),
             FIREWALL => self.service.follow_firewall(),
             IPSEC => self.service.follow_ipsec(),
@@ -174,6 +202,7 @@ impl EventLoop {
         }
         self.service.close();
         self.accept(now);
+        self.admit_from_lobby(true);
         self.service.has_clients()
     }
 }

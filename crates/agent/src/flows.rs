@@ -32,7 +32,12 @@ pub(crate) struct Promoted {
 
 pub(crate) enum Kind {
     Tcp(Frozen, Origin),
-    Udp { inode: u64, inbound: bool },
+    Udp {
+        inode: u64,
+        inbound: bool,
+    },
+    /// It is from a reserved port, and only its path is followed.
+    Routed,
 }
 
 /// Where a flow's packets go.

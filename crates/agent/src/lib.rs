@@ -12,6 +12,7 @@ mod flows;
 mod holders;
 mod host;
 mod interfaces;
+mod lobby;
 mod news;
 mod process;
 mod resets;
@@ -72,11 +73,15 @@ impl Agent {
 /// Runs an agent on a thread of this process, for it and its forked children alone.
 ///
 /// Returns the socket on which to say hello. The agent ends with its last client. It prints nothing, and leaves the
-/// process's limits and signals as they are.
+/// process's limits and signals as they are. A later call in the same network namespace joins the agent that runs.
 pub fn spawn_private() -> Result<OwnedFd, Error> {
-    let mut agent = EventLoop::new(Host::open()?, Vec::new(), Life::Private, None, Log::Nowhere)?;
+    let host = Host::open()?;
+    let namespace = host.namespace;
+    let mut agent = EventLoop::new(host, Vec::new(), Life::Private, None, Log::Nowhere)?;
     let (ours, theirs) = client::socket_pair().doing("make a socket pair")?;
-    agent.admit(ours, Some(std::process::id()));
+    if !agent.open_lobby(namespace, ours) {
+        return Ok(theirs);
+    }
     let spawn = || thread::Builder::new().name("sidelane-agent".into()).spawn(move || agent.run());
     process::without_signals(spawn).doing("start a thread")?;
     Ok(theirs)

@@ -7,14 +7,14 @@
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
-use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
-use sidelane_ring::Grant;
+use sidelane_flow::{Flow, Options, Path, Protocol, Reason, Snapshot};
+use sidelane_ring::{Class, Grant};
 
 /// The agent's abstract Unix address. Each network namespace has its own.
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,6 +99,30 @@ pub enum Request {
         /// Repeated in the notice.
         ticket: u64,
     },
+    /// Asks for the address and MTU of a lane's interface. Answered by [`Reply::Path`], to the broadcast address.
+    Describe(LaneId),
+    /// Has a lane take a class of frames from the host until it closes. Answered by [`Reply::Done`] or
+    /// [`Reply::Denied`].
+    Capture(LaneId, Class),
+    /// Has the agent bind a port, and steer all that arrives for it to a lane, past the firewall. Answered by
+    /// [`Reply::Reserved`] or [`Reply::Denied`].
+    Reserve {
+        /// The lane. The reservation ends when it closes.
+        lane: LaneId,
+        /// The port's protocol.
+        protocol: Protocol,
+        /// An address of this host, and the port or 0 for any.
+        local: SocketAddr,
+        /// Whether the lane gets even the datagrams that only the kernel can make sense of. TCP is always so.
+        raw: bool,
+    },
+    /// Ends a reservation. Answered by [`Reply::Done`].
+    Release(Protocol, SocketAddr),
+    /// Asks the way for a flow from a reserved port. The agent notes the flow, and names it in a [`Notice::HandBack`]
+    /// when the question must be asked again. Answered by [`Reply::Path`].
+    Route(Flow),
+    /// Forgets flows that [`Request::Route`] noted. Answered by [`Reply::Done`].
+    Unroute(Vec<Flow>),
 }
 
 /// What the agent answers.
@@ -146,6 +170,31 @@ pub enum Reply {
         /// The options that the socket has.
         options: Options,
     },
+    /// The way that was asked for.
+    Path(Path),
+    /// The port is the lane's. Unless it is raw, this carries its socket, which gets what the latch counts.
+    Reserved {
+        /// Its address.
+        local: SocketAddr,
+        /// While this latch is closed, the port's datagrams go to the kernel.
+        latch: u32,
+    },
+    /// The client may not have the port or the frames.
+    Denied(Denial),
+}
+
+/// Why a client may not have a port or a class of frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Denial {
+    /// It is for root and the agent's own user.
+    #[error("only root may take these frames from the host; run as root, or use a port from 1024 or EtherType 0x88b5")]
+    Privilege,
+    /// A socket or another lane has it.
+    #[error("a socket or another lane has these frames; stop that program, or choose another port or filter")]
+    Taken,
+    /// The address is not one of this host's.
+    #[error("the address is a wildcard, link-local or not this host's; name one that `ip address` lists")]
+    Address,
 }
 
 /// A reason, with whatever the agent can add to it.

@@ -13,7 +13,7 @@ use libc::{
 use linux_raw_sys::netlink::rtattr_type_t::{
     RTA_DPORT, RTA_ENCAP, RTA_IP_PROTO, RTA_MARK, RTA_SPORT, RTA_UID, RTA_VIA,
 };
-use linux_raw_sys::netlink::{NLM_F_ACK, NLM_F_DUMP, NTF_EXT_LEARNED, NTF_USE, rtnetlink_groups::*};
+use linux_raw_sys::netlink::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NTF_EXT_LEARNED, NTF_USE, rtnetlink_groups::*};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Path, Reason};
 
@@ -95,6 +95,11 @@ pub struct Link {
 }
 
 impl Link {
+    /// Its Ethernet address.
+    pub fn address(&self) -> [u8; 6] {
+        self.address
+    }
+
     fn parse(body: &[u8]) -> Option<Self> {
         let (hardware, flags) = (u16::from_ne_bytes(field(body, 2)?), number(body, 8)? as i32);
         let attributes = Attributes::after(LINK_HEADER, body);
@@ -232,6 +237,18 @@ impl Routing {
     pub fn stays_local(&mut self, address: IpAddr, interface: u32) -> bool {
         let request = route_request(address, 0).with(RTA_OIF, &interface.to_ne_bytes());
         self.requests.ask(request, |body| body.get(7).copied()) == Ok(libc::RTN_LOCAL)
+    }
+
+    /// Whether `address` is one of this host's own.
+    pub fn is_local(&mut self, address: IpAddr) -> bool {
+        self.requests.ask(route_request(address, 0), |body| body.get(7).copied()) == Ok(libc::RTN_LOCAL)
+    }
+
+    /// Has the kernel resolve a neighbour for which it has no usable entry.
+    pub fn seek_neighbour(&mut self, neighbour: Neighbour) {
+        let request = neighbour_request(RTM_NEWNEIGH, neighbour, NLM_F_ACK | NLM_F_CREATE, NTF_USE as u8);
+        // A failure shows as a neighbour that stays unresolved.
+        let _ = self.requests.ask_all(request, |_| {});
     }
 
     /// The interface with this index.

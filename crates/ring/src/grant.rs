@@ -17,6 +17,17 @@ pub enum Mode {
     Generic,
 }
 
+/// Frames that a lane can take beside those of its steered flows. A narrower class goes before a wider one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Class {
+    /// IPv4 and IPv6 packets whose header names this protocol.
+    Protocol(u8),
+    /// Frames of this EtherType.
+    EtherType(u16),
+    /// Every frame.
+    All,
+}
+
 /// Describes a lane's descriptors: the board, then each queue's UMEM and socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {

@@ -11,9 +11,9 @@ pub mod shared;
 mod transmit;
 
 pub use error::Error;
-pub use grant::{Grant, Mode};
+pub use grant::{Class, Grant, Mode};
 pub use lane::{Rings, Watch, open};
-pub use receive::Receiver;
+pub use receive::{Lent, Receiver};
 pub use transmit::Transmitter;
 
 /// The longest frame that [`Transmitter::push`] takes, Ethernet header included.

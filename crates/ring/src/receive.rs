@@ -1,5 +1,6 @@
 //! Reading frames, and giving them back.
 
+use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use rustix::net::xdp::XdpDescOptions;
 
 use crate::lane::{Lane, Queue};
 use crate::shared::{FRAME, Gauge};
-use crate::{MAX_RECEIVE, Mode};
+use crate::{MAX_RECEIVE, Mode, Transmitter};
 
 /// How many frames one queue may give before the others get a turn.
 const TURN: u32 = 16;
@@ -54,6 +55,19 @@ impl<F: AsFd> Receiver<F> {
     /// The next whole frame from any queue.
     #[inline]
     pub fn receive(&mut self) -> Option<&[u8]> {
+        // SAFETY: the bytes are in the UMEM or in `joined`, and are not reused before the next call.
+        self.advance().map(|(frame, _)| unsafe { frame.as_ref() })
+    }
+
+    /// As [`Self::receive`], for a frame that may be changed and sent on.
+    #[inline]
+    pub fn lend(&mut self) -> Option<Lent<'_, F>> {
+        self.advance().map(|(bytes, is_joined)| Lent { rx: self, bytes, is_joined })
+    }
+
+    /// Steps over the next whole frame. Gives its bytes, and whether they were joined from several descriptors.
+    #[inline]
+    fn advance(&mut self) -> Option<(NonNull<[u8]>, bool)> {
         // Each round takes a descriptor, and only damaged ones make another round.
         for _ in 0..self.lane.grant.ring {
             let (number, unread) = self.choose()?;
@@ -63,13 +77,9 @@ impl<F: AsFd> Receiver<F> {
             }
             self.owing |= 1 << number;
             let queue = &self.lane.queues[number];
-            let frame = match read(queue) {
-                (bytes, false) => bytes,
-                (bytes, true) => join(queue, bytes, unread - 1, &mut self.joined),
-            };
-            if let Some(frame) = frame {
-                // SAFETY: the bytes are in the UMEM or in `joined`, and are not reused before the next call.
-                return Some(unsafe { frame.as_ref() });
+            let (bytes, is_joined) = read(queue);
+            if let Some(frame) = if is_joined { join(queue, bytes, unread - 1, &mut self.joined) } else { bytes } {
+                return Some((frame, is_joined));
             }
         }
         None
@@ -151,6 +161,56 @@ impl<F: AsFd> Receiver<F> {
     }
 }
 
+/// The frame that a [`Receiver`] gave last.
+pub struct Lent<'a, F> {
+    rx: &'a mut Receiver<F>,
+    bytes: NonNull<[u8]>,
+    is_joined: bool,
+}
+
+impl<F: AsFd> Lent<'_, F> {
+    /// Queues the frame as [`Transmitter::push`] would. It is not copied if it lies in one piece in the UMEM that `tx`
+    /// sends from.
+    #[inline]
+    pub fn forward(self, tx: &mut Transmitter<F>) -> bool {
+        let (number, len) = (self.rx.current, self.len());
+        if self.is_joined || len == 0 || !tx.sends_from(&self.rx.lane, number) {
+            return tx.push(len, |frame| frame.copy_from_slice(&self));
+        }
+        if !tx.has_slot() {
+            return false;
+        }
+        // The frame leaves the RX ring before it enters the TX ring, so that a kill cannot leave it in both.
+        let (queue, account) = (&self.rx.lane.queues[number], &mut self.rx.accounts[number]);
+        let (cursor, mut newest) = (queue.cursor.load(Relaxed), None);
+        while account.returned != cursor {
+            if let Some(earlier) = std::mem::replace(&mut newest, queue.rx.take(account.returned)) {
+                queue.pool.give_back(earlier);
+            }
+            account.returned = account.returned.wrapping_add(1);
+        }
+        newest.map(|address| tx.push_received(address, len)).is_some()
+    }
+}
+
+impl<F> Deref for Lent<'_, F> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are in the UMEM or in `joined`, and are not reused while the receiver is borrowed.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
+impl<F> DerefMut for Lent<'_, F> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and the kernel does not touch a frame between the RX ring and the fill ring.
+        unsafe { self.bytes.as_mut() }
+    }
+}
+
 /// Steps over one descriptor. Gives its bytes unless it is damaged, and whether its packet goes on.
 #[inline]
 fn read(queue: &Queue) -> (Option<NonNull<[u8]>>, bool) {
@@ -176,7 +236,7 @@ fn join(queue: &Queue, first: Option<NonNull<[u8]>>, unread: u32, joined: &mut [
         let (bytes, goes_on) = read(queue);
         len = append(len, bytes);
         if !goes_on {
-            return Some(NonNull::from(&joined[..len?]));
+            return Some(NonNull::from(&mut joined[..len?]));
         }
     }
     None

@@ -17,20 +17,22 @@ const COPY_BATCH: usize = 32;
 /// The transmitting side of a lane. All of its frames leave by one queue, in order.
 pub struct Transmitter<F> {
     lane: Arc<Lane<F>>,
-    /// It has a slot for each frame, so it has room whenever a frame is free.
+    /// It has a slot for each frame, so it has room whenever a frame is free, unless received ones are sent too.
     ring: Ring<Descriptor>,
     queue: usize,
     first_frame: u32,
     produced: u32,
     /// A bit for each free frame. The lowest is used first, so that few frames are in use and stay in the cache.
     free: u128,
+    /// Whether it has ever sent a received frame.
+    forwards: bool,
 }
 
 impl<F> Transmitter<F> {
     pub(crate) fn new(lane: Arc<Lane<F>>, ring: Ring<Descriptor>) -> Self {
         let (queue, first_frame) = lane.grant.layout.tx_place(lane.grant.lane);
         let produced = ring.producer().load(Acquire);
-        Self { lane, ring, queue: queue as usize, first_frame, produced, free: u128::MAX }
+        Self { lane, ring, queue: queue as usize, first_frame, produced, free: u128::MAX, forwards: false }
     }
 }
 
@@ -41,7 +43,16 @@ impl<F: AsFd> Transmitter<F> {
     /// zero or above [`MAX_TRANSMIT`].
     #[inline]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.push_or_rehearse(len, fill, false)
+    }
+
+    /// As [`push`](Self::push). A rehearsal runs the same code to warm the caches, and leaves the frame free.
+    #[inline]
+    pub fn push_or_rehearse(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), is_rehearsal: bool) -> bool {
         if !(1..=MAX_TRANSMIT).contains(&len) || self.lane.is_closed() || (self.free == 0 && !self.make_room()) {
+            return false;
+        }
+        if self.forwards && !self.has_slot() {
             return false;
         }
         let queue = &self.lane.queues[self.queue];
@@ -50,14 +61,48 @@ impl<F: AsFd> Transmitter<F> {
         let Some(mut bytes) = queue.umem.bytes(address, len) else { return false };
         // SAFETY: the frame is this lane's and free, so nothing else reads or writes it.
         fill(unsafe { bytes.as_mut() });
+        if is_rehearsal {
+            self.ring.prefetch(self.produced);
+            // With nothing to send, this only warms the way into the kernel.
+            let _ = wake(self.socket());
+            return true;
+        }
         self.free &= self.free - 1;
         queue.pool.launch(frame);
+        self.produce(address, len);
+        true
+    }
+
+    #[inline]
+    pub(crate) fn sends_from(&self, lane: &Arc<Lane<F>>, queue: usize) -> bool {
+        Arc::ptr_eq(&self.lane, lane) && self.queue == queue
+    }
+
+    /// Whether the ring is open and has a free slot, after a kick if need be.
+    #[inline]
+    pub(crate) fn has_slot(&self) -> bool {
+        let has_slot = || self.produced.wrapping_sub(self.ring.consumer().load(Acquire)) < self.ring.size();
+        if !has_slot() {
+            self.lane.queues[self.queue].pool.complete();
+            self.ring.flush(self.socket());
+        }
+        has_slot() && !self.lane.is_closed()
+    }
+
+    /// Queues an RX frame that has left its ring. Its completion takes it to the fill ring.
+    #[inline]
+    pub(crate) fn push_received(&mut self, address: u64, len: usize) {
+        self.forwards = true;
+        self.produce(address, len);
+    }
+
+    #[inline]
+    fn produce(&mut self, address: u64, len: usize) {
         let descriptor = self.ring.slot(self.produced);
         descriptor.address.store(address, Relaxed);
         descriptor.len.store(len as u32, Relaxed);
         self.produced = self.produced.wrapping_add(1);
         self.ring.producer().store(self.produced, Release);
-        true
     }
 
     /// Has the kernel send what was pushed.
@@ -76,7 +121,7 @@ impl<F: AsFd> Transmitter<F> {
     /// Frees the frames that the kernel has finished with. Call it after a kick.
     #[inline]
     pub fn reap(&mut self) {
-        if self.free != u128::MAX {
+        if self.free != u128::MAX || self.forwards {
             self.free = !self.lane.queues[self.queue].pool.reap(self.first_frame, !self.free);
         }
     }

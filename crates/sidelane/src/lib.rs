@@ -28,7 +28,9 @@
 mod affinity;
 mod agent;
 mod config;
+pub mod direct;
 mod error;
+pub mod frames;
 pub mod net;
 mod poller;
 mod process;

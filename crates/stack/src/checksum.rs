@@ -6,6 +6,25 @@
 #[cfg(target_arch = "x86_64")]
 const VECTOR_LEN: usize = 128;
 
+/// The share of a payload in its packet's checksum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sum(pub(crate) u16);
+
+impl Sum {
+    /// That of `payload`.
+    #[inline]
+    pub fn of(payload: &[u8]) -> Self {
+        Self(sum(payload) as u16)
+    }
+
+    /// That of the payload in which `old`, at `offset`, has become `new` (RFC 1624).
+    #[inline]
+    pub fn replacing(self, offset: usize, old: &[u8], new: &[u8]) -> Self {
+        // Bytes at an odd offset have the halves of their words swapped.
+        Self(fold(u64::from(self.0) + ((u64::from(!Self::of(old).0) + sum(new)) << (offset % 2 * 8))))
+    }
+}
+
 /// The sum of `bytes` as big-endian words.
 #[inline(always)]
 pub(crate) fn sum(bytes: &[u8]) -> u64 {

@@ -9,9 +9,10 @@ mod segment;
 mod tcp;
 mod udp;
 
+pub use checksum::Sum;
 pub use packet::{Body, Checksums, Malformed, Packet, parse};
 pub use segment::Segment;
-pub use tcp::{Connection, Info, Trouble};
+pub use tcp::{Closing, Connection, Handshake, Info, Opening, TIME_WAIT, TimeWait, Trouble, refuse};
 pub use udp::{Datagrams, udp_packet};
 
 /// The longest frame that is sent. Longer ones are received.

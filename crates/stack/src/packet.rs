@@ -54,6 +54,24 @@ pub struct Packet<'a> {
     pub body: Body<'a>,
 }
 
+impl Packet<'_> {
+    /// Of an ICMP error: the TCP sequence number that it quotes and, if it says that the packet was too big, the MTU.
+    /// That is raised to the least that Linux believes.
+    pub fn complaint(&self) -> Option<(u32, Option<u16>)> {
+        let is_ipv4 = self.flow.local().is_ipv4();
+        let header_len = |ip: &[u8]| Some(if is_ipv4 { usize::from(ip.first()? & 0xf) * 4 } else { IPV6_LEN });
+        let message = self.ip.get(header_len(self.ip)?..).filter(|_| matches!(self.body, Body::IcmpError))?;
+        let (header, quote) = message.split_first_chunk::<ICMP_LEN>()?;
+        let sequence = u32::from_be_bytes(*quote.get(header_len(quote)? + 4..)?.first_chunk()?);
+        let mtu = match (is_ipv4, *header) {
+            (true, [3, 4, .., high, low]) => Some(u16::from_be_bytes([high, low]).max(552)),
+            (false, [2, ..]) => Some(u32::from_be_bytes(get(header, 4)).clamp(1280, u16::MAX.into()) as u16),
+            _ => None,
+        };
+        Some((sequence, mtu))
+    }
+}
+
 /// What a packet carries.
 #[derive(Clone, Copy, Debug)]
 pub enum Body<'a> {

@@ -49,6 +49,18 @@ impl<'a> Segment<'a> {
         self.flags & URG != 0
     }
 
+    /// Whether it is a SYN, with or without an ACK.
+    #[inline]
+    pub fn is_syn(&self) -> bool {
+        self.flags & SYN != 0
+    }
+
+    /// Whether it is a SYN that asks for a new connection.
+    #[inline]
+    pub fn is_opening(&self) -> bool {
+        self.flags & (FIN | SYN | RST | ACK) == SYN
+    }
+
     /// `None` if the header's length is impossible.
     #[inline(always)]
     pub(crate) fn read(bytes: &'a [u8]) -> Option<Self> {
@@ -80,9 +92,25 @@ impl<'a> Segment<'a> {
     /// Sends it in one frame. Returns false if the wire is full.
     #[inline(always)]
     pub(crate) fn transmit(&self, framing: &mut Framing, wire: &mut impl Wire) -> bool {
+        let copy = |payload: &mut [u8]| {
+            payload.copy_from_slice(self.payload);
+            sum(self.payload)
+        };
+        self.transmit_with(framing, self.payload.len(), copy, wire)
+    }
+
+    /// Sends its header before `len` bytes, which `fill` writes and sums.
+    #[inline(always)]
+    pub(crate) fn transmit_with(
+        &self,
+        framing: &mut Framing,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> u64,
+        wire: &mut impl Wire,
+    ) -> bool {
         let sack_at = TCP_LEN + if self.timestamps.is_some() { TIMESTAMPS_LEN } else { 0 };
         let header_len = sack_at + if self.sack.is_empty() { 0 } else { 4 + self.sack.len() };
-        wire.transmit(framing.len() + header_len + self.payload.len(), |frame| {
+        wire.transmit(framing.len() + header_len + len, |frame| {
             // The sum is taken from the values: reading back what was just written would stall on the stores.
             let (segment, mut total) = framing.write(frame);
             let (header, payload) = segment.split_at_mut(header_len);
@@ -103,8 +131,7 @@ impl<'a> Segment<'a> {
                 header[sack_at + 4..].copy_from_slice(self.sack);
                 total += sum(self.sack);
             }
-            put(header, 16, (u32::from(!fold(total + sum(self.payload))) << 16).to_be_bytes());
-            payload.copy_from_slice(self.payload);
+            put(header, 16, (u32::from(!fold(total + fill(payload))) << 16).to_be_bytes());
         })
     }
 }

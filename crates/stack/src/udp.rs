@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use sidelane_flow::{Flow, Options, Path};
 
 use crate::Wire;
-use crate::checksum::{fold, sum};
+use crate::checksum::{Sum, fold, sum};
 use crate::framing::{ETHERNET_LEN, Framing, IPV4_LEN, put};
 
 pub(crate) const UDP_LEN: usize = 8;
@@ -37,6 +37,17 @@ impl Datagrams {
         len <= self.max_payload
             && wire.transmit(self.framing.len() + UDP_LEN + len, |frame| write(&mut self.framing, parts, frame))
     }
+
+    /// As [`Self::send`], for `len` bytes that `fill` writes straight into the frame.
+    #[inline]
+    pub fn send_in_place(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> Sum, wire: &mut impl Wire) -> bool {
+        len <= self.max_payload
+            && wire.transmit(self.framing.len() + UDP_LEN + len, |frame| {
+                let (datagram, total) = self.framing.write(frame);
+                let Sum(payload) = fill(&mut datagram[UDP_LEN..]);
+                seal(datagram, total + u64::from(payload));
+            })
+    }
 }
 
 /// The IP packet in which the peer of `flow` would have sent us `payload`, which is cut to what a packet can hold.
@@ -55,7 +66,6 @@ pub fn udp_packet(flow: Flow, payload: &[u8]) -> Vec<u8> {
 #[inline(always)]
 fn write(framing: &mut Framing, parts: &[IoSlice<'_>], frame: &mut [u8]) {
     let (datagram, mut total) = framing.write(frame);
-    let len = datagram.len() as u16;
     let mut at = UDP_LEN;
     for part in parts {
         datagram[at..at + part.len()].copy_from_slice(part);
@@ -63,6 +73,13 @@ fn write(framing: &mut Framing, parts: &[IoSlice<'_>], frame: &mut [u8]) {
         total += sum(part) << (at % 2 * 8);
         at += part.len();
     }
+    seal(datagram, total);
+}
+
+/// Writes the length and the checksum. `total` is the sum of all else.
+#[inline(always)]
+fn seal(datagram: &mut [u8], total: u64) {
+    let len = datagram.len() as u16;
     // RFC 768: zero stands for no checksum.
     let checksum = match !fold(total + u64::from(len)) {
         0 => 0xffff,

@@ -24,7 +24,7 @@ typedef _Bool bool;
 enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_XSK = 17 };
 enum { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 
-enum { XDP_PASS = 2, XDP_REDIRECT = 4 };
+enum { XDP_DROP = 1, XDP_PASS = 2, XDP_REDIRECT = 4 };
 enum { TCX_NEXT = -1, TCX_DROP = 2 };
 
 struct xdp_md {

@@ -16,9 +16,11 @@ struct key6 {
     u32 protocol;
 };
 
+enum { MUTED = 1, RAW = 2 };
+
 struct route {
     u32 latch;
-    u8 lane, muted;
+    u8 lane, flags;
     u16 mac[3];
 };
 
@@ -50,6 +52,17 @@ enum { LEDGER_BYTES = 24704 };
 
 FLOW_MAP(flows4, struct key4);
 FLOW_MAP(flows6, struct key6);
+
+// A lane's number plus one, or zero: for each EtherType, for each IP protocol, and for all frames. The last entry says
+// whether the flow maps may hold whole ports, whose peer is all zeros. `filters.rs` mirrors the indices.
+enum { FILTER_PROTOCOLS = 65536, FILTER_ALL = FILTER_PROTOCOLS + 256, FILTER_PORTS };
+
+struct {
+    ATTRIBUTE(type, MAP_ARRAY);
+    ATTRIBUTE(max_entries, FILTER_PORTS + 1);
+    ATTRIBUTE(key_size, 4);
+    ATTRIBUTE(value_size, 4);
+} filters SECTION(".maps");
 
 // Indexed by lane * QUEUES + queue.
 struct {

@@ -63,6 +63,27 @@ INLINE struct transport *transport6(struct ipv6 *ip, void *end, u32 *protocol) {
     return at + sizeof(struct transport) > end ? 0 : at;
 }
 
+INLINE u32 filter(u32 index) {
+    u32 *entry = bpf_map_lookup_elem(&filters, &index);
+    return entry ? *entry : 0;
+}
+
+// The route of a flow, or else that of its local port. Both functions spoil the key's remote half.
+INLINE struct route *find4(struct key4 *key) {
+    struct route *route = bpf_map_lookup_elem(&flows4, key);
+    if (route || !filter(FILTER_PORTS)) return route;
+    key->remote = key->remote_port = 0;
+    return bpf_map_lookup_elem(&flows4, key);
+}
+
+INLINE struct route *find6(struct key6 *key) {
+    struct route *route = bpf_map_lookup_elem(&flows6, key);
+    if (route || !filter(FILTER_PORTS)) return route;
+    key->remote = (struct address6){};
+    key->remote_port = 0;
+    return bpf_map_lookup_elem(&flows6, key);
+}
+
 INLINE struct packet classify4(struct xdp_md *context, struct ipv4 *ip, void *end) {
     struct packet packet = {};
     struct transport *header = transport4(ip, end);
@@ -72,7 +93,7 @@ INLINE struct packet classify4(struct xdp_md *context, struct ipv4 *ip, void *en
     packet.unusual = ip->version_and_length != IPV4_PLAIN || ip->fragment & net16(IPV4_MORE_FRAGMENTS) || !ip->length;
     if (packet.protocol == TCP || packet.protocol == UDP) {
         struct key4 key = {ip->source, ip->destination, header->source, header->destination, packet.protocol};
-        packet.route = bpf_map_lookup_elem(&flows4, &key);
+        packet.route = find4(&key);
         if (packet.route && packet.protocol == UDP && !packet.unusual)
             packet.unusual = net16(header->length) + sizeof *ip != net16(ip->length) ||
                              is_merged(context, header, (u64)ip->source + ip->destination);
@@ -84,7 +105,7 @@ INLINE struct packet classify4(struct xdp_md *context, struct ipv4 *ip, void *en
         packet.protocol = quoted->protocol;
         packet.error = 1;
         struct key4 key = {quoted->destination, quoted->source, header->destination, header->source, packet.protocol};
-        packet.route = bpf_map_lookup_elem(&flows4, &key);
+        packet.route = find4(&key);
     }
     return packet;
 }
@@ -96,10 +117,10 @@ INLINE struct packet classify6(struct xdp_md *context, struct ipv6 *ip, void *en
     packet.unusual = ip->next != packet.protocol || !ip->payload_length;
     if (packet.protocol == TCP || packet.protocol == UDP) {
         struct key6 key = {ip->source, ip->destination, header->source, header->destination, packet.protocol};
-        packet.route = bpf_map_lookup_elem(&flows6, &key);
+        packet.route = find6(&key);
         if (packet.route && packet.protocol == UDP && !packet.unusual) {
             u64 sum = 0;
-            for (int i = 0; i < 4; i++) sum += (u64)key.remote.words[i] + key.local.words[i];
+            for (int i = 0; i < 4; i++) sum += (u64)ip->source.words[i] + key.local.words[i];
             packet.unusual = header->length != ip->payload_length || is_merged(context, header, sum);
         }
     } else if (packet.protocol == ICMPV6 && *(u8 *)header < ICMPV6_FIRST_INFORMATIONAL) {
@@ -107,7 +128,7 @@ INLINE struct packet classify6(struct xdp_md *context, struct ipv6 *ip, void *en
         if (!(header = transport6(quoted, end, &packet.protocol))) return packet;
         packet.error = 1;
         struct key6 key = {quoted->destination, quoted->source, header->destination, header->source, packet.protocol};
-        packet.route = bpf_map_lookup_elem(&flows6, &key);
+        packet.route = find6(&key);
     }
     return packet;
 }
@@ -128,6 +149,20 @@ INLINE bool redirect(struct xdp_md *context, struct board *board, u32 lane, bool
     return 0;
 }
 
+// Gives a frame of no steered flow to the lane with the narrowest filter for it.
+INLINE int capture(struct xdp_md *context, struct ethernet *ethernet, void *end) {
+    void *ip = ethernet + 1;
+    u32 holder = 0, type = net16(ethernet->type);
+    if (ip + sizeof(struct ipv4) <= end) {
+        if (type == ETHERTYPE_IPV4) holder = filter(FILTER_PROTOCOLS + ((struct ipv4 *)ip)->protocol);
+        if (type == ETHERTYPE_IPV6) holder = filter(FILTER_PROTOCOLS + ((struct ipv6 *)ip)->next);
+    }
+    if (!holder && !(holder = filter(type)) && !(holder = filter(FILTER_ALL))) return XDP_PASS;
+    // No datagram of such a lane heeds the gauge, so it is not counted. The kernel drops what the ring has no room for.
+    u32 queue = context->rx_queue_index;
+    return queue < QUEUES ? bpf_redirect_map(&sockets, (holder - 1) * QUEUES + queue, XDP_PASS) : XDP_PASS;
+}
+
 SECTION("xdp.frags")
 int sidelane_steer(struct xdp_md *context) {
     struct ethernet *ethernet = (void *)(long)context->data;
@@ -138,7 +173,7 @@ int sidelane_steer(struct xdp_md *context) {
         packet = classify4(context, ip, end);
     else if (ethernet->type == net16(ETHERTYPE_IPV6))
         packet = classify6(context, ip, end);
-    if (!packet.route) return XDP_PASS;
+    if (!packet.route) return capture(context, ethernet, end);
 
     u32 first = 0, lane = packet.route->lane % LANES;
     struct board *board = bpf_map_lookup_elem(&boards, &first);
@@ -146,6 +181,8 @@ int sidelane_steer(struct xdp_md *context) {
     u32 *latch = &board->latches[packet.route->latch % LATCHES];
     u16 *to = ethernet->destination, *mac = packet.route->mac;
     bool ours = !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
+    // The kernel would answer a segment for a port that it only holds with a reset.
+    if (ours && packet.route->flags & RAW) return redirect(context, board, lane, 1) ? XDP_REDIRECT : XDP_DROP;
     bool latched = packet.protocol == UDP && !packet.error && READ_ONCE(*latch);
     if (ours && !latched && !packet.unusual && redirect(context, board, lane, packet.protocol == TCP && !packet.error))
         return XDP_REDIRECT;
@@ -193,5 +230,5 @@ int sidelane_mute(struct __sk_buff *skb) {
         route = outgoing4(skb);
     else if (skb->protocol == net16(ETHERTYPE_IPV6))
         route = outgoing6(skb);
-    return route && route->muted ? TCX_DROP : TCX_NEXT;
+    return route && route->flags & MUTED ? TCX_DROP : TCX_NEXT;
 }

@@ -8,7 +8,7 @@ use std::{iter, mem};
 
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_ring::shared::{Gauge, LANES, QUEUES};
-use sidelane_ring::{Grant, Mode};
+use sidelane_ring::{Class, Grant, Mode};
 use xsk_rs::config::BindFlags;
 
 use crate::device::Device;
@@ -18,7 +18,7 @@ use crate::latches::Latches;
 use crate::plan::{Plan, SLACK};
 use crate::programs::Programs;
 use crate::queue::{Binding, Queue};
-use crate::steering::Route;
+use crate::steering::{MUTED, RAW, Route};
 
 /// The largest MTU whose packets every zero-copy driver fits in one frame.
 const SINGLE_FRAME_MTU: u32 = 1500;
@@ -165,6 +165,7 @@ impl Interface {
     pub fn close_lane(&mut self, number: u32) {
         let Some(slot @ Slot::Open(..)) = self.slots.get_mut(number as usize) else { return };
         let Slot::Open(lane, ring) = mem::replace(slot, Slot::Free) else { return };
+        self.programs.filters.release(number);
         self.programs.board.lanes[number as usize].tenancy.fetch_add(1, AcqRel);
         for key in (number * QUEUES..).take(self.queues.len()) {
             // The kernel has removed it already if the interface has gone.
@@ -198,24 +199,45 @@ impl Interface {
 
     /// Sends a flow's arriving packets to a lane. A TCP flow is muted too: what the kernel sends on it is dropped.
     pub fn steer(&mut self, flow: &Flow, lane: u32, latch: u32) -> Result<(), Error> {
-        if !matches!(self.slots.get(lane as usize), Some(Slot::Open(..))) {
-            return Err(Error::Unknown("lane", lane));
+        self.enter(flow, lane, latch, if flow.protocol() == Protocol::Tcp { MUTED } else { 0 })
+    }
+
+    /// Sends a lane the packets for a local address and port, unless their flow is steered. `port` has the unspecified
+    /// address and port 0 as its peer. If `raw`, the latch is not heeded and the kernel gets none of them.
+    pub fn steer_port(&mut self, port: &Flow, lane: u32, latch: u32, raw: bool) -> Result<(), Error> {
+        self.programs.filters.expect_ports()?;
+        self.enter(port, lane, latch, if raw { RAW } else { 0 })
+    }
+
+    /// Sends a lane the frames of a class until it closes. Returns false if another lane has that class.
+    pub fn capture(&mut self, class: Class, lane: u32) -> Result<bool, Error> {
+        self.check_open(lane)?;
+        self.programs.filters.claim(class, lane)
+    }
+
+    fn check_open(&self, lane: u32) -> Result<(), Error> {
+        match self.slots.get(lane as usize) {
+            Some(Slot::Open(..)) => Ok(()),
+            _ => Err(Error::Unknown("lane", lane)),
         }
+    }
+
+    fn enter(&mut self, flow: &Flow, lane: u32, latch: u32, flags: u8) -> Result<(), Error> {
+        self.check_open(lane)?;
         if !self.latches.is_taken(latch) {
             return Err(Error::Unknown("latch", latch));
         }
-        let is_tcp = flow.protocol() == Protocol::Tcp;
-        if !is_tcp && !self.steers_udp() {
+        if flow.protocol() == Protocol::Udp && flags & RAW == 0 && !self.steers_udp() {
             return Err(Error::NoBtf);
         }
-        let route = Route { latch, lane: lane as u8, muted: is_tcp.into(), mac: self.device.mac()? };
+        let route = Route { latch, lane: lane as u8, flags, mac: self.device.mac()? };
         self.programs.steering.edit(flow, |_| Some(route))
     }
 
     /// Lets the kernel send on a flow that stays steered.
     pub fn unmute(&mut self, flow: &Flow) {
         // Only a lack of memory fails this, and then the mute ends with the steering.
-        let _ = self.programs.steering.edit(flow, |route| route.map(|route| Route { muted: 0, ..route }));
+        let _ = self.programs.steering.edit(flow, |route| route.map(|route| Route { flags: 0, ..route }));
     }
 
     /// Leaves a flow to the kernel, and unmutes it if that is still to do.

@@ -53,8 +53,8 @@ impl Lane {
 
     fn reclaim_transmitted(&self) {
         // A forked child may keep the socket open. Nothing may be left for it to send once the frames are another's.
-        self.tx.entries().for_each(|index| self.tx.slot(index).address.store(u64::MAX, Relaxed));
         let pool = &self.queues[self.tx_queue].pool;
+        self.tx.entries().for_each(|index| pool.give_back(self.tx.slot(index).address.swap(u64::MAX, Relaxed)));
         for _ in 0..LAST_COMPLETION {
             if pool.reap(self.tx_frames.start, u128::MAX) == 0 {
                 return;

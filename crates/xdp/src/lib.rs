@@ -4,6 +4,7 @@
 
 mod device;
 mod error;
+mod filters;
 mod interface;
 mod lane;
 mod latches;

@@ -12,6 +12,7 @@ use sidelane_flow::Reason;
 use sidelane_ring::shared::{Board, SharedBoard};
 
 use crate::error::{Doing, Error};
+use crate::filters::Filters;
 use crate::link::{Hook, Link};
 use crate::queue::while_busy;
 use crate::steering::Steering;
@@ -25,6 +26,7 @@ pub(crate) struct Programs {
     pub native: bool,
     pub steers_udp: bool,
     pub steering: Steering,
+    pub filters: Filters,
     pub sockets: XskMap<MapData>,
     pub board: Arc<SharedBoard>,
     pub board_fd: OwnedFd,
@@ -50,6 +52,7 @@ impl Programs {
     fn link(mut object: Ebpf, interface: u32, native: bool, steers_udp: bool) -> Result<Self, Error> {
         let mut take = |name| object.take_map(name).expect("maps.h defines the map");
         let steering = Steering::new(take("flows4"), take("flows6"))?;
+        let filters = Filters::new(take("filters"))?;
         let sockets = take("sockets").try_into().doing("use the map of sockets")?;
         let Map::Array(array) = take("boards") else { unreachable!("maps.h defines an array") };
         let size = array.info().doing("inspect the board")?.value_size();
@@ -69,7 +72,7 @@ impl Programs {
             other => other,
         })?;
         let steer = attach(STEER, if native { Hook::NativeXdp } else { Hook::GenericXdp }, "attach the XDP program")?;
-        Ok(Self { links: vec![steer, mute], native, steers_udp, steering, sockets, board, board_fd })
+        Ok(Self { links: vec![steer, mute], native, steers_udp, steering, filters, sockets, board, board_fd })
     }
 }
 

@@ -20,13 +20,18 @@ struct Key<const N: usize> {
     protocol: u32,
 }
 
+/// What the kernel sends on the flow is dropped.
+pub(crate) const MUTED: u8 = 1;
+/// The kernel gets none of the flow's packets, however unusual.
+pub(crate) const RAW: u8 = 2;
+
 /// `struct route`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Route {
     pub latch: u32,
     pub lane: u8,
-    pub muted: u8,
+    pub flags: u8,
     /// Frames to any other address are left to the kernel.
     pub mac: [u8; 6],
 }

@@ -162,6 +162,7 @@ impl Service {
         let detached = self.interfaces.detach_retired(now, in_use);
         for &index in &detached {
             self.flows.displace(index);
+            self.release_lanes(|lane| lane.interface == index);
             self.clients.values_mut().for_each(|client| client.lanes.retain(|lane| lane.interface != index));
         }
         if !detached.is_empty() {

@@ -78,6 +78,7 @@ impl Service {
             return Err(Refused::misuse("the lane has flows"));
         }
         self.clients[id].lanes.swap_remove(position);
+        self.release_lanes(|other| other == lane);
         if let Some(interface) = self.interfaces.get(lane.interface) {
             interface.close_lane(lane.number);
         }

@@ -1,15 +1,17 @@
 //! All that the agent knows, and what it does when a client speaks or dies.
 
 mod changes;
+mod claims;
 mod greeting;
 mod lanes;
 mod tcp;
 mod udp;
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::net::sockopt::{socket_domain, socket_type};
+use rustix::net::sockopt::{socket_domain, socket_peercred, socket_type};
 use rustix::net::{AddressFamily, SocketType};
 use sidelane_control::{Error, Notice, Reply, Request};
 use sidelane_flow::{Flow, Reason};
@@ -18,6 +20,7 @@ use sidelane_linux::routing::LOOPBACK;
 use slotmap::SlotMap;
 
 use self::changes::Chores;
+use self::claims::Reservation;
 use crate::client::{Client, ClientId, Message, Stage};
 use crate::error::Refused;
 use crate::flows::{Flows, Kind, Place};
@@ -44,6 +47,7 @@ pub(crate) struct Service {
     /// Clients that may have messages which the epoll set will not report.
     unfinished: Vec<ClientId>,
     flows: Flows,
+    reservations: HashMap<Flow, Reservation>,
     resets: Resets,
     watcher: Watcher,
     chores: Chores,
@@ -61,6 +65,7 @@ impl Service {
             clients: SlotMap::default(),
             unfinished: Vec::new(),
             flows: Flows::default(),
+            reservations: HashMap::new(),
             resets: Resets::default(),
             watcher: Watcher::new(mailbox),
             chores: Chores::new(),
@@ -83,7 +88,12 @@ impl Service {
     }
 
     pub fn admit(&mut self, socket: OwnedFd, family: Option<Family>) {
-        let id = self.clients.insert_with_key(|id| Client::new(id, socket, family, self.poller.clone()));
+        let user = socket_peercred(&socket).map_or(u32::MAX, |peer| peer.uid.as_raw());
+        self.admit_as(socket, family, user);
+    }
+
+    fn admit_as(&mut self, socket: OwnedFd, family: Option<Family>, user: u32) {
+        let id = self.clients.insert_with_key(|id| Client::new(id, socket, family, user, self.poller.clone()));
         if self.clients[id].listen().is_err() {
             self.dismiss(id);
         }
@@ -133,6 +143,14 @@ impl Service {
             Request::Unsteer { flows, unread } => Ok(self.unsteer(id, &flows, unread)),
             Request::Reinject(packets) => Ok(self.reinject(id, packets)),
             Request::Watch { ticket } => socket.and_then(|socket| self.watch(id, socket, ticket)),
+            Request::Describe(lane) => self.describe(id, lane),
+            Request::Capture(lane, class) => self.capture(id, lane, class),
+            Request::Reserve { lane, protocol, local, raw } => {
+                self.reserve(id, lane, (protocol, local), raw, &mut granted)
+            }
+            Request::Release(protocol, local) => Ok(self.release(id, protocol, local)),
+            Request::Route(flow) => self.route(id, flow),
+            Request::Unroute(flows) => Ok(self.unroute(id, &flows)),
         };
         let reply = outcome.unwrap_or_else(|Refused(refusal)| Reply::Refused(refusal));
         self.clients[id].reply(&reply, &granted.iter().map(AsFd::as_fd).collect::<Vec<_>>());
@@ -144,7 +162,7 @@ impl Service {
             && let Ok(socket) = socket.as_fd().try_clone_to_owned()
             && has_room_for(&socket)
         {
-            self.admit(socket, self.clients[parent].family);
+            self.admit_as(socket, self.clients[parent].family, self.clients[parent].user);
         }
     }
 
@@ -215,6 +233,7 @@ impl Service {
             self.log.say(format_args!("a client left without handing back; connections reset: {connections}"));
         }
         let Some(client) = self.clients.remove(id) else { return };
+        self.release_lanes(|lane| client.lanes.contains(&lane));
         for lane in &client.lanes {
             if let Some(interface) = self.interfaces.get(lane.interface) {
                 interface.close_lane(lane.number);

@@ -196,9 +196,10 @@ impl Pool {
         land(state, state.load(Acquire));
     }
 
-    /// Frees the TX frames that the kernel has finished with, whichever lanes they belong to.
+    /// Frees the TX frames that the kernel has finished with, whichever lanes they belong to. A received frame that
+    /// was sent on goes back to the fill ring.
     #[inline]
-    fn complete(&self) {
+    pub(crate) fn complete(&self) {
         let consumer = self.completion.consumer();
         for index in self.completion.entries() {
             let address = self.completion.slot(index).load(Acquire);
@@ -211,7 +212,9 @@ impl Pool {
             if let Some((state, seen)) = seen {
                 land(state, seen);
             }
-            let _ = consumer.compare_exchange(index, index.wrapping_add(1), AcqRel, Acquire);
+            if consumer.compare_exchange(index, index.wrapping_add(1), AcqRel, Acquire).is_ok() {
+                self.give_back(address);
+            }
         }
     }
 }

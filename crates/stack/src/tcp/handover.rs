@@ -17,7 +17,7 @@ use crate::segment::{TCP_LEN, TIMESTAMPS_LEN};
 /// RFC 7323, section 2.3.
 const MAX_SCALE: u8 = 14;
 /// The least that smoltcp cuts segments to, and room for the options of a bare ACK.
-const MIN_MSS: usize = 48;
+pub(super) const MIN_MSS: usize = 48;
 
 impl Connection {
     /// Continues the connection that `snapshot` describes. An ACK is owed at the first poll.

@@ -47,19 +47,19 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn input_unpredicted(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
+    pub(super) fn input_unpredicted(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
         self.input(segment, now, wire);
     }
 
     #[inline(always)]
-    fn on_arrival(&mut self, now: Time) {
+    pub(super) fn on_arrival(&mut self, now: Time) {
         self.now = self.now.max(now);
         self.counters.segments_in += 1;
     }
 
     /// If the segment is the one expected and passes every check, how many bytes it acknowledges.
     #[inline(always)]
-    fn predict(&self, segment: &Segment<'_>) -> Option<usize> {
+    pub(super) fn predict(&self, segment: &Segment<'_>) -> Option<usize> {
         let acked = segment.ack.wrapping_sub(self.sender.oldest) as usize;
         let expected = segment.flags & (FIN | SYN | RST | ACK | URG) == ACK
             && segment.seq == self.receiver.next
@@ -144,7 +144,7 @@ impl Connection {
 
     /// Takes all but the data of an acceptable segment. An old ACK is ignored, and does not cost the segment its data.
     #[inline(always)]
-    fn take_header(&mut self, segment: &Segment<'_>, acked: isize) {
+    pub(super) fn take_header(&mut self, segment: &Segment<'_>, acked: isize) {
         self.timers.on_heard(self.now);
         if distance(self.receiver.acknowledged, segment.seq) <= 0 {
             self.clock.record(segment, self.now);
@@ -216,7 +216,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn advance(&mut self, len: usize) {
+    pub(super) fn advance(&mut self, len: usize) {
         self.receiver.advance(len, self.now);
         self.counters.bytes_received += len as u64;
         self.stirred |= self.receiver.owes_ack_now();

@@ -1,8 +1,11 @@
-//! An established TCP connection.
+//! A TCP connection: established, and the opening and closing of one that the kernel never sees.
 
+mod closing;
 mod engine;
 mod handover;
 mod input;
+mod lending;
+mod opening;
 mod output;
 mod receiver;
 mod recovery;
@@ -20,6 +23,8 @@ use std::time::Duration;
 
 use sidelane_flow::{Ending, Options, Time};
 
+pub use self::closing::{Closing, TIME_WAIT, TimeWait};
+pub use self::opening::{Handshake, Opening, refuse};
 use crate::framing::Framing;
 
 /// The bits of the traffic class that belong to ECN, which we do not take part in.
@@ -27,7 +32,7 @@ const ECN_BITS: u8 = 0b11;
 
 /// An established TCP connection, between [`Connection::adopt`] and [`Connection::export`].
 ///
-/// It never sends a FIN: closing is left to the next owner.
+/// It never sends a FIN: closing is left to the next owner, or to a [`Closing`].
 pub struct Connection {
     /// The latest time that any call was given.
     now: Time,

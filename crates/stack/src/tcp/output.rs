@@ -104,7 +104,7 @@ impl Connection {
     #[cold]
     fn resend(&mut self, wire: &mut impl Wire) {
         while let Some(range) = self.recovery.due(self.sender.flight).filter(|range| range.start < self.sender.window) {
-            let Some(len) = self.send_data(range.start, range.len(), wire) else { return };
+            let Some(len) = self.send_data(range.start, range.len().min(self.sender.mss), wire) else { return };
             self.recovery.on_resend(range.start + len);
             self.round_trip.on_resend();
             self.counters.retransmits = self.counters.retransmits.wrapping_add(1);
@@ -144,7 +144,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn header(&self, seq: u32) -> Segment<'static> {
+    pub(super) fn header(&self, seq: u32) -> Segment<'static> {
         Segment {
             seq,
             ack: self.receiver.next,
@@ -157,7 +157,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn after_transmit(&mut self, sent: bool, window: u16) -> bool {
+    pub(super) fn after_transmit(&mut self, sent: bool, window: u16) -> bool {
         if sent {
             self.receiver.on_send(window);
             self.counters.segments_out += 1;

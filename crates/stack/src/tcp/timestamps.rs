@@ -9,6 +9,7 @@ const TICK: u64 = 1_000_000;
 /// How long the peer's timestamp stays comparable. Linux may tick in microseconds, and then wraps this soon.
 const LIFETIME: u64 = 2_147_000_000_000;
 
+#[derive(Clone)]
 pub(super) struct Clock {
     negotiated: bool,
     /// Our timestamp at time zero.

@@ -1,0 +1,105 @@
+//! Received frames, for as long as they are the caller's.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
+
+use sidelane_ring::{Lent, Receiver, Transmitter};
+
+/// The most frames in a batch, so that a flood cannot hold back what was queued.
+const BATCH: u32 = 64;
+
+/// Up to 64 frames, lent one after the other. Dropping it sends all that was queued, with one system call at most.
+pub struct Batch<'a> {
+    rx: &'a mut Receiver<OwnedFd>,
+    tx: &'a mut Transmitter<OwnedFd>,
+    left: u32,
+}
+
+impl<'a> Batch<'a> {
+    #[inline]
+    pub(super) fn new(rx: &'a mut Receiver<OwnedFd>, tx: &'a mut Transmitter<OwnedFd>, has_frames: bool) -> Self {
+        Self { rx, tx, left: if has_frames { BATCH } else { 0 } }
+    }
+
+    /// The next frame. The one before goes back to the interface, so it cannot be kept:
+    ///
+    /// ```compile_fail,E0499
+    /// # fn keep(mut batch: sidelane::frames::Batch<'_>) -> Option<u8> {
+    /// let first = batch.next_frame()?;
+    /// let second = batch.next_frame()?;
+    /// Some(first[0] ^ second[0])
+    /// # }
+    /// ```
+    #[inline]
+    pub fn next_frame(&mut self) -> Option<Frame<'_>> {
+        self.left = self.left.checked_sub(1)?;
+        Some(Frame { bytes: self.rx.lend()?, tx: self.tx })
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.tx.kick();
+    }
+}
+
+/// A received frame, from its destination address on and without the frame check sequence.
+///
+/// It is a slice of the memory that it arrived in. Only one above 1,792 bytes, which arrives in pieces, is a copy.
+pub struct Frame<'a> {
+    bytes: Lent<'a, OwnedFd>,
+    tx: &'a mut Transmitter<OwnedFd>,
+}
+
+impl Frame<'_> {
+    /// Exchanges the source and destination Ethernet addresses.
+    #[inline]
+    pub fn swap_addresses(&mut self) {
+        if let Some(addresses) = self.first_chunk_mut::<12>() {
+            let (destination, source) = addresses.split_at_mut(6);
+            destination.swap_with_slice(source);
+        }
+    }
+
+    /// Queues the frame on the interface that it came by. Returns false, and drops it, as [`Port::send`] would.
+    ///
+    /// It is not copied, unless it came on another queue than the one that the port sends on. It is gone afterwards:
+    ///
+    /// ```compile_fail,E0382
+    /// # fn reuse(frame: sidelane::frames::Frame<'_>) -> u8 {
+    /// frame.forward();
+    /// frame[0]
+    /// # }
+    /// ```
+    ///
+    /// [`Port::send`]: super::Port::send
+    #[inline]
+    pub fn forward(self) -> bool {
+        self.bytes.forward(self.tx)
+    }
+
+    /// Queues a new frame of `len` bytes, as [`Port::send_with`] does. `fill` gets this frame and then the new one.
+    ///
+    /// [`Port::send_with`]: super::Port::send_with
+    #[inline]
+    pub fn reply_with(&mut self, len: usize, fill: impl FnOnce(&[u8], &mut [u8])) -> bool {
+        self.tx.push(len, |reply| fill(&self.bytes, reply))
+    }
+}
+
+impl Deref for Frame<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl DerefMut for Frame<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes
+    }
+}
