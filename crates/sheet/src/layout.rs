@@ -5,6 +5,7 @@ use std::ops::AddAssign;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use serde::Serialize;
 use sidelane_flow::{Profile, Protocol, Reason, Time};
@@ -48,8 +49,17 @@ pub struct Counters {
 type Words = [u64; 7];
 
 impl Counters {
+    /// What each counter has gained a second, in the `span` since it stood at `earlier`.
+    pub fn rates(self, earlier: Self, span: Duration) -> Self {
+        let (now, then) = (self.words(), earlier.words());
+        let rate = |at: usize| now[at].saturating_sub(then[at]) as f64 / span.as_secs_f64();
+        // Rounded up, so that a rare event does not show as none.
+        Self::of(std::array::from_fn(|at| rate(at).ceil() as u64))
+    }
+
+    /// The counters, in the order of the fields.
     #[inline]
-    fn words(self) -> Words {
+    pub fn words(self) -> Words {
         [
             self.packets_in,
             self.packets_out,
@@ -169,6 +179,11 @@ impl Sheet {
     pub fn open(&self, profile: Profile) {
         self.is_latency.store((profile == Profile::Latency).into(), Relaxed);
         self.version.store(VERSION, Release);
+    }
+
+    /// Whether its process has yet to open it.
+    pub fn is_blank(&self) -> bool {
+        self.version.load(Acquire) == 0
     }
 
     /// Whether this release of sidelane has written it.

@@ -9,4 +9,5 @@ mod tap;
 
 pub use layout::{Counters, LANES, Port, ROWS, Row, Sheet, SocketState, Totals};
 pub use mapping::{Mapped, NAME, Taps, create, map_fresh_over};
+pub use sidelane_ring::Mode;
 pub use tap::{Captured, Tap};
