@@ -3,6 +3,7 @@
 mod handover;
 mod hostile;
 mod loss;
+mod opening;
 mod receiving;
 mod rig;
 mod sending;
