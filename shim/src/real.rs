@@ -79,7 +79,7 @@ macro_rules! next {
     };
 }
 
-// `fcntl`, `ioctl` and `clone` are variadic, but take only integers, which this ABI passes as it does fixed ones.
+// `fcntl`, `ioctl`, `prctl` and `clone` are variadic, but take only integers, which this ABI passes as it does fixed ones.
 next! {
     socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
     accept(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int;
@@ -142,6 +142,10 @@ next! {
     sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
     pthread_cancel(thread: pthread_t) -> c_int;
     pthread_testcancel() -> ();
+
+    setrlimit(resource: c_uint, limit: *const libc::rlimit) -> c_int;
+    prlimit(process: pid_t, resource: c_uint, limit: *const libc::rlimit, old: *mut libc::rlimit) -> c_int;
+    prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int;
 
     _Fork() -> pid_t;
     clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int;

@@ -36,6 +36,11 @@ pub fn is_enabled() -> bool {
     ENABLED.load(Acquire)
 }
 
+/// Has every hook pass its call on from now on.
+pub fn disable() {
+    ENABLED.store(false, Release);
+}
+
 extern "C" fn load() {
     inside::run(|| {
         real::look_up_all();

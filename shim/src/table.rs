@@ -136,6 +136,14 @@ pub fn all() -> impl Iterator<Item = Pollable> {
     (0..end()).filter_map(get)
 }
 
+/// Stops following every descriptor, once all are in the kernel for good.
+pub fn forget_all() {
+    for entry in TABLE[..end() as usize].iter().filter(|entry| lock(entry).is_some()) {
+        // The count is leaked: a thread may still be on its way through the runtime.
+        entry.store(0, Release);
+    }
+}
+
 /// Forgets what the parent's other threads were doing, in the child of a fork.
 pub fn forked() {
     for entry in TABLE[..end() as usize].iter().filter(|entry| entry.load(Relaxed) & LOCKED != 0) {

@@ -55,6 +55,9 @@ reasons! {
     AgentVersion lasting "the running agent is of another release" "restart the agent from this release";
     AgentGone passing "the agent has stopped or does not answer" "start `sidelane agent` again";
     OldKernel lasting "the kernel is older than Linux 6.6 or lacks AF_XDP" "upgrade the kernel";
+    NoThread lasting "the process may not start the background thread" "raise its limit on processes";
+    Sandboxed lasting "the program has installed a seccomp filter, which might kill it for sidelane's system calls"
+        "turn the program's sandbox off";
     OtherNamespace lasting "the socket is in another network namespace than the agent"
         "start the program inside that namespace";
     LoopbackDown passing "the loopback interface is down, and hand-back needs it" "run `ip link set lo up`";

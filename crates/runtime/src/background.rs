@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use sidelane_flow::{Reason, Time};
@@ -17,8 +17,8 @@ use crate::lane::{Lane, LaneSet};
 use crate::os::bell::{Bell, Signal};
 use crate::os::clock::{self, now};
 use crate::os::{proc, sys};
-use crate::process;
 use crate::switch::link::LINK;
+use crate::{process, switch};
 
 /// The tick doubles between these. The longest is well within the 40 ms by which Linux itself delays an ACK.
 const TICKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(16));
@@ -27,9 +27,14 @@ const UNATTENDED: Duration = Duration::from_micros(500);
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 /// How long lanes are kept without a socket. Opening one takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
+const NAP: rustix::time::Timespec = rustix::time::Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
 const STACK: usize = 256 << 10;
 
 static RUNNING: AtomicBool = AtomicBool::new(false);
+/// The threads that are in [`start`].
+static STARTERS: AtomicU32 = AtomicU32::new(0);
+/// Whether the thread must not end for idleness, because it could not be started again.
+static KEPT: AtomicBool = AtomicBool::new(false);
 /// The lanes whose rings the thread sleeps on.
 static PARKED: AtomicU64 = AtomicU64::new(0);
 static SIGNAL: Signal = Signal::new();
@@ -50,17 +55,45 @@ pub(crate) fn wake() {
 /// Forgets the parent's thread, in the child of a fork.
 pub(crate) fn forget_inherited() {
     RUNNING.store(false, Relaxed);
+    STARTERS.store(0, Relaxed);
+    KEPT.store(false, Relaxed);
     PARKED.store(0, Relaxed);
+}
+
+pub(crate) fn keep() {
+    // Under the lock, so that the thread is not just deciding to end.
+    let link = LINK.lock();
+    KEPT.store(true, SeqCst);
+    drop(link);
+    start();
+    // Another thread may be starting it, and the caller is about to make that fail.
+    while STARTERS.load(SeqCst) > 0 {
+        let _ = rustix::thread::nanosleep(&NAP);
+    }
+}
+
+/// Waits for the thread to end, now that it has nothing to look after.
+pub(crate) fn stop() {
+    KEPT.store(false, SeqCst);
+    wake();
+    let give_up = now() + SWEEP_EVERY;
+    let mut is_running = RUNNING.load(SeqCst);
+    while is_running && now() < give_up {
+        // One nap more lets it through the C library's exit.
+        is_running = RUNNING.load(SeqCst);
+        let _ = rustix::thread::nanosleep(&NAP);
+    }
 }
 
 /// Makes sure that the thread runs and knows of every lane. The caller holds no lock: this enters `malloc`.
 pub(crate) fn start() -> bool {
-    if RUNNING.swap(true, SeqCst) {
-        return true;
+    STARTERS.fetch_add(1, SeqCst);
+    let runs = RUNNING.swap(true, SeqCst) || spawn(process::housekeeping_cpus()) || spawn(None);
+    if !runs {
+        RUNNING.store(false, SeqCst);
     }
-    let started = spawn(process::housekeeping_cpus()) || spawn(None);
-    RUNNING.store(started, SeqCst);
-    started
+    STARTERS.fetch_sub(1, SeqCst);
+    runs
 }
 
 fn spawn(cpus: Option<&libc::cpu_set_t>) -> bool {
@@ -129,7 +162,7 @@ fn run() {
         }
         PARKED.store(0, SeqCst);
         parked.iter().for_each(|lane| lane.after_sleep(&fds, now()));
-        has_news = fds[0].revents != 0 || SIGNAL.count() != seen || crate::switch::errands::are_posted();
+        has_news = fds[0].revents != 0 || SIGNAL.count() != seen || switch::errands::are_posted();
     }
 }
 
@@ -159,13 +192,14 @@ impl Keeper {
                 link.close_empty(LaneSet::open());
             }
         }
-        if !link.needs_tending() {
+        if !link.needs_tending() && !KEPT.load(SeqCst) {
             // Under the lock, so that a promotion either is seen above or starts another thread.
             RUNNING.store(false, SeqCst);
             return None;
         }
         let notices = link.notice_fd();
         drop(link);
+        switch::restore_displaced();
         if is_neglected && now >= self.suspicion.0 {
             self.suspicion = (now + self.suspicion.1, (2 * self.suspicion.1).min(Duration::from_secs(4)));
             process::look_for_unseen_use();

@@ -18,7 +18,9 @@ mod wait;
 
 pub use os::lock::RawLock;
 pub use os::{clock::now, private, thread};
-pub use socket::{Arrival, Destination, Direction, PacketInfo, QueueLength, Received, Socket, Status, Visit};
+pub use socket::{
+    Arrival, Destination, Direction, MSG_BATCH, PacketInfo, QueueLength, Received, Socket, Status, Visit,
+};
 pub use switch::launch;
 pub use wait::epoll::{Epoll, Event, Operation};
 pub use wait::poll::{Pollable, poll};

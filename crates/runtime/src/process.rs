@@ -117,8 +117,10 @@ pub(crate) fn look_for_unseen_use() {
 }
 
 pub(crate) fn explain(refusal: &Refusal) {
-    use Reason::{DriverRefused, Fault, LoopbackDown, NoDescriptors, NoMemory, OtherXdpProgram, TooManyLanes};
-    if [OtherXdpProgram, DriverRefused, LoopbackDown, TooManyLanes, NoDescriptors, NoMemory, Fault]
+    use Reason::{
+        DriverRefused, Fault, LoopbackDown, NoDescriptors, NoMemory, NoThread, OtherXdpProgram, TooManyLanes,
+    };
+    if [OtherXdpProgram, DriverRefused, LoopbackDown, TooManyLanes, NoDescriptors, NoMemory, NoThread, Fault]
         .contains(&refusal.reason)
     {
         (installed().hooks.explain)(refusal);
@@ -164,6 +166,7 @@ pub fn hold() {
 /// Ends a [`hold`].
 pub fn release() {
     HOLDS.fetch_sub(1, SeqCst);
+    background::wake();
 }
 
 /// A [`hold`] that lapses by itself, for a call that starts a process at once and then waits for it.
@@ -183,6 +186,7 @@ impl BriefHold {
     /// Ends it before its time, once the process is known to have started.
     pub fn end(self) {
         let _ = HELD_UNTIL.compare_exchange(self.0, 0, SeqCst, SeqCst);
+        background::wake();
     }
 }
 
@@ -191,6 +195,18 @@ pub fn forbid(reason: Reason) {
     let mut link = LINK.lock();
     show_obstacle(*FORBIDDEN.lock().get_or_insert(reason));
     link.hand_back_all(LaneSet::open(), reason);
+}
+
+/// As [`forbid`], and returns only once the runtime has stopped making system calls of its own.
+pub fn withdraw(reason: Reason) {
+    forbid(reason);
+    LINK.lock().leave();
+    background::stop();
+}
+
+/// Starts the background thread now, and keeps it even while there is nothing to look after.
+pub fn keep_thread() {
+    background::keep();
 }
 
 /// Every lock but the link's, in their order.

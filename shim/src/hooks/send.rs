@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use sidelane_flow::{Protocol, Reason};
-use sidelane_runtime::{Direction, Socket, Stop};
+use sidelane_runtime::{Direction, MSG_BATCH, Socket, Stop};
 
 use crate::call::{self, Served, Trip, on_socket, with_socket};
 use crate::message::{self, header, single, with_parts};
@@ -64,8 +64,10 @@ hooks! {
             return result;
         }
         let (mut done, errno) = (0, call::errno().get());
+        let (last, batch) = (headers.len() as c_int - 1, with_socket(fd, |socket| socket.protocol() == Protocol::Udp));
         for message in headers.map(|message| &mut *message) {
-            match sendmsg(fd, &raw const message.msg_hdr, flags) {
+            let more = if done < last && batch == Some(true) { MSG_BATCH } else { 0 };
+            match sendmsg(fd, &raw const message.msg_hdr, flags | more) {
                 ..0 if done == 0 => return -1,
                 ..0 => break,
                 len => (message.msg_len, done) = (len as c_uint, done + 1),

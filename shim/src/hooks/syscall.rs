@@ -1,13 +1,13 @@
 //! `syscall()`: the calls that have hooks go to them, and all others straight to the kernel.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::{c_int, c_long, c_uint};
 
 use libc::{CLONE_THREAD, CLONE_VM};
 use rustix::io::Errno;
 use sidelane_flow::Reason;
 use sidelane_runtime::process;
 
-use super::{descriptors, detours, epoll, poll, processes, receive, select, send, sockets};
+use super::{descriptors, detours, epoll, limits, poll, processes, receive, select, send, sockets};
 use crate::call::fail;
 use crate::{inside, start};
 
@@ -95,6 +95,16 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
                 if (a as *const c_int).as_ref().is_some_and(|flags| flags & (CLONE_VM | CLONE_THREAD) == 0) =>
             {
                 processes::forking(call)
+            }
+            libc::SYS_prctl => to!(limits::prctl: a b c d e),
+            libc::SYS_seccomp => {
+                // Libraries probe the call with arguments that it refuses.
+                if (a as c_uint, b) == (libc::SECCOMP_SET_MODE_STRICT, 0)
+                    || (a as c_uint == libc::SECCOMP_SET_MODE_FILTER && c != 0)
+                {
+                    limits::before_sandboxing();
+                }
+                call()
             }
             libc::SYS_exit_group => {
                 start::before_exit();

@@ -38,6 +38,7 @@ impl Socket {
         self: &Arc<Self>,
         parts: &[IoSlice<'_>],
         destination: &Destination,
+        more: bool,
     ) -> Result<usize, Stop> {
         let (mut driver, key) = loop {
             match self.enter() {
@@ -65,8 +66,12 @@ impl Socket {
             udp.used = true;
             udp.counters.packets_out += 1;
             udp.counters.bytes_out += len as u64;
-            let now = engine.after_send(key);
-            driver.lane().note_driven(now);
+            if more {
+                engine.touch(key);
+            } else {
+                let now = engine.after_send(key);
+                driver.lane().note_driven(now);
+            }
             return Ok(len);
         }
         drop(driver);

@@ -35,6 +35,10 @@ use crate::{Stop, switch};
 
 pub(crate) static LOCKS: Stripes = Stripes::new();
 
+/// The kernel's own flag for a datagram that another follows at once. The batch leaves with the first send that
+/// lacks it or that the kernel makes.
+pub const MSG_BATCH: i32 = 0x40000;
+
 /// Events, as `poll` and `epoll` both number them.
 pub(crate) mod ready {
     pub(crate) const IN: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
@@ -222,7 +226,9 @@ impl Socket {
         let known = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_EOR | libc::MSG_CONFIRM;
         match self.protocol {
             Protocol::Tcp if flags & !(known | libc::MSG_MORE) == 0 => self.write_stream(parts, flags, false),
-            Protocol::Udp if flags & !known == 0 => self.send_datagram(parts, destination),
+            Protocol::Udp if flags & !(known | MSG_BATCH) == 0 => {
+                self.send_datagram(parts, destination, flags & MSG_BATCH != 0)
+            }
             _ => Err(Stop::Kernel(self.unusual_send(flags))),
         }
     }

@@ -37,6 +37,8 @@ pub(crate) struct Record {
     pub(crate) deferred: bool,
     /// The attempts at promotion that have been skipped for that.
     skipped: u32,
+    /// Whether a waiting call is to try a promotion.
+    pub(super) is_awaited_in_lane: bool,
     /// Whether a `connect` has been begun and has not yet returned success.
     pub(super) connect_unreported: bool,
     pub(crate) counts: Option<Counts>,
@@ -113,6 +115,7 @@ impl Record {
             watched: false,
             deferred: false,
             skipped: 0,
+            is_awaited_in_lane: false,
             connect_unreported: false,
             counts: Some(Counts::default()),
             proof: None,

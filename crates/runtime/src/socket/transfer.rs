@@ -149,7 +149,9 @@ impl Socket {
                     Woken::Lane | Woken::Kernel | Woken::TimedOut => {}
                 }
             }
-            drop(visit);
+            if visit.map(drop).is_some() && std::mem::take(&mut self.record.lock().is_awaited_in_lane) {
+                self.try_promotion(None);
+            }
             entry = self.enter();
             if let Entry::Lane(engine, key) = &mut entry {
                 if transfer.in_lane(self, engine, *key, &mut Clock(Some(wait.now)))? {

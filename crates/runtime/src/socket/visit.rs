@@ -119,6 +119,12 @@ impl Socket {
         }
     }
 
+    /// Has a call that waits in the runtime, and whose visit is in the way, promote the socket itself.
+    pub(crate) fn ask_waiter_to_promote(&self) {
+        self.record.lock().is_awaited_in_lane = true;
+        self.signal.raise();
+    }
+
     pub(super) fn try_promotion(self: &Arc<Self>, peer: Option<SocketAddr>) {
         if self.record.lock().may_try() {
             let _ = switch::promote(self, peer);

@@ -1,5 +1,6 @@
 //! Work for the holder of the link: what a lane could not do under its own lock, the agent's notices, and expiry.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -9,11 +10,15 @@ use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 
 use super::lanes::live;
 use super::link::{LINK, Link};
-use crate::lane::{Kind, Lane, LaneSet, Slot};
+use crate::lane::{Kind, Lane, LaneSet, Slot, SlotKey};
+use crate::socket::{Socket, ready};
 use crate::{background, policy, process};
 
 /// A UDP peer among several is let go after this long without a datagram.
 const PEER_IDLE: Duration = Duration::from_secs(30);
+
+/// How many sockets a sweep looks at before it lets the application have the lane.
+const SWEEP_STEP: usize = 32;
 
 static POSTED: AtomicBool = AtomicBool::new(false);
 
@@ -64,13 +69,16 @@ impl Link {
                     self.hand_back_all(lanes, Reason::PathChanged);
                     self.close_empty(lanes);
                 }
-                Notice::Stopping => {
-                    self.hand_back_all(LaneSet::open(), Reason::AgentGone);
-                    self.close_empty(LaneSet::open());
-                    self.hang_up();
-                }
+                Notice::Stopping => self.leave(),
             }
         }
+    }
+
+    /// Gives up every flow and lane, and hangs up.
+    pub(crate) fn leave(&mut self) {
+        self.hand_back_all(LaneSet::open(), Reason::AgentGone);
+        self.close_empty(LaneSet::open());
+        self.hang_up();
     }
 
     fn hand_back_flow(&mut self, flow: Flow, reason: Reason) {
@@ -93,35 +101,50 @@ impl Link {
 
     /// Lets go of what has been idle. Returns whether a socket has had something to read since before `neglected`.
     pub(crate) fn sweep(&mut self, lane: &'static Lane, now: Time, neglected: Time) -> bool {
-        let Some(engine) = lane.lock() else { return false };
-        let is_auto = process::settings().profile == Profile::Auto;
-        let (mut idle, mut expired, mut is_neglected) = (Vec::new(), Vec::new(), false);
-        for (key, Slot { socket, kind, last_used, .. }) in &engine.slots {
-            let has_unread = engine.slots[key].has_unread();
-            is_neglected |= has_unread && *last_used < neglected;
-            let is_idle = is_auto && now.since(*last_used) > policy::IDLE;
-            match kind {
-                // Its queue could not be put ahead of what the kernel has.
-                Kind::Udp(_) if has_unread => {}
-                Kind::Udp(udp) if udp.peers.is_empty() => idle.push(socket.clone()),
-                _ if is_idle => idle.push(socket.clone()),
-                Kind::Udp(udp) if udp.peers.len() > 1 => {
-                    let old = udp.peers.values().filter(|peer| now.since(peer.last_used) > PEER_IDLE);
-                    expired.push((key, old.map(|peer| peer.flow).collect::<Vec<_>>()));
-                }
-                _ => {}
+        let mut sweep = Sweep::default();
+        let end = lane.lock().map_or(0, |engine| engine.slots.capacity());
+        for first in (0..end).step_by(SWEEP_STEP) {
+            let Some(engine) = lane.lock() else { break };
+            for (key, slot) in (first..first + SWEEP_STEP).filter_map(|key| Some((key, engine.slots.get(key)?))) {
+                sweep.judge(key, slot, now, neglected);
             }
         }
-        drop(engine);
-        for (key, flows) in expired.into_iter().filter(|(_, flows)| !flows.is_empty()) {
-            if let Some(engine) = lane.lock() {
+        for (key, flows) in sweep.expired.into_iter().filter(|(_, flows)| !flows.is_empty()) {
+            if let Some(engine) = lane.lock().filter(|engine| !engine.orphaned) {
                 self.unsteer(engine, key, flows, Reason::Quiet);
             }
         }
-        for socket in idle {
+        for socket in sweep.idle {
             self.hand_back(&socket, Reason::Quiet);
             self.return_strays();
         }
-        is_neglected
+        sweep.is_neglected
+    }
+}
+
+#[derive(Default)]
+struct Sweep {
+    idle: Vec<Arc<Socket>>,
+    expired: Vec<(SlotKey, Vec<Flow>)>,
+    is_neglected: bool,
+}
+
+impl Sweep {
+    fn judge(&mut self, key: SlotKey, slot: &Slot, now: Time, neglected: Time) {
+        let is_old = slot.last_used < neglected;
+        self.is_neglected |= is_old && slot.socket.readiness() & ready::IN != 0;
+        match &slot.kind {
+            // Its queue could not be put ahead of what the kernel has.
+            Kind::Udp(udp) if !udp.queue.is_empty() => {}
+            Kind::Udp(udp) if udp.peers.is_empty() => self.idle.push(slot.socket.clone()),
+            _ if process::settings().profile == Profile::Auto && now.since(slot.last_used) > policy::IDLE => {
+                self.idle.push(slot.socket.clone());
+            }
+            Kind::Udp(udp) if udp.peers.len() > 1 => {
+                let old = udp.peers.values().filter(|peer| now.since(peer.last_used) > PEER_IDLE);
+                self.expired.push((key, old.map(|peer| peer.flow).collect()));
+            }
+            _ => {}
+        }
     }
 }

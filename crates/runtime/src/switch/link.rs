@@ -29,6 +29,7 @@ pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
     retry_at: Time(0),
     watches: Vec::new(),
     tickets: 0,
+    displaced: Vec::new(),
     bequest: None,
 });
 
@@ -39,6 +40,8 @@ pub(crate) struct Link {
     retry_at: Time,
     watches: Vec<Watch>,
     tickets: u64,
+    /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
+    pub(super) displaced: Vec<(Weak<Socket>, u32)>,
     /// The channel for the child of the fork that is under way.
     bequest: Option<PrivateFd>,
 }
@@ -161,7 +164,7 @@ impl Link {
 
     pub(super) fn has_watches(&mut self) -> bool {
         self.watches.retain(|watch| watch.socket.strong_count() > 0);
-        !self.watches.is_empty()
+        !(self.watches.is_empty() && self.displaced.is_empty())
     }
 
     /// Makes the channel by which the child of a fork is admitted. Without one it must be admitted in its own right.
@@ -186,6 +189,7 @@ impl Link {
         let fd = self.bequest.as_ref().map(PrivateFd::number);
         (self.requests, self.notices) = (self.bequest.take().map(Channel::new), None);
         self.watches.clear();
+        self.displaced.clear();
         fd
     }
 }

@@ -23,7 +23,7 @@ use crate::os::clock::now;
 use crate::os::sys;
 use crate::socket::{Place, Socket};
 use crate::wait::epoll_wait::{KNOCKER, knocker_of};
-use crate::{background, process, report};
+use crate::{background, process, report, thread};
 use link::{LINK, Link};
 
 /// How long a flow under `latency` waits for its interface. Some drivers reset the link, which takes seconds.
@@ -50,8 +50,9 @@ pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<
         let _ = rustix::thread::nanosleep(&ATTACH_POLL);
     };
     if LINK.lock().needs_tending() && !background::start() {
-        socket.hand_back(Reason::NoMemory);
-        return Err(Reason::NoMemory);
+        process::explain(&Reason::NoThread.into());
+        process::withdraw(Reason::NoThread);
+        return Err(Reason::NoThread);
     }
     outcome.map_err(|refusal| {
         process::explain(&refusal);
@@ -61,6 +62,29 @@ pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<
         }
         refusal.reason
     })
+}
+
+/// Promotes the connections that a fork displaced, as each is this process's alone again. For the background thread.
+pub(crate) fn restore_displaced() {
+    let mut link = LINK.lock();
+    if link.displaced.is_empty() || process::obstacle() == Some(Reason::Forked) {
+        return;
+    }
+    let mut displaced = std::mem::take(&mut link.displaced);
+    drop(link);
+    displaced.retain(|(socket, seat)| {
+        let Some(socket) = socket.upgrade() else { return false };
+        if socket.record.lock().watched {
+            return !socket.is_pinned();
+        }
+        thread::current().take_seat(*seat);
+        match promote(&socket, None) {
+            Err(Reason::InUse) => socket.ask_waiter_to_promote(),
+            outcome => return outcome == Err(Reason::Forked),
+        }
+        false
+    });
+    LINK.lock().displaced.append(&mut displaced);
 }
 
 #[cold]
@@ -117,6 +141,10 @@ impl Link {
         let Place::Lane(lane, key) = socket.place.get() else { return };
         let Some(engine) = lane.lock() else { return };
         socket.refuse(reason);
+        if (reason, socket.protocol(), process::settings().profile) == (Reason::Forked, Protocol::Tcp, Profile::Latency)
+        {
+            self.displaced.push((Arc::downgrade(&engine.slots[key].socket), engine.seat));
+        }
         match socket.protocol() {
             Protocol::Tcp => self.thaw(engine, key, reason),
             Protocol::Udp => self.release(engine, key, reason),
