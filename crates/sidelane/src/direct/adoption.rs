@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Acquire;
 
 use sidelane_control::{Reply, Request};
 use sidelane_flow::Reason;
@@ -10,7 +11,7 @@ use sidelane_runtime::now;
 use sidelane_stack::Connection;
 use slotmap::DefaultKey as Key;
 
-use super::sockets::{Holder, Origin, State, Tcp};
+use super::sockets::{Origin, State, Tcp};
 use super::{Event, Sockets, Stream};
 use crate::frames::lease::refused;
 
@@ -101,7 +102,6 @@ impl Sockets {
     #[cold]
     pub(super) fn evict(&mut self, key: Key, reason: Reason) {
         let stream = Stream(key);
-        debug_assert!(self.streams[key].holder == Holder::Application);
         let event = match self.hand_back(stream) {
             Ok(socket) => Event::HandedBack { stream, socket, reason },
             Err(error) => Event::Failed { stream, error },
@@ -115,11 +115,7 @@ impl Sockets {
         self.missed = self.lease.watch.missed();
         for key in self.keys() {
             if let Origin::Adopted { latch, .. } = self.streams[key].origin
-                && self
-                    .lease
-                    .watch
-                    .latch(latch)
-                    .is_some_and(|count| count.load(std::sync::atomic::Ordering::Acquire) != 0)
+                && self.lease.watch.latch(latch).is_some_and(|count| count.load(Acquire) != 0)
             {
                 self.evict(key, Reason::Unsteerable);
             }

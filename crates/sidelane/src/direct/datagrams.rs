@@ -163,7 +163,7 @@ impl Sockets {
     }
 
     /// The next datagram that the kernel got. The latch of a socket that has no more is opened.
-    pub(super) fn read_kernel(&mut self, scratch: &mut [u8]) -> Option<(Udp, SocketAddr, usize)> {
+    fn read_kernel(&mut self, scratch: &mut [u8]) -> Option<(Udp, SocketAddr, usize)> {
         while let Some(&local) = self.kernel_due.last() {
             if let Some(port) = self.udp.get(&local)
                 && let Some(latch) = self.lease.watch.latch(port.latch)

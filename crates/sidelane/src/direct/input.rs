@@ -51,9 +51,9 @@ impl Sockets {
         match (self.flows.get(&flow), packet.body) {
             (Some(&key), Body::Tcp(_)) => self.input_segment(key, &packet, sender),
             (Some(&key), _) => self.input_error(key, &packet),
-            (None, Body::Tcp(_)) if self.ports.contains_key(&flow.local()) => self.answer(&packet, sender),
             (None, Body::IcmpError) if flow.protocol() == Protocol::Udp => self.input_udp_error(&packet),
             (None, Body::Udp(_)) => {}
+            (None, _) if self.ports.contains_key(&flow.local()) => self.answer(&packet, sender),
             // It was in the ring when its connection was handed back.
             (None, _) => self.strays.push(packet.ip.to_vec().into()),
         }

@@ -116,6 +116,8 @@ impl Stack {
             let limit =
                 limit.min(if sockets.wire.has_unsent() { BUSY_PAUSE } else { sockets.next_duty().since(now()) });
             sockets.lease.sleep(sockets.udp.values().map(datagrams::Port::kernel_fd), limit);
+            // A poll takes in frames before it reads the clock.
+            sockets.now = now();
         }
     }
 
