@@ -6,6 +6,13 @@ use std::process::{self, Command};
 
 use rustix::thread::{CapabilitySet, capabilities};
 
+const ADVICE: &str = r#"The benchmarks make network namespaces, which needs root (in a container, --privileged).
+To build as yourself and run only them as root, from the root of the checkout:
+
+  cargo build --release
+  cargo bench --config "target.'cfg(unix)'.runner=['sudo', 'env', 'PRODUCT_DIR=$PWD/target/release']"
+"#;
+
 /// Returns the `sidelane` command, with the preload library beside it. Both are built unless `PRODUCT_DIR` holds them.
 ///
 /// Without the privilege to make namespaces, it says how to get it and exits.
@@ -18,16 +25,16 @@ pub fn prepare() -> PathBuf {
     let Ok(command) = folder.join("sidelane").canonicalize() else {
         fail(&format!("There is no sidelane in {}. Run `cargo build --release`.", folder.display()));
     };
+    require_privilege();
+    command
+}
+
+/// Says how to get the privilege to make namespaces, and exits, unless the process has it.
+pub fn require_privilege() {
     let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     if !capabilities(None).is_ok_and(|held| held.effective.contains(needed)) {
-        fail(&format!(
-            "This benchmark makes network namespaces, which needs root (in a container, --privileged).\n\
-             To build as yourself and run only the benchmarks as root:\n\n  \
-             PRODUCT_DIR={} cargo bench --config 'target.\"cfg(unix)\".runner=\"sudo -E\"'\n",
-            folder.display()
-        ));
+        fail(ADVICE);
     }
-    command
 }
 
 /// `cargo bench` builds neither a command nor a `cdylib`.

@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use sidelane_measure::{Level, Payload, Plan, Protocol, Site};
 use sidelane_testbed::{Host, Network};
 
 use crate::rig::{AUTO, KERNEL, LATENCY, LATENCY_CLIENT, OURS, PORT, Profiles, Rig, Setup};
@@ -13,6 +14,7 @@ pub const ROWS: &[Row] = &[
         name: "epoll",
         about: "half a round trip through epoll_wait, with 1,000 idle sockets registered at each end",
         contenders: &[
+            ("raw frames", raw_frames),
             ("kernel", |setup| among_idle(setup, KERNEL, 1000)),
             ("latency", |setup| among_idle(setup, LATENCY, 1000)),
         ],
@@ -46,6 +48,26 @@ pub const ROWS: &[Row] = &[
         contenders: &[("kernel", |setup| lossy(setup, KERNEL)), ("latency", |setup| lossy(setup, LATENCY_CLIENT))],
     },
 ];
+
+/// The floor for the load's 32-byte messages.
+fn raw_frames(setup: &Setup) -> Turn {
+    let plan = Plan {
+        levels: vec![Level::Frames],
+        protocols: vec![Protocol::Tcp],
+        sizes: vec![32],
+        payload: Payload::Read,
+        rate: None,
+        rounds: 1,
+        millis: setup.turn.as_millis() as u32,
+    };
+    // The same two as the hosts of the other contenders have.
+    let cpus = *Site::cpus().first_chunk().expect("two CPUs");
+    let report = sidelane_measure::on_veth(&plan, &setup.sidelane, cpus);
+    let report = report.unwrap_or_else(|error| panic!("{error}"));
+    let row = report.rows.first().unwrap_or_else(|| panic!("{}", report.failures.concat()));
+    let [p50, p99] = [row.nanoseconds.p50, row.nanoseconds.p99].map(|nanos| nanos as f64 / 1000.0);
+    Turn { figures: vec![("p50 µs", p50), ("p99 µs", p99)], bypassed: row.bypassed }
+}
 
 fn among_idle(setup: &Setup, profiles: Profiles, idle: u32) -> Turn {
     let rig = Rig::new(setup, profiles);
