@@ -1,11 +1,18 @@
 //! The `sidelane` command. Each subcommand is a module that parses its arguments and delegates.
 
 mod agent;
+mod bench;
+mod bounce;
 mod doctor;
+mod dump;
+mod generate;
 mod preload;
 mod program;
 mod run;
 mod settings;
+mod sheets;
+mod status;
+mod unpack;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -23,14 +30,24 @@ Example:
 enum Command {
     Run(run::Run),
     Agent(agent::Agent),
+    Status(status::Status),
+    Dump(dump::Dump),
     Doctor(doctor::Doctor),
+    Bench(bench::Bench),
+    Bounce(bounce::Bounce),
+    Generate(generate::Generate),
 }
 
 fn main() -> ExitCode {
     match Command::parse() {
         Command::Run(run) => run.main(),
         Command::Agent(agent) => agent.main(),
+        Command::Status(status) => status.main(),
+        Command::Dump(dump) => dump.main(),
         Command::Doctor(doctor) => doctor.main(),
+        Command::Bench(bench) => bench.main(),
+        Command::Bounce(bounce) => bounce.main(),
+        Command::Generate(generate) => generate.main(),
     }
 }
 
