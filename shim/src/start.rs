@@ -1,26 +1,32 @@
-//! Joining the agent when the library is loaded, and saying why if that fails.
+//! The start and the end of a process: reading the settings, joining the agent, and telling the user how it went.
 
+use std::env;
 use std::ffi::{CStr, OsStr};
 use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use sidelane_flow::settings::{EXPLAINED, Environment, FIRST_PID, REFUSED};
 use sidelane_flow::{Reason, Settings};
+use sidelane_linux::topology;
 use sidelane_runtime::launch;
-use sidelane_runtime::process::{self, Hooks};
+use sidelane_runtime::process::{self, Hooks, Refusal};
 
 use crate::{hooks, inside, real, signals, survey};
 
-/// Tells the programs that this one starts that the user has been told.
-const EXPLAINED: &CStr = c"SIDELANE_EXPLAINED";
+/// The value of [`EXPLAINED`] while the user has been told only which of Onload's variables are ignored.
+const ONLY_IGNORED: &str = "ignored";
+const CPU: &str = "SIDELANE_CPU";
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
 static HAS_EXPLAINED: AtomicBool = AtomicBool::new(false);
 /// The device and inode of the standard error at start-up. A daemon may put anything there later.
 static STDERR: OnceLock<Option<(u64, u64)>> = OnceLock::new();
+/// Set if a summary is wanted: the id of the process that was launched.
+static SUMMARY: OnceLock<u32> = OnceLock::new();
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -45,34 +51,70 @@ extern "C" fn load() {
     inside::run(|| {
         real::look_up_all();
         STDERR.get_or_init(stderr_identity);
-        HAS_EXPLAINED.store(std::env::var_os(OsStr::from_bytes(EXPLAINED.to_bytes())).is_some(), Relaxed);
-        if let Err(complaint) = join() {
-            explain(&complaint);
-            // SAFETY: both are C strings, and constructors run before the program has threads that read them.
-            unsafe { libc::setenv(EXPLAINED.as_ptr(), c"1".as_ptr(), 1) };
+        let environment = Environment::new(env::vars_os());
+        let told = env::var_os(EXPLAINED);
+        HAS_EXPLAINED.store(told.as_ref().is_some_and(|told| told != ONLY_IGNORED), Relaxed);
+        let tells_ignored = told.is_none() && !environment.ignored().is_empty();
+        if tells_ignored {
+            say(format_args!("ignoring these settings of Onload's: {}", environment.ignored().join(", ")));
+        }
+        let outcome = start(&environment);
+        match &outcome {
+            Ok(()) => {}
+            Err(complaint) if environment.is_strict() => {
+                say(format_args!("cannot accelerate, and --strict is set: {complaint}"));
+                // SAFETY: the program has not begun, so nothing of its own is cut short.
+                unsafe { real::_exit(REFUSED.into()) }
+            }
+            Err(complaint) => explain(complaint),
+        }
+        // This comes last: bash has its own `setenv`, after which its `getenv` finds nothing until `main`.
+        // SAFETY: constructors run before the program has threads that read the environment.
+        unsafe {
+            if outcome.is_err() || tells_ignored {
+                env::set_var(EXPLAINED, if outcome.is_err() { "1" } else { ONLY_IGNORED });
+            }
+            SUMMARY.get().inspect(|first| env::set_var(FIRST_PID, first.to_string()));
+            // The affinity is inherited. With the variable, each descendant would undo what `taskset` had done for it.
+            if env::vars_os().any(|(name, _)| name == CPU) {
+                env::remove_var(CPU);
+            }
         }
     });
 }
 
-fn join() -> Result<(), String> {
-    let settings = Settings::default().with(|setting| std::env::var(setting.variable).ok());
+/// The error is why the program starts on the kernel.
+fn start(environment: &Environment) -> Result<(), String> {
+    let settings = environment.apply(Settings::default()).map_err(|error| error.to_string())?;
+    if settings.disabled {
+        return Err("--disable (SIDELANE_DISABLE, EF_DONT_ACCELERATE) is set".into());
+    }
+    if settings.summary {
+        let first = env::var(FIRST_PID).ok().and_then(|pid| pid.parse().ok()).unwrap_or_else(std::process::id);
+        SUMMARY.get_or_init(|| first);
+    }
     let hooks = Hooks {
         prepare: signals::guard_defaults,
         find_unseen_use: survey::find_unseen_use,
         explain: |refusal| explain(refusal),
     };
-    process::install(settings.map_err(|error| error.to_string())?, hooks);
+    process::install(settings, hooks);
+    let joined = join().inspect_err(|refusal| process::show_obstacle(refusal.reason));
+    topology::pin(process::settings()).unwrap_or_else(say);
+    joined.map_err(|refusal| refusal.to_string())
+}
+
+fn join() -> Result<(), Refusal> {
     let attempt = || launch::connect_or_start(own_path().as_deref()).and_then(process::join);
     // An agent that was started on demand may be just leaving.
     let obstacle =
-        attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) });
-    let obstacle = obstacle.map_err(|refusal| refusal.to_string())?;
+        attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) })?;
     survey::adopt_inherited();
     signals::wrap_all();
     hooks::processes::watch_forks();
     ENABLED.store(true, Release);
     // It may pass: an interface can come up later.
-    obstacle.map_or(Ok(()), |obstacle| Err(obstacle.to_string()))
+    obstacle.map_or(Ok(()), Err)
 }
 
 fn own_path() -> Option<PathBuf> {
@@ -88,16 +130,39 @@ fn stderr_identity() -> Option<(u64, u64)> {
     rustix::fs::fstat(rustix::stdio::stderr()).ok().map(|status| (status.st_dev, status.st_ino))
 }
 
+/// Prints in one write, unless the program has put something else in the place of its standard error.
+fn say(message: impl Display) {
+    if STDERR.get() == Some(&stderr_identity()) {
+        let text: String = message.to_string().lines().map(|line| format!("sidelane: {line}\n")).collect();
+        let _ = rustix::io::write(rustix::stdio::stderr(), text.as_bytes());
+    }
+}
+
 /// Prints one line, once.
 pub fn explain(why: &dyn Display) {
-    if !HAS_EXPLAINED.swap(true, Relaxed) && STDERR.get() == Some(&stderr_identity()) {
-        let _ =
-            rustix::io::write(rustix::stdio::stderr(), format!("sidelane: running on the kernel: {why}\n").as_bytes());
+    if !HAS_EXPLAINED.swap(true, Relaxed) {
+        say(format_args!("running on the kernel: {why}"));
+    }
+}
+
+/// Prints the summary, once in each process. Of the descendants, such as a script's tools, only those with sockets do.
+fn summarise(first: u32) {
+    static LAST: AtomicU32 = AtomicU32::new(0);
+    let pid = std::process::id();
+    let Some(totals) = process::totals().filter(|_| LAST.swap(pid, Relaxed) != pid) else { return };
+    if pid == first || totals.promoted > 0 || !totals.in_kernel.is_empty() {
+        let name = rustix::thread::name().unwrap_or_default();
+        let prefix = format!("{} (pid {pid}): ", name.to_string_lossy());
+        say(totals.to_string().lines().map(|line| format!("{prefix}{line}\n")).collect::<String>());
     }
 }
 
 /// Gives the kernel every connection, so that it delivers what is queued after the process has gone.
 pub extern "C" fn before_exit() {
+    // First, since handing back replaces each socket's reason.
+    if let Some(first) = SUMMARY.get() {
+        inside::run(|| summarise(*first));
+    }
     if is_enabled() {
         inside::run(|| process::forbid(Reason::Exiting));
     }

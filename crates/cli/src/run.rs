@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use sidelane_flow::settings::REFUSED;
 use sidelane_linux::topology;
 
 use crate::{preload, program, say, settings};
@@ -16,7 +17,8 @@ Examples:
   sudo sidelane run --profile latency --interface eth1 --cpu auto -- sockperf ping-pong --tcp -i 192.0.2.7
 
 A command that cannot be accelerated still runs, on the kernel, after one line that says why.
-The exit status is the command's, or 2 for a bad setting, 126 if it cannot be run and 127 if it is not found.";
+The exit status is the command's, or 2 for a bad setting, 125 if --strict stops it, 126 if it cannot be run and 127
+if it is not found.";
 
 /// Run a program with its TCP and UDP flows accelerated
 #[derive(clap::Args)]
@@ -43,15 +45,12 @@ impl Run {
         // The affinity is inherited. With the variable, each descendant would undo what `taskset` had done for it.
         command.env_remove("SIDELANE_CPU");
 
-        let obstacle = program::inspect(name);
-        if let Some((path, obstacle)) = &obstacle {
-            say(format_args!("running on the kernel: {} {obstacle}", path.display()));
-        }
-        match (preload::variables(), obstacle) {
-            (Ok(_), Some((_, obstacle))) if obstacle.rejects_library() => {}
-            (Ok(variables), _) => _ = command.envs(variables),
-            (Err(error), None) => say(format_args!("running on the kernel: {error}")),
-            (Err(_), Some(_)) => {}
+        if let Err(complaint) = offer_library(&mut command) {
+            if self.settings.settings.strict {
+                say(format_args!("cannot accelerate, and --strict is set: {complaint}"));
+                return ExitCode::from(REFUSED);
+            }
+            say(format_args!("running on the kernel: {complaint}"));
         }
 
         // SAFETY: nothing is forked: the closure runs in this process, just before the `exec`.
@@ -59,6 +58,16 @@ impl Run {
         say(format_args!("cannot run {}: {error}", name.display()));
         ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     }
+}
+
+/// Adds the library to the command's environment. The error is why that will not accelerate the program itself.
+fn offer_library(command: &mut Command) -> Result<(), String> {
+    let obstacle = program::inspect(command.get_program());
+    let offered = match &obstacle {
+        Some((_, obstacle)) if obstacle.rejects_library() => Ok(()),
+        _ => preload::variables().map(|variables| _ = command.envs(variables)).map_err(|error| error.to_string()),
+    };
+    obstacle.map_or(offered, |(path, obstacle)| Err(format!("{} {obstacle}", path.display())))
 }
 
 /// Rust ignores SIGPIPE before `main` and makes it fatal before `exec`. The command must inherit what we did instead:

@@ -6,7 +6,7 @@ use std::env;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use sidelane_flow::Settings;
-use sidelane_flow::settings::{Setting, TABLE};
+use sidelane_flow::settings::{Environment, SWITCH, Setting, TABLE};
 
 /// Valid settings.
 pub struct Flags {
@@ -24,13 +24,18 @@ fn is_list(setting: &Setting) -> bool {
 impl clap::Args for Flags {
     fn augment_args(command: Command) -> Command {
         command.args(TABLE.iter().map(|setting| {
-            Arg::new(setting.flag)
+            let flag = Arg::new(setting.flag)
                 .long(setting.flag)
+                .short((setting.flag == "profile").then_some('p'))
                 .value_name(setting.value)
                 .action(ArgAction::Append)
                 .allow_negative_numbers(true)
                 .help(format!("{} [env: {}]", setting.help, setting.variable))
-                .help_heading("Settings")
+                .help_heading("Settings");
+            match setting.value {
+                SWITCH => flag.num_args(0..=1).require_equals(true).default_missing_value("1"),
+                _ => flag,
+            }
         }))
     }
 
@@ -47,8 +52,8 @@ impl clap::FromArgMatches for Flags {
             Some((setting.variable, value))
         };
         let flags: HashMap<_, _> = TABLE.iter().filter_map(given).collect();
-        let inherited = |variable| Some(env::var_os(variable)?.to_string_lossy().into_owned());
-        match Settings::default().with(|row| flags.get(row.variable).cloned().or_else(|| inherited(row.variable))) {
+        let overrides = flags.iter().map(|(variable, value)| (variable.into(), value.into()));
+        match Environment::new(env::vars_os().chain(overrides)).apply(Settings::default()) {
             Ok(settings) => Ok(Self { given: flags, settings }),
             Err(bad) => Err(clap::Error::raw(ErrorKind::InvalidValue, bad)),
         }

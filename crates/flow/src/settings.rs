@@ -1,7 +1,16 @@
 //! The settings. One table makes each of them a flag, an environment variable and a row of the manual.
 
+mod environment;
+
 use std::ops::RangeInclusive;
 use std::time::Duration;
+
+pub use environment::{BadEnvironment, EXPLAINED, Environment, FIRST_PID, ONLOAD, OnloadSetting};
+
+/// The [`Setting::value`] of a flag that needs none.
+pub const SWITCH: &str = "0|1";
+/// The exit status of a launch that [`Settings::strict`] has stopped. `env` and `timeout` fail with it too.
+pub const REFUSED: u8 = 125;
 
 /// When flows are promoted and how long a wait spins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +62,12 @@ pub struct Settings {
     pub ports: Vec<RangeInclusive<u16>>,
     /// A flow with either port among these is never promoted.
     pub excluded_ports: Vec<RangeInclusive<u16>>,
+    /// Whether a preloaded program that cannot be accelerated fails at launch.
+    pub strict: bool,
+    /// Whether a preloaded program says at exit what was bypassed.
+    pub summary: bool,
+    /// Whether the preload library does nothing.
+    pub disabled: bool,
 }
 
 /// One row of [`TABLE`].
@@ -89,11 +104,28 @@ pub const TABLE: &[Setting] = &[
         variable: "SIDELANE_INTERFACE",
         value: "NAME[,NAME...]",
         help: "Attach to these interfaces at start-up and use no others; by default each is attached at its first flow",
-        apply: |settings, value| {
-            settings.interfaces = value.split([',', ' ']).filter(|name| !name.is_empty()).map(Into::into).collect();
-            let valid = |name: &String| name.len() < 16 && !name.contains('/');
-            settings.interfaces.iter().all(valid).then_some(()).ok_or("interface names, separated by commas")
-        },
+        apply: |settings, value| interface_names(value).map(|names| settings.interfaces = names),
+    },
+    Setting {
+        flag: "exclude-interface",
+        variable: "SIDELANE_EXCLUDE_INTERFACE",
+        value: "NAME[,NAME...]",
+        help: "Never attach to these interfaces or use them",
+        apply: |settings, value| interface_names(value).map(|names| settings.excluded_interfaces = names),
+    },
+    Setting {
+        flag: "port",
+        variable: "SIDELANE_PORT",
+        value: "PORT[-PORT][,...]",
+        help: "Promote only flows whose local or remote port is among these, such as `6379,9000-9099`",
+        apply: |settings, value| port_ranges(value).map(|ranges| settings.ports = ranges),
+    },
+    Setting {
+        flag: "exclude-port",
+        variable: "SIDELANE_EXCLUDE_PORT",
+        value: "PORT[-PORT][,...]",
+        help: "Never promote a flow whose local or remote port is among these, even if `--port` allows it",
+        apply: |settings, value| port_ranges(value).map(|ranges| settings.excluded_ports = ranges),
     },
     Setting {
         flag: "spin",
@@ -118,7 +150,53 @@ pub const TABLE: &[Setting] = &[
             Ok(())
         },
     },
+    Setting {
+        flag: "strict",
+        variable: "SIDELANE_STRICT",
+        value: SWITCH,
+        help: "Fail at launch, with status 125, rather than run a program that cannot be accelerated",
+        apply: |settings, value| switch(value).map(|is_on| settings.strict = is_on),
+    },
+    Setting {
+        flag: "summary",
+        variable: "SIDELANE_SUMMARY",
+        value: SWITCH,
+        help: "At exit, print what was bypassed and why the rest was not",
+        apply: |settings, value| switch(value).map(|is_on| settings.summary = is_on),
+    },
+    Setting {
+        flag: "disable",
+        variable: "SIDELANE_DISABLE",
+        value: SWITCH,
+        help: "Accelerate nothing and start no agent, to compare with the kernel without changing a launch script",
+        apply: |settings, value| switch(value).map(|is_on| settings.disabled = is_on),
+    },
 ];
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|sign: char| sign == ',' || sign.is_whitespace()).filter(|item| !item.is_empty())
+}
+
+fn interface_names(list: &str) -> Result<Vec<String>, &'static str> {
+    let name = |name: &str| (name.len() < 16 && !name.contains('/')).then(|| name.into());
+    items(list).map(name).collect::<Option<_>>().ok_or("interface names, separated by commas")
+}
+
+fn port_ranges(list: &str) -> Result<Vec<RangeInclusive<u16>>, &'static str> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(first.parse().ok()?..=last.parse().ok()?).filter(|range: &RangeInclusive<u16>| !range.is_empty())
+    };
+    items(list).map(range).collect::<Option<_>>().ok_or("ports and ranges, such as `6379,9000-9099`")
+}
+
+fn switch(value: &str) -> Result<bool, &'static str> {
+    match value.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("`1` or `0`"),
+    }
+}
 
 /// A value that a setting cannot take.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -166,13 +244,18 @@ mod tests {
         assert_eq!(parse("spin", "250").unwrap().spin, Some(Duration::from_micros(250)));
         assert_eq!(parse("cpu", "auto").unwrap().cpus, Some(Cpus::Auto));
         assert_eq!(parse("cpu", "8, 2-4,3").unwrap().cpus, Some(Cpus::List(vec![2, 3, 4, 8])));
+        assert_eq!(parse("port", "80, 9000-9099,").unwrap().ports, [80..=80, 9000..=9099]);
+        assert!(parse("strict", "True").unwrap().strict && !parse("strict", "off").unwrap().strict);
     }
 
     #[test]
     fn a_bad_value_is_named_with_its_setting() {
         let error = parse("profile", "fast").unwrap_err().to_string();
         assert_eq!(error, "--profile (SIDELANE_PROFILE) is \"fast\", but must be `auto` or `latency`");
-        assert!(parse("spin", "-1").is_err());
+        assert!(parse("spin", "-1").is_err() && parse("strict", "maybe").is_err());
+        for list in ["65536", "90-80", "http", "80-"] {
+            assert!(parse("exclude-port", list).is_err(), "{list}");
+        }
         for list in ["4-2", "-1", ",", "one", "0-99999999999"] {
             assert!(parse("cpu", list).is_err(), "{list}");
         }

@@ -296,6 +296,9 @@ impl fmt::Display for Totals {
             )?;
             write!(f, "; retransmits {retransmits}, drops {drops}, promotions {promotions}")?;
         }
-        self.in_kernel.iter().try_for_each(|(reason, count)| write!(f, "\n{} in the kernel: {reason}", sockets(*count)))
+        for (reason, count) in &self.in_kernel {
+            write!(f, "\n{} in the kernel ({reason:?}): {reason}", sockets(*count))?;
+        }
+        Ok(())
     }
 }
