@@ -22,6 +22,7 @@ macro_rules! hooks {
 mod descriptors;
 mod detours;
 mod epoll;
+mod extensions;
 mod limits;
 mod poll;
 pub mod processes;

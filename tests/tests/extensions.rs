@@ -1,0 +1,32 @@
+//! The C header, in a program that links nothing of ours.
+
+use sidelane_testbed::Process;
+use sidelane_tests::{LATENCY, LIMIT, PORT, Rig};
+
+fn check(compiler: &str) {
+    let rig = Rig::new().with_program("echo-server");
+    let mut compile = rig.command(&rig.client, &format!("{compiler} -Wall -Wextra -pedantic -Werror"));
+    Process::spawn(compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/extensions.c")), LIMIT).wait().success();
+    let _server = rig.start(&rig.server, &format!("./echo-server {PORT}"));
+    rig.server.await_port(PORT);
+
+    for (launcher, expected) in [
+        (String::new(), "present 0, accelerated 0, warmed 0, others 0\n"),
+        (format!("./sidelane run {LATENCY}"), "present 1, accelerated 1, warmed 500, others 0\n"),
+        (format!("./sidelane run {LATENCY} --exclude-port {PORT}"), "present 1, accelerated 0, warmed 0, others 0\n"),
+        ("./sidelane run --disable".into(), "present 1, accelerated 0, warmed 0, others 0\n"),
+    ] {
+        let run = rig.start(&rig.client, &format!("{launcher} ./a.out {} {PORT}", rig.server.ipv4())).wait();
+        assert_eq!(run.success().stdout, expected, "under `{launcher}`");
+    }
+}
+
+#[test]
+fn it_works_from_c_at_a_fixed_address() {
+    check("cc -std=c99 -fno-pic -no-pie");
+}
+
+#[test]
+fn it_works_from_optimised_cpp() {
+    check("clang -xc++ -std=c++11 -O2 -fPIE -pie");
+}
