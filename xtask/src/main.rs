@@ -1,9 +1,14 @@
 //! The project's chores. They build as the user, and ask sudo only to install packages and to enter namespaces.
 
 mod demo;
+mod dist;
+mod docs;
+mod installs;
 mod lint;
+mod nightly;
 mod packages;
 mod qemu;
+mod soak;
 mod test;
 mod workspace;
 
@@ -19,6 +24,15 @@ use crate::workspace::Workspace;
 enum Chore {
     Demo(demo::Demo),
     Test(test::Test),
+    Soak(soak::Soak),
+    Fuzz(nightly::Fuzz),
+    Miri(nightly::Miri),
+    /// Make the .deb and the tarball
+    Dist,
+    /// Install from the .deb, the tarball, a path and a git URL, and test each
+    Installs,
+    /// Write the generated parts of the manual again
+    Docs,
     /// Boot QEMU, and run TCP and UDP over virtio NICs in zero-copy mode
     Qemu,
     /// Check the formatting and run the linters of every language in the tree
@@ -30,6 +44,12 @@ fn main() -> ExitCode {
     let outcome = Workspace::open().and_then(|workspace| match chore {
         Chore::Demo(demo) => demo.run(&workspace),
         Chore::Test(test) => test.run(&workspace),
+        Chore::Soak(soak) => soak.run(&workspace),
+        Chore::Fuzz(fuzz) => fuzz.run(&workspace),
+        Chore::Miri(miri) => miri.run(&workspace),
+        Chore::Dist => dist::run(&workspace).map(drop),
+        Chore::Installs => installs::run(&workspace),
+        Chore::Docs => docs::run(&workspace),
         Chore::Qemu => qemu::run(&workspace),
         Chore::Lint => lint::run(&workspace),
     });

@@ -62,6 +62,7 @@ pub const TEST: Needs = &[
     (Program("setcap"), "libcap2-bin"),
     (Program("setpriv"), "util-linux"),
     (Program("socat"), "socat"),
+    (Program("tshark"), "tshark"),
     (Program("curl"), "curl"),
     (Program("iperf3"), "iperf3"),
     (Program("redis-benchmark"), "redis-tools"),
@@ -69,6 +70,16 @@ pub const TEST: Needs = &[
     (Service("memcached"), "memcached"),
     (Service("nginx"), "nginx"),
     (Service("haproxy"), "haproxy"),
+];
+
+pub const DIST: Needs =
+    &[(Program("dpkg-deb"), "dpkg"), (Program("dpkg-shlibdeps"), "dpkg-dev"), (Program("strip"), "binutils")];
+
+pub const INSTALLS: Needs = &[
+    (Program("git"), "git"),
+    (Program("man"), "man-db"),
+    (Program("setpriv"), "util-linux"),
+    (Program("systemd-analyze"), "systemd"),
 ];
 
 pub const LINT: Needs =

@@ -1,12 +1,12 @@
 //! `cargo xtask test`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::packages::{self, BUILD, DEMO, LANGUAGES, QEMU, TEST};
-use crate::qemu;
 use crate::workspace::Workspace;
+use crate::{installs, qemu};
 
-/// Run every test: the workspace's, the doc tests and the QEMU run
+/// Run every test: the workspace's, the doc tests, the installations and the QEMU run
 #[derive(clap::Args)]
 pub struct Test {
     /// Arguments for `cargo test`, to run only some: `cargo xtask test --test servers nginx`
@@ -25,10 +25,12 @@ impl Test {
         let names_package = self.selection.iter().any(|word| word.starts_with("-p") || word.starts_with("--package"));
         let cargo = workspace.cargo().args(["test", "--no-fail-fast", "--config", &runner]).quiet();
         let tests = cargo.args((!names_package).then_some("--workspace")).args(&self.selection).run();
-        let guest = if everything { qemu::run(workspace) } else { Ok(()) };
-        match (tests.context("some tests failed"), guest) {
-            (Err(tests), Err(guest)) => Err(tests.context(format!("{guest:#}"))),
-            (tests, guest) => tests.and(guest),
+        let mut outcomes = vec![tests.context("some tests failed")];
+        if everything {
+            outcomes.extend([installs::run(workspace), qemu::run(workspace)]);
         }
+        let failures: Vec<_> = outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+        ensure!(failures.is_empty(), "{}", failures.join("; "));
+        Ok(())
     }
 }

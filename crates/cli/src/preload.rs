@@ -6,6 +6,8 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::unpack;
+
 const LIBRARY: &str = "libsidelane_preload.so";
 
 /// Why the library cannot be preloaded.
@@ -15,6 +17,8 @@ pub enum Error {
     Lost(#[from] io::Error),
     #[error("{LIBRARY} is neither in {0} nor in ../lib from there; build it with `cargo build --release`")]
     Missing(PathBuf),
+    #[error(transparent)]
+    Unpacking(#[from] unpack::Error),
     #[error("the dynamic loader cannot be given the path {0}; move it where no folder has `:`, `;` or `$` in its name")]
     Unspeakable(PathBuf),
 }
@@ -23,11 +27,15 @@ pub enum Error {
 pub fn variables() -> Result<Vec<(&'static str, OsString)>, Error> {
     let executable = env::current_exe()?;
     let home = executable.parent().unwrap_or(Path::new("/"));
-    let library = [home.to_owned(), home.with_file_name("lib")]
+    let installed = [home.to_owned(), home.with_file_name("lib")]
         .into_iter()
         .map(|folder| folder.join(LIBRARY))
-        .find(|library| library.is_file())
-        .ok_or_else(|| Error::Missing(home.to_owned()))?;
+        .find(|library| library.is_file());
+    let library = match (installed, sidelane_bundle::LIBRARY) {
+        (Some(library), _) => library,
+        (None, []) => return Err(Error::Missing(home.to_owned())),
+        (None, carried) => unpack::unpack(carried, LIBRARY, &executable)?,
+    };
 
     let has = |any: &[u8]| library.as_os_str().as_bytes().iter().any(|byte| any.contains(byte));
     match library.parent() {
