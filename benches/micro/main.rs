@@ -34,6 +34,10 @@ fn enter_a_network() -> io::Result<ExitCode> {
     let Network { client, server } = &Network::new();
     let listener = server.run(|| TcpListener::bind(server.address(0)))?;
     let mut inside = client.command(env::current_exe()?);
+    // Criterion would ask cargo for this, which fails without a network.
+    if env::var_os("CRITERION_HOME").is_none() {
+        inside.env("CRITERION_HOME", concat!(env!("CARGO_TARGET_TMPDIR"), "/../criterion"));
+    }
     let status = inside.args(env::args_os().skip(1)).env(PEER, listener.local_addr()?.to_string()).status()?;
     Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
