@@ -286,18 +286,16 @@ pub struct Totals {
 impl fmt::Display for Totals {
     /// One line for what was bypassed, and one for each reason.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sockets = |count: u64| format!("{count} socket{}", if count == 1 { "" } else { "s" });
+        let counted = |count: u64, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let traffic = |packets, bytes| format!("{} and {}", counted(packets, "packet"), counted(bytes, "byte"));
         let Counters { packets_in, packets_out, bytes_in, bytes_out, retransmits, drops, promotions } = self.counters;
-        write!(f, "{} accelerated", sockets(self.promoted))?;
+        write!(f, "{} accelerated", counted(self.promoted, "socket"))?;
         if self.promoted > 0 {
-            write!(
-                f,
-                ": {packets_in} packets and {bytes_in} bytes in, {packets_out} packets and {bytes_out} bytes out"
-            )?;
+            write!(f, ": {} in, {} out", traffic(packets_in, bytes_in), traffic(packets_out, bytes_out))?;
             write!(f, "; retransmits {retransmits}, drops {drops}, promotions {promotions}")?;
         }
         for (reason, count) in &self.in_kernel {
-            write!(f, "\n{} in the kernel ({reason:?}): {reason}", sockets(*count))?;
+            write!(f, "\n{} in the kernel ({reason:?}): {reason}", counted(*count, "socket"))?;
         }
         Ok(())
     }
