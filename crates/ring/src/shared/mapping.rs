@@ -53,10 +53,10 @@ impl Mapping {
     /// Zeroed memory that the kernel does not use.
     #[cfg(test)]
     pub fn plain(len: usize) -> Self {
-        use std::os::fd::AsFd;
-        let file = rustix::fs::memfd_create("plain", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-        rustix::fs::ftruncate(&file, len as u64).unwrap();
-        Self::new(file.as_fd(), 0, len).unwrap()
+        // SAFETY: the kernel chooses the address. This is the one kind of mapping that Miri has too.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
+        Self { start: NonNull::new(start.unwrap().cast()).unwrap(), len, owner: getpid() }
     }
 }
 

@@ -13,6 +13,11 @@ use crate::shared::{Board, Mapping};
 pub const LAYOUT: Layout = Layout { tx_queues: 1, rx_frames: 64 };
 const PATIENCE: Duration = Duration::from_secs(20);
 
+/// Miri is slower by thousands, and makes up for it by preempting anywhere.
+fn rounds(native: usize) -> usize {
+    if cfg!(miri) { native.div_ceil(1500).min(8) } else { native }
+}
+
 pub fn board() -> Arc<SharedBoard> {
     Arc::new(SharedBoard::over(Mapping::plain(size_of::<Board>())).unwrap())
 }
@@ -72,7 +77,7 @@ fn racing_producers_enter_each_frame_once() {
     thread::scope(|scope| {
         for _ in 0..6 {
             scope.spawn(move || {
-                for _ in 0..15_000 {
+                for _ in 0..rounds(15_000) {
                     let lock = kernel.lock().unwrap();
                     let batch: Vec<_> = (0..8).map(|_| pool.allocate().expect("frames were lost")).collect();
                     drop(lock);
@@ -103,7 +108,7 @@ fn a_producer_that_dies_after_claiming_a_slot_is_helped() {
 #[test]
 fn circulation_follows_growing_and_shrinking() {
     let (pool, mut random, mut wanted) = (Pool::plain(board(), 0, LAYOUT, 3), fastrand::Rng::with_seed(1), 0);
-    for _ in 0..500 {
+    for _ in 0..rounds(500) {
         for _ in 0..3 {
             let next = random.u32(..=LAYOUT.rx_frames);
             if next > wanted {
@@ -129,7 +134,7 @@ fn racing_consumers_never_free_a_frame_in_flight() {
             let send = send.clone();
             scope.spawn(move || {
                 let mut frames: VecDeque<u32> = (lane * 4..lane * 4 + 4).collect();
-                for _ in 0..10_000 {
+                for _ in 0..rounds(10_000) {
                     let (frame, start) = (frames[0], std::time::Instant::now());
                     frames.rotate_left(1);
                     while pool.reap(frame, 1) != 0 {
