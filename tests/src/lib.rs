@@ -3,14 +3,22 @@
 //! `cargo xtask test` builds it and runs them as root. `PRODUCT_DIR` names another folder to take it from.
 
 mod agent;
+mod duplex;
 mod echo;
+mod footprint;
 pub mod http;
+mod middle;
+mod pair;
 mod rig;
 mod share;
 mod stat;
 
 pub use agent::{agent_pid, start_agent};
+pub use duplex::duplex;
 pub use echo::{EchoClient, connect, random_bytes};
+pub use footprint::{Footprint, Frames};
+pub use middle::{Fate, Middle};
+pub use pair::{EAGER, Echoes, PATIENCE, Pair, UdpClient};
 pub use rig::{AS_NOBODY, AUTO, LATENCY, LIMIT, NOBODY, PORT, Rig, assert_explained};
 pub use share::Share;
 pub use stat::Stat;

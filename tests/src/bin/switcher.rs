@@ -1,0 +1,128 @@
+//! Echoes one connection while it promotes it and hands it back without pause, on the runtime itself.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::net::{Ipv6Addr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, process, thread};
+
+use clap::Parser;
+use fastrand::Rng;
+use rustix::io::Errno;
+use sidelane_flow::{Profile, Protocol, Reason, Settings};
+use sidelane_runtime::process::{Epoch, Hooks, install, join};
+use sidelane_runtime::{Destination, Direction, Socket, Status, Stop, launch};
+
+#[derive(Parser)]
+struct Options {
+    port: u16,
+    /// Report after this many hand-backs, and then only echo
+    switches: usize,
+}
+
+struct Echo {
+    stream: TcpStream,
+    socket: Arc<Socket>,
+    /// Read, and not yet written.
+    queue: VecDeque<u8>,
+    rng: Rng,
+}
+
+fn main() {
+    let options = Options::parse();
+    let mut settings = Settings::default();
+    settings.profile = Profile::Latency;
+    install(settings, Hooks::default());
+    let agent = launch::connect_or_start(env::current_exe().ok().as_deref());
+    assert_eq!(agent.and_then(join), Ok(None));
+
+    let born = Epoch::current();
+    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, options.port)).unwrap();
+    let (stream, _) = listener.accept().unwrap();
+    stream.set_nodelay(true).and(stream.set_nonblocking(true)).unwrap();
+    let socket = Socket::new(stream.as_raw_fd(), Protocol::Tcp, true, born);
+    socket.set_non_blocking(true);
+    let mut echo = Echo { stream, socket, queue: VecDeque::new(), rng: Rng::new() };
+
+    let (mut switches, mut with_unread, mut with_unacknowledged) = (0, 0, 0);
+    while switches < options.switches {
+        echo.work();
+        // The kernel keeps a connection while it recovers from a loss.
+        let outcome = echo.socket.promote();
+        assert!(!outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
+        echo.work();
+        let was_promoted = matches!(echo.socket.status(), Status::Accelerated(_));
+        echo.socket.hand_back(Reason::UnusualCall);
+        if was_promoted {
+            assert_eq!(echo.socket.status(), Status::InKernel(Reason::UnusualCall));
+            switches += 1;
+            with_unread += usize::from(echo.kernel_queue(libc::FIONREAD) > 0);
+            with_unacknowledged += usize::from(echo.kernel_queue(libc::TIOCOUTQ) > 0);
+            (switches == 1).then(|| println!("switching"));
+        }
+    }
+    println!("switched {switches} {with_unread} {with_unacknowledged}");
+    loop {
+        echo.work();
+        thread::sleep(Duration::from_micros(100));
+    }
+}
+
+impl Echo {
+    /// A few reads and writes of random sizes, which as a rule leave something in every queue.
+    fn work(&mut self) {
+        for _ in 0..self.rng.usize(..8) {
+            let longest = 1 << self.rng.u32(4..=13);
+            let length = self.rng.usize(1..=longest);
+            if self.queue.is_empty() || self.rng.bool() { self.read(length) } else { self.write(2 * length) }
+        }
+    }
+
+    fn read(&mut self, length: usize) {
+        let mut buffer = vec![0; length];
+        let outcome = self.socket.receive(&mut [IoSliceMut::new(&mut buffer)], 0).map(|received| received.len);
+        match complete(outcome, Direction::Receive, || (&self.stream).read(&mut buffer)) {
+            Some(0) => {
+                self.socket.closing(self.stream.as_raw_fd());
+                process::exit(0)
+            }
+            length => self.queue.extend(&buffer[..length.unwrap_or(0)]),
+        }
+    }
+
+    fn write(&mut self, most: usize) {
+        let bytes = self.queue.as_slices().0;
+        let bytes = &bytes[..most.min(bytes.len())];
+        let outcome = self.socket.send(&[IoSlice::new(bytes)], &Destination::default(), 0);
+        let length = complete(outcome, Direction::Send, || (&self.stream).write(bytes));
+        self.queue.drain(..length.unwrap_or(0));
+    }
+
+    fn kernel_queue(&self, request: libc::Ioctl) -> i32 {
+        let mut length = 0;
+        // SAFETY: both requests write one integer.
+        assert_eq!(unsafe { libc::ioctl(self.stream.as_raw_fd(), request, &raw mut length) }, 0);
+        length
+    }
+}
+
+/// Makes the system call if the runtime asks for it. `None` if it would block.
+fn complete(
+    outcome: Result<usize, Stop>,
+    direction: Direction,
+    call: impl FnOnce() -> std::io::Result<usize>,
+) -> Option<usize> {
+    match outcome {
+        Ok(length) => Some(length),
+        Err(Stop::Errno(Errno::AGAIN)) => None,
+        // The visit is not finished, since that would promote behind our back.
+        Err(Stop::Kernel(mut visit)) => match call() {
+            Ok(length) => Some(length).inspect(|&length| visit.count(direction, length, None)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+            Err(error) => panic!("{direction:?} failed: {error}"),
+        },
+        Err(stop) => panic!("{direction:?} failed: {stop:?}"),
+    }
+}

@@ -1,0 +1,75 @@
+//! What processes and an interface hold, to show that it is given back.
+
+use std::fs;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::Arc;
+
+use sidelane_control::{ADDRESS, Channel, Hello, Reply, Request, VERSION};
+use sidelane_ring::shared::{Pool, SharedBoard};
+use sidelane_testbed::Host;
+
+use crate::PATIENCE;
+
+/// What one process holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// Its resident memory in KiB, shared pages included.
+    pub resident: usize,
+    /// The part of that which is its own.
+    pub anonymous: usize,
+    /// Its descriptors.
+    pub fds: usize,
+}
+
+impl Footprint {
+    /// That of a live process.
+    #[track_caller]
+    pub fn of(pid: u32) -> Self {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process lives");
+        let kibibytes = |name| {
+            let value = status.lines().find_map(|line| line.strip_prefix(name)).expect("the process lives");
+            value.trim_end_matches("kB").trim().parse().unwrap()
+        };
+        let fds = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
+        Self { resident: kibibytes("VmRSS:"), anonymous: kibibytes("RssAnon:"), fds }
+    }
+}
+
+/// A view of the RX frames of an interface's first queue, through a lane that carries nothing.
+pub struct Frames {
+    pool: Pool,
+    total: u32,
+    _agent: Channel<UnixStream>,
+}
+
+impl Frames {
+    /// Asks the running agent of `host` for the lane.
+    #[track_caller]
+    pub fn watch(host: &Host) -> Self {
+        let address = SocketAddr::from_abstract_name(ADDRESS).unwrap();
+        let mut agent = Channel::new(host.run(|| UnixStream::connect_addr(&address)).unwrap());
+        agent.send(&Hello { version: VERSION, interfaces: vec![host.interface().into()] }, &[]).unwrap();
+        let (welcome, _) = agent.wait(PATIENCE).unwrap();
+        assert!(matches!(welcome, Reply::Welcome { obstacle: None }), "{welcome:?}");
+
+        let index = host.run(|| fs::read_to_string(format!("/sys/class/net/{}/ifindex", host.interface())));
+        agent.send(&Request::OpenLane { interface: index.unwrap().trim().parse().unwrap() }, &[]).unwrap();
+        let (reply, fds) = agent.wait(PATIENCE).unwrap();
+        let Reply::Lane(grant) = reply else { panic!("no lane: {reply:?}") };
+        let board = Arc::new(SharedBoard::map(fds[0].as_fd()).unwrap());
+        let pool = Pool::map(fds[2].as_fd(), board, 0, grant.layout).unwrap();
+        Self { pool, total: grant.layout.rx_frames, _agent: agent }
+    }
+
+    /// How many are neither in the fill ring nor parked. While nothing arrives, those are lost.
+    pub fn missing(&self) -> u32 {
+        self.total.saturating_sub(self.pool.level() + self.pool.parked())
+    }
+
+    /// How many are ready for the kernel to fill.
+    pub fn ready(&self) -> u32 {
+        self.pool.level()
+    }
+}

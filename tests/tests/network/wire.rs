@@ -1,0 +1,154 @@
+//! A wire that mistreats frames, and a feed that outruns its reader.
+
+use std::net::UdpSocket;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use sidelane_testbed::{Process, Signal, eventually};
+use sidelane_tests::{EAGER, EchoClient, Echoes, Fate, Middle, PATIENCE, PORT, Rig, Share, UdpClient, duplex};
+
+use crate::serve;
+
+#[test]
+fn a_stream_is_exact_under_loss_repetition_reordering_and_damage() {
+    let (rig, middle) = Middle::between();
+    let (rig, _server) = serve(rig);
+    let fate = |number| match Rng::with_seed(number).u8(..100) {
+        _ if number < 300 => Fate::Sound,
+        0..2 => Fate::Lost,
+        2..5 => Fate::Repeated,
+        5..9 => Fate::Overtaken,
+        9 => Fate::Damaged,
+        _ => Fate::Sound,
+    };
+    let (share, mistreated) = middle.relay(&rig, fate, || {
+        let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
+        client.await_bypass(&rig.server);
+        let stream = || _ = duplex(&client.stream, 100_000, |read| read < 2_000_000).unwrap();
+        let share = Share::during(&rig.server, &rig.client, stream);
+        client.finish();
+        share
+    });
+    share.assert_bypassed();
+    assert!(mistreated > 200, "only {mistreated} frames were mistreated");
+}
+
+#[test]
+fn one_percent_of_loss_costs_no_more_than_on_the_kernel() {
+    let (rig, middle) = Middle::between();
+    let (rig, _server) = serve(rig);
+    let mut plain = rig.start(&rig.server, &format!("./mirror {}", PORT + 1));
+    plain.await_output("ready");
+    let time = |port| {
+        let fate = |number| if number % 100 == 0 { Fate::Lost } else { Fate::Sound };
+        let exchange = || {
+            let mut client = EchoClient::new(&rig.client, rig.server.address(port));
+            client.exchange(10);
+            let start = Instant::now();
+            let share = Share::during(&rig.server, &rig.client, || client.exchange(1000));
+            (start.elapsed(), share)
+        };
+        middle.relay(&rig, fate, exchange).0
+    };
+    let ((ours, bypassed), (kernels, in_kernel)) = (time(PORT), time(PORT + 1));
+    eprintln!("1,000 exchanges with 1% loss: {ours:?}, and {kernels:?} on the kernel");
+    bypassed.assert_bypassed();
+    in_kernel.assert_in_kernel();
+    assert!(ours <= kernels.mul_f64(1.5));
+}
+
+/// Numbered datagrams for `slow-reader`.
+struct Feed {
+    rig: Rig,
+    reader: Process,
+    socket: UdpSocket,
+    sent: u32,
+}
+
+impl Feed {
+    fn new(buffer: usize) -> Self {
+        let rig = Rig::new().with_program("slow-reader");
+        let mut reader = rig.launch(&rig.server, EAGER, &format!("./slow-reader {PORT} {buffer}"));
+        reader.await_output("ready");
+        let socket = UdpClient::new(&rig.client, rig.server.address(PORT)).socket;
+        socket.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
+        // Datagrams that wait for ARP are dropped beyond a short queue.
+        rig.client.tool("ping", &format!("-c 1 -w 10 {}", rig.server.ipv4()));
+        Self { rig, reader, socket, sent: 0 }
+    }
+
+    /// From one CPU, since the kernel keeps the order only of what arrives on one.
+    fn send(&mut self, lengths: impl IntoIterator<Item = usize> + Send) {
+        self.rig.client.run_pinned(|| {
+            for length in lengths {
+                self.sent += 1;
+                let mut datagram = vec![self.sent as u8; length];
+                datagram[..4].copy_from_slice(&self.sent.to_be_bytes());
+                self.socket.send(&datagram).unwrap();
+            }
+        });
+    }
+
+    /// Waits until the reader has caught up, and returns how many datagrams it has read.
+    #[track_caller]
+    fn read(&mut self) -> u32 {
+        let mut answer = [0; 8];
+        let has_caught_up = eventually(PATIENCE, || {
+            self.send([4]);
+            let is_latest = |answer: &[u8]| answer[..4] == self.sent.to_be_bytes();
+            std::iter::from_fn(|| self.socket.recv(&mut answer).ok().map(|_| is_latest(&answer))).any(|latest| latest)
+        });
+        assert!(has_caught_up, "the reader does not answer");
+        u32::from_be_bytes(*answer.last_chunk().unwrap())
+    }
+
+    /// The drops that the kernel and `sidelane status` have counted.
+    fn drops(&self) -> u64 {
+        let status = self.rig.start(&self.rig.server, "./sidelane status --prometheus").wait().success().stdout;
+        let line = status.lines().find(|line| line.starts_with("sidelane_process_drops_total")).expect("a count");
+        let in_lane: u64 = line.rsplit(' ').next().unwrap().parse().unwrap();
+        let kernel = self.rig.server.counters();
+        in_lane + kernel.get("UdpRcvbufErrors") + kernel.get("Udp6RcvbufErrors")
+    }
+
+    fn assert_bypassed_when_calm(&mut self) {
+        let before = (self.sent, self.rig.server.counters().kernel_packets());
+        for _ in 0..20 {
+            self.send([100; 20]);
+            self.read();
+        }
+        let carried = self.rig.server.counters().kernel_packets() - before.1;
+        assert!(carried < u64::from(self.sent - before.0) / 10, "the kernel still carried {carried}");
+    }
+}
+
+#[test]
+fn datagrams_keep_their_order_across_steering_and_latching() {
+    let (mut feed, mut rng) = (Feed::new(64 << 20), Rng::with_seed(1));
+    for round in 0..12 {
+        // A fragmented datagram latches the flow, and so does the full ring of a reader that is stopped.
+        let is_stopped = round % 3 == 2;
+        let length = |_| if round % 3 == 1 && rng.u8(..100) == 0 { 3000 } else { rng.usize(5..1400) };
+        let lengths: Vec<usize> = (0..3000).map(length).collect();
+        let before = feed.rig.server.counters().kernel_packets();
+        is_stopped.then(|| feed.reader.signal(Signal::STOP));
+        feed.send(lengths[..2000].iter().copied());
+        is_stopped.then(|| feed.reader.signal(Signal::CONT));
+        feed.send(lengths[2000..].iter().copied());
+        assert_eq!(feed.read(), feed.sent, "datagrams were lost in round {round}");
+        assert!(round % 3 == 0 || feed.rig.server.counters().kernel_packets() > before, "the flow was not latched");
+    }
+    feed.assert_bypassed_when_calm();
+}
+
+#[test]
+fn what_a_slow_reader_loses_is_counted_and_the_rest_is_in_order() {
+    let mut feed = Feed::new(100_000);
+    feed.read();
+    feed.assert_bypassed_when_calm();
+    feed.send(std::iter::repeat_n(500, 30_000));
+    let lost = u64::from(feed.read().abs_diff(feed.sent));
+    assert!(lost > 0, "the reader kept up");
+    assert!(eventually(PATIENCE, || feed.drops() == lost), "{lost} were lost, and {} counted", feed.drops());
+    feed.assert_bypassed_when_calm();
+}
