@@ -94,6 +94,7 @@ fn start(environment: &Environment) -> Result<(), String> {
         SUMMARY.get_or_init(|| first);
     }
     let hooks = Hooks {
+        start_thread: || _ = inside::border().enter(),
         prepare: signals::guard_defaults,
         find_unseen_use: survey::find_unseen_use,
         explain: |refusal| explain(refusal),

@@ -12,9 +12,16 @@ use crate::workspace::Workspace;
 pub fn run(workspace: &Workspace) -> Result<()> {
     packages::ensure(workspace, &[BUILD, LANGUAGES, LINT])?;
     workspace.cargo().args(["fmt", "--all", "--check"]).run()?;
-    // The guest's test is outside `--all-targets`, since it cannot run on the host.
-    for targets in [&["--all-targets"][..], &["--test", qemu::GUEST_TEST]] {
+    // The guest's test is outside `--all-targets`, since it cannot run on the host, and so are the slow workloads.
+    for targets in
+        [&["--all-targets"][..], &["--test", qemu::GUEST_TEST, "--test", "installed", "--bench", "workloads"]]
+    {
         workspace.cargo().args(["clippy", "--workspace"]).args(targets).args(["--", "-D", "warnings"]).run()?;
+    }
+    for manifest in crate::nightly::MANIFESTS {
+        let cargo = |command| workspace.cargo().args([command, "--manifest-path", manifest]);
+        cargo("fmt").arg("--check").run()?;
+        cargo("clippy").args(["--all-targets", "--", "-D", "warnings"]).run()?;
     }
 
     let shell = &workspace.shell;

@@ -58,6 +58,8 @@ pub const TEST: Needs = &[
     (Program("busybox"), "busybox-static"),
     (Program("ethtool"), "ethtool"),
     (Program("nft"), "nftables"),
+    (Program("strace"), "strace"),
+    (Program("wrk"), "wrk"),
     (Program("ping"), "iputils-ping"),
     (Program("setcap"), "libcap2-bin"),
     (Program("setpriv"), "util-linux"),

@@ -99,6 +99,7 @@ pub(crate) fn start() -> bool {
 fn spawn(cpus: Option<&libc::cpu_set_t>) -> bool {
     extern "C" fn entry(_: *mut c_void) -> *mut c_void {
         let _ = rustix::thread::set_name(c"sidelane");
+        process::start_thread();
         run();
         ptr::null_mut()
     }

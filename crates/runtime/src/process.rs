@@ -22,6 +22,8 @@ use crate::{background, report, socket};
 /// How the runtime calls on whoever installed it. No lock is held during any of these.
 #[derive(Clone, Copy)]
 pub struct Hooks {
+    /// Called first on the background thread.
+    pub start_thread: fn(),
     /// Called before the first promotion.
     pub prepare: fn(),
     /// Looks for a way in which the process uses sockets unseen. If there is one, nothing is promoted any more.
@@ -32,7 +34,7 @@ pub struct Hooks {
 
 impl Default for Hooks {
     fn default() -> Self {
-        Self { prepare: || {}, find_unseen_use: || None, explain: |_| {} }
+        Self { start_thread: || {}, prepare: || {}, find_unseen_use: || None, explain: |_| {} }
     }
 }
 
@@ -99,6 +101,10 @@ pub fn has_lanes() -> bool {
 
 pub(crate) fn housekeeping_cpus() -> Option<&'static libc::cpu_set_t> {
     installed().cpus.as_ref()
+}
+
+pub(crate) fn start_thread() {
+    (installed().hooks.start_thread)();
 }
 
 pub(crate) fn prepare_for_promotion() {

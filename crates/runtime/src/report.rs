@@ -22,7 +22,8 @@ pub(crate) struct Book {
 
 /// Makes the sheet. Without one the process works as well, unseen.
 pub(crate) fn open(profile: Profile) {
-    if let Ok(file) = sidelane_sheet::create()
+    if crate::switch::link::has_files_to_spare()
+        && let Ok(file) = sidelane_sheet::create()
         && let Ok(sheet) = Mapped::sheet(file.as_fd())
     {
         SHEET.get_or_init(|| sheet).open(profile);

@@ -1,6 +1,7 @@
 //! Closing, duplicating and controlling descriptors.
 
 use std::ffi::{c_int, c_uint, c_ulong, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use sidelane_runtime::{QueueLength, private};
@@ -8,6 +9,7 @@ use syscalls::{Sysno, syscall};
 
 use super::sockets::steadily;
 use crate::call::{self, Trip, fail, with_socket};
+use crate::inside::Side;
 use crate::{inside, real, start, table};
 
 const SIOCOUTQNSD: c_ulong = 0x894b;
@@ -16,6 +18,10 @@ const DEVICE_REQUESTS: std::ops::RangeInclusive<c_ulong> = 0x8910..=0x89ff;
 
 hooks! {
     fn close(fd: c_int) -> c_int {
+        // The C library's `close` acts on a cancellation, which must not meet the runtime's locks.
+        if call::CANCELS.load(Relaxed) && inside::border().side.get() == Side::Inside {
+            return syscall!(Sysno::close, fd).map_or(-1, |_| 0);
+        }
         if table::is_followed(fd) {
             inside::run(|| table::remove(fd));
         } else if private::may_be(fd) && inside::run(|| !private::within(fd, fd).is_empty()) == Some(true) {

@@ -77,7 +77,7 @@ hooks! {
     fn system(command: *const c_char) -> c_int {
         let hold = start::is_enabled().then(|| inside::run(BriefHold::begin)).flatten();
         let status = real::system(command);
-        hold.into_iter().for_each(BriefHold::end);
+        hold.and_then(|hold| inside::run(|| hold.end()));
         status
     }
 
@@ -97,7 +97,7 @@ pub fn holding<R>(call: impl FnOnce() -> R) -> R {
     let is_held = start::is_enabled() && inside::run(process::hold).is_some();
     let result = call();
     if is_held {
-        process::release();
+        inside::run(process::release);
     }
     result
 }
@@ -174,7 +174,7 @@ extern "C" fn before_vfork() -> bool {
 fn after_lending(is_lent: bool, result: c_int) -> c_int {
     if is_lent {
         inside::border().side.set(Side::Outside);
-        process::release();
+        inside::run(process::release);
     }
     result
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_long, c_uint};
 
-use libc::{CLONE_THREAD, CLONE_VM};
+use libc::{CLONE_FILES, CLONE_THREAD, CLONE_VM};
 use rustix::io::Errno;
 use sidelane_flow::Reason;
 use sidelane_runtime::process;
@@ -90,11 +90,19 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_epoll_pwait2 => to!(epoll::epoll_pwait2: a b c d e),
             libc::SYS_execve | libc::SYS_execveat => processes::holding(call),
             libc::SYS_fork => processes::forking(call),
-            libc::SYS_clone if a as c_int & (CLONE_VM | CLONE_THREAD) == 0 => processes::forking(call),
-            libc::SYS_clone3
-                if (a as *const c_int).as_ref().is_some_and(|flags| flags & (CLONE_VM | CLONE_THREAD) == 0) =>
-            {
-                processes::forking(call)
+            libc::SYS_clone | libc::SYS_clone3 => {
+                let flags = if number == libc::SYS_clone {
+                    a as c_int
+                } else {
+                    (a as *const c_int).as_ref().copied().unwrap_or(CLONE_THREAD)
+                };
+                if flags & (CLONE_VM | CLONE_FILES | CLONE_THREAD) == 0 {
+                    return processes::forking(call);
+                }
+                if flags & CLONE_THREAD == 0 {
+                    inside::run(|| process::forbid(Reason::UnseenUse));
+                }
+                call()
             }
             libc::SYS_prctl => to!(limits::prctl: a b c d e),
             libc::SYS_seccomp => {

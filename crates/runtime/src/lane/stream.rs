@@ -53,7 +53,7 @@ impl Tcp {
         now: Time,
         wire: &mut impl Wire,
     ) -> Option<usize> {
-        let unread = self.connection.unread();
+        let before = (self.connection.unread(), self.connection.ending());
         let delivered = match buffer {
             Some(buffer) => self.connection.input_into(segment, buffer, now, wire),
             None => {
@@ -64,7 +64,7 @@ impl Tcp {
         if self.connection.wants_poll() {
             self.connection.poll(now, wire);
         }
-        self.show(socket, if self.connection.unread() > unread { ready::IN } else { 0 });
+        self.show(socket, if (self.connection.unread(), self.connection.ending()) != before { ready::IN } else { 0 });
         (delivered > 0).then_some(delivered)
     }
 

@@ -25,8 +25,13 @@ pub(crate) struct PrivateFd(Arc<AtomicI32>);
 impl PrivateFd {
     pub(crate) fn new(fd: OwnedFd) -> Self {
         let mut numbers = NUMBERS.lock();
-        let number = Arc::new(AtomicI32::new(noted(copy_high(fd.as_fd()).unwrap_or(fd))));
+        let (kept, spare) = match copy_high(fd.as_fd()) {
+            Ok(copy) => (copy, Some(fd)),
+            Err(_) => (fd, None),
+        };
+        let number = Arc::new(AtomicI32::new(noted(kept)));
         numbers.push(number.clone());
+        drop((numbers, spare));
         Self(number)
     }
 
@@ -84,8 +89,12 @@ pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
 
 /// Moves the runtime's descriptor away from `fd`, if one is there. `fd` stays open, for `dup2` to replace.
 pub fn vacate(fd: RawFd) -> Result<(), Errno> {
-    if let Some(number) = NUMBERS.lock().iter().find(|number| number.load(Relaxed) == fd) {
+    let numbers = NUMBERS.lock();
+    if let Some(number) = numbers.iter().find(|number| number.load(Relaxed) == fd) {
         number.store(noted(copy_high(super::sys::borrow(fd))?), Relaxed);
+        drop(numbers);
+        // A sleeper knows the old number.
+        super::bell::ring_all();
     }
     Ok(())
 }

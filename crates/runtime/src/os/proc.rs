@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use rustix::buffer::spare_capacity;
-use rustix::fs::{Mode, OFlags, open};
+use rustix::fs::{CWD, Mode, OFlags, open, readlinkat_raw, stat};
 
 fn read(path: &str) -> Option<String> {
     let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -27,9 +27,12 @@ pub(crate) fn is_armed(epoll: RawFd, fd: RawFd) -> Option<bool> {
     masks.next().filter(|_| masks.next().is_none()).map(|mask| mask & libc::EPOLLERR as u32 != 0)
 }
 
-/// Whether all other threads have ended. The caller is not the first thread, which stays listed as a zombie.
+/// Whether all other threads have ended. The caller is not the first thread, which stays listed as a zombie, with no
+/// executable. Nothing is opened: that would take the program's lowest free descriptor for a moment.
 pub(crate) fn is_last_thread() -> bool {
-    let status = read("/proc/self/stat").unwrap_or_default();
-    let fields: Vec<_> = status.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
-    fields.first() == Some(&"Z") && fields.get(17) == Some(&"2")
+    // The folder has two links, and one more for each thread.
+    let has_executable = |path| readlinkat_raw(CWD, path, &mut [0; 1]).is_ok();
+    stat(c"/proc/self/task").is_ok_and(|tasks| tasks.st_nlink == 4)
+        && !has_executable(c"/proc/self/exe")
+        && has_executable(c"/proc/thread-self/exe")
 }

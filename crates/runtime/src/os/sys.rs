@@ -48,7 +48,7 @@ pub(crate) fn ppoll(
 
 /// The events that `fd` has now.
 pub(crate) fn events(fd: RawFd) -> u32 {
-    let mut fds = [libc::pollfd { fd, events: libc::POLLIN | libc::POLLRDNORM, revents: 0 }];
+    let mut fds = [libc::pollfd { fd, events: libc::POLLIN | libc::POLLRDNORM | libc::POLLRDHUP, revents: 0 }];
     let _ = ppoll(&mut fds, &NO_TIME.into(), None);
     fds[0].revents as u32
 }

@@ -196,7 +196,8 @@ impl Transfer for Receive<'_, '_> {
 
     fn in_kernel(&mut self, socket: &Socket, visit: &mut Visit) -> Result<Option<bool>, Errno> {
         self.received = match sys::receive(socket.fd(), self.parts, self.flags) {
-            Err(Errno::AGAIN) => return Ok(Some(false)),
+            // After a shutdown, only a receive that blocks would be told of the end.
+            Err(Errno::AGAIN) => return Ok(Some(sys::events(socket.fd()) & super::ready::PEER_CLOSED != 0)),
             outcome => outcome?,
         };
         if self.flags & MSG_PEEK == 0 {

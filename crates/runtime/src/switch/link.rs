@@ -53,13 +53,16 @@ struct Watch {
     since: Epoch,
 }
 
+/// Our descriptors count against the program's limit. Under a very low one, they could take those that it needs.
+pub(crate) fn has_files_to_spare() -> bool {
+    const LEAST_FILES: u64 = 64;
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.is_none_or(|limit| limit >= LEAST_FILES)
+}
+
 impl Link {
     /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
     pub(crate) fn open(&mut self, stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
-        // Our descriptors count against the program's limit. Below this one, they could take those that it needs.
-        const LEAST_FILES: u64 = 64;
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-        if limit.is_some_and(|limit| limit < LEAST_FILES) {
+        if !has_files_to_spare() {
             return Err(Reason::NoDescriptors.into());
         }
         self.requests = Some(Channel::new(PrivateFd::new(stream)));

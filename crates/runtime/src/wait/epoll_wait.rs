@@ -118,6 +118,7 @@ impl Epoll {
                 Woken::Lane => false,
                 Woken::Kernel => true,
                 Woken::TimedOut => return Ok(0),
+                Woken::Interrupted if limit.deadline == Time(0) => return Ok(0),
                 Woken::Interrupted => return Err(Stop::Interrupted(Interrupted { restartable: false })),
             };
         }

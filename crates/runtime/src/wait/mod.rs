@@ -26,6 +26,9 @@ const BURST: u32 = 64;
 /// How long a thread sleeps when it has no bell.
 const NAP: Duration = Duration::from_millis(1);
 
+/// A `dup2` may put something else under the number of the very bell that a thread sleeps on.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
 /// A wait was ended by a signal whose handler is put off, or by a cancellation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Interrupted {
@@ -178,7 +181,7 @@ impl Wait {
         let kernel = awaited.kernel_fds().len();
         let mut fds = Vec::with_capacity(kernel + 8);
         fds.extend(awaited.kernel_fds());
-        let mut alarm = self.limit.deadline;
+        let mut alarm = self.limit.deadline.min(self.now + LONGEST_SLEEP);
         for (lane, _) in &self.watches {
             alarm = alarm.min(lane.prepare_sleep(&mut fds, self.now));
         }

@@ -9,6 +9,7 @@ macro_rules! cases {
     };
 }
 
+mod bystanders;
 mod children;
 mod closing;
 mod connecting;
@@ -51,6 +52,7 @@ pub fn all() -> impl Iterator<Item = (String, fn())> {
         ("epoll", epoll::CASES),
         ("signals", signals::CASES),
         ("threads", threads::CASES),
+        ("bystanders", bystanders::CASES),
         ("closing", closing::CASES),
         ("children", children::CASES),
         ("side_doors", side_doors::CASES),
