@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::{ptr, slice};
 
 use libc::{cmsghdr, in_addr, in_pktinfo, in6_addr, in6_pktinfo, iovec, msghdr};
-use sidelane_runtime::{Arrival, Destination, Socket};
+use sidelane_runtime::{Arrival, Destination, Received, Socket, Stamp};
 
 /// The kernel moves no more in one call.
 const MOST_BYTES: usize = 0x7fff_f000;
@@ -120,9 +120,13 @@ pub unsafe fn destination(socket: &Socket, message: &msghdr) -> Option<Destinati
 /// # Safety
 /// The header's control buffer is valid.
 #[inline]
-pub unsafe fn write_controls(socket: &Socket, arrival: Option<Arrival>, message: &mut msghdr) {
+pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut msghdr) {
     let room = std::mem::take(&mut message.msg_controllen);
-    let (Some(Arrival { interface, to, local }), wanted) = (arrival, socket.packet_info()) else { return };
+    if let Some(time) = received.time {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { write_timestamps(socket, time, message, room) };
+    }
+    let (Some(Arrival { interface, to, local }), wanted) = (received.arrival, socket.packet_info()) else { return };
     if wanted.ipv6 {
         let to: Ipv6Addr = match to {
             IpAddr::V4(to) => to.to_ipv6_mapped(),
@@ -137,6 +141,27 @@ pub unsafe fn write_controls(socket: &Socket, arrival: Option<Arrival>, message:
         let info = in_pktinfo { ipi_ifindex: interface as c_int, ipi_spec_dst: raw(local), ipi_addr: raw(to) };
         // SAFETY: the caller vouches for the buffer.
         unsafe { append(message, room, libc::IPPROTO_IP, libc::IP_PKTINFO, info) };
+    }
+}
+
+/// With 64-bit words, the old and the new forms of each message differ only in their type.
+///
+/// # Safety
+/// The header's control buffer is null or has `room` bytes.
+unsafe fn write_timestamps(socket: &Socket, time: Stamp, message: &mut msghdr, room: usize) {
+    const SO_TIMESTAMP_NEW: c_int = 63;
+    let (wanted, time) = (socket.timestamps(), time.since_epoch());
+    let (seconds, nanoseconds) = (time.as_secs(), u64::from(time.subsec_nanos()));
+    let (plain, extended) = (c_int::from(wanted.plain), c_int::from(wanted.extended));
+    if plain != 0 {
+        let part =
+            if matches!(plain, libc::SO_TIMESTAMP | SO_TIMESTAMP_NEW) { nanoseconds / 1000 } else { nanoseconds };
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::SOL_SOCKET, plain, [seconds, part]) };
+    }
+    if extended != 0 {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::SOL_SOCKET, extended, [seconds, nanoseconds, 0, 0, 0, 0]) };
     }
 }
 

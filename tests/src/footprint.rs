@@ -50,7 +50,8 @@ impl Frames {
     pub fn watch(host: &Host) -> Self {
         let address = SocketAddr::from_abstract_name(ADDRESS).unwrap();
         let mut agent = Channel::new(host.run(|| UnixStream::connect_addr(&address)).unwrap());
-        agent.send(&Hello { version: VERSION, interfaces: vec![host.interface().into()] }, &[]).unwrap();
+        let hello = Hello { version: VERSION, interfaces: vec![host.interface().into()], excluded: Vec::new() };
+        agent.send(&hello, &[]).unwrap();
         let (welcome, _) = agent.wait(PATIENCE).unwrap();
         assert!(matches!(welcome, Reply::Welcome { obstacle: None }), "{welcome:?}");
 

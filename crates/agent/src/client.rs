@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
-use sidelane_control::{Channel, Error, LaneId, Notice, Reply, Request, VERSION};
+use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
 use sidelane_flow::Flow;
 use sidelane_linux::foreign::{Foreign, drop_aside};
 use slotmap::Key;
@@ -45,8 +45,8 @@ pub(crate) enum Stage {
 
 #[expect(clippy::large_enum_variant, reason = "one lives at a time, on the stack")]
 pub(crate) enum Message {
-    /// The interfaces that it names, or `None` if it is of another release.
-    Hello(Option<Vec<String>>),
+    /// `None` if it is of another release.
+    Hello(Option<Hello>),
     Request(Request, Vec<Foreign>),
 }
 
@@ -58,6 +58,8 @@ pub(crate) struct Client {
     pub user: u32,
     /// The only interfaces that it uses, unless empty.
     pub interfaces: Vec<String>,
+    /// The interfaces that it never uses.
+    pub excluded: Vec<String>,
     pub lanes: Vec<LaneId>,
     pub former_flows: Recent,
     /// How many of its watches are open.
@@ -106,6 +108,7 @@ impl Client {
             family,
             user,
             interfaces: Vec::new(),
+            excluded: Vec::new(),
             lanes: Vec::new(),
             former_flows: Recent::default(),
             watches: 0,
@@ -128,9 +131,9 @@ impl Client {
         Ok(match self.stage {
             _ if self.requests.clogged => None,
             Stage::Waiting => None,
-            Stage::Silent => channel.receive()?.map(|(Greeting(interfaces), fds)| {
+            Stage::Silent => channel.receive()?.map(|(Greeting(hello), fds)| {
                 drop(foreign(fds));
-                Message::Hello(interfaces)
+                Message::Hello(hello)
             }),
             Stage::Welcome => channel.receive()?.map(|(request, fds)| Message::Request(request, foreign(fds))),
         })
@@ -217,8 +220,8 @@ impl Recent {
     }
 }
 
-/// A [`sidelane_control::Hello`] of any release. What follows the version is read only if that is ours.
-struct Greeting(Option<Vec<String>>);
+/// A [`Hello`] of any release. What follows the version is read only if that is ours.
+struct Greeting(Option<Hello>);
 
 impl<'de> Deserialize<'de> for Greeting {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -235,7 +238,10 @@ impl<'de> Visitor<'de> for Greeting {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
         match fields.next_element()? {
-            Some(VERSION) => fields.next_element().map(Self),
+            Some(VERSION) => {
+                let hello = |(interfaces, excluded)| Hello { version: VERSION, interfaces, excluded };
+                Ok(Self(fields.next_element()?.map(hello)))
+            }
             Some(_) => Ok(Self(None)),
             None => Err(A::Error::missing_field("version")),
         }

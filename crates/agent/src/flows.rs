@@ -51,8 +51,24 @@ pub(crate) struct Place {
 #[derive(Clone, Copy)]
 pub(crate) struct Way {
     pub query: Query,
+    pub cast: Cast,
     pub neighbour: Neighbour,
     pub path: Path,
+}
+
+/// Whether a flow has a group at either end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cast {
+    Unicast,
+    /// Its datagrams arrive on this interface, for the group that is its local address.
+    Subscribed {
+        interface: u32,
+    },
+    /// Its datagrams go to a group, by this interface unless that is zero.
+    Published {
+        interface: u32,
+        loops: bool,
+    },
 }
 
 /// A conntrack entry, and when to renew it.

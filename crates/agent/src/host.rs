@@ -11,8 +11,10 @@ use sidelane_linux::firewall::Firewall;
 use sidelane_linux::ipsec::Ipsec;
 use sidelane_linux::repair::Repair;
 use sidelane_linux::routing::{LOOPBACK, Query, Route, Routing};
+use sidelane_linux::subscribers::Subscribers;
 
 use crate::error::{Doing, Error, Refused};
+use crate::flows::Cast;
 
 /// The first release with tcx.
 const OLDEST_KERNEL: (u32, u32) = (6, 6);
@@ -25,6 +27,7 @@ pub(crate) struct Host {
     pub conntrack: Conntrack,
     pub firewall: Firewall,
     pub ipsec: Ipsec,
+    pub subscribers: Subscribers,
 }
 
 impl Host {
@@ -47,6 +50,7 @@ impl Host {
             conntrack: Conntrack::open().doing("reach conntrack")?,
             firewall: Firewall::open().doing("follow the firewall")?,
             ipsec: Ipsec::open().doing("follow the IPsec policies")?,
+            subscribers: Subscribers::open(),
         })
     }
 
@@ -56,8 +60,12 @@ impl Host {
     }
 
     /// The way that a flow leaves, if a lane may take it.
-    pub fn way(&mut self, query: &Query) -> Result<(Route, Path), Refused> {
-        let route = self.routing.route(query)?;
+    pub fn way(&mut self, query: &Query, cast: Cast) -> Result<(Route, Path), Refused> {
+        let route = match cast {
+            Cast::Unicast => self.routing.route(query)?,
+            Cast::Subscribed { interface } => Route::of_group(query.flow, interface),
+            Cast::Published { interface, .. } => self.routing.route_to_group(query, interface)?,
+        };
         let path = self.routing.path(&route)?;
         self.check_loopback()?;
         self.ipsec.check(&route.flow)?;

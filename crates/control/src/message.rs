@@ -4,7 +4,7 @@
 //! [`Reply`] to each. On the second it reads [`Notice`]s. When the first closes, the agent resets the client's
 //! promoted connections and takes its lanes back.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use sidelane_flow::{Flow, Options, Path, Protocol, Reason, Snapshot};
@@ -14,7 +14,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,6 +23,8 @@ pub struct Hello {
     pub version: u32,
     /// Interfaces to attach before the answer, and to keep to. If empty, any may be attached on demand.
     pub interfaces: Vec<String>,
+    /// Interfaces that are never attached or used for this client.
+    pub excluded: Vec<String>,
 }
 
 /// A lane, among all of the agent's.
@@ -123,6 +125,30 @@ pub enum Request {
     Route(Flow),
     /// Forgets flows that [`Request::Route`] noted. Answered by [`Reply::Done`].
     Unroute(Vec<Flow>),
+    /// As [`Request::Steer`], for what one source sends to a group that the socket has joined. The flow's local address
+    /// is the group. It is recalled once another socket may receive it.
+    Subscribe {
+        /// The sender.
+        source: SocketAddr,
+        /// The group.
+        group: IpAddr,
+        /// The latch of this socket's other flows.
+        latch: Option<u32>,
+        /// The lanes to choose from, at most one for each interface.
+        lanes: Vec<LaneId>,
+    },
+    /// As [`Request::Steer`], for what the socket sends to a group. The answer's options have the group's hop limit.
+    /// The flow is recalled once a socket on this host is owed a looped-back copy.
+    Publish {
+        /// The group and its port.
+        group: SocketAddr,
+        /// The index that `IP_MULTICAST_IF` was given, or zero, if the client knows. The kernel does not tell it.
+        interface: Option<u32>,
+        /// The latch of this socket's other flows.
+        latch: Option<u32>,
+        /// The lanes to choose from, at most one for each interface.
+        lanes: Vec<LaneId>,
+    },
 }
 
 /// What the agent answers.
@@ -167,6 +193,8 @@ pub enum Reply {
         latch: u32,
         /// Whether arriving datagrams are steered.
         inbound: bool,
+        /// The address that `IP_PKTINFO` gives for a reply.
+        reply_from: IpAddr,
         /// The options that the socket has.
         options: Options,
     },

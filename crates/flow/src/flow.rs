@@ -96,6 +96,21 @@ pub struct Path {
     pub mtu: u16,
 }
 
+/// The Ethernet address of a multicast group (RFC 1112, section 6.4, and RFC 2464, section 7). Other addresses have none.
+pub fn group_address(group: IpAddr) -> Option<[u8; 6]> {
+    let address = match group {
+        IpAddr::V4(ip) => {
+            let [_, b, c, d] = ip.octets();
+            [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+        }
+        IpAddr::V6(ip) => {
+            let [.., a, b, c, d] = ip.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
+    };
+    group.is_multicast().then_some(address)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,8 +10,8 @@ pub mod settings;
 mod snapshot;
 mod time;
 
-pub use flow::{Flow, Path, Protocol};
-pub use options::{KeepAlive, Options};
+pub use flow::{Flow, Path, Protocol, group_address};
+pub use options::{KeepAlive, Options, Timestamps};
 pub use reason::Reason;
 pub use settings::{Profile, Settings};
 pub use snapshot::{Ending, Snapshot, WindowScales};

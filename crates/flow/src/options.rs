@@ -23,6 +23,25 @@ pub struct Options {
     pub send_buffer: u32,
     /// `SO_RCVBUF`.
     pub receive_buffer: u32,
+    /// The receive timestamps that it asks for.
+    pub timestamps: Timestamps,
+}
+
+/// The control messages in which a socket wants the time of arrival. Each is given by its type, or is zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timestamps {
+    /// `SO_TIMESTAMP` or `SO_TIMESTAMPNS`, by the old or the new number.
+    pub plain: u8,
+    /// `SO_TIMESTAMPING`, by the old or the new number.
+    pub extended: u8,
+}
+
+impl Timestamps {
+    /// Whether any is wanted.
+    #[inline]
+    pub fn any(self) -> bool {
+        self != Self::default()
+    }
 }
 
 /// TCP keep-alive.
@@ -51,6 +70,7 @@ impl Default for Options {
             hop_limit: 64,
             send_buffer: 212_992,
             receive_buffer: 212_992,
+            timestamps: Timestamps::default(),
         }
     }
 }

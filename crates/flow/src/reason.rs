@@ -78,7 +78,12 @@ reasons! {
     Loopback lasting "the peer is on this host";
     NoRoute passing "there is no route to the peer";
     NoNeighbour passing "the next hop's Ethernet address is not resolved yet";
-    NotUnicast lasting "the traffic is broadcast or multicast";
+    NotUnicast lasting "the traffic is broadcast, or multicast of a kind that only the kernel serves";
+    SharedGroup passing "another socket on this host may receive the group's datagrams"
+        "keep to one subscriber, and bind each socket to its group; a sender can turn `IP_MULTICAST_LOOP` off";
+    NotJoined passing "the socket has not itself joined the group, or it filters the source out";
+    SeveralInterfaces lasting "the socket has flows on several interfaces, and its lane is on one"
+        "use a socket for each interface";
     Nat lasting "the flow is NATed";
     Ipsec lasting "an IPsec policy may cover the flow";
     PathChanged passing "a route, neighbour, address or link has changed";
@@ -109,6 +114,9 @@ reasons! {
     UnseenUse lasting "the socket is used by calls that do not pass through the C library";
     UnusualCall passing "the program made a call that only the kernel serves";
     UnusualOption lasting "the socket has an option that only the kernel serves";
+    HardwareTimestamps lasting "the socket asks for hardware or transmit timestamps"
+        "ask for software receive timestamps only";
+    UnreadTimestamps passing "the kernel holds unread bytes whose timestamps a lane could not give";
     UrgentData lasting "the connection carries urgent data";
     UnusualEpoll lasting "the socket is in an epoll set that cannot be followed";
     Exiting lasting "the process is exiting";

@@ -7,7 +7,7 @@ use linux_raw_sys::net::{self, tcp_info};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, fcntl_getfl, fstat};
 use rustix::net::{getpeername, getsockname};
-use sidelane_flow::{Flow, Options, Protocol, Reason};
+use sidelane_flow::{Flow, Options, Protocol, Reason, Timestamps};
 
 use crate::routing::Query;
 use crate::socket::{ESTABLISHED, read_options};
@@ -15,18 +15,7 @@ use crate::sockopt::*;
 use crate::{Error, Step};
 
 // Options that a lane does not honour, each zero by default.
-const ANY_SOCKET: &[Opt] = &[
-    SO_BINDTOIFINDEX,
-    SO_DONTROUTE,
-    SO_LOCK_FILTER,
-    SO_TIMESTAMP_OLD,
-    SO_TIMESTAMP_NEW,
-    SO_TIMESTAMPNS_OLD,
-    SO_TIMESTAMPNS_NEW,
-    SO_TIMESTAMPING_OLD,
-    SO_ZEROCOPY,
-    IP_TRANSPARENT,
-];
+const ANY_SOCKET: &[Opt] = &[SO_BINDTOIFINDEX, SO_DONTROUTE, SO_LOCK_FILTER, SO_ZEROCOPY, IP_TRANSPARENT];
 const TCP: &[Opt] = &[TCP_REPAIR, TCP_ULP, TCP_INQ, TCP_SAVE_SYN, TCP_FASTOPEN_CONNECT, TCP_TX_DELAY, IP_MINTTL];
 const TCP_IPV6: &[Opt] = &[IPV6_MINHOPCOUNT, IPV6_FLOWINFO_SEND];
 const UDP: &[Opt] = &[
@@ -128,6 +117,9 @@ impl Connection {
         }
         let flow = Flow::new(Protocol::Tcp, local, remote);
         let (query, options, _) = describe(fd, flow)?;
+        if options.timestamps.any() && received > 0 {
+            return Err(Reason::UnreadTimestamps.into());
+        }
         Ok(Self { flow, query, options, local, remote })
     }
 }
@@ -147,20 +139,20 @@ pub struct Association {
 impl Association {
     /// Examines a descriptor that should be a UDP socket of the given [`namespace`](crate::socket::namespace).
     pub fn examine(fd: BorrowedFd<'_>, remote: SocketAddr, namespace: u64) -> Result<Self, Error> {
-        let bound = identify(fd, Protocol::Udp, namespace)?;
-        if bound.port() == 0 {
-            return Err(Reason::NotConnected.into());
+        let bound = examine_udp(fd, namespace)?;
+        if bound.ip().to_canonical().is_multicast() || remote.ip().to_canonical().is_multicast() {
+            return Err(Reason::NotUnicast.into());
         }
-        check_options(fd, UDP, if bound.is_ipv6() { UDP_IPV6 } else { &[] })?;
+        Self::between(fd, bound, remote)
+    }
+
+    pub(crate) fn between(fd: BorrowedFd<'_>, bound: SocketAddr, remote: SocketAddr) -> Result<Self, Error> {
         let (mut source, target) = (bound.ip().to_canonical(), remote.ip().to_canonical());
         if target.is_ipv4() && source.is_unspecified() && (bound.is_ipv4() || IPV6_V6ONLY.get(fd)? == 0) {
             source = IpAddr::from([0; 4]);
         }
         if source.is_ipv4() != target.is_ipv4() || target.is_unspecified() || remote.port() == 0 {
             return Err(Error::Stay(Reason::NoRoute, "the socket cannot send to this address"));
-        }
-        if source.is_multicast() || target.is_multicast() {
-            return Err(Reason::NotUnicast.into());
         }
         let sets_df = net::IP_PMTUDISC_WANT..=net::IP_PMTUDISC_PROBE;
         match target {
@@ -173,12 +165,23 @@ impl Association {
             }
             _ => {}
         }
-        let local = SocketAddr::new(source, bound.port());
-        let flow = Flow::new(Protocol::Udp, local, remote);
+        Self::of(fd, Flow::new(Protocol::Udp, SocketAddr::new(source, bound.port()), remote))
+    }
+
+    pub(crate) fn of(fd: BorrowedFd<'_>, flow: Flow) -> Result<Self, Error> {
         let (query, options, inode) = describe(fd, flow)?;
-        let receives = peer(fd).is_none_or(|peer| Flow::new(Protocol::Udp, local, peer) == flow);
+        let receives = peer(fd).is_none_or(|peer| Flow::new(Protocol::Udp, flow.local(), peer) == flow);
         Ok(Self { query, options, inode, receives })
     }
+}
+
+/// Checks what holds for all of a UDP socket's flows, and returns its local address.
+pub(crate) fn examine_udp(fd: BorrowedFd<'_>, namespace: u64) -> Result<SocketAddr, Error> {
+    let bound = identify(fd, Protocol::Udp, namespace)?;
+    if bound.port() == 0 {
+        return Err(Reason::NotConnected.into());
+    }
+    check_options(fd, UDP, if bound.is_ipv6() { UDP_IPV6 } else { &[] }).map(|()| bound)
 }
 
 /// Checks that a connection is established, that neither side has ended it, and that nothing urgent waits.
@@ -226,7 +229,7 @@ fn check_options(fd: BorrowedFd<'_>, of_protocol: &[Opt], of_family: &[Opt]) -> 
     let zero = [ANY_SOCKET, of_protocol, of_family].into_iter().flatten().map(|&option| (option, 0));
     let mut defaults = zero.chain([(SO_PEEK_OFF, -1), (SO_MAX_PACING_RATE, -1)]);
     if let Some((option, _)) = defaults.find(|&(option, usual)| differs(option, usual)) {
-        return Err(unusual(option.name.trim_end_matches("_OLD").trim_end_matches("_NEW")));
+        return Err(unusual(option.name));
     }
     // An eBPF filter cannot be read back, and gives an error.
     if SO_GET_FILTER.exchange(fd, &mut []) != Ok(0) {
@@ -247,9 +250,38 @@ fn is_given<const N: usize>(fd: BorrowedFd<'_>, option: Opt<[u8; N]>) -> bool {
 
 fn describe(fd: BorrowedFd<'_>, flow: Flow) -> Result<(Query, Options, u64), Error> {
     let options = read_options(fd, flow.protocol(), flow.remote().is_ipv6()).step("reading the options")?;
+    let options = Options { timestamps: timestamps(fd)?, ..options };
     let status = fstat(fd).step("fstat")?;
     let query = Query { flow, user: status.st_uid, mark: SO_MARK.get(fd)?, traffic_class: options.traffic_class };
     Ok((query, options, status.st_ino))
+}
+
+fn timestamps(fd: BorrowedFd<'_>) -> Result<Timestamps, Error> {
+    // The flags of `SO_TIMESTAMPING`. The last two only shape transmit timestamps.
+    const RX_SOFTWARE: i32 = 1 << 3;
+    const SOFTWARE: i32 = 1 << 4;
+    const RX_FILTER: i32 = 1 << 17;
+    const IDLE: i32 = (1 << 10) | (1 << 11);
+    let is_on = |option: Opt| option.read(fd).is_ok_and(|value| value != 0);
+    let flags = SO_TIMESTAMPING_OLD.get(fd)?;
+    if flags & !(RX_SOFTWARE | SOFTWARE | RX_FILTER | IDLE) != 0 {
+        return Err(Reason::HardwareTimestamps.into());
+    }
+    // `SO_TIMESTAMP_NEW` reads 1 for nanoseconds too, so it comes after them.
+    let forms = [
+        (SO_TIMESTAMPNS_NEW, net::SO_TIMESTAMPNS_NEW),
+        (SO_TIMESTAMP_NEW, net::SO_TIMESTAMP_NEW),
+        (SO_TIMESTAMPNS_OLD, net::SO_TIMESTAMPNS_OLD),
+        (SO_TIMESTAMP_OLD, net::SO_TIMESTAMP_OLD),
+    ];
+    let plain = forms.into_iter().find(|(option, _)| is_on(*option)).map_or(0, |(_, number)| number as u8);
+    let is_taken = flags & RX_SOFTWARE != 0 || (plain != 0 && flags & RX_FILTER == 0);
+    let extended = match flags & SOFTWARE != 0 && is_taken {
+        false => 0,
+        true if is_on(SO_TIMESTAMPING_NEW) => net::SO_TIMESTAMPING_NEW as u8,
+        true => net::SO_TIMESTAMPING_OLD as u8,
+    };
+    Ok(Timestamps { plain, extended })
 }
 
 fn unusual(what: &'static str) -> Error {

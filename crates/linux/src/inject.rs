@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
 
 use crate::routing::{LOOPBACK, Query};
-use crate::sockopt::{SO_BINDTOIFINDEX, SO_MARK};
+use crate::sockopt::{IP_HDRINCL, SO_BINDTOIFINDEX, SO_MARK, SO_PRIORITY};
 use crate::{Error, Step};
 
 /// Gives packets to this host's kernel as if they had arrived. They pass the firewall as loopback traffic.
@@ -38,6 +38,30 @@ impl Injector {
         SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
         send(socket, packet, local)
     }
+}
+
+/// Gives a group's datagram to this host's subscribers on `interface`, as the looped-back copy of one that is sent.
+///
+/// The interface must have our egress program, which knows the original by its priority and drops it. A hop limit of
+/// zero would keep it off the link only while this host is a member.
+pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Error> {
+    /// As `maps.h` has it.
+    const LOOP_ONLY: u32 = 0x51de_1a9e;
+    let socket = match group {
+        // For any other protocol, the route asks the source filters about our own address, and then makes no copy.
+        IpAddr::V4(_) => {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            rustix::net::socket_with(AddressFamily::INET, SocketType::RAW, flags, Some(ipproto::IGMP))
+        }
+        IpAddr::V6(_) => raw_socket(AddressFamily::INET6),
+    };
+    let socket = socket.step("opening a raw socket")?;
+    if group.is_ipv4() {
+        IP_HDRINCL.set(socket.as_fd(), 1)?;
+    }
+    SO_PRIORITY.set(socket.as_fd(), LOOP_ONLY)?;
+    SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
+    send(&socket, packet, group)
 }
 
 /// Sends packets to the peers of flows. It keeps its last socket, since the next flow's is as a rule the same.

@@ -9,6 +9,7 @@ pub mod firewall;
 pub mod foreign;
 pub mod inject;
 pub mod ipsec;
+pub mod multicast;
 pub mod netdev;
 mod netlink;
 pub mod packet;
@@ -16,6 +17,7 @@ pub mod repair;
 pub mod routing;
 pub mod socket;
 mod sockopt;
+pub mod subscribers;
 pub mod topology;
 
 use rustix::io::Errno;

@@ -15,7 +15,7 @@ use linux_raw_sys::netlink::rtattr_type_t::{
 };
 use linux_raw_sys::netlink::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NTF_EXT_LEARNED, NTF_USE, rtnetlink_groups::*};
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Path, Reason};
+use sidelane_flow::{Flow, Path, Reason, group_address};
 
 use crate::netlink::{self, Attributes, Netlink, Request, family, field, number};
 use crate::{Error, Step};
@@ -57,7 +57,14 @@ pub struct Route {
     mtu: Option<u32>,
 }
 
-/// A host on one of our links.
+impl Route {
+    /// The way by which a group's datagrams come. The flow's local address is the group.
+    pub fn of_group(flow: Flow, interface: u32) -> Self {
+        Self { flow, neighbour: Neighbour { interface, address: flow.local().ip() }, mtu: None }
+    }
+}
+
+/// A host or a group on one of our links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Neighbour {
     /// The index of the interface.
@@ -166,6 +173,15 @@ impl Routing {
 
     /// Asks the kernel for a flow's route, policy rules and the cached path MTU included.
     pub fn route(&mut self, query: &Query) -> Result<Route, Error> {
+        self.look_up(query, None)
+    }
+
+    /// As [`Routing::route`], for a flow to a group. It leaves by `interface` unless that is zero.
+    pub fn route_to_group(&mut self, query: &Query, interface: u32) -> Result<Route, Error> {
+        self.look_up(query, Some(interface))
+    }
+
+    fn look_up(&mut self, query: &Query, group_interface: Option<u32>) -> Result<Route, Error> {
         let (local, remote) = (query.flow.local(), query.flow.remote());
         let mut request = route_request(remote.ip(), query.traffic_class)
             .with(RTA_IP_PROTO as u16, &[query.flow.protocol() as u8])
@@ -173,6 +189,9 @@ impl Routing {
             .with(RTA_DPORT as u16, &remote.port().to_be_bytes())
             .with(RTA_UID as u16, &query.user.to_ne_bytes())
             .with(RTA_MARK as u16, &query.mark.to_ne_bytes());
+        if let Some(interface @ 1..) = group_interface {
+            request = request.with(RTA_OIF, &interface.to_ne_bytes());
+        }
         let bound = Some(local.ip()).filter(|address| !address.is_unspecified());
         if let Some(address) = bound {
             // Only for IPv4 does the lookup itself mind a source address that has gone.
@@ -184,10 +203,11 @@ impl Routing {
         let answer = self.requests.ask(request, |body| {
             let attributes = Attributes::after(ROUTE_HEADER, body);
             match *body.get(7)? {
-                libc::RTN_UNICAST if attributes.get(RTA_ENCAP as u16).is_some() => {
+                _ if attributes.get(RTA_ENCAP as u16).is_some() => {
                     return Some(Err(Reason::NotEthernet));
                 }
                 libc::RTN_UNICAST => {}
+                libc::RTN_MULTICAST if group_interface.is_some() => {}
                 libc::RTN_LOCAL | libc::RTN_ANYCAST => return Some(Err(Reason::Loopback)),
                 libc::RTN_BROADCAST | libc::RTN_MULTICAST => return Some(Err(Reason::NotUnicast)),
                 _ => return None,
@@ -222,8 +242,8 @@ impl Routing {
         let link_mtu = if route.flow.remote().is_ipv6() { link.ipv6_mtu.min(link.mtu) } else { link.mtu };
         let mtu = route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)).try_into().unwrap_or(u16::MAX);
         let (interface, source) = (link.index, link.address);
-        let next_hop = match self.neighbours.get(&route.neighbour) {
-            Some(&known) => known,
+        let next_hop = match group_address(route.neighbour.address).or(self.neighbours.get(&route.neighbour).copied()) {
+            Some(known) => known,
             None => match self.requests.ask(neighbour_request(RTM_GETNEIGH, route.neighbour, 0, 0), hardware_address) {
                 Err(Errno::NOENT | Errno::BADMSG) => return Err(Reason::NoNeighbour.into()),
                 found => *self.neighbours.entry(route.neighbour).or_insert(found.step("looking up a neighbour")?),
@@ -237,6 +257,13 @@ impl Routing {
     pub fn stays_local(&mut self, address: IpAddr, interface: u32) -> bool {
         let request = route_request(address, 0).with(RTA_OIF, &interface.to_ne_bytes());
         self.requests.ask(request, |body| body.get(7).copied()) == Ok(libc::RTN_LOCAL)
+    }
+
+    /// The address from which this host would answer a `source` that it hears on `interface`.
+    pub fn reply_address(&mut self, source: IpAddr, interface: u32) -> Option<IpAddr> {
+        let requests = [route_request(source, 0), route_request(source, 0).with(RTA_OIF, &interface.to_ne_bytes())];
+        let preferred = |body: &[u8]| Attributes::after(ROUTE_HEADER, body).address(RTA_PREFSRC);
+        requests.into_iter().find_map(|request| self.requests.ask(request, preferred).ok())
     }
 
     /// Whether `address` is one of this host's own.

@@ -47,7 +47,13 @@ pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
     }
 }
 
-/// The options of this socket that a lane honours. A dual-stack socket has separate ones for each kind of peer.
+/// Whether this UDP socket may have joined a group. Memberships cannot be listed, but they are charged to it.
+pub fn may_be_member(fd: BorrowedFd<'_>) -> bool {
+    opt::SO_MEMINFO.read(fd).is_ok_and(|[_, _, _, _, _, _, attached, ..]| attached > 0)
+}
+
+/// The options of this socket that a lane honours, but for its timestamps. A dual-stack socket has separate ones for
+/// each kind of peer.
 pub fn options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> io::Result<Options> {
     Ok(read_options(fd, protocol, ipv6_on_wire)?)
 }

@@ -16,7 +16,9 @@ mod socket;
 mod switch;
 mod wait;
 
+pub use lane::Stamp;
 pub use os::lock::RawLock;
+pub use os::sys::receive_from_kernel;
 pub use os::{clock::now, private, thread};
 pub use socket::{
     Arrival, Destination, Direction, MSG_BATCH, PacketInfo, QueueLength, Received, Socket, Status, Visit,

@@ -97,6 +97,8 @@ impl Backoff {
             // These are cheap to find out again, or another event says when they have passed.
             Reason::NotConnected | Reason::InUse | Reason::Forked | Reason::Quiet => return,
             Reason::Attaching => (Duration::from_millis(1), Duration::from_millis(8)),
+            // Nothing says when the other subscriber has gone.
+            Reason::SharedGroup => (Duration::from_millis(20), Duration::from_millis(400)),
             Reason::Bulk | Reason::Crowded => (Duration::from_millis(20), Duration::from_secs(4)),
             _ => (Duration::from_micros(250), Duration::from_secs(4)),
         };

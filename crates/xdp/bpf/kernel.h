@@ -32,7 +32,7 @@ struct xdp_md {
 };
 
 struct __sk_buff {
-    u32 len, pkt_type, mark, queue_mapping, protocol, vlan_present;
+    u32 len, pkt_type, mark, queue_mapping, protocol, vlan_present, vlan_tci, vlan_proto, priority;
 };
 
 // The loader takes the offsets and sizes of these two from the running kernel's BTF.
@@ -52,3 +52,4 @@ static long (*const bpf_skb_load_bytes)(const void *skb, u32 offset, void *to, u
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 otherwise) = (void *)51;
 static long (*const bpf_probe_read_kernel)(void *to, u32 len, const void *from) = (void *)113;
 static u64 (*const bpf_xdp_get_buff_len)(struct xdp_md *context) = (void *)188;
+static u64 (*const bpf_ktime_get_tai_ns)(void) = (void *)208;

@@ -16,7 +16,10 @@ struct key6 {
     u32 protocol;
 };
 
-enum { MUTED = 1, RAW = 2 };
+enum { MUTED = 1, RAW = 2, STAMPED = 4, DIVERTED = 8 };
+
+// The priority of the datagrams that the agent loops back to a group's subscribers. sidelane-linux mirrors it.
+enum { LOOP_ONLY = 0x51de1a9e };
 
 struct route {
     u32 latch;

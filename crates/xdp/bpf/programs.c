@@ -149,6 +149,13 @@ INLINE bool redirect(struct xdp_md *context, struct board *board, u32 lane, bool
     return 0;
 }
 
+// Writes the time over the destination address: 45 bits of nanoseconds above three ones, least significant byte first.
+// No address of a steered frame begins so. Unlike the monotonic clock, TAI is whole seconds from the time of day.
+INLINE void stamp(struct ethernet *ethernet) {
+    u64 word = bpf_ktime_get_tai_ns() << 3 | 7;
+    for (int i = 0; i < 6; i++) ((u8 *)ethernet->destination)[i] = word >> 8 * i;
+}
+
 // Gives a frame of no steered flow to the lane with the narrowest filter for it.
 INLINE int capture(struct xdp_md *context, struct ethernet *ethernet, void *end) {
     void *ip = ethernet + 1;
@@ -182,10 +189,13 @@ int sidelane_steer(struct xdp_md *context) {
     u16 *to = ethernet->destination, *mac = packet.route->mac;
     bool ours = !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
     // The kernel would answer a segment for a port that it only holds with a reset.
-    if (ours && packet.route->flags & RAW) return redirect(context, board, lane, 1) ? XDP_REDIRECT : XDP_DROP;
-    bool latched = packet.protocol == UDP && !packet.error && READ_ONCE(*latch);
-    if (ours && !latched && !packet.unusual && redirect(context, board, lane, packet.protocol == TCP && !packet.error))
+    u8 flags = packet.route->flags;
+    if (ours && flags & RAW) return redirect(context, board, lane, 1) ? XDP_REDIRECT : XDP_DROP;
+    bool latched = packet.protocol == UDP && !packet.error && (READ_ONCE(*latch) || flags & DIVERTED);
+    if (ours && !latched && !packet.unusual && redirect(context, board, lane, packet.protocol == TCP && !packet.error)) {
+        if (unlikely(flags & STAMPED)) stamp(ethernet);
         return XDP_REDIRECT;
+    }
 
     // A latch that wraps must not open.
     if (__sync_fetch_and_add(latch, 1) == ~0u) __sync_fetch_and_add(latch, 1);
@@ -225,6 +235,7 @@ INLINE struct route *outgoing6(struct __sk_buff *skb) {
 SECTION("classifier")
 int sidelane_mute(struct __sk_buff *skb) {
     struct route *route = 0;
+    if (unlikely(skb->priority == LOOP_ONLY)) return TCX_DROP;
     if (skb->vlan_present) return TCX_NEXT;
     if (skb->protocol == net16(ETHERTYPE_IPV4))
         route = outgoing4(skb);

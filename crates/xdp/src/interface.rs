@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Release};
 use std::thread::{self, JoinHandle};
 use std::{iter, mem};
 
-use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_flow::{Flow, Protocol, Reason, group_address};
 use sidelane_ring::shared::{Gauge, LANES, QUEUES};
 use sidelane_ring::{Class, Grant, Mode};
 use xsk_rs::config::BindFlags;
@@ -18,7 +18,7 @@ use crate::latches::Latches;
 use crate::plan::{Plan, SLACK};
 use crate::programs::Programs;
 use crate::queue::{Binding, Queue};
-use crate::steering::{MUTED, RAW, Route};
+use crate::steering::{DIVERTED, MUTED, RAW, Route, STAMPED};
 
 /// The largest MTU whose packets every zero-copy driver fits in one frame.
 const SINGLE_FRAME_MTU: u32 = 1500;
@@ -199,7 +199,20 @@ impl Interface {
 
     /// Sends a flow's arriving packets to a lane. A TCP flow is muted too: what the kernel sends on it is dropped.
     pub fn steer(&mut self, flow: &Flow, lane: u32, latch: u32) -> Result<(), Error> {
-        self.enter(flow, lane, latch, if flow.protocol() == Protocol::Tcp { MUTED } else { 0 })
+        self.steer_stamping(flow, lane, latch, false)
+    }
+
+    /// As [`Interface::steer`]. If `stamped`, each frame has its time of arrival in place of its destination address.
+    pub fn steer_stamping(&mut self, flow: &Flow, lane: u32, latch: u32, stamped: bool) -> Result<(), Error> {
+        let muted = flow.protocol() == Protocol::Tcp;
+        self.enter(flow, lane, latch, (u8::from(muted) * MUTED) | (u8::from(stamped) * STAMPED))
+    }
+
+    /// Sends a steered flow's datagrams to the kernel. They close its latch, so its reader keeps their order.
+    pub fn divert(&mut self, flow: &Flow) {
+        let diverted = |route: Route| Route { flags: route.flags | DIVERTED, ..route };
+        // Only a lack of memory fails this, and then the lane gets them until it is unsteered.
+        let _ = self.programs.steering.edit(flow, |route| route.map(diverted));
     }
 
     /// Sends a lane the packets for a local address and port, unless their flow is steered. `port` has the unspecified
@@ -230,7 +243,8 @@ impl Interface {
         if flow.protocol() == Protocol::Udp && flags & RAW == 0 && !self.steers_udp() {
             return Err(Error::NoBtf);
         }
-        let route = Route { latch, lane: lane as u8, flags, mac: self.device.mac()? };
+        let mac = group_address(flow.local().ip()).map_or_else(|| self.device.mac(), Ok)?;
+        let route = Route { latch, lane: lane as u8, flags, mac };
         self.programs.steering.edit(flow, |_| Some(route))
     }
 

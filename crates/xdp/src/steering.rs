@@ -24,6 +24,10 @@ struct Key<const N: usize> {
 pub(crate) const MUTED: u8 = 1;
 /// The kernel gets none of the flow's packets, however unusual.
 pub(crate) const RAW: u8 = 2;
+/// The time of arrival is written over each frame's destination address.
+pub(crate) const STAMPED: u8 = 4;
+/// The flow's datagrams go to the kernel, and its latch counts them.
+pub(crate) const DIVERTED: u8 = 8;
 
 /// `struct route`.
 #[derive(Clone, Copy)]

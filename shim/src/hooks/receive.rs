@@ -61,7 +61,7 @@ hooks! {
             let received = receive(socket, header.msg_iov, header.msg_iovlen, flags)?;
             address::write(received.from, header.msg_name.cast(), &raw mut header.msg_namelen);
             header.msg_flags = (flags & libc::MSG_CMSG_CLOEXEC) | (c_int::from(received.truncated) * libc::MSG_TRUNC);
-            message::write_controls(socket, received.arrival, header);
+            message::write_controls(socket, &received, header);
             Ok(received.len)
         };
         match on_socket(fd, attempt) {
@@ -74,7 +74,7 @@ hooks! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let limit = timeout.as_ref().map(duration);
         let is_odd = messages.is_null() || limit == Some(None);
-        let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.detour()) } else { socket.visit() };
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.detour()) } else { socket.visit().filter(|_| !socket.wants_next_datagram()) };
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
             return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
         }

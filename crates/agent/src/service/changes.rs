@@ -9,7 +9,7 @@ use sidelane_flow::{Flow, Reason};
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::Promoted;
+use crate::flows::{Cast, Promoted};
 use crate::host::Host;
 
 /// How often fill rings and legacy iptables, which announce nothing, are looked at.
@@ -27,12 +27,14 @@ pub(super) struct Chores {
     sweep: Instant,
     paths: Instant,
     paths_in_doubt: bool,
+    /// Present while any flow depends on who else subscribes to its group.
+    pub(super) census: Option<Instant>,
 }
 
 impl Chores {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false }
+        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false, census: None }
     }
 }
 
@@ -49,7 +51,11 @@ impl Service {
             self.chores.tick = now + TICK;
             self.tick(now);
         }
+        if self.chores.census.is_some_and(|due| due <= now) {
+            self.check_groups();
+        }
         let due = [
+            self.chores.census,
             (!self.unfinished.is_empty()).then_some(now),
             self.chores.paths_in_doubt.then_some(self.chores.paths),
             self.interfaces.any_attached().then_some(self.chores.tick),
@@ -96,7 +102,7 @@ impl Service {
 
     fn check_paths(&mut self) {
         let start = Instant::now();
-        self.recall(|host, flow, promoted| match host.way(&promoted.way.query) {
+        self.recall(|host, flow, promoted| match host.way(&promoted.way.query, promoted.way.cast) {
             Ok((route, path)) if route.flow == *flow && path == promoted.way.path => {
                 promoted.way.neighbour = route.neighbour;
                 None
@@ -124,13 +130,19 @@ impl Service {
     }
 
     /// Has the flows for which `verdict` gives a reason handed back. A flow's client is told once.
-    fn recall(&mut self, mut verdict: impl FnMut(&mut Host, &Flow, &mut Promoted) -> Option<Reason>) {
+    pub(super) fn recall(&mut self, mut verdict: impl FnMut(&mut Host, &Flow, &mut Promoted) -> Option<Reason>) {
         let mut recalled: HashMap<(ClientId, Reason), Vec<Flow>> = HashMap::new();
         for (flow, promoted) in self.flows.iter_mut() {
             if let Some(reason) = verdict(&mut self.host, flow, promoted)
                 && !std::mem::replace(&mut promoted.recalled, true)
             {
                 recalled.entry((promoted.client, reason)).or_default().push(*flow);
+                // A group's other subscribers must not wait for a client that is slow or stopped.
+                if let Cast::Subscribed { interface } = promoted.way.cast
+                    && let Some(interface) = self.interfaces.get(interface)
+                {
+                    interface.divert(flow);
+                }
             }
         }
         for ((id, reason), flows) in recalled {

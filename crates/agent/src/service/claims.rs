@@ -16,7 +16,7 @@ use sidelane_ring::Class;
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Kind, Promoted, Way};
+use crate::flows::{Cast, Kind, Promoted, Way};
 use crate::process::has_room_for;
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -122,7 +122,7 @@ impl Service {
             _ => {}
         }
         let query = Query { flow, user: self.clients[id].user, mark: 0, traffic_class: 0 };
-        let (route, path) = self.host.way(&query).inspect_err(|Refused(refusal)| {
+        let (route, path) = self.host.way(&query, Cast::Unicast).inspect_err(|Refused(refusal)| {
             // The kernel has sent this peer nothing, so it has had no cause to look for the next hop.
             if refusal.reason == Reason::NoNeighbour
                 && let Ok(route) = self.host.routing.route(&query)
@@ -133,7 +133,7 @@ impl Service {
         if path.interface != self.reservations[&port].lane.interface {
             return Err(Reason::InterfaceExcluded.into());
         }
-        let way = Way { query, neighbour: route.neighbour, path };
+        let way = Way { query, cast: Cast::Unicast, neighbour: route.neighbour, path };
         let routed = Promoted { client: id, place: None, way, tracked: None, recalled: false, kind: Kind::Routed };
         self.flows.insert(flow, routed);
         Ok(Reply::Path(path))

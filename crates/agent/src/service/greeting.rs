@@ -1,6 +1,6 @@
 //! From a client's hello to its welcome.
 
-use sidelane_control::Reply;
+use sidelane_control::{Hello, Reply};
 use sidelane_flow::Reason;
 use sidelane_linux::routing::{Link, LinkKind};
 
@@ -24,13 +24,15 @@ impl Service {
         }
     }
 
-    pub(super) fn greet(&mut self, id: ClientId, interfaces: Option<Vec<String>>) {
-        match interfaces {
+    pub(super) fn greet(&mut self, id: ClientId, hello: Option<Hello>) {
+        match hello {
             None => self.turn_away(id, Reason::AgentVersion.into()),
-            Some(names) if names.len() > MOST_NAMED => self.turn_away(id, Refused::misuse("too many interfaces")),
-            Some(names) => {
+            Some(hello) if hello.interfaces.len().max(hello.excluded.len()) > MOST_NAMED => {
+                self.turn_away(id, Refused::misuse("too many interfaces"));
+            }
+            Some(Hello { interfaces, excluded, .. }) => {
                 let client = &mut self.clients[id];
-                (client.stage, client.interfaces) = (Stage::Waiting, names);
+                (client.stage, client.interfaces, client.excluded) = (Stage::Waiting, interfaces, excluded);
                 self.try_to_welcome(id);
             }
         }

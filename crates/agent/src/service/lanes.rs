@@ -9,7 +9,7 @@ use sidelane_linux::routing::{Link, Query};
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Tracked, Way};
+use crate::flows::{Cast, Tracked, Way};
 use crate::process::has_room_for;
 
 /// A flow that may be promoted.
@@ -24,20 +24,27 @@ pub(super) struct Clearance {
 
 impl Service {
     /// Checks all that a flow needs of the host, and begins to attach its interface if that is the first.
-    pub(super) fn clear(&mut self, id: ClientId, query: Query, offered: &[LaneId]) -> Result<Clearance, Refused> {
+    pub(super) fn clear(
+        &mut self,
+        id: ClientId,
+        query: Query,
+        cast: Cast,
+        offered: &[LaneId],
+    ) -> Result<Clearance, Refused> {
         if self.stopping {
             return Err(Reason::AgentGone.into());
         }
         if self.flows.is_full() {
             return Err(Reason::TooManyFlows.into());
         }
-        let (route, path) = self.host.way(&query)?;
+        let (route, path) = self.host.way(&query, cast)?;
         let link = self.link_for(id, path.interface)?;
         let tracked = self.host.conntrack.find(&route.flow)?.map(Tracked::found);
         self.interfaces.demand(&link)?;
         // A lane that went with its interface is no fault of the client's, which may not have heard yet.
         let is_open = |lane: &&LaneId| lane.interface == path.interface && self.clients[id].lanes.contains(lane);
-        let (way, lane) = (Way { query, neighbour: route.neighbour, path }, offered.iter().find(is_open).copied());
+        let (way, lane) =
+            (Way { query, cast, neighbour: route.neighbour, path }, offered.iter().find(is_open).copied());
         Ok(Clearance { flow: route.flow, way, tracked, lane })
     }
 
@@ -48,7 +55,8 @@ impl Service {
 
     pub(super) fn may_use(&self, id: ClientId, link: &Link) -> Result<(), Refused> {
         let allows = |names: &[String]| names.is_empty() || names.contains(&link.name);
-        if allows(&self.named) && allows(&self.clients[id].interfaces) {
+        let client = &self.clients[id];
+        if allows(&self.named) && allows(&client.interfaces) && !client.excluded.contains(&link.name) {
             Ok(())
         } else {
             Err(Refused::new(Reason::InterfaceExcluded, &link.name))

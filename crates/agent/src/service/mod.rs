@@ -3,6 +3,7 @@
 mod changes;
 mod claims;
 mod greeting;
+mod groups;
 mod lanes;
 mod tcp;
 mod udp;
@@ -110,7 +111,7 @@ impl Service {
             let Some(client) = self.clients.get_mut(id) else { return };
             match client.receive() {
                 Ok(None) => break,
-                Ok(Some(Message::Hello(interfaces))) => self.greet(id, interfaces),
+                Ok(Some(Message::Hello(hello))) => self.greet(id, hello),
                 Ok(Some(Message::Request(request, fds))) => self.answer(id, request, fds),
                 Err(Error::Descriptors) => client.reply(&Reply::Refused(Reason::NoDescriptors.into()), &[]),
                 Err(Error::Malformed) => return self.turn_away(id, Refused::misuse("the message was malformed")),
@@ -139,6 +140,12 @@ impl Service {
             Request::Abandon(flow) => self.abandon(id, &flow),
             Request::Steer { remote, inbound, latch, lanes } => {
                 socket.and_then(|socket| self.steer(id, &socket, remote, inbound, latch, &lanes))
+            }
+            Request::Subscribe { source, group, latch, lanes } => {
+                socket.and_then(|socket| self.subscribe(id, &socket, source, group, latch, &lanes))
+            }
+            Request::Publish { group, interface, latch, lanes } => {
+                socket.and_then(|socket| self.publish(id, &socket, group, interface, latch, &lanes))
             }
             Request::Unsteer { flows, unread } => Ok(self.unsteer(id, &flows, unread)),
             Request::Reinject(packets) => Ok(self.reinject(id, packets)),

@@ -12,13 +12,13 @@ use super::Service;
 use super::lanes::Clearance;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Kind, Place, Promoted, Tracked, Way};
+use crate::flows::{Cast, Kind, Place, Promoted, Tracked, Way};
 use crate::process::has_room_for;
 
 impl Service {
     pub(super) fn freeze(&mut self, id: ClientId, socket: Foreign, offered: &[LaneId]) -> Result<Reply, Refused> {
         let connection = Connection::examine(socket.as_fd(), self.host.namespace)?;
-        let Clearance { flow, way, tracked, lane } = self.clear(id, connection.query, offered)?;
+        let Clearance { flow, way, tracked, lane } = self.clear(id, connection.query, Cast::Unicast, offered)?;
         if self.flows.get(&flow).is_some() {
             return Err(Reason::InUse.into());
         }
@@ -29,7 +29,8 @@ impl Service {
 
         let interface = self.interfaces.ready(lane.interface)?;
         let latch = interface.new_latch(false)?;
-        interface.steer(&flow, lane.number, latch).inspect_err(|_| interface.free_latch(latch))?;
+        let stamped = connection.options.timestamps.any();
+        interface.steer_stamping(&flow, lane.number, latch, stamped).inspect_err(|_| interface.free_latch(latch))?;
         let place = Some(Place { lane, latch });
         match self.host.repair.freeze(socket, &connection, || interface.unmute(&flow)) {
             Ok((frozen, snapshot)) => {

@@ -7,13 +7,13 @@ use sidelane_control::{LaneId, Packet, Reply};
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::candidate::Association;
 use sidelane_linux::foreign::Foreign;
-use sidelane_linux::packet;
+use sidelane_linux::{inject, packet};
 
 use super::Service;
 use super::lanes::Clearance;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Kind, Place, Promoted};
+use crate::flows::{Cast, Kind, Place, Promoted};
 
 impl Service {
     pub(super) fn steer(
@@ -25,9 +25,22 @@ impl Service {
         shared_latch: Option<u32>,
         offered: &[LaneId],
     ) -> Result<Reply, Refused> {
-        let Association { query, options, inode, receives } =
-            Association::examine(socket.as_fd(), remote, self.host.namespace)?;
-        let Clearance { flow, way, tracked, lane } = self.clear(id, query, offered)?;
+        let mut association = Association::examine(socket.as_fd(), remote, self.host.namespace)?;
+        association.receives &= inbound;
+        self.take_on(id, association, Cast::Unicast, shared_latch, offered)
+    }
+
+    /// Notes a UDP flow, and steers it if the socket receives it.
+    pub(super) fn take_on(
+        &mut self,
+        id: ClientId,
+        Association { query, options, inode, receives }: Association,
+        cast: Cast,
+        shared_latch: Option<u32>,
+        offered: &[LaneId],
+    ) -> Result<Reply, Refused> {
+        let Clearance { flow, way, tracked, lane } = self.clear(id, query, cast, offered)?;
+        self.check_group(&flow, &way, inode)?;
         let was_inbound = match self.flows.get(&flow) {
             None => false,
             Some(&Promoted { client, kind: Kind::Udp { inode: known, inbound }, place, .. })
@@ -46,9 +59,16 @@ impl Service {
         }
 
         let interface = self.interfaces.ready(lane.interface)?;
-        let inbound = (was_inbound || inbound && receives) && interface.steers_udp();
+        let inbound = (was_inbound || receives) && interface.steers_udp();
+        let mut reply_from = flow.local().ip();
+        if let Cast::Subscribed { interface } = cast {
+            if !inbound {
+                return Err(Reason::NoBtf.into());
+            }
+            reply_from = self.host.routing.reply_address(flow.remote().ip(), interface).unwrap_or([0; 4].into());
+        }
         let latch = shared_latch.map_or_else(|| interface.new_latch(true), Ok)?;
-        if inbound && let Err(error) = interface.steer(&flow, lane.number, latch) {
+        if inbound && let Err(error) = interface.steer_stamping(&flow, lane.number, latch, options.timestamps.any()) {
             if shared_latch.is_none() {
                 interface.free_latch(latch);
             }
@@ -61,7 +81,7 @@ impl Service {
         {
             interface.free_latch(place.latch);
         }
-        Ok(Reply::Steered { flow, path: way.path, latch, inbound, options })
+        Ok(Reply::Steered { flow, path: way.path, latch, inbound, reply_from, options })
     }
 
     pub(super) fn unsteer(&mut self, id: ClientId, flows: &[Flow], unread: Vec<Packet>) -> Reply {
@@ -85,6 +105,13 @@ impl Service {
                 },
             };
             let (injector, local) = (self.host.repair.injector(), flow.local().ip());
+            if local.is_multicast() {
+                if self.interfaces.get(interface).is_some() {
+                    // The original is dropped, so this fails whether or not the copy was made.
+                    let _ = inject::loop_back(interface, &packet, local);
+                }
+                continue;
+            }
             // Only a datagram tells its reader where it arrived.
             let delivered = flow.protocol() == Protocol::Udp
                 && self.host.routing.stays_local(local, interface)

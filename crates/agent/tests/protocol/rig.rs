@@ -168,7 +168,7 @@ impl Client {
     pub fn greet(socket: OwnedFd, interfaces: &[&str]) -> Result<Self, Refusal> {
         let mut requests = Channel::new(socket);
         let interfaces = interfaces.iter().map(|&name| name.into()).collect();
-        requests.send(&Hello { version: VERSION, interfaces }, &[]).unwrap();
+        requests.send(&Hello { version: VERSION, interfaces, excluded: Vec::new() }, &[]).unwrap();
         match requests.wait(PATIENCE).unwrap() {
             (Reply::Welcome { obstacle }, mut fds) => {
                 Ok(Self { requests, notices: Channel::new(fds.pop().unwrap()), obstacle, lanes: Vec::new() })

@@ -203,9 +203,9 @@ fn what_a_lane_cannot_carry_is_refused_and_left_as_it_was() {
 
     let (ours, peer) = rig.tcp(V4);
     assert_eq!(client.refusal(&peer), Reason::OtherNamespace);
-    set_option(&ours, libc::SOL_SOCKET, libc::SO_TIMESTAMP, 1);
-    assert_eq!(client.freeze(&ours).unwrap_err().detail, "SO_TIMESTAMP");
-    set_option(&ours, libc::SOL_SOCKET, libc::SO_TIMESTAMP, 0);
+    set_option(&ours, libc::SOL_SOCKET, libc::SO_DONTROUTE, 1);
+    assert_eq!(client.freeze(&ours).unwrap_err().detail, "SO_DONTROUTE");
+    set_option(&ours, libc::SOL_SOCKET, libc::SO_DONTROUTE, 0);
     server.ip("link set lo down");
     assert_eq!(client.refusal(&ours), Reason::LoopbackDown);
     server.ip("link set lo up");

@@ -65,7 +65,7 @@ impl Access {
 fn greet() -> Result<(), Reason> {
     let mut channel = Channel::new(launch::connect().map_err(|refusal| refusal.reason)?);
     // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-    let _ = channel.send(&Hello { version: VERSION, interfaces: Vec::new() }, &[]);
+    let _ = channel.send(&Hello { version: VERSION, interfaces: Vec::new(), excluded: Vec::new() }, &[]);
     match channel.wait(Duration::from_secs(2)) {
         Ok((Reply::Welcome { .. }, _)) => Ok(()),
         Ok((Reply::Refused(refusal), _)) => Err(refusal.reason),

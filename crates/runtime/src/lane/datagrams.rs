@@ -5,7 +5,7 @@
 //! again once the ring is read and the kernel has given up as many datagrams as were counted.
 
 use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,10 +16,10 @@ use sidelane_flow::{Flow, Options, Path, Reason, Time};
 use sidelane_sheet::Counters;
 use sidelane_stack::Datagrams;
 
-use super::Watch;
 use super::queue::Queue;
+use super::{Stamp, Watch};
 use crate::os::sys;
-use crate::socket::{Socket, ready};
+use crate::socket::{Party, Socket, ready};
 
 /// How long the latch waits for datagrams that were counted and that the kernel may have dropped.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -31,6 +31,15 @@ pub(crate) struct Peer {
     /// Present once the kernel has sent to this peer, so that the firewall has had its say.
     pub(crate) headers: Option<Datagrams>,
     pub(crate) inbound: bool,
+    /// A group's own, in place of the socket's.
+    pub(crate) hop_limit: Option<u8>,
+    pub(crate) last_used: Time,
+}
+
+/// What one source sends to a group that the socket has joined. Its flow has the group as its local address.
+pub(crate) struct Feed {
+    /// What `IP_PKTINFO` gives for a reply.
+    pub(crate) reply_from: IpAddr,
     pub(crate) last_used: Time,
 }
 
@@ -40,7 +49,10 @@ pub(crate) struct Udp {
     pub(crate) latch: Option<u32>,
     pub(crate) connected: Option<SocketAddr>,
     pub(crate) peers: HashMap<SocketAddr, Peer>,
+    pub(crate) feeds: HashMap<Flow, Feed>,
     pub(crate) queue: Queue,
+    /// When the last datagram arrived, if the socket wants to know.
+    pub(crate) latest: Option<Stamp>,
     /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
     pub(crate) kernel_has_sent: bool,
     pub(crate) used: bool,
@@ -63,7 +75,9 @@ impl Udp {
             latch: None,
             connected,
             peers: HashMap::new(),
+            feeds: HashMap::new(),
             queue: Queue::default(),
+            latest: None,
             kernel_has_sent: true,
             used: false,
             counters: Counters::default(),
@@ -82,24 +96,26 @@ impl Udp {
         self.queue.resize(ipv4.receive_buffer as usize);
         for peer in self.peers.values_mut().filter(|peer| peer.headers.is_some()) {
             let options = if peer.flow.remote().is_ipv4() { ipv4 } else { ipv6 };
-            peer.headers = Some(Datagrams::new(peer.flow, &peer.path, options));
+            let options = Options { hop_limit: peer.hop_limit.unwrap_or(options.hop_limit), ..*options };
+            peer.headers = Some(Datagrams::new(peer.flow, &peer.path, &options));
         }
     }
 
-    /// Takes on a peer, or a further direction of one.
-    pub(crate) fn admit(&mut self, peer: Peer, latch: u32) {
+    /// Notes the latch of a flow that is being taken on.
+    pub(crate) fn set_latch(&mut self, latch: u32) {
         if self.latch.replace(latch).is_none() {
             // A new latch is closed with a count of one.
             (self.accounted, self.short_since) = (1, Time::NEVER);
         }
-        self.peers.insert(peer.flow.remote(), peer);
     }
 
-    /// Forgets a peer that is no longer steered.
+    /// Forgets a flow that is no longer steered.
     pub(crate) fn dismiss(&mut self, flow: &Flow) {
-        self.peers.remove(&flow.remote());
+        if self.feeds.remove(flow).is_none() {
+            self.peers.remove(&flow.remote());
+        }
         self.read_queue_first();
-        self.latch = self.latch.filter(|_| !self.peers.is_empty());
+        self.latch = self.latch.filter(|_| self.flow_count() > 0);
     }
 
     pub(crate) fn read_queue_first(&mut self) {
@@ -111,7 +127,25 @@ impl Udp {
     }
 
     pub(crate) fn flows(&self) -> impl Iterator<Item = Flow> {
-        self.peers.values().map(|peer| peer.flow)
+        self.last_uses().map(|(flow, _)| flow)
+    }
+
+    pub(crate) fn last_uses(&self) -> impl Iterator<Item = (Flow, Time)> {
+        let feeds = self.feeds.iter().map(|(flow, feed)| (*flow, feed.last_used));
+        self.peers.values().map(|peer| (peer.flow, peer.last_used)).chain(feeds)
+    }
+
+    #[inline]
+    pub(crate) fn flow_count(&self) -> usize {
+        self.peers.len() + self.feeds.len()
+    }
+
+    fn note_use(&mut self, flow: &Flow, now: Time) {
+        if flow.local().ip().is_multicast() {
+            self.feeds.entry(*flow).and_modify(|feed| feed.last_used = now);
+        } else if let Some(peer) = self.peers.get_mut(&flow.remote()) {
+            peer.last_used = now;
+        }
     }
 
     /// Returns the length of the payload if it went to `buffer`.
@@ -127,11 +161,9 @@ impl Udp {
         self.used = true;
         self.counters.packets_in += 1;
         self.counters.bytes_in += payload.len() as u64;
-        // A sole peer never expires, which saves this lookup.
-        if self.peers.len() > 1
-            && let Some(peer) = self.peers.get_mut(&flow.remote())
-        {
-            peer.last_used = now;
+        // A sole flow never expires, which saves this lookup.
+        if self.flow_count() > 1 {
+            self.note_use(flow, now);
         }
         if let Some(buffer) = buffer.and_then(|buffer| buffer.get_mut(..payload.len()))
             && self.queue.is_empty()
@@ -140,7 +172,7 @@ impl Udp {
             buffer.copy_from_slice(payload);
             return Some(payload.len());
         }
-        if self.queue.push(flow, payload) {
+        if self.queue.push(flow, payload, self.latest) {
             self.show(socket, ready::IN);
         } else {
             self.counters.drops += 1;
@@ -193,8 +225,15 @@ impl Udp {
     }
 
     /// Notes that a datagram was read from the kernel.
-    pub(crate) fn account(&mut self, from: SocketAddr, watch: &Watch) {
-        if self.peers.get(&from).is_some_and(|peer| peer.inbound) && self.is_latched(watch) {
+    pub(crate) fn account(&mut self, from: Party, watch: &Watch) {
+        let is_steered = match (from.group, self.feeds.keys().next()) {
+            (None, _) => self.peers.get(&from.remote).is_some_and(|peer| peer.inbound),
+            (Some(_), None) => false,
+            (Some(group), Some(any)) => {
+                self.feeds.contains_key(&Flow::new(any.protocol(), (group, any.local().port()).into(), from.remote))
+            }
+        };
+        if is_steered && self.is_latched(watch) {
             self.accounted = self.accounted.wrapping_add(1);
         }
     }

@@ -282,6 +282,9 @@ impl Engine {
             let slot = &mut self.slots[key];
             let buffer = sink.filter(|sink| sink.key == key).map(|sink| &mut *sink.buffer);
             slot.touch(key, &mut self.dirty);
+            if slot.is_stamped {
+                slot.note_arrival(frame);
+            }
             let outcome = match (&mut slot.kind, &packet.body) {
                 (Kind::Tcp(_), Body::Tcp(_)) if slot.eviction == Some(Reason::UrgentData) => Err(Reason::UrgentData),
                 (Kind::Tcp(_), Body::Tcp(segment)) if segment.is_urgent() => Err(Reason::UrgentData),

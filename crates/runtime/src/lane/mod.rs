@@ -7,6 +7,7 @@ mod engine;
 mod outlet;
 mod queue;
 mod slot;
+mod stamp;
 mod stream;
 mod timers;
 
@@ -18,10 +19,11 @@ use std::time::Duration;
 use sidelane_flow::Time;
 use sidelane_sheet::Port;
 
-pub(crate) use datagrams::{Peer, Udp};
+pub(crate) use datagrams::{Feed, Peer, Udp};
 pub(crate) use engine::{Engine, Sink};
 pub(crate) use queue::scatter;
 pub(crate) use slot::{Kind, Slot, SlotKey};
+pub use stamp::Stamp;
 pub(crate) use stream::Tcp;
 
 use crate::os::lock::{Guard, Mutex};

@@ -7,19 +7,22 @@ use sidelane_ring::Transmitter;
 use sidelane_sheet::{Captured, Mapped, Tap};
 use sidelane_stack::Wire;
 
+use super::stamp;
 use crate::os::private::PrivateFd;
 use crate::report;
 
 pub(crate) struct Outlet {
     pub(super) tx: Transmitter<PrivateFd>,
     interface: u32,
+    /// The Ethernet address of the interface, which a stamp takes the place of.
+    pub(crate) address: [u8; 6],
     /// Present while frames are captured.
     tap: Option<Mapped<Tap>>,
 }
 
 impl Outlet {
     pub(super) fn new(tx: Transmitter<PrivateFd>, interface: u32) -> Self {
-        Self { tx, interface, tap: None }
+        Self { tx, interface, address: [0; 6], tap: None }
     }
 
     /// Starts or stops capturing, as the sheet says.
@@ -38,8 +41,14 @@ impl Outlet {
     #[inline]
     pub(super) fn capture_received(&self, frame: &[u8]) {
         if let Some(tap) = &self.tap {
-            capture(tap, self.interface, false, frame);
+            self.capture_unstamped(tap, frame);
         }
+    }
+
+    #[cold]
+    fn capture_unstamped(&self, tap: &Tap, frame: &[u8]) {
+        let restored = stamp::is_stamped(frame).then(|| stamp::restore(frame, self.address));
+        capture(tap, self.interface, false, restored.as_deref().unwrap_or(frame));
     }
 }
 

@@ -5,13 +5,15 @@ use std::io::IoSliceMut;
 
 use sidelane_flow::Flow;
 
+use super::Stamp;
+
 /// What a datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more, so it would drop first.
 const OVERHEAD: usize = 512;
 
 /// Datagrams that the application has yet to read.
 #[derive(Default)]
 pub(crate) struct Queue {
-    headers: VecDeque<(Flow, u16)>,
+    headers: VecDeque<(Flow, u16, Option<Stamp>)>,
     bytes: VecDeque<u8>,
     limit: usize,
 }
@@ -30,21 +32,21 @@ impl Queue {
     }
 
     pub(crate) fn next_len(&self) -> Option<usize> {
-        self.headers.front().map(|(_, len)| usize::from(*len))
+        self.headers.front().map(|(_, len, _)| usize::from(*len))
     }
 
-    pub(super) fn push(&mut self, flow: &Flow, payload: &[u8]) -> bool {
+    pub(super) fn push(&mut self, flow: &Flow, payload: &[u8], time: Option<Stamp>) -> bool {
         let fits = self.bytes.len() + self.headers.len() * OVERHEAD < self.limit;
         if fits {
-            self.headers.push_back((*flow, payload.len() as u16));
+            self.headers.push_back((*flow, payload.len() as u16, time));
             self.bytes.extend(payload);
         }
         fits
     }
 
     /// Copies what fits of the next datagram, and returns its whole length.
-    pub(crate) fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow)> {
-        let (flow, len) = self.headers.front().map(|(flow, len)| (*flow, usize::from(*len)))?;
+    pub(crate) fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow, Option<Stamp>)> {
+        let (flow, len, time) = self.headers.front().map(|(flow, len, time)| (*flow, usize::from(*len), *time))?;
         let (front, back) = self.bytes.as_slices();
         let front = &front[..len.min(front.len())];
         scatter([front, &back[..len - front.len()]], parts);
@@ -57,14 +59,14 @@ impl Queue {
                 self.bytes.clear();
             }
         }
-        Some((len, flow))
+        Some((len, flow, time))
     }
 
     /// Each datagram as the packet that brought it.
     pub(crate) fn packets(&self) -> Vec<sidelane_control::Packet> {
         let mut bytes = self.bytes.iter().copied();
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
-        self.headers.iter().map(|(flow, len)| sidelane_stack::udp_packet(*flow, &payload(*len)).into()).collect()
+        self.headers.iter().map(|(flow, len, _)| sidelane_stack::udp_packet(*flow, &payload(*len)).into()).collect()
     }
 }
 

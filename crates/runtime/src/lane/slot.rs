@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sidelane_flow::{Ending, Reason, Time};
 use sidelane_sheet::{Counters, Row};
 
-use super::{Tcp, Udp};
+use super::{Stamp, Tcp, Udp};
 use crate::socket::Socket;
 
 /// After this many contended reads in a row by one thread, the socket counts as that thread's.
@@ -22,6 +22,8 @@ pub(crate) struct Slot {
     /// The seat of the last reader that found another thread had been in the lane, and how often in a row.
     reader: (u32, u32),
     pub(super) dirty: bool,
+    /// Whether the socket wants times of arrival.
+    pub(super) is_stamped: bool,
     row: &'static Row,
     /// The socket's counters as of this promotion.
     earlier: Counters,
@@ -36,7 +38,17 @@ impl Slot {
     pub(super) fn new(socket: Arc<Socket>, kind: Kind, now: Time) -> Self {
         let row = socket.record.lock().listing.row();
         let earlier = Counters { promotions: row.counters().promotions.wrapping_add(1), ..row.counters() };
-        Self { socket, kind, eviction: None, last_used: now, reader: (0, 0), dirty: false, row, earlier }
+        let is_stamped = socket.timestamps().any();
+        Self { socket, kind, is_stamped, eviction: None, last_used: now, reader: (0, 0), dirty: false, row, earlier }
+    }
+
+    /// Notes the time of the frame that is about to be taken in.
+    #[cold]
+    pub(super) fn note_arrival(&mut self, frame: &[u8]) {
+        match &mut self.kind {
+            Kind::Tcp(tcp) => tcp.arrivals.get_or_insert_default().latest = Stamp::of(frame),
+            Kind::Udp(udp) => udp.latest = Stamp::of(frame),
+        }
     }
 
     /// Brings the socket's counters on the sheet up to date.

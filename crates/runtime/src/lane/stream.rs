@@ -7,6 +7,7 @@ use sidelane_sheet::Counters;
 use sidelane_stack::{Connection, Info, Segment, Trouble, Wire};
 
 use super::Watch;
+use super::stamp::{Arrivals, Stamp};
 use crate::policy::Tally;
 use crate::process;
 use crate::socket::{Direction, Socket, ready};
@@ -21,6 +22,8 @@ pub(crate) struct Tcp {
     /// Whether a send has found the buffer full, so that an edge-triggered waiter is owed an event.
     pub(crate) wants_room: bool,
     pub(super) used: bool,
+    /// Present once a socket that wants times of arrival has had a frame.
+    pub(super) arrivals: Option<Box<Arrivals>>,
     written: u64,
     latch: u32,
     tally: Tally,
@@ -37,6 +40,7 @@ impl Tcp {
             earlier: (0, 0),
             wants_room: false,
             used: false,
+            arrivals: None,
             written: 0,
             latch,
             tally,
@@ -61,11 +65,23 @@ impl Tcp {
                 0
             }
         };
+        if let Some(arrivals) = &mut self.arrivals {
+            let received = self.connection.info().bytes_received;
+            arrivals.note(received, received.saturating_sub((self.connection.unread() + delivered) as u64));
+        }
         if self.connection.wants_poll() {
             self.connection.poll(now, wire);
         }
         self.show(socket, if (self.connection.unread(), self.connection.ending()) != before { ready::IN } else { 0 });
         (delivered > 0).then_some(delivered)
+    }
+
+    /// When the last byte that was read arrived, or the last of those `peeked` at beyond it.
+    #[inline]
+    pub(crate) fn arrival(&self, peeked: usize) -> Option<Stamp> {
+        let arrivals = self.arrivals.as_ref()?;
+        arrivals
+            .of((self.connection.info().bytes_received + peeked as u64).saturating_sub(self.connection.unread() as u64))
     }
 
     /// Counts one of the application's reads or writes.

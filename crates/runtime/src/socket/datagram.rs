@@ -1,7 +1,7 @@
 //! Sending and receiving datagrams. The kernel's half of the socket stays at work beside the lane.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,8 +11,8 @@ use sidelane_flow::{Flow, Reason};
 
 use super::transfer::{Clock, Transfer};
 use super::visit::canonical;
-use super::{Arrival, Destination, Direction, Entry, Received, Socket, Visit, Wreck};
-use crate::lane::{Engine, Sink, SlotKey};
+use super::{Arrival, Destination, Direction, Entry, Party, Received, Socket, Visit, Wreck};
+use crate::lane::{Engine, Sink, SlotKey, Stamp};
 use crate::os::sys;
 use crate::{Stop, thread};
 
@@ -24,11 +24,17 @@ impl Socket {
         flags: i32,
     ) -> Result<Received, Stop> {
         let mut receive = Receive { parts, flags, received: Received::default(), by_kernel: false };
-        self.transfer(&mut receive, flags, false)?;
+        let mut has_glanced = false;
+        while let Err(stop) = self.transfer(&mut receive, flags, false) {
+            if has_glanced || !matches!(stop, Stop::Kernel(_)) || !self.wants_next_datagram() {
+                return Err(stop);
+            }
+            drop(stop);
+            self.glance(flags)?;
+            has_glanced = true;
+        }
         if receive.by_kernel {
-            let mut visit = Visit::aside(self);
-            visit.count(Direction::Receive, receive.received.len, receive.received.from);
-            visit.finish();
+            Visit::aside(self).finish_with(&receive.received);
         }
         Ok(receive.received)
     }
@@ -101,6 +107,9 @@ struct Receive<'a, 'b> {
     by_kernel: bool,
 }
 
+/// A datagram's length, its flow and its time of arrival.
+type Taken = (usize, Flow, Option<Stamp>);
+
 /// Whether the next datagram to read is the kernel's.
 #[inline]
 pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Clock) -> bool {
@@ -116,46 +125,58 @@ pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Cloc
 
 impl Receive<'_, '_> {
     #[inline]
-    fn describe(&mut self, socket: &Socket, interface: u32, len: usize, flow: &Flow) {
+    fn describe(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, (len, flow, time): Taken) {
+        let interface = engine.id.interface;
         let room = self.parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let (remote, to) = (flow.remote(), flow.local().ip());
         let from = match remote.ip() {
             IpAddr::V4(ip) if socket.ipv6 => SocketAddr::new(ip.to_ipv6_mapped().into(), remote.port()),
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => SocketAddrV6::new(ip, remote.port(), 0, interface).into(),
             _ => remote,
         };
+        let is_asked = to.is_multicast() && socket.packet_info().ipv4;
+        let feed = if is_asked { engine.slots[key].kind.udp().feeds.get(&flow) } else { None };
+        let local = feed.map_or(to, |feed| feed.reply_from);
         self.received = Received {
             len: if self.flags & MSG_TRUNC != 0 { len } else { len.min(room) },
             truncated: len > room,
             from: Some(from),
-            arrival: Some(Arrival { interface, to, local: to }),
+            arrival: Some(Arrival { interface, to, local }),
+            time,
         };
     }
 
     /// Takes the next datagram that is known to wait.
     #[inline]
     fn take(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
-        if is_kernels_turn(engine, key, time) && self.take_from_kernel(engine, key, time)? {
+        if is_kernels_turn(engine, key, time) && self.take_from_kernel(socket, engine, key, time)? {
             return Ok(true);
         }
         let udp = engine.slots[key].kind.udp();
-        let Some((len, flow)) = udp.queue.read(self.parts, self.flags & MSG_PEEK != 0) else { return Ok(false) };
+        let Some(taken) = udp.queue.read(self.parts, self.flags & MSG_PEEK != 0) else { return Ok(false) };
         udp.show(socket, 0);
         if udp.queue.is_empty() && udp.is_latched(&engine.watch) {
             engine.ask_kernel(key, time.now());
         }
-        self.describe(socket, engine.id.interface, len, &flow);
+        self.describe(socket, engine, key, taken);
         Ok(true)
     }
 
     #[cold]
-    fn take_from_kernel(&mut self, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+    fn take_from_kernel(
+        &mut self,
+        socket: &Socket,
+        engine: &mut Engine,
+        key: SlotKey,
+        time: &mut Clock,
+    ) -> Result<bool, Errno> {
         let udp = engine.slots[key].kind.udp();
-        let outcome = sys::receive(udp.fd, self.parts, self.flags);
+        let outcome = socket.receive_aside(self.parts, self.flags);
         udp.used = true;
-        if let Ok(Received { from: Some(from), .. }) = outcome
+        if let Some(from) = outcome.as_ref().ok().and_then(Party::sender_of)
             && self.flags & MSG_PEEK == 0
         {
-            udp.account(canonical(from), &engine.watch);
+            udp.account(from, &engine.watch);
             self.by_kernel = true;
         }
         engine.touch(key);
@@ -185,7 +206,8 @@ impl Transfer for Receive<'_, '_> {
             _ => None,
         };
         if let Some((len, flow)) = engine.drive(time.now(), sink) {
-            self.describe(socket, engine.id.interface, len, &flow);
+            let arrived = engine.slots[key].kind.udp().latest;
+            self.describe(socket, engine, key, (len, flow, arrived));
             return Ok(true);
         }
         if engine.slots[key].kind.udp().is_latched(&engine.watch) || thread::current().touched_aside.take() {

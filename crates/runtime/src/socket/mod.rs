@@ -2,6 +2,7 @@
 
 mod datagram;
 mod file;
+mod groups;
 mod options;
 mod place;
 mod record;
@@ -22,7 +23,7 @@ use sidelane_ring::Mode;
 
 pub use options::{PacketInfo, QueueLength};
 pub(crate) use place::Place;
-pub(crate) use record::{Counts, Record, Ways, Wreck};
+pub(crate) use record::{Counts, Party, Record, Ways, Wreck};
 pub use visit::Visit;
 
 use crate::lane::{Driver, Kind, LaneSet, SlotKey};
@@ -76,6 +77,8 @@ pub struct Received {
     pub from: Option<SocketAddr>,
     /// Where a datagram arrived. It is sure to be known only if the socket asks for [`PacketInfo`].
     pub arrival: Option<Arrival>,
+    /// When the datagram or the last byte arrived, if the socket asks for [timestamps](Socket::timestamps).
+    pub time: Option<crate::Stamp>,
 }
 
 /// The contents of `IP_PKTINFO`.
@@ -126,6 +129,7 @@ pub struct Socket {
     /// One of its descriptors, or -1 once all are closed.
     fd: AtomicI32,
     habits: options::Habits,
+    groups: groups::Groups,
     protocol: Protocol,
     ipv6: bool,
     pub(crate) record: Striped<Record>,
@@ -151,6 +155,7 @@ impl Socket {
             waiters: AtomicU32::new(0),
             fd: AtomicI32::new(fd),
             habits: options::Habits::default(),
+            groups: groups::Groups::default(),
             protocol,
             ipv6,
             record: LOCKS.guard(Record::new(fd, protocol, born)),
@@ -174,6 +179,7 @@ impl Socket {
         let socket = Self::identify(fd, Epoch::UNKNOWN)?;
         socket.record.lock().counts = None;
         socket.note_peer();
+        socket.adopt_groups();
         if sys::int_option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == Ok(1) {
             socket.hand_back(Reason::Listening);
         }

@@ -6,16 +6,17 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
-use linux_raw_sys::net::tcp_info;
+use linux_raw_sys::net::{self, tcp_info};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, socket_timeout};
-use sidelane_flow::{Ending, KeepAlive, Options, Protocol, Reason};
+use sidelane_flow::{Ending, KeepAlive, Options, Protocol, Reason, Timestamps};
 
+use super::groups::Change;
 use super::transfer::Clock;
 use super::{Direction, Entry, Socket, datagram};
 use crate::lane::{Engine, Kind, SlotKey, Tcp};
@@ -25,6 +26,15 @@ use crate::os::sys;
 /// `tcpi_state` once the peer has closed.
 const CLOSE_WAIT: u8 = 8;
 
+const TIMESTAMP_OPTIONS: [u32; 6] = [
+    net::SO_TIMESTAMP_OLD,
+    net::SO_TIMESTAMP_NEW,
+    net::SO_TIMESTAMPNS_OLD,
+    net::SO_TIMESTAMPNS_NEW,
+    net::SO_TIMESTAMPING_OLD,
+    net::SO_TIMESTAMPING_NEW,
+];
+
 /// What the kernel's socket says about how calls on it behave. It is read at each promotion.
 #[derive(Default)]
 pub(super) struct Habits {
@@ -32,6 +42,8 @@ pub(super) struct Habits {
     /// By direction, in nanoseconds. Zero is none.
     timeouts: [AtomicU64; 2],
     packet_info: [AtomicBool; 2],
+    /// The two bytes of [`Timestamps`].
+    timestamps: AtomicU16,
 }
 
 impl Habits {
@@ -86,10 +98,8 @@ fn is_harmless(protocol: Protocol, level: i32, name: i32) -> bool {
             SO_PRIORITY,
         ],
         (IPPROTO_TCP, Protocol::Tcp) => &[TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_USER_TIMEOUT, TCP_LINGER2],
-        (IPPROTO_IP, _) => &[IP_TOS, IP_TTL, IP_PKTINFO, IP_MULTICAST_TTL, IP_MULTICAST_LOOP, IP_MULTICAST_IF],
-        (IPPROTO_IPV6, _) => {
-            &[IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVPKTINFO, IPV6_MULTICAST_HOPS, IPV6_MULTICAST_LOOP]
-        }
+        (IPPROTO_IP, _) => &[IP_TOS, IP_TTL, IP_PKTINFO, IP_MULTICAST_ALL],
+        (IPPROTO_IPV6, _) => &[IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVPKTINFO, IPV6_MULTICAST_ALL],
         _ => &[],
     };
     names.contains(&name)
@@ -108,6 +118,9 @@ fn kept(options: &mut Options, level: i32, name: i32) -> Option<&mut bool> {
 impl Socket {
     /// `setsockopt`.
     pub fn set_option(self: &Arc<Self>, level: i32, name: i32, value: &[u8]) -> Result<(), Errno> {
+        if let Some(change) = Change::by(level, name, value).filter(|_| self.protocol == Protocol::Udp) {
+            return self.set_group_option(&change, level, name, value);
+        }
         let set = || sys::set_option(self.fd(), level, name, value);
         let (mut engine, key) = match self.enter() {
             Entry::Lane(engine, key) => (engine, key),
@@ -130,8 +143,14 @@ impl Socket {
         if !is_harmless(self.protocol, level, name) {
             drop(engine);
             // The agent looks at the options again before the next promotion.
-            let _visit = self.detour();
-            return set();
+            let visit = self.detour();
+            let outcome = set();
+            drop(visit);
+            if level == SOL_SOCKET && TIMESTAMP_OPTIONS.contains(&(name as u32)) {
+                // A refusal is noted in the record. A UDP socket's flows come back with their next datagrams.
+                let _ = self.promote();
+            }
+            return outcome;
         }
         set()?;
         self.read_habits();
@@ -232,6 +251,17 @@ impl Socket {
     #[inline]
     pub fn packet_info(&self) -> PacketInfo {
         PacketInfo { ipv4: self.habits.packet_info[0].load(Relaxed), ipv6: self.habits.packet_info[1].load(Relaxed) }
+    }
+
+    /// Which control messages tell the time of what the runtime has received.
+    #[inline]
+    pub fn timestamps(&self) -> Timestamps {
+        let [plain, extended] = self.habits.timestamps.load(Relaxed).to_ne_bytes();
+        Timestamps { plain, extended }
+    }
+
+    pub(crate) fn set_timestamps(&self, Timestamps { plain, extended }: Timestamps) {
+        self.habits.timestamps.store(u16::from_ne_bytes([plain, extended]), Relaxed);
     }
 
     pub(crate) fn read_habits(&self) {

@@ -1,15 +1,16 @@
 //! What is remembered of a socket between its stays in a lane, and whether it is ripe for the next.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use hashbrown::HashMap;
 use rustix::io::Errno;
-use sidelane_flow::{Profile, Protocol, Reason};
+use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 
-use super::Direction;
 use super::registrations::Registration;
+use super::visit::canonical;
+use super::{Direction, Received};
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::policy::{Backoff, Tally};
@@ -46,9 +47,13 @@ pub(crate) struct Record {
     pub(crate) wreck: Wreck,
     /// The peer of a connected UDP socket.
     pub(crate) connected: Option<SocketAddr>,
-    pub(crate) candidates: Option<HashMap<SocketAddr, Candidate>>,
+    pub(crate) candidates: Option<HashMap<Party, Candidate>>,
     /// The peer whose promotion is deferred.
-    pub(crate) ripe: Option<SocketAddr>,
+    pub(crate) ripe: Option<Party>,
+    /// The index that `IP_MULTICAST_IF` was given, or zero, if that is known.
+    pub(crate) group_interface: Option<u32>,
+    /// When the datagrams of a group's member may next be looked at.
+    pub(super) next_glances: Time,
     tally: Tally,
     backoff: Backoff,
 }
@@ -76,6 +81,25 @@ pub(crate) struct Wreck {
 pub(crate) struct Ways {
     pub(crate) inbound: bool,
     pub(crate) outbound: bool,
+}
+
+/// What tells the flows of one UDP socket apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Party {
+    pub(crate) remote: SocketAddr,
+    /// The group to which `remote` sends, unless it sends to this host.
+    pub(crate) group: Option<IpAddr>,
+}
+
+impl Party {
+    pub(crate) fn of(flow: &Flow) -> Self {
+        Self { remote: flow.remote(), group: Some(flow.local().ip()).filter(IpAddr::is_multicast) }
+    }
+
+    pub(super) fn sender_of(received: &Received) -> Option<Self> {
+        let group = received.arrival.map(|arrival| arrival.to).filter(IpAddr::is_multicast);
+        Some(Self { remote: canonical(received.from?), group })
+    }
 }
 
 /// A peer of a UDP socket.
@@ -123,6 +147,8 @@ impl Record {
             connected: None,
             candidates: None,
             ripe: None,
+            group_interface: Some(0),
+            next_glances: Time(0),
             tally: Tally::starting(now()),
             backoff: Backoff::default(),
         }
@@ -179,7 +205,7 @@ impl Record {
     }
 
     /// Counts a datagram that the kernel carried. Returns whether its flow has earned a lane, or a further way in one.
-    pub(super) fn count_datagram(&mut self, direction: Direction, bytes: usize, peer: SocketAddr) -> bool {
+    pub(super) fn count_datagram(&mut self, direction: Direction, bytes: usize, peer: Party) -> bool {
         let candidates = self.candidates.get_or_insert_default();
         if candidates.len() >= CANDIDATES && !candidates.contains_key(&peer) {
             candidates.retain(|_, candidate| candidate.steered != Ways::default());
@@ -194,9 +220,19 @@ impl Record {
         if candidate.steered != Ways::default() {
             return true;
         }
+        // A group's datagrams are told apart only once the socket as a whole has earned a lane.
+        if peer.group.is_some() {
+            return candidate.backoff.allows(now());
+        }
         let verdict = judge(&mut candidate.tally, Protocol::Udp, direction, bytes);
         let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
         self.explain(verdict) && allowed
+    }
+
+    /// Counts a received datagram for the whole socket. Returns whether that has earned a lane.
+    pub(super) fn count_for_socket(&mut self, bytes: usize) -> bool {
+        let verdict = judge(&mut self.tally, Protocol::Udp, Direction::Receive, bytes);
+        self.explain(verdict)
     }
 
     #[inline]

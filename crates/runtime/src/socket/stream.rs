@@ -10,16 +10,16 @@ use sidelane_flow::Ending;
 use super::transfer::{Clock, Transfer};
 use super::{Direction, Received, Socket, Visit, Wreck, ready};
 use crate::Stop;
-use crate::lane::{Engine, Sink, SlotKey, scatter};
+use crate::lane::{Engine, Sink, SlotKey, Stamp, scatter};
 use crate::os::sys;
 
 impl Socket {
     #[inline]
     pub(super) fn read_stream(self: &Arc<Self>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Stop> {
         let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
-        let mut read = Read { parts, flags, wanted, done: 0 };
+        let mut read = Read { parts, flags, wanted, done: 0, time: None };
         self.transfer(&mut read, flags, false)?;
-        Ok(Received { len: read.done, ..Received::default() })
+        Ok(Received { len: read.done, time: read.time, ..Received::default() })
     }
 
     #[inline]
@@ -41,6 +41,7 @@ struct Read<'a, 'b> {
     flags: i32,
     wanted: usize,
     done: usize,
+    time: Option<Stamp>,
 }
 
 impl Read<'_, '_> {
@@ -76,6 +77,7 @@ impl Read<'_, '_> {
                 0 => tcp.connection.recv(self.parts, true),
                 _ => tcp.connection.unread().min(self.wanted),
             };
+            self.time = tcp.arrival(self.done);
             return self.is_satisfied() || tcp.connection.ending() == Ending::Closed;
         }
         let before = self.done;
@@ -86,6 +88,7 @@ impl Read<'_, '_> {
             self.done += tcp.connection.recv_with(|bytes| bytes.len().min(self.wanted - self.done));
         }
         tcp.count(Direction::Receive, self.done - before);
+        self.time = tcp.arrival(0);
         tcp.show(socket, 0);
         let (owes_update, ended) = (tcp.connection.wants_poll(), tcp.connection.ending() == Ending::Closed);
         engine.touch(key);
@@ -117,7 +120,9 @@ impl Transfer for Read<'_, '_> {
         };
         let Some((len, _)) = engine.drive(time.now(), sink) else { return Ok(self.take(socket, engine, key, time)) };
         self.done += len;
-        engine.slots[key].kind.tcp().count(Direction::Receive, len);
+        let tcp = engine.slots[key].kind.tcp();
+        tcp.count(Direction::Receive, len);
+        self.time = tcp.arrival(0);
         if self.done < self.wanted && engine.watch.pending() {
             engine.drive(time.now(), None);
             self.take(socket, engine, key, time);
@@ -137,10 +142,11 @@ impl Transfer for Read<'_, '_> {
             if self.done > 0 && sys::events(fd) & ready::ALWAYS != 0 && is_drained() {
                 return Ok(Some(true));
             }
-            let len = match self.with_rest(|rest| sys::receive(fd, rest, flags)) {
+            let Received { len, time, .. } = match self.with_rest(|rest| sys::receive(fd, rest, flags)) {
                 Err(Errno::AGAIN) => return Ok(Some(false)),
-                outcome => outcome?.len,
+                outcome => outcome?,
             };
+            self.time = time.or(self.time);
             self.done += len;
             if flags & MSG_PEEK == 0 {
                 visit.count(Direction::Receive, len, None);

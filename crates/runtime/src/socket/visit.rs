@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason};
 
-use super::{Direction, Socket};
+use super::{Direction, Party, Received, Socket};
 use crate::os::sys;
 use crate::{process, switch};
 
@@ -17,7 +17,7 @@ pub struct Visit {
     /// False beside a lane, where a UDP socket's kernel half still works.
     counted: bool,
     ripe: bool,
-    peer: Option<SocketAddr>,
+    peer: Option<Party>,
 }
 
 impl std::fmt::Debug for Visit {
@@ -53,13 +53,24 @@ impl Visit {
         let mut record = self.socket.record.lock();
         match self.socket.protocol {
             Protocol::Tcp => self.ripe |= bytes > 0 && record.count_stream(direction, bytes),
+            Protocol::Udp if direction == Direction::Receive && self.socket.has_joined() => {
+                self.socket.count_unidentified(&mut record, bytes);
+            }
             Protocol::Udp => {
-                let peer = peer.map(canonical).or(record.connected);
+                let peer = peer.map(canonical).or(record.connected).map(|remote| Party { remote, group: None });
                 if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer)) {
                     (self.ripe, self.peer) = (true, peer);
                 }
             }
         }
+    }
+
+    /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
+    pub(super) fn finish_with(mut self, received: &Received) {
+        let count = |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer);
+        let peer = Party::sender_of(received).filter(count);
+        (self.ripe, self.peer) = (peer.is_some(), peer);
+        self.finish();
     }
 
     /// Ends the visit, and promotes the socket if it has earned that.
@@ -125,7 +136,7 @@ impl Socket {
         self.signal.raise();
     }
 
-    pub(super) fn try_promotion(self: &Arc<Self>, peer: Option<SocketAddr>) {
+    pub(super) fn try_promotion(self: &Arc<Self>, peer: Option<Party>) {
         if self.record.lock().may_try() {
             let _ = switch::promote(self, peer);
         }

@@ -136,13 +136,13 @@ impl Sweep {
         match &slot.kind {
             // Its queue could not be put ahead of what the kernel has.
             Kind::Udp(udp) if !udp.queue.is_empty() => {}
-            Kind::Udp(udp) if udp.peers.is_empty() => self.idle.push(slot.socket.clone()),
+            Kind::Udp(udp) if udp.flow_count() == 0 => self.idle.push(slot.socket.clone()),
             _ if process::settings().profile == Profile::Auto && now.since(slot.last_used) > policy::IDLE => {
                 self.idle.push(slot.socket.clone());
             }
-            Kind::Udp(udp) if udp.peers.len() > 1 => {
-                let old = udp.peers.values().filter(|peer| now.since(peer.last_used) > PEER_IDLE);
-                self.expired.push((key, old.map(|peer| peer.flow).collect()));
+            Kind::Udp(udp) if udp.flow_count() > 1 => {
+                let old = udp.last_uses().filter(|(_, last_used)| now.since(*last_used) > PEER_IDLE);
+                self.expired.push((key, old.map(|(flow, _)| flow).collect()));
             }
             _ => {}
         }

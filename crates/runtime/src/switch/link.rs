@@ -71,8 +71,10 @@ impl Link {
 
     fn greet(&mut self) -> Result<Option<Refusal>, Refusal> {
         let mut requests = self.requests.take().ok_or(Reason::AgentGone)?;
+        let settings = process::settings();
+        let (interfaces, excluded) = (settings.interfaces.clone(), settings.excluded_interfaces.clone());
         // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-        let _ = requests.send(&Hello { version: VERSION, interfaces: process::settings().interfaces.clone() }, &[]);
+        let _ = requests.send(&Hello { version: VERSION, interfaces, excluded }, &[]);
         match requests.wait(GREETING_DEADLINE) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 self.notices = Some(Channel::new(PrivateFd::new(fds.pop().ok_or(Reason::AgentVersion)?)));

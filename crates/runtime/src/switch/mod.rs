@@ -4,6 +4,7 @@
 //! waits for that lock, and nothing asks the agent while it holds a lane.
 
 pub(crate) mod errands;
+pub(crate) mod groups;
 mod lanes;
 pub mod launch;
 pub(crate) mod link;
@@ -21,7 +22,7 @@ use sidelane_flow::{Profile, Protocol, Reason};
 use crate::lane::LaneSet;
 use crate::os::clock::now;
 use crate::os::sys;
-use crate::socket::{Place, Socket};
+use crate::socket::{Party, Place, Socket};
 use crate::wait::epoll_wait::{KNOCKER, knocker_of};
 use crate::{background, process, report, thread};
 use link::{LINK, Link};
@@ -38,7 +39,7 @@ pub(crate) fn await_end() {
 
 /// Promotes a connection, or a UDP socket's flow with `peer`. A refusal is noted in the socket's record.
 #[cold]
-pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<(), Reason> {
+pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
     process::prepare_for_promotion();
     let give_up = now() + ATTACH_PATIENCE;
     let outcome = loop {
@@ -95,11 +96,11 @@ pub(crate) fn hand_back(socket: &Socket, reason: Reason) {
 }
 
 impl Link {
-    fn promote(&mut self, socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<(), Refusal> {
+    fn promote(&mut self, socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Refusal> {
         process::obstacle().map_or(Ok(()), Err)?;
         self.connect()?;
         self.read_notices();
-        check_ports(socket, peer)?;
+        check_ports(socket, peer.map(|peer| peer.remote))?;
         match (socket.place.get(), peer) {
             (Place::Lane(..), None) => return Ok(()),
             (Place::Lane(..), Some(peer)) => return self.steer(socket, peer),

@@ -28,6 +28,7 @@ impl Link {
             return Err(Reason::Fault.into());
         };
         socket.read_habits();
+        socket.set_timestamps(options.timestamps);
         let now = now();
         let adopted = Connection::adopt(flow, &path, &snapshot, &options, now).and_then(|connection| {
             let mut tcp = Tcp::new(flow, connection, path, options, latch, now);
@@ -35,6 +36,7 @@ impl Link {
             tcp.earlier =
                 (progress.read + snapshot.unread.len() as u64, progress.written.saturating_sub(queued as u64));
             let mut engine = offer.on(path.interface)?;
+            engine.wire.address = path.source;
             let key = engine.insert(socket.clone(), Kind::Tcp(Box::new(tcp)), now).map_err(|_| Reason::NoMemory)?;
             socket.place.set(Place::Lane(engine.lane(), key));
             socket.move_items(LaneSet::of(engine.lane()));

@@ -1,6 +1,5 @@
 //! Steering the flows of a UDP socket, and ending that.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use sidelane_control::{Refusal, Reply, Request};
@@ -9,35 +8,37 @@ use sidelane_stack::Datagrams;
 
 use super::link::Link;
 use super::settle_in_kernel;
-use crate::lane::{Driver, Engine, Kind, LaneSet, Peer, SlotKey, Udp};
+use crate::lane::{Driver, Engine, Feed, Kind, LaneSet, Peer, SlotKey, Udp};
 use crate::os::clock::now;
 use crate::os::sys;
-use crate::socket::{Place, Socket, Ways};
+use crate::socket::{Party, Place, Socket, Ways};
 
-/// The most steered peers of one socket. The others are served by the kernel.
+/// The most steered flows of one socket. The others are served by the kernel.
 const PEERS: usize = 1024;
 
 impl Link {
-    /// Steers the flow with `remote`, for a socket that is in a lane or has been claimed.
-    pub(super) fn steer(&mut self, socket: &Arc<Socket>, remote: SocketAddr) -> Result<(), Refusal> {
+    /// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
+    pub(super) fn steer(&mut self, socket: &Arc<Socket>, party: Party) -> Result<(), Refusal> {
+        let Party { remote, group } = party;
         let candidate = |ways: &mut dyn FnMut(Ways, &mut Ways)| {
             let mut record = socket.record.lock();
-            record
-                .candidates
-                .as_mut()?
-                .get_mut(&remote)
-                .map(|candidate| ways(candidate.carried, &mut candidate.steered))
+            record.candidates.as_mut()?.get_mut(&party).map(|candidate| ways(candidate.carried, &mut candidate.steered))
         };
         let mut ways = Ways::default();
         candidate(&mut |carried, _| ways = carried).filter(|()| ways != Ways::default()).ok_or(Reason::Quiet)?;
         let fd = sys::borrow(socket.fd());
-        let request = |latch, lanes| Request::Steer { remote, inbound: ways.inbound, latch, lanes };
+        let (is_to_group, interface) = (remote.ip().is_multicast(), socket.record.lock().group_interface);
+        let request = |latch, lanes| match group {
+            Some(group) => Request::Subscribe { source: remote, group, latch, lanes },
+            None if is_to_group => Request::Publish { group: remote, interface, latch, lanes },
+            None => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
+        };
         let (reply, mut engine, key) = match socket.place.get() {
             Place::Lane(lane, key) => {
                 let mut engine = lane.lock().filter(|engine| !engine.orphaned).ok_or(Reason::AgentGone)?;
                 let (id, watch) = (engine.id, engine.watch.clone());
                 let udp = engine.slots[key].kind.udp();
-                if udp.peers.len() >= PEERS && !udp.peers.contains_key(&remote) {
+                if udp.flow_count() >= PEERS && (group.is_some() || !udp.peers.contains_key(&remote)) {
                     return Err(Reason::TooManyFlows.into());
                 }
                 // The kernel may hold more of this peer's datagrams, and they come first.
@@ -57,9 +58,11 @@ impl Link {
             }
         };
         // A socket is in one lane, so its peers on other interfaces stay with the kernel.
-        let Reply::Steered { flow, path, latch, inbound, options } = reply else {
-            return Err(Reason::InterfaceExcluded.into());
+        let Reply::Steered { flow, path, latch, inbound, reply_from, options } = reply else {
+            return Err(Reason::SeveralInterfaces.into());
         };
+        socket.set_timestamps(options.timestamps);
+        engine.wire.address = path.source;
         let now = now();
         let fresh = || Kind::Udp(Box::new(Udp::new(socket.fd(), socket.record.lock().connected, &options)));
         let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
@@ -67,8 +70,15 @@ impl Link {
             self.call(&Request::Unsteer { flows: vec![flow], unread: Vec::new() }, &[])?;
             return Err(Reason::NoDescriptors.into());
         };
-        let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
-        engine.slots[key].kind.udp().admit(Peer { flow, path, headers, inbound, last_used: now }, latch);
+        let udp = engine.slots[key].kind.udp();
+        udp.set_latch(latch);
+        if group.is_some() {
+            udp.feeds.insert(flow, Feed { reply_from, last_used: now });
+        } else {
+            let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
+            let hop_limit = is_to_group.then_some(options.hop_limit);
+            udp.peers.insert(remote, Peer { flow, path, headers, inbound, hop_limit, last_used: now });
+        }
         candidate(&mut |_, steered| *steered = ways);
         socket.place.set(Place::Lane(engine.lane(), key));
         socket.move_items(LaneSet::of(engine.lane()));
@@ -83,11 +93,11 @@ impl Link {
         let (lane, watch) = (engine.lane(), engine.watch.clone());
         let udp = engine.slots[key].kind.udp();
         udp.close_latch(&watch);
-        for flow in &flows {
+        for flow in flows.iter().filter(|flow| Party::of(flow).group.is_none()) {
             udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
         }
         // The latch may go with these flows, and become another's.
-        let latch = udp.latch.take_if(|_| udp.peers.len() <= flows.len());
+        let latch = udp.latch.take_if(|_| udp.peers.len() + udp.feeds.len() <= flows.len());
         if latch.is_some() {
             udp.read_queue_first();
         }
@@ -135,15 +145,17 @@ fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
     let mut record = socket.record.lock();
     record.note(reason);
     for flow in flows {
-        if let Some(candidate) = record.candidates.as_mut().and_then(|candidates| candidates.get_mut(&flow.remote())) {
+        if let Some(candidate) = record.candidates.as_mut().and_then(|candidates| candidates.get_mut(&Party::of(flow)))
+        {
             candidate.refuse(reason);
         }
     }
 }
 
 /// Notes that the flow with `peer` was refused. Only what is wrong with the socket itself holds for its other peers.
-pub(super) fn refuse(socket: &Socket, peer: SocketAddr, reason: Reason) {
-    if matches!(reason, Reason::UnusualOption | Reason::UnusualEpoll | Reason::UnseenUse | Reason::OtherNamespace) {
+pub(super) fn refuse(socket: &Socket, peer: Party, reason: Reason) {
+    use Reason::{HardwareTimestamps, OtherNamespace, UnseenUse, UnusualEpoll, UnusualOption};
+    if matches!(reason, UnusualOption | HardwareTimestamps | UnusualEpoll | UnseenUse | OtherNamespace) {
         return socket.hand_back(reason);
     }
     let mut record = socket.record.lock();

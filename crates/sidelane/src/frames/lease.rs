@@ -11,7 +11,7 @@ use sidelane_flow::{Path, Reason, Time};
 use sidelane_ring::{Grant, Rings, Watch};
 
 use crate::error::{Cause, Error};
-use crate::{affinity, agent};
+use crate::{Config, affinity, agent};
 
 /// An agent that is silent for this long counts as dead.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -38,9 +38,10 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub(crate) fn open(interface: &str) -> io::Result<(Self, Rings<OwnedFd>)> {
+        let excluded = Config::new().settings()?.excluded_interfaces;
         let mut requests = Channel::new(affinity::unpinned(agent::connect).map_err(refused)?);
         // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-        let _ = requests.send(&Hello { version: VERSION, interfaces: vec![interface.into()] }, &[]);
+        let _ = requests.send(&Hello { version: VERSION, interfaces: vec![interface.into()], excluded }, &[]);
         let notices = match interpret(requests.wait(GREETING_DEADLINE))? {
             (Reply::Welcome { obstacle: Some(refusal) }, _) => return Err(refused(refusal)),
             (_, mut fds) => Channel::new(fds.pop().ok_or_else(|| refused(Reason::AgentVersion))?),

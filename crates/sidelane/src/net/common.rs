@@ -58,6 +58,11 @@ macro_rules! socket_methods {
             self.0.int_option(libc::IPPROTO_IP, libc::IP_TTL).map(|ttl| ttl as u32)
         }
 
+        /// Sets `SO_TIMESTAMPNS`, with which the timestamped receives tell when their data arrived.
+        pub fn set_timestamps(&self, on: bool) -> io::Result<()> {
+            self.set_option(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, on.into())
+        }
+
         /// Takes `SO_ERROR`, the error that the next call would give.
         pub fn take_error(&self) -> io::Result<Option<io::Error>> {
             let code = self.0.int_option(libc::SOL_SOCKET, libc::SO_ERROR)?;

@@ -13,13 +13,11 @@ use std::{fmt, fs};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::sockopt::{Timeout, socket_timeout};
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType,
-};
+use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType};
 use sidelane_flow::{Protocol, Reason};
 use sidelane_ring::Mode;
 use sidelane_runtime::process::Epoch;
-use sidelane_runtime::{Destination, Direction, Epoll, Operation, Socket, Status, Stop, Visit};
+use sidelane_runtime::{Destination, Direction, Epoll, Operation, Received, Socket, Status, Stop, Visit};
 
 use super::{ZERO_TIMEOUT, invalid};
 use crate::Error;
@@ -121,20 +119,25 @@ impl Handle {
     /// Returns the length, and the sender of a datagram.
     #[inline]
     pub(super) fn receive(&self, parts: &mut [IoSliceMut<'_>], peek: bool) -> io::Result<(usize, Option<SocketAddr>)> {
+        self.receive_all(parts, peek).map(|received| (received.len, received.from))
+    }
+
+    /// As [`Handle::receive`], with all that is known of what came.
+    #[inline]
+    pub(super) fn receive_all(&self, parts: &mut [IoSliceMut<'_>], peek: bool) -> io::Result<Received> {
         let (count, flags) = (parts.len().min(MOST_PARTS), if peek { RecvFlags::PEEK } else { RecvFlags::empty() });
         let parts = &mut parts[..count];
         let visit = match self.socket().map(|socket| socket.receive(parts, flags.bits() as i32)).transpose() {
-            Ok(Some(received)) => return Ok((received.len, received.from)),
+            Ok(Some(received)) => return Ok(received),
             Ok(None) => None,
             Err(stop) => Some(visit_after(stop)?),
         };
-        let message = rustix::net::recvmsg(&self.fd, parts, &mut RecvAncillaryBuffer::default(), flags)?;
-        let from = message.address.and_then(|address| address.try_into().ok());
+        let received = sidelane_runtime::receive_from_kernel(self.fd.as_fd(), parts, flags.bits() as i32)?;
         if let Some(mut visit) = visit.filter(|_| !peek) {
-            visit.count(Direction::Receive, message.bytes, from);
+            visit.count(Direction::Receive, received.len, received.from);
             visit.finish();
         }
-        Ok((message.bytes, from))
+        Ok(received)
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio, retry_on_intr};
@@ -92,6 +92,13 @@ impl TcpStream {
     /// Reads without removing the bytes, so that the next read gives them again.
     pub fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.0.receive(&mut [IoSliceMut::new(buf)], true).map(|(len, _)| len)
+    }
+
+    /// Reads, and tells when the last of the bytes arrived if [timestamps](Self::set_timestamps) were on by then.
+    #[inline]
+    pub fn read_timestamped(&self, buf: &mut [u8]) -> io::Result<(usize, Option<SystemTime>)> {
+        let received = self.0.receive_all(&mut [IoSliceMut::new(buf)], false)?;
+        Ok((received.len, received.time.map(Into::into)))
     }
 
     /// Sets `TCP_NODELAY`, with which a small write is sent at once even while earlier ones are unacknowledged.

@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use rustix::net::SocketType;
@@ -69,6 +69,13 @@ impl UdpSocket {
     #[inline]
     pub fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.0.receive(&mut [IoSliceMut::new(buf)], false).and_then(with_sender)
+    }
+
+    /// [`recv_from`](Self::recv_from), with the time of arrival if [timestamps](Self::set_timestamps) are on.
+    #[inline]
+    pub fn recv_from_timestamped(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr, Option<SystemTime>)> {
+        let received = self.0.receive_all(&mut [IoSliceMut::new(buf)], false)?;
+        with_sender((received.len, received.from)).map(|(len, from)| (len, from, received.time.map(Into::into)))
     }
 
     /// [`recv`](Self::recv) that leaves the datagram for the next call.
@@ -139,6 +146,47 @@ impl UdpSocket {
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&self, multiaddr: &Ipv6Addr, interface: u32) -> io::Result<()> {
         self.change_membership(IPPROTO_IPV6, libc::IPV6_DROP_MEMBERSHIP, &multiaddr.octets(), interface.to_ne_bytes())
+    }
+
+    /// Joins a group for what `source` sends to it, on the interface with this index, or on the kernel's choice if it
+    /// is zero. Each call adds a source.
+    pub fn join_multicast_source(&self, multiaddr: IpAddr, source: IpAddr, interface: u32) -> io::Result<()> {
+        self.change_source(libc::MCAST_JOIN_SOURCE_GROUP, multiaddr, source, interface)
+    }
+
+    /// Undoes [`join_multicast_source`](Self::join_multicast_source).
+    pub fn leave_multicast_source(&self, multiaddr: IpAddr, source: IpAddr, interface: u32) -> io::Result<()> {
+        self.change_source(libc::MCAST_LEAVE_SOURCE_GROUP, multiaddr, source, interface)
+    }
+
+    /// Sets `IP_MULTICAST_IF`: what the socket sends to a group leaves by the interface with this address.
+    pub fn set_multicast_if_v4(&self, interface: &Ipv4Addr) -> io::Result<()> {
+        self.0.set_option(IPPROTO_IP, libc::IP_MULTICAST_IF, &interface.octets())
+    }
+
+    /// Sets `IPV6_MULTICAST_IF`: what the socket sends to a group leaves by the interface with this index.
+    pub fn set_multicast_if_v6(&self, interface: u32) -> io::Result<()> {
+        self.set_option(IPPROTO_IPV6, libc::IPV6_MULTICAST_IF, interface as i32)
+    }
+
+    /// Sets `IPV6_MULTICAST_HOPS`, the hop limit of what the socket sends to a group.
+    pub fn set_multicast_hops_v6(&self, hops: u32) -> io::Result<()> {
+        self.set_option(IPPROTO_IPV6, libc::IPV6_MULTICAST_HOPS, hops as i32)
+    }
+
+    /// A `group_source_req` is the interface, and two socket addresses at their alignment.
+    fn change_source(&self, name: i32, group: IpAddr, source: IpAddr, interface: u32) -> io::Result<()> {
+        let mut request = interface.to_ne_bytes().to_vec();
+        request.resize(align_of::<libc::sockaddr_storage>(), 0);
+        for address in [group, source] {
+            let end = request.len() + size_of::<libc::sockaddr_storage>();
+            request.extend(match address {
+                IpAddr::V4(ip) => [&(libc::AF_INET as u16).to_ne_bytes()[..], &[0; 2], &ip.octets()].concat(),
+                IpAddr::V6(ip) => [&(libc::AF_INET6 as u16).to_ne_bytes()[..], &[0; 6], &ip.octets()].concat(),
+            });
+            request.resize(end, 0);
+        }
+        self.0.set_option(if group.is_ipv4() { IPPROTO_IP } else { IPPROTO_IPV6 }, name, &request)
     }
 
     /// Both `ip_mreq` and `ipv6_mreq` are the group, then four bytes for the interface.

@@ -1,0 +1,128 @@
+//! Which of this host's UDP sockets may receive a group's datagrams. The kernel announces neither a bind nor a second
+//! join, so it must be asked again and again.
+
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use linux_raw_sys::netlink::NLM_F_DUMP;
+use rustix::io::Errno;
+use sidelane_flow::Reason;
+
+use crate::Error;
+use crate::netlink::{Attributes, Netlink, Request, address, field, number};
+
+// From `linux/sock_diag.h` and `linux/inet_diag.h`.
+const BY_FAMILY: u16 = 20;
+const REQUEST_LEN: usize = 56;
+const ANSWER_LEN: usize = 72;
+const V6ONLY: u16 = 11;
+const SOCKOPT: u16 = 22;
+const MULTICAST_ALL: u8 = if cfg!(target_endian = "little") { 1 << 6 } else { 1 << 1 };
+
+/// Each question has the kernel walk its whole table, so beyond this many ports it is asked once, for all.
+const PORTS_BY_NAME: usize = 8;
+
+/// The way to ask.
+pub struct Subscribers(Result<Netlink, Errno>);
+
+impl Subscribers {
+    /// Opens the calling thread's namespace's.
+    pub fn open() -> Self {
+        Self(Netlink::open(Some(rustix::net::netlink::SOCK_DIAG), &[]))
+    }
+
+    /// Lists the sockets on these ports.
+    pub fn census(&mut self, ports: &HashSet<u16>) -> Result<Census, Error> {
+        let unknown = Error::Stay(Reason::SharedGroup, "the kernel does not list UDP sockets; it needs udp_diag");
+        let requests = self.0.as_mut().map_err(|_| unknown)?;
+        let questions = if ports.len() > PORTS_BY_NAME { &HashSet::from([0]) } else { ports };
+        let mut census = Census::default();
+        for (port, family) in questions.iter().flat_map(|port| [(port, libc::AF_INET), (port, libc::AF_INET6)]) {
+            let mut question = [0; REQUEST_LEN];
+            question[..2].copy_from_slice(&[family as u8, libc::IPPROTO_UDP as u8]);
+            // In every state.
+            question[4..8].fill(0xff);
+            question[8..10].copy_from_slice(&port.to_be_bytes());
+            let note = |body: &[u8]| {
+                if let Some((bound, receiver)) = Receiver::parse(body).filter(|(at, _)| ports.contains(&at.port())) {
+                    census.sockets.entry(bound).or_default().push(receiver);
+                }
+            };
+            requests.ask_all(Request::new(BY_FAMILY, NLM_F_DUMP, &question), note).map_err(|_| unknown)?;
+        }
+        Ok(census)
+    }
+}
+
+struct Receiver {
+    inode: u32,
+    takes_ipv4: bool,
+    /// `IP_MULTICAST_ALL`: it gets the IPv4 groups that others have joined.
+    takes_all: bool,
+}
+
+impl Receiver {
+    fn parse(body: &[u8]) -> Option<(SocketAddr, Self)> {
+        let len = if i32::from(*body.first()?) == libc::AF_INET { 4 } else { 16 };
+        let bound = (address(body.get(8..8 + len)?)?.to_canonical(), u16::from_be_bytes(field(body, 4)?));
+        let first_byte = |kind| Attributes::after(ANSWER_LEN, body).get(kind)?.first().copied();
+        let takes_all = first_byte(SOCKOPT).is_none_or(|options| options & MULTICAST_ALL != 0);
+        Some((bound.into(), Self { inode: number(body, 68)?, takes_ipv4: first_byte(V6ONLY) != Some(1), takes_all }))
+    }
+}
+
+/// The sockets on some ports, at one moment.
+#[derive(Default)]
+pub struct Census {
+    sockets: HashMap<SocketAddr, Vec<Receiver>>,
+    /// How many sockets have joined each group on each interface. It is read only if the ports leave a doubt.
+    members: OnceCell<Option<HashMap<(u32, IpAddr), u32>>>,
+}
+
+impl Census {
+    /// Whether any socket may get what `interface` has for `group`, beside the `member` with this inode.
+    pub fn has_receiver(&self, group: SocketAddr, interface: u32, member: Option<u64>) -> bool {
+        let is_ipv4 = group.is_ipv4();
+        let addresses = [Some(group.ip()), Some(Ipv6Addr::UNSPECIFIED.into()), is_ipv4.then_some([0; 4].into())];
+        let bound = addresses.into_iter().flatten().filter_map(|ip| self.sockets.get(&(ip, group.port()).into()));
+        let is_other = |socket: &&Receiver| member != Some(socket.inode.into()) && (socket.takes_ipv4 || !is_ipv4);
+        bound.flatten().filter(is_other).any(|socket| {
+            // The kernel does not show `IPV6_MULTICAST_ALL`.
+            let takes_all = socket.takes_all || !is_ipv4;
+            (takes_all && member.is_some()) || self.members(group.ip(), interface) > u32::from(member.is_some())
+        })
+    }
+
+    fn members(&self, group: IpAddr, interface: u32) -> u32 {
+        let members = self.members.get_or_init(|| {
+            let read = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+            // A kernel without IPv6 lacks the second.
+            let (ipv4, ipv6) = (read("igmp").ok()?, read("igmp6").unwrap_or_default());
+            Some(igmp(&ipv4).chain(ipv6.lines().filter_map(mld)).collect())
+        });
+        members.as_ref().map_or(u32::MAX, |members| members.get(&(interface, group)).copied().unwrap_or(0))
+    }
+}
+
+/// A line for each interface, and under it an indented one for each group.
+fn igmp(table: &str) -> impl Iterator<Item = ((u32, IpAddr), u32)> {
+    let mut interface = 0;
+    table.lines().filter_map(move |line| {
+        let mut words = line.split_whitespace();
+        if !line.starts_with('\t') {
+            interface = words.next()?.parse().ok()?;
+            return None;
+        }
+        let group = u32::from_str_radix(words.next()?, 16).ok()?.to_ne_bytes();
+        Some(((interface, group.into()), words.next()?.parse().ok()?))
+    })
+}
+
+fn mld(line: &str) -> Option<((u32, IpAddr), u32)> {
+    let mut words = line.split_whitespace();
+    let interface = words.next()?.parse().ok()?;
+    let group = Ipv6Addr::from(u128::from_str_radix(words.nth(1)?, 16).ok()?);
+    Some(((interface, group.into()), words.next()?.parse().ok()?))
+}
