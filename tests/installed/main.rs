@@ -39,7 +39,9 @@ fn shell(folder: &str, script: &str) -> Finished {
 fn assert_accelerates_sockperf(prefix: &str) {
     let (rig, launcher) = (Rig::new(), &launcher(prefix, "true")[..]);
     for tcp in [true, false] {
-        let report = PingPong { tcp, client_launcher: launcher, ..PingPong::default() }.run(&rig);
+        // On a crowded machine, one second leaves sockperf nothing after its warm-up.
+        let report =
+            PingPong { tcp, client_launcher: launcher, options: &["--time", "3"], ..PingPong::default() }.run(&rig);
         assert!(report.client_bypass > 0.99 && report.client_stderr().is_empty(), "{report:?}");
     }
 }
@@ -67,7 +69,7 @@ fn cargo_install_from_git_accelerates_sockperf() {
 #[test]
 fn the_unpacked_library_loads_after_setuid_whatever_the_umask() {
     let rig = Rig::new();
-    let line = format!("{AS_NOBODY} env SIDELANE_STRICT=0 cat /proc/self/maps");
+    let line = format!("env SIDELANE_STRICT=0 {AS_NOBODY} cat /proc/self/maps");
     let run = start(&rig, &launcher("path", "umask 077"), &line).wait().success();
     assert!(run.stdout.contains(" /var/cache/sidelane/") && !run.stderr.contains("ld.so"), "{run}");
 }
