@@ -67,7 +67,8 @@ reasons! {
     UnknownInterface lasting "a named interface does not exist" "check `--interface` against `ip link`";
     NotEthernet lasting "the route does not leave by a plain Ethernet interface"
         "route the peer over a NIC or veth, not a tunnel, bridge, bond or VLAN";
-    InterfaceExcluded lasting "the route leaves by an interface that was not named" "add it to `--interface`";
+    InterfaceExcluded lasting "the route leaves by an interface that was not named, or was excluded"
+        "see `--interface` and `--exclude-interface`";
     Attaching passing "the interface is being attached" "name it with `--interface` to attach at start-up";
     OtherXdpProgram passing "another XDP program or AF_XDP socket holds the interface" "detach it, or use another interface";
     DriverRefused passing "the kernel refused the XDP program or the AF_XDP sockets"

@@ -112,6 +112,8 @@ impl Publication {
     ) -> Result<Self, Error> {
         let stay = |why| Err(Error::Stay(Reason::NotUnicast, why));
         let mut bound = examine_udp(fd, namespace)?;
+        // Unlike the other options, this one goes by the family of the socket and not by that of the group.
+        let loops = if bound.is_ipv6() { IPV6_MULTICAST_LOOP } else { IP_MULTICAST_LOOP }.get(fd)? != 0;
         match bound.ip().to_canonical() {
             IpAddr::V4(ip) if ip.is_multicast() => bound.set_ip(Ipv4Addr::UNSPECIFIED.into()),
             IpAddr::V6(ip) if ip.is_multicast() => bound.set_ip(Ipv6Addr::UNSPECIFIED.into()),
@@ -119,10 +121,10 @@ impl Publication {
         }
         let mut association = Association::between(fd, bound, group)?;
         let (query, flow) = (association.query, association.query.flow);
-        let (interface, hops, loops) = match flow.remote().ip() {
+        let (interface, hops) = match flow.remote().ip() {
             ip if !ip.is_multicast() => return stay("not a group"),
             IpAddr::V6(ip) if ip.octets()[1] & 0xf <= LINK_SCOPE => return stay("sending to a link-local group"),
-            IpAddr::V6(_) => (IPV6_MULTICAST_IF.get(fd)?, IPV6_MULTICAST_HOPS, IPV6_MULTICAST_LOOP),
+            IpAddr::V6(_) => (IPV6_MULTICAST_IF.get(fd)?, IPV6_MULTICAST_HOPS),
             IpAddr::V4(_) => {
                 let chosen = Ipv4Addr::from(IP_MULTICAST_IF.get(fd)?);
                 let from_chosen = Flow::new(Protocol::Udp, (chosen, bound.port()).into(), group);
@@ -137,7 +139,7 @@ impl Publication {
                     Some(0) => 0,
                     None => return stay("the interface of an inherited socket is not known"),
                 };
-                (interface, IP_MULTICAST_TTL, IP_MULTICAST_LOOP)
+                (interface, IP_MULTICAST_TTL)
             }
         };
         association.options.hop_limit = hops.get(fd)? as u8;
@@ -145,6 +147,6 @@ impl Publication {
             return Err(Reason::Loopback.into());
         }
         association.receives = false;
-        Ok(Self { association, interface, loops: loops.get(fd)? != 0 })
+        Ok(Self { association, interface, loops })
     }
 }

@@ -33,7 +33,10 @@ impl Peer {
     }
 
     pub fn on_port(kind: SocketType, port: u16) -> Self {
-        let address = SocketAddr::new(scene().peer.to_canonical(), port);
+        Self::at(kind, SocketAddr::new(scene().peer.to_canonical(), port))
+    }
+
+    pub fn at(kind: SocketType, address: SocketAddr) -> Self {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let open = |path: &str| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()).unwrap();
         let enter = |host: OwnedFd| move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();

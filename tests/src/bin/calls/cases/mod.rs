@@ -17,6 +17,7 @@ mod datagrams;
 mod descriptors;
 mod epoll;
 mod exits;
+mod groups;
 mod options;
 mod poll;
 mod random;
@@ -24,6 +25,7 @@ mod side_doors;
 mod signals;
 mod streams;
 mod threads;
+mod timestamps;
 
 /// What a case needs.
 mod prelude {
@@ -46,6 +48,8 @@ pub fn all() -> impl Iterator<Item = (String, fn())> {
         ("connecting", connecting::CASES),
         ("streams", streams::CASES),
         ("datagrams", datagrams::CASES),
+        ("groups", groups::CASES),
+        ("timestamps", timestamps::CASES),
         ("options", options::CASES),
         ("descriptors", descriptors::CASES),
         ("poll", poll::CASES),

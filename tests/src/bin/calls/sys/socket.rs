@@ -94,6 +94,11 @@ impl Fd {
         done(unsafe { libc::setsockopt(self.0, level, name, (&raw const value).cast(), size_of::<T>() as socklen_t) })
     }
 
+    pub fn set_bytes(self, level: c_int, name: c_int, value: &[u8]) -> Outcome<()> {
+        // SAFETY: the pointer and the length are a slice's.
+        done(unsafe { libc::setsockopt(self.0, level, name, value.as_ptr().cast(), value.len() as socklen_t) })
+    }
+
     pub fn get_as<T: Plain>(self, level: c_int, name: c_int) -> Outcome<T> {
         let (mut value, mut len) = (T::zeroed(), size_of::<T>() as socklen_t);
         // SAFETY: the pointer and the length are the value's, and any bits are valid there.
