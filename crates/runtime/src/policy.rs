@@ -20,6 +20,12 @@ const NEAR: Duration = Duration::from_millis(1);
 /// Under `auto`, a flow that has carried nothing for this long is handed back.
 pub(crate) const IDLE: Duration = Duration::from_secs(1);
 const AUTO_SPIN: Duration = Duration::from_micros(100);
+/// Under `auto`, a spin offers its core to other threads this often.
+const OFFER_EVERY: Duration = Duration::from_micros(5);
+/// An offer that took this long was taken.
+const TAKEN: Duration = Duration::from_nanos(1200);
+/// A thread that kept the core this long computes. One that sleeps gets the core back from it sooner than one that spins.
+const KEPT: Duration = Duration::from_micros(400);
 
 /// The transfers of one flow since its window began.
 #[derive(Clone, Copy, Debug, Default)]
@@ -115,22 +121,51 @@ impl Backoff {
 pub(crate) struct Spinning {
     failures: u8,
     skip: u16,
+    /// Whether the last offer of the core was taken.
+    shares_core: bool,
+    rests_until: Time,
 }
 
 impl Spinning {
-    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0 };
+    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0, shares_core: false, rests_until: Time(0) };
 
-    /// How long the next wait spins.
-    pub(crate) fn budget(&mut self, settings: &Settings) -> Duration {
+    /// How long the wait that begins `now` spins.
+    #[inline]
+    pub(crate) fn budget(&mut self, settings: &Settings, now: Time) -> Duration {
         match (settings.spin, settings.profile) {
             (Some(spin), _) => spin,
             (None, Profile::Latency) => Duration::MAX,
-            (None, Profile::Auto) if self.skip == 0 => AUTO_SPIN,
+            (None, Profile::Auto) if self.skip == 0 && now >= self.rests_until => AUTO_SPIN,
             (None, Profile::Auto) => {
-                self.skip -= 1;
+                self.skip = self.skip.saturating_sub(1);
                 Duration::ZERO
             }
         }
+    }
+
+    /// When a spin next offers its core.
+    #[inline]
+    pub(crate) fn next_offer(&self, settings: &Settings, now: Time) -> Time {
+        match settings.profile {
+            Profile::Latency => Time::NEVER,
+            Profile::Auto if self.shares_core => now,
+            Profile::Auto => now + OFFER_EVERY,
+        }
+    }
+
+    /// Learns from an offer that lasted from `start` to `end`. Returns whether the spin goes on.
+    pub(crate) fn offered(&mut self, start: Time, end: Time) -> bool {
+        let away = end.since(start);
+        self.shares_core = away > TAKEN;
+        if away > KEPT {
+            self.rests_until = end + (16 * away).min(Duration::from_millis(200));
+        }
+        away <= KEPT
+    }
+
+    #[inline]
+    pub(crate) fn succeed(&mut self) {
+        self.failures = 0;
     }
 
     /// A spin ran out. After a few in a row, ever more waits sleep at once.
@@ -197,9 +232,22 @@ mod tests {
     }
 
     #[test]
+    fn a_spin_gives_way_to_other_waiters_and_rests_beside_a_thread_that_computes() {
+        let (mut spinning, settings) = (Spinning::EAGER, Settings::default());
+        assert_eq!(spinning.next_offer(&settings, after(0)), after(5));
+        assert!(spinning.offered(after(5), after(9)));
+        assert_eq!(spinning.next_offer(&settings, after(9)), after(9));
+        assert!(!spinning.offered(after(1000), after(4000)));
+        assert!(spinning.budget(&settings, after(50_000)).is_zero());
+        assert_eq!(spinning.budget(&settings, after(52_000)), AUTO_SPIN);
+    }
+
+    #[test]
     fn a_thread_whose_spins_keep_failing_seldom_spins() {
         let (mut spinning, settings) = (Spinning::EAGER, Settings::default());
-        let spins = (0..10_000).filter(|_| !spinning.budget(&settings).is_zero() && (spinning.fail(), true).1).count();
+        let spins = (0..10_000)
+            .filter(|_| !spinning.budget(&settings, after(0)).is_zero() && (spinning.fail(), true).1)
+            .count();
         assert!((10..100).contains(&spins), "{spins}");
     }
 }

@@ -8,6 +8,7 @@ pub(crate) mod groups;
 mod lanes;
 pub mod launch;
 pub(crate) mod link;
+mod salvage;
 mod tcp;
 mod udp;
 

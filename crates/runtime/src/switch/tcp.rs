@@ -9,7 +9,7 @@ use sidelane_linux::socket::{Progress, progress};
 use sidelane_stack::{Connection, Trouble};
 
 use super::link::Link;
-use super::settle_in_kernel;
+use super::{salvage, settle_in_kernel};
 use crate::lane::{Driver, Engine, Kind, LaneSet, Slot, SlotKey, Tcp};
 use crate::os::clock::now;
 use crate::os::sys;
@@ -20,11 +20,13 @@ impl Link {
     /// Promotes a connection that has been claimed.
     pub(super) fn freeze(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
         let progress = examine(socket)?;
+        let flow = salvage::flow_of(socket).ok_or(Reason::Closing)?;
         socket.leave_kernel_sets()?;
         let answer = self.call_with_lanes(|lanes| Request::Freeze { lanes }, sys::borrow(socket.fd()));
-        let (Reply::Frozen { flow, path, latch, snapshot, options }, offer) =
-            answer.inspect_err(|_| self.inspect(socket))?
-        else {
+        if answer.is_err() && !self.is_up() {
+            salvage::after_broken_freeze(socket, flow);
+        }
+        let (Reply::Frozen { flow, path, latch, snapshot, options }, offer) = answer? else {
             return Err(Reason::Fault.into());
         };
         socket.read_habits();
@@ -49,19 +51,6 @@ impl Link {
             let _ = self.give_to_kernel(socket, flow, snapshot, options, reason);
         }
         Ok(adopted?)
-    }
-
-    /// Looks whether an agent that died during a freeze has left the socket usable.
-    fn inspect(&self, socket: &Socket) {
-        if self.is_up() {
-            return;
-        }
-        if sys::int_option(socket.fd(), libc::IPPROTO_TCP, libc::TCP_REPAIR) == Ok(0) {
-            // Its first step is a filter that drops everything. A socket with a filter of its own is never offered.
-            let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
-        } else {
-            leave_wrecked(socket, Vec::new(), Errno::CONNRESET, Reason::AgentGone);
-        }
     }
 
     /// Hands back the connection at `key`.
@@ -155,7 +144,7 @@ pub(super) fn wreck(engine: &mut Engine, key: SlotKey, error: Errno, reason: Rea
     tcp.flow
 }
 
-fn leave_wrecked(socket: &Socket, unread: Vec<u8>, error: Errno, reason: Reason) {
+pub(super) fn leave_wrecked(socket: &Socket, unread: Vec<u8>, error: Errno, reason: Reason) {
     socket.refuse(reason);
     socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
     socket.move_items(LaneSet::EMPTY);

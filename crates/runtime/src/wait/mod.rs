@@ -88,6 +88,7 @@ pub(crate) struct Wait {
     /// Whether the spin is a bet that has yet to be won or lost.
     betting: bool,
     kernel_due: Time,
+    offer_due: Time,
     watched: LaneSet,
     watches: ArrayVec<(&'static Lane, Arc<Watch>), { lane::MOST }>,
 }
@@ -102,6 +103,7 @@ impl Wait {
             spin_until: Time(0),
             betting: false,
             kernel_due: now + KERNEL_INTERVAL,
+            offer_due: Time::NEVER,
             watched: LaneSet::EMPTY,
             watches: ArrayVec::new(),
         }
@@ -144,7 +146,29 @@ impl Wait {
                 }
             }
             self.now = now();
+            if self.now >= self.offer_due {
+                self.offer_core();
+            }
         }
+    }
+
+    /// Lets another thread have the core, which may be the very one that is to answer.
+    #[cold]
+    fn offer_core(&mut self) {
+        rustix::thread::sched_yield();
+        let start = std::mem::replace(&mut self.now, now());
+        if !self.learn(|spinning| spinning.offered(start, self.now)) {
+            self.spin_until = self.now;
+        }
+        self.offer_due = self.thread.spinning.get().next_offer(process::settings(), self.now);
+    }
+
+    #[inline]
+    fn learn<R>(&self, change: impl FnOnce(&mut Spinning) -> R) -> R {
+        let mut spinning = self.thread.spinning.get();
+        let result = change(&mut spinning);
+        self.thread.spinning.set(spinning);
+        result
     }
 
     #[inline]
@@ -160,9 +184,9 @@ impl Wait {
 
     fn watch(&mut self, lanes: LaneSet) {
         if self.spin_until == Time(0) {
-            let mut spinning = self.thread.spinning.get();
-            let budget = spinning.budget(process::settings());
-            self.thread.spinning.set(spinning);
+            let (settings, now) = (process::settings(), self.now);
+            let budget = self.learn(|spinning| spinning.budget(settings, now));
+            self.offer_due = self.thread.spinning.get().next_offer(settings, now);
             (self.spin_until, self.betting) = (self.now + budget, !budget.is_zero());
         }
         self.watched = lanes;
@@ -173,9 +197,7 @@ impl Wait {
     #[cold]
     fn sleep(&mut self, awaited: &impl Awaited) -> Woken {
         if std::mem::take(&mut self.betting) {
-            let mut spinning = self.thread.spinning.get();
-            spinning.fail();
-            self.thread.spinning.set(spinning);
+            self.learn(Spinning::fail);
         }
         let bell = Bell::borrow();
         let kernel = awaited.kernel_fds().len();
@@ -230,7 +252,7 @@ impl Drop for Wait {
     #[inline]
     fn drop(&mut self) {
         if self.betting && self.now < self.limit.deadline {
-            self.thread.spinning.set(Spinning::EAGER);
+            self.learn(Spinning::succeed);
         }
     }
 }
