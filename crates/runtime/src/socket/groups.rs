@@ -145,7 +145,7 @@ impl Socket {
         };
         match switch::groups::exclusively(self, peek) {
             Ok(received) => {
-                let _ = self.groups.glances.try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+                self.groups.glances.store(self.groups.glances.load(Relaxed).saturating_sub(1), Relaxed);
                 received.inspect(|received| Visit::aside(self).finish_with(received));
             }
             Err(refusal) => {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
 use rustix::thread::sched_getaffinity;
@@ -13,7 +13,7 @@ use sidelane::net::{TcpListener, TcpStream, UdpSocket};
 use sidelane::{Config, Events, Interest, Mode, Poller, Profile, Reason};
 
 use crate::Case;
-use crate::peer::{CALL_BACK, ECHO, ROUNDS, chat};
+use crate::peer::{CALL_BACK, ECHO, GROUP, RELAY, ROUNDS, chat};
 
 pub const NOBODY: u32 = 65534;
 
@@ -30,6 +30,8 @@ pub const BYPASSED: &[Case] = cases! {
     std_sockets_convert_both_ways
     acceleration_is_demanded_under_auto
     a_variable_overrides_the_code
+    a_source_specific_group_is_joined_and_left
+    timestamps_tell_the_arrival_and_not_the_read
     pinning_leaves_the_other_threads_free
 };
 
@@ -38,6 +40,8 @@ pub const IN_KERNEL: &[Case] = cases! {
     without_privilege_the_error_has_the_remedy
     a_bad_variable_is_named
     an_unknown_interface_is_named
+    hardware_timestamps_are_the_kernels
+    an_excluded_interface_is_refused_at_every_level
     sockets_that_others_can_reach_stay_in_the_kernel
     handing_all_back_lasts
 };
@@ -74,6 +78,56 @@ fn ready(poller: &Poller, timeout: Duration) -> Vec<(usize, bool, bool)> {
     let mut events = Events::with_capacity(8);
     poller.wait(&mut events, Some(timeout)).unwrap();
     events.iter().map(|event| (event.key(), event.is_readable(), event.is_writable())).collect()
+}
+
+fn a_source_specific_group_is_joined_and_left() {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    let interface = rustix::net::netdevice::name_to_index(std::net::UdpSocket::bind("0.0.0.0:0").unwrap(), "client0");
+    socket.join_multicast_source(GROUP.into(), RELAY.ip(), interface.unwrap()).unwrap();
+    for round in 0..ROUNDS {
+        let mut answer = [0; 8];
+        socket.send_to(&round.to_be_bytes(), RELAY).unwrap();
+        assert_eq!((socket.recv_from(&mut answer).unwrap(), u64::from_be_bytes(answer)), ((8, RELAY), round));
+    }
+    socket.leave_multicast_source(GROUP.into(), RELAY.ip(), interface.unwrap()).unwrap();
+    socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    socket.send_to(b"unheard", RELAY).unwrap();
+    assert_eq!(socket.recv(&mut [0; 8]).unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+fn timestamps_tell_the_arrival_and_not_the_read() {
+    const LATE: Duration = Duration::from_millis(300);
+    let (mut stream, udp) = (TcpStream::connect(ECHO).unwrap(), UdpSocket::bind("0.0.0.0:0").unwrap());
+    stream.set_timestamps(true).and(udp.set_timestamps(true)).and(udp.connect(ECHO)).unwrap();
+    chat(&stream);
+    assert!(udp.send(b"u").is_ok() && udp.recv_from_timestamped(&mut [0]).unwrap().2.is_some());
+
+    let sent = SystemTime::now();
+    stream.write_all(b"t").and(udp.send(b"u")).unwrap();
+    thread::sleep(LATE);
+    for time in [stream.read_timestamped(&mut [0]).unwrap().1, udp.recv_from_timestamped(&mut [0]).unwrap().2] {
+        assert!(time.unwrap().duration_since(sent).unwrap() < LATE / 2);
+    }
+    assert!(stream.acceleration().is_ok() && udp.acceleration().is_ok());
+}
+
+fn hardware_timestamps_are_the_kernels() {
+    let (stream, udp) = (TcpStream::connect(ECHO).unwrap(), UdpSocket::bind("0.0.0.0:0").unwrap());
+    let flags = (libc::SOF_TIMESTAMPING_RX_HARDWARE | libc::SOF_TIMESTAMPING_RAW_HARDWARE) as i32;
+    stream.set_option(libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags).unwrap();
+    udp.set_option(libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags).unwrap();
+    chat(&stream);
+    udp.send_to(b"u", ECHO).unwrap();
+    assert_eq!([stream.acceleration(), udp.acceleration()].map(reason), [Some(Reason::HardwareTimestamps); 2]);
+}
+
+fn an_excluded_interface_is_refused_at_every_level() {
+    set_variable("SIDELANE_EXCLUDE_INTERFACE", "client0");
+    let stream = TcpStream::connect(ECHO).unwrap();
+    chat(&stream);
+    assert_eq!(reason(stream.acceleration()), Some(Reason::InterfaceExcluded));
+    let direct = sidelane::direct::Stack::open("client0").map(drop).unwrap_err();
+    assert!(direct.to_string().contains(Reason::InterfaceExcluded.cause()), "{direct}");
 }
 
 fn a_poller_reports_lanes_and_other_descriptors() {

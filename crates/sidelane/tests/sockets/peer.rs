@@ -20,6 +20,10 @@ pub const SINK: SocketAddr = at(9);
 pub const RESET: SocketAddr = at(10);
 pub const CLOSED: SocketAddr = at(11);
 
+/// Each datagram for this port is echoed to [`GROUP`], at the port that it came from.
+pub const RELAY: SocketAddr = at(12);
+pub const GROUP: Ipv4Addr = Ipv4Addr::new(239, 18, 0, 1);
+
 /// What a case prints to have the sink's report added to its transcript.
 pub const SENT_TO_SINK: &str = "sent to the sink";
 pub const ROUNDS: u64 = 500;
@@ -62,6 +66,13 @@ pub fn start() -> Receiver<String> {
         echo_chat(&stream)?;
         stream.read_exact(&mut [0])?;
         Ok(rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?)
+    });
+    let relay = UdpSocket::bind(RELAY).unwrap();
+    thread::spawn(move || {
+        let mut buffer = [0; 64];
+        while let Ok((len, from)) = relay.recv_from(&mut buffer) {
+            relay.send_to(&buffer[..len], (GROUP, from.port())).unwrap();
+        }
     });
     let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, ECHO.port())).unwrap();
     thread::spawn(move || {
