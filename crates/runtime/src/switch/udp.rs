@@ -91,8 +91,10 @@ impl Link {
     /// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
     pub(super) fn unsteer(&mut self, mut engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
         let (lane, watch) = (engine.lane(), engine.watch.clone());
+        engine.slots[key].kind.udp().close_latch(&watch);
+        // Once the latch has gone, only what is in the queue is known to be older than what the kernel has.
+        engine.drain(now());
         let udp = engine.slots[key].kind.udp();
-        udp.close_latch(&watch);
         for flow in flows.iter().filter(|flow| Party::of(flow).group.is_none()) {
             udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
         }
