@@ -44,7 +44,8 @@ fn redis(rig: &Rig, connections: u32) -> Turn {
     rig.write("redis.conf", format!("port {PORT}\nbind {host}\nprotected-mode no\nsave \"\"\n"));
     let _redis = rig.serve("redis-server ./redis.conf");
     let benchmark = format!("redis-benchmark -h {host} -p {PORT} --csv");
-    rig.ask(&format!("{benchmark} -t set -c 1 -n 1"));
+    // This also gets the interface attached.
+    rig.ask(&format!("{benchmark} -t set -c 1 -n 20000"));
     let requests = rig.turn().as_millis() * REQUESTS_PER_MILLISECOND;
     let (output, bypassed) = rig.ask(&format!("{benchmark} -t get -c {connections} -n {requests}"));
 
@@ -77,8 +78,10 @@ fn nginx(rig: &Rig, keep_alive: bool) -> Turn {
     rig.write("nginx.conf", config);
     rig.write("page", [b'x'; 600]);
     let _nginx = rig.serve(&format!("nginx -p {} -c nginx.conf", rig.folder.path().display()));
-    let (output, bypassed) =
-        rig.ask(&format!("wrk --latency -t 1 -c 50 -d {} http://{}/page", whole_seconds(rig), rig.server_address()));
+    let wrk = |seconds| rig.ask(&format!("wrk --latency -t 1 -c 50 -d {seconds} http://{}/page", rig.server_address()));
+    // This gets the interface attached.
+    wrk(1);
+    let (output, bypassed) = wrk(whole_seconds(rig));
     assert!(!output.contains("Socket errors") && !output.contains("Non-2xx"), "requests failed: {output}");
 
     let after = |label| output.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim()));

@@ -93,7 +93,7 @@ enum Step {
 
 /// Makes `attempt` inside until it ends, or until a handler ends it as the kernel's call would be ended. `mask` is the
 /// signal mask of a wait that has one. An attempt gives `None` if the call is none of the runtime's.
-#[inline]
+#[inline(always)]
 pub fn serve(mask: Option<u64>, mut attempt: impl FnMut() -> Option<Result<usize, Stop>>) -> Served {
     loop {
         if CANCELS.load(Relaxed) && inside::border().side.get() == inside::Side::Outside {
@@ -123,7 +123,7 @@ pub fn serve(mask: Option<u64>, mut attempt: impl FnMut() -> Option<Result<usize
 }
 
 /// Serves a call on `fd` if that is a socket which may be outside the kernel.
-#[inline]
+#[inline(always)]
 pub fn on_socket(fd: c_int, mut attempt: impl FnMut(&Arc<Socket>) -> Result<usize, Stop>) -> Served {
     if !table::is_followed(fd) {
         return Served::Kernel(Trip::UNFOLLOWED);

@@ -87,7 +87,7 @@ pub fn run<R>(work: impl FnOnce() -> R) -> Option<R> {
 }
 
 /// As [`run`], and says which handlers ran on the way out.
-#[inline]
+#[inline(always)]
 pub fn run_noting_signals<R>(work: impl FnOnce() -> R) -> Option<(R, Handled)> {
     const { assert!(!std::mem::needs_drop::<R>(), "a value must not be dropped outside") };
     let border = border();

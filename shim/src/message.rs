@@ -25,9 +25,24 @@ pub fn single(buffer: *const c_void, len: usize) -> iovec {
 ///
 /// # Safety
 /// `T` is one of those two, and the vectors describe memory that may be used so.
-#[inline]
+#[inline(always)]
 pub unsafe fn with_parts<T, R>(parts: *const iovec, count: usize, lend: impl FnOnce(&mut [T]) -> R) -> Option<R> {
     const { assert!(size_of::<T>() == size_of::<IoSliceMut<'_>>()) };
+    // SAFETY: the caller vouches for the vector, and the layouts are the same.
+    unsafe {
+        match parts.as_ref().filter(|_| count == 1) {
+            Some(&iovec { iov_base, iov_len: len @ 1..=MOST_BYTES }) if !iov_base.is_null() => {
+                Some(lend(slice::from_mut(&mut std::mem::transmute_copy(&single(iov_base, len)))))
+            }
+            _ => with_any_parts(parts, count, lend),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`with_parts`].
+#[inline(never)]
+unsafe fn with_any_parts<T, R>(parts: *const iovec, count: usize, lend: impl FnOnce(&mut [T]) -> R) -> Option<R> {
     if count > MOST_PARTS || (parts.is_null() && count > 0) {
         return None;
     }
@@ -41,7 +56,6 @@ pub unsafe fn with_parts<T, R>(parts: *const iovec, count: usize, lend: impl FnO
     // SAFETY: the layouts are the same.
     let lend = |copy: &mut [iovec]| lend(unsafe { slice::from_raw_parts_mut(copy.as_mut_ptr().cast(), copy.len()) });
     Some(match parts {
-        [part] => lend(&mut [sound(part)]),
         _ if count <= 16 => lend(
             &mut std::array::from_fn::<_, 16, _>(|at| parts.get(at).map_or(single(ptr::null(), 0), sound))[..count],
         ),

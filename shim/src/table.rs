@@ -30,7 +30,7 @@ pub fn end() -> RawFd {
 }
 
 /// Locks an entry that is not empty, and returns its word.
-#[inline]
+#[inline(always)]
 fn lock(entry: &AtomicUsize) -> Option<usize> {
     loop {
         let word = entry.load(Relaxed);
@@ -61,7 +61,7 @@ unsafe fn decode(word: usize) -> Pollable {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn get(fd: RawFd) -> Option<Pollable> {
     let entry = TABLE.get(fd as usize)?;
     let word = lock(entry)?;
@@ -71,7 +71,7 @@ pub fn get(fd: RawFd) -> Option<Pollable> {
     Some(object)
 }
 
-#[inline]
+#[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
     if let Pollable::Socket(socket) = get(fd)? { Some(socket) } else { None }
 }

@@ -43,8 +43,7 @@ fn both_directions_are_captured_whole_with_their_times() {
     let (_server, mut client) = connected(&rig, PORT);
     let clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     let (start, capture) = (clock(), dump(&rig, "-w all.pcapng"));
-    // A lane that sleeps learns of the capture as it finishes with its next frame.
-    client.stream.write_all(b"!").and_then(|()| client.stream.read_exact(&mut [0])).unwrap();
+    // The lane is asleep when the first frame comes.
     thread::sleep(Duration::from_millis(100));
     let numbers: Vec<u32> = (0..200).collect();
     for number in &numbers {

@@ -126,6 +126,12 @@ impl<F: AsFd> Transmitter<F> {
         }
     }
 
+    /// How many frames the kernel has yet to take.
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.produced.wrapping_sub(self.ring.consumer().load(Relaxed)) as usize
+    }
+
     /// Whether the kernel has yet to take some frames, so that another kick is due.
     #[inline]
     pub fn unsent(&self) -> bool {

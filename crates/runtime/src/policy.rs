@@ -116,18 +116,56 @@ impl Backoff {
     }
 }
 
+/// How many more answers a thread's event loop is expected to give before it waits again. Under `auto` they share
+/// kicks: each costs a system call, and may have to wake a peer that the next would find awake.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Batching(usize);
+
+impl Batching {
+    const MOST_FRAMES: usize = 16;
+    const LONGEST: Duration = Duration::from_micros(100);
+
+    /// Follows a wait that has reported `ready` sockets. With only a few, latency counts for more.
+    #[inline]
+    pub(crate) const fn after_wait(ready: usize) -> Self {
+        Self(if ready >= 4 { ready } else { 0 })
+    }
+
+    #[inline]
+    pub(crate) fn is_open(self) -> bool {
+        self.0 > 0
+    }
+
+    /// Whether a batch of `frames` that began at `since` may wait on, after a call that `has_sent` one or not.
+    pub(crate) fn admits(&mut self, has_sent: bool, frames: usize, since: Time, now: Time) -> bool {
+        self.0 = self.0.saturating_sub(has_sent.into());
+        self.is_open() && frames < Self::MOST_FRAMES && !Self::is_due(since, now)
+    }
+
+    pub(crate) fn is_due(since: Time, now: Time) -> bool {
+        now.since(since) >= Self::LONGEST
+    }
+
+    /// When the next batch may begin. A program that has kept frames waiting for long gets none for a while.
+    pub(crate) fn next_after(since: Time, now: Time) -> Time {
+        let waited = now.since(since);
+        if waited > 10 * Self::LONGEST { now + (200 * waited).min(Duration::from_secs(5)) } else { now }
+    }
+}
+
 /// What a thread has learnt about whether spinning pays. It does not when the peer needs this core to answer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Spinning {
     failures: u8,
     skip: u16,
-    /// Whether the last offer of the core was taken.
-    shares_core: bool,
+    /// How many more offers must be declined before the core counts as this thread's own. The scheduler declines some
+    /// even while other threads want it.
+    shares_core: u8,
     rests_until: Time,
 }
 
 impl Spinning {
-    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0, shares_core: false, rests_until: Time(0) };
+    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0, shares_core: 0, rests_until: Time(0) };
 
     /// How long the wait that begins `now` spins.
     #[inline]
@@ -148,7 +186,7 @@ impl Spinning {
     pub(crate) fn next_offer(&self, settings: &Settings, now: Time) -> Time {
         match settings.profile {
             Profile::Latency => Time::NEVER,
-            Profile::Auto if self.shares_core => now,
+            Profile::Auto if self.shares_core > 0 => now,
             Profile::Auto => now + OFFER_EVERY,
         }
     }
@@ -156,7 +194,7 @@ impl Spinning {
     /// Learns from an offer that lasted from `start` to `end`. Returns whether the spin goes on.
     pub(crate) fn offered(&mut self, start: Time, end: Time) -> bool {
         let away = end.since(start);
-        self.shares_core = away > TAKEN;
+        self.shares_core = if away > TAKEN { 16 } else { self.shares_core.saturating_sub(1) };
         if away > KEPT {
             self.rests_until = end + (16 * away).min(Duration::from_millis(200));
         }
@@ -218,6 +256,19 @@ mod tests {
     fn a_size_between_the_thresholds_stays_where_it_is() {
         assert!(tally(&[Send, Receive], 4096).judge_in_kernel(Protocol::Tcp, after(5000)).is_err());
         assert!(tally(&[Send, Receive], 4096).judge_in_lane(after(5000)).is_ok());
+    }
+
+    #[test]
+    fn a_batch_ends_with_the_last_answer_or_when_it_is_full_or_old() {
+        assert!(!Batching::after_wait(3).is_open());
+        let mut batching = Batching::after_wait(4);
+        assert!(batching.admits(false, 0, after(0), after(1)));
+        assert_eq!(
+            [1, 2, 3, 4].map(|frames| batching.admits(true, frames, after(0), after(9))),
+            [true, true, true, false]
+        );
+        assert!(!Batching::after_wait(50).admits(true, 16, after(0), after(9)));
+        assert!(!Batching::after_wait(50).admits(true, 2, after(0), after(100)));
     }
 
     #[test]

@@ -58,19 +58,26 @@ pub struct Bypass<'a> {
     host: &'a Host,
     peer: &'a Host,
     packets_before: u64,
-    frames_before: u64,
+    frames_before: (u64, u64),
+}
+
+/// The frames that `peer` has sent, and that have arrived at `host`.
+fn frames(host: &Host, peer: &Host) -> (u64, u64) {
+    (peer.counters().frames_sent(), host.counters().get("LinkInFrames"))
 }
 
 impl<'a> Bypass<'a> {
     /// Starts to count what `peer` sends to `host`.
     pub fn start(host: &'a Host, peer: &'a Host) -> Self {
         let packets_before = host.counters().kernel_packets();
-        Self { host, peer, packets_before, frames_before: peer.counters().frames_sent() }
+        Self { host, peer, packets_before, frames_before: frames(host, peer) }
     }
 
     /// The frames that the peer has sent since the start.
     pub fn frames(&self) -> u64 {
-        self.peer.counters().frames_sent() - self.frames_before
+        let (sent, arrived) = frames(self.host, self.peer);
+        // virtio-net does not count what it sends in zero-copy mode.
+        (sent - self.frames_before.0).max(arrived - self.frames_before.1)
     }
 
     /// The packets that the host's kernel stack has received since the start.

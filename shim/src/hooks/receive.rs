@@ -124,7 +124,7 @@ fn is_all_empty(parts: &mut [std::io::IoSlice<'_>]) -> bool {
 
 /// # Safety
 /// The vectors describe memory that may be written.
-#[inline]
+#[inline(always)]
 unsafe fn receive(socket: &Arc<Socket>, parts: *const iovec, count: usize, flags: c_int) -> Result<Received, Stop> {
     // SAFETY: the caller vouches for them.
     unsafe { with_parts(parts, count, |parts| socket.receive(parts, flags)) }
@@ -135,7 +135,7 @@ unsafe fn receive(socket: &Arc<Socket>, parts: *const iovec, count: usize, flags
 ///
 /// # Safety
 /// The vectors describe memory that may be written.
-#[inline]
+#[inline(always)]
 unsafe fn receive_parts(
     fd: c_int,
     parts: *const iovec,

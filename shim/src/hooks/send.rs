@@ -93,7 +93,7 @@ hooks! {
 
 /// # Safety
 /// The header is valid.
-#[inline]
+#[inline(always)]
 unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnOnce() -> isize) -> isize {
     // SAFETY: the caller vouches for the header.
     let attempt = |socket: &Arc<Socket>| unsafe {

@@ -65,11 +65,11 @@ hooks! {
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {
-        if (libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how) {
-            with_socket(fd, |socket| socket.hand_back(Reason::Closing));
-        }
+        let call = || real::shutdown(fd, how);
+        let shut_down = |socket: &std::sync::Arc<Socket>| socket.shut_down(|| (call(), crate::call::errno().get()));
         touch_kernel();
-        real::shutdown(fd, how)
+        let is_valid = (libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how);
+        is_valid.then(|| with_socket(fd, shut_down)).flatten().map_or_else(call, with_errno)
     }
 
     fn getsockname(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
-use sidelane_flow::{Flow, Reason, Time};
+use sidelane_flow::{Flow, Profile, Reason, Time};
 use sidelane_ring::{Grant, Mode, Receiver, Rings};
 use sidelane_stack::{Body, Checksums};
 use slab::Slab;
@@ -21,10 +21,12 @@ use super::timers::Timers;
 use super::{Kind, Slot, SlotKey, Watch};
 use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
+use crate::policy::Batching;
 use crate::socket::Socket;
 use crate::switch::errands;
 use crate::wait::KERNEL_INTERVAL;
 use crate::wait::epoll::Event;
+use crate::{process, thread};
 
 /// The most frames in one drive, so that a flood cannot hold the caller or the lock.
 const BUDGET: usize = 128;
@@ -55,6 +57,10 @@ pub(crate) struct Engine {
     pub(crate) slots: Slab<Slot>,
     /// The time at which the lane was last driven or settled.
     pub(crate) now: Time,
+    /// From when on frames may wait for a later kick.
+    batches_from: Time,
+    /// Since when frames have been waiting for that, and how many.
+    batch: Option<(Time, usize)>,
     rx: Receiver<PrivateFd>,
     checksums: Checksums,
     flows: HashMap<Flow, SlotKey>,
@@ -89,6 +95,8 @@ impl Engine {
             wire: Outlet::new(rings.tx, id.interface),
             slots: Slab::new(),
             now,
+            batches_from: if process::settings().profile == Profile::Auto { now } else { Time::NEVER },
+            batch: None,
             rx: rings.rx,
             checksums: if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished },
             flows: HashMap::new(),
@@ -212,12 +220,46 @@ impl Engine {
     /// Sends what `key` has just queued, and then does the work that was put off.
     #[inline]
     pub(crate) fn after_send(&mut self, key: SlotKey) -> Time {
+        if self.now >= self.batches_from
+            && let Some(now) = self.add_to_batch(key)
+        {
+            return now;
+        }
         self.kick();
         let now = clock::now();
         self.touch(key);
         self.drive(now, None);
         self.settle(now);
         now
+    }
+
+    /// Leaves the frames of `key` for a later kick, if this thread's event loop is about to answer more sockets.
+    fn add_to_batch(&mut self, key: SlotKey) -> Option<Time> {
+        let batching = &thread::current().batching;
+        let now = batching.get().is_open().then(clock::now)?;
+        let slot = &mut self.slots[key];
+        if let Kind::Tcp(tcp) = &mut slot.kind {
+            if tcp.connection.wants_poll() {
+                tcp.connection.poll(now, &mut self.wire);
+            }
+            tcp.show(&slot.socket, 0);
+        }
+        self.now = self.now.max(now);
+        self.touch(key);
+        let (since, before) = self.batch.unwrap_or((now, 0));
+        let (frames, mut state) = (self.wire.tx.waiting(), batching.get());
+        let goes_on = state.admits(frames > before, frames, since, now);
+        batching.set(state);
+        self.batch = (frames > 0).then_some((since, frames));
+        goes_on.then_some(now)
+    }
+
+    /// Sends a batch that its event loop has not completed.
+    #[inline]
+    pub(crate) fn end_batch(&mut self, now: Time) {
+        if self.batch.is_some() {
+            self.settle(now);
+        }
     }
 
     pub(crate) fn take_evicted(&mut self) -> Vec<(Arc<Socket>, Reason)> {
@@ -249,6 +291,10 @@ impl Engine {
         }
         if now >= self.unsettled_since + SETTLE_WITHIN || (delivered.is_none() && now >= self.next_duty()) {
             self.settle(now);
+        } else if let Some((since, _)) = self.batch {
+            if Batching::is_due(since, now) {
+                self.settle(now);
+            }
         } else {
             self.wire.tx.kick();
         }
@@ -339,6 +385,9 @@ impl Engine {
             }
         }
         self.wire.tx.kick();
+        if let Some((since, _)) = self.batch.take() {
+            self.batches_from = Batching::next_after(since, now);
+        }
         self.wire.tx.reap();
         self.rx.recycle();
         self.wire.follow_capture(self.index, now);

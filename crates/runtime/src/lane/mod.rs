@@ -140,6 +140,7 @@ impl Lane {
     #[inline]
     pub(crate) fn drive(&'static self, now: Time) {
         if let Some(mut engine) = self.lock() {
+            engine.end_batch(now);
             engine.drive(now, None);
         }
         self.note_driven(now);
@@ -191,8 +192,9 @@ impl Lane {
     /// Follows a sleep on `fds`.
     pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], now: Time) {
         self.sleepers.fetch_sub(1, Relaxed);
-        if let Some(mut engine) = self.lock()
-            && let Some(side) = engine.side()
+        let Some(mut engine) = self.lock() else { return };
+        engine.wire.follow_capture(self.index(), now);
+        if let Some(side) = engine.side()
             && fds.iter().any(|fd| fd.revents != 0 && fd.fd == side.number())
         {
             engine.drive(now, None);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::lock::Mutex;
 use super::sys::{NO_TIME, Signals};
-use crate::policy::Spinning;
+use crate::policy::{Batching, Spinning};
 
 /// The state of one thread. It has no destructor, so it is there at every moment of the thread's life.
 pub struct Thread {
@@ -23,6 +23,7 @@ pub struct Thread {
     /// Whether the next receive that finds no datagram must.
     pub(crate) touched_aside: Cell<bool>,
     pub(crate) spinning: Cell<Spinning>,
+    pub(crate) batching: Cell<Batching>,
 }
 
 thread_local! {
@@ -36,6 +37,7 @@ thread_local! {
             touched_kernel: Cell::new(false),
             touched_aside: Cell::new(false),
             spinning: Cell::new(Spinning::EAGER),
+            batching: Cell::new(Batching::after_wait(0)),
         }
     };
 }

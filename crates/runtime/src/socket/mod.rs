@@ -126,6 +126,8 @@ pub struct Socket {
     pub(crate) corked: AtomicBool,
     /// The calls that began in a lane and wait.
     waiters: AtomicU32,
+    /// The calls to `shutdown` that have yet to reach the kernel.
+    shutdowns: AtomicU32,
     /// One of its descriptors, or -1 once all are closed.
     fd: AtomicI32,
     habits: options::Habits,
@@ -153,6 +155,7 @@ impl Socket {
             pinned: AtomicBool::new(false),
             corked: AtomicBool::new(false),
             waiters: AtomicU32::new(0),
+            shutdowns: AtomicU32::new(0),
             fd: AtomicI32::new(fd),
             habits: options::Habits::default(),
             groups: groups::Groups::default(),
@@ -213,7 +216,7 @@ impl Socket {
     }
 
     /// Receives as `recvmsg` does with these `MSG_*` flags.
-    #[inline]
+    #[inline(always)]
     pub fn receive(self: &Arc<Self>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Stop> {
         use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
         let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
@@ -227,7 +230,7 @@ impl Socket {
     }
 
     /// Sends as `sendmsg` does with these `MSG_*` flags. An established connection ignores `destination`.
-    #[inline]
+    #[inline(always)]
     pub fn send(self: &Arc<Self>, parts: &[IoSlice<'_>], destination: &Destination, flags: i32) -> Result<usize, Stop> {
         let known = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_EOR | libc::MSG_CONFIRM;
         match self.protocol {
@@ -273,6 +276,16 @@ impl Socket {
         if matches!(self.place.get(), Place::Lane(..) | Place::Switching) {
             switch::hand_back(self, reason);
         }
+    }
+
+    /// Hands the socket back and makes `call`, a `shutdown`, as one step for the calls that are blocked on it.
+    pub fn shut_down<R>(&self, call: impl FnOnce() -> R) -> R {
+        self.shutdowns.fetch_add(1, SeqCst);
+        self.hand_back(Reason::Closing);
+        let result = call();
+        self.shutdowns.fetch_sub(1, SeqCst);
+        self.signal.raise();
+        result
     }
 
     /// Puts the socket in the kernel for one call, which may move bytes that are not counted.
@@ -346,6 +359,7 @@ impl Socket {
             self.place.set(Place::Kernel);
         }
         self.waiters.store(0, Relaxed);
+        self.shutdowns.store(0, Relaxed);
         let mut record = self.record.lock();
         record.watched = false;
         record.listing.publish();
@@ -363,8 +377,19 @@ impl Socket {
         self.pinned.store(record.pinned, SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter(self: &Arc<Self>) -> Entry {
+        if let Place::Lane(lane, key) = self.place.get()
+            && let Some(engine) = lane.lock()
+            && engine.slots.get(key).is_some_and(|slot| Arc::ptr_eq(&slot.socket, self) && slot.must_leave().is_none())
+        {
+            return Entry::Lane(engine, key);
+        }
+        self.enter_anywhere()
+    }
+
+    #[inline(never)]
+    fn enter_anywhere(self: &Arc<Self>) -> Entry {
         loop {
             match self.place.get() {
                 Place::Lane(lane, key) => {

@@ -14,7 +14,7 @@ use crate::lane::{Engine, Sink, SlotKey, Stamp, scatter};
 use crate::os::sys;
 
 impl Socket {
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_stream(self: &Arc<Self>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Stop> {
         let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let mut read = Read { parts, flags, wanted, done: 0, time: None };
@@ -46,7 +46,7 @@ struct Read<'a, 'b> {
 
 impl Read<'_, '_> {
     /// Lends the buffers that are still empty.
-    #[inline]
+    #[inline(always)]
     fn with_rest<R>(&mut self, fill: impl FnOnce(&mut [IoSliceMut<'_>]) -> R) -> R {
         if self.done == 0 {
             return fill(self.parts);
@@ -192,7 +192,7 @@ struct Write<'a, 'b> {
 
 impl Write<'_, '_> {
     /// Lends the bytes that are still to go.
-    #[inline]
+    #[inline(always)]
     fn with_rest<R>(&self, send: impl FnOnce(&[IoSlice<'_>]) -> R) -> R {
         match self.parts {
             _ if self.done == 0 => send(self.parts),

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use sidelane_flow::Time;
@@ -77,7 +78,7 @@ impl Drop for Blocked<'_> {
 
 impl Socket {
     /// Runs `transfer` until it is complete or may wait no longer. `resumed` says that the call is already under way.
-    #[inline]
+    #[inline(always)]
     pub(super) fn transfer<T: Transfer>(
         self: &Arc<Self>,
         transfer: &mut T,
@@ -126,6 +127,9 @@ impl Socket {
                 Entry::Lane(engine, key) => {
                     engine.lane().note_driven(wait.now);
                     (engine.slots[key].must_leave().is_none().then(|| LaneSet::of(engine.lane())), None)
+                }
+                Entry::Kernel(_) if patience != Some(Duration::ZERO) && self.shutdowns.load(SeqCst) > 0 => {
+                    (Some(LaneSet::EMPTY), None)
                 }
                 Entry::Kernel(mut visit) => match transfer.in_kernel(self, &mut visit)? {
                     None => return Err(Stop::Kernel(visit)),

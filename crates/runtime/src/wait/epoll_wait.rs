@@ -17,6 +17,7 @@ use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::os::private::PrivateFd;
 use crate::os::{proc, sys};
+use crate::policy::Batching;
 use crate::{Stop, thread};
 
 /// The data of [`KNOCKER`]'s events: no pointer, and no number that a program would pick.
@@ -103,6 +104,7 @@ impl Epoll {
                 Some(count) => count?,
                 None => self.gather(fd, events, asks_kernel, wait.now)?,
             };
+            thread.batching.set(Batching::after_wait(count));
             if count > 0 {
                 return Ok(count);
             }

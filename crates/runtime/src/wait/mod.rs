@@ -140,7 +140,7 @@ impl Wait {
                     return Woken::Kernel;
                 }
             }
-            for _ in 0..BURST {
+            for _ in 0..if self.now >= self.offer_due { 1 } else { BURST } {
                 if self.watches.iter().any(|(_, watch)| watch.pending()) || awaited.has_changed() {
                     return Woken::Lane;
                 }

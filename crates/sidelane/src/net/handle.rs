@@ -175,8 +175,8 @@ impl Handle {
             Shutdown::Write => rustix::net::Shutdown::Write,
             Shutdown::Both => rustix::net::Shutdown::Both,
         };
-        self.socket().inspect(|socket| socket.hand_back(Reason::Closing));
-        self.steadily(|fd| rustix::net::shutdown(fd, how))
+        let call = || rustix::net::shutdown(&self.fd, how);
+        Ok(self.socket().map_or_else(call, |socket| socket.shut_down(call))?)
     }
 
     pub(crate) fn control(&self, epoll: &Arc<Epoll>, operation: Operation) -> io::Result<()> {
