@@ -1,8 +1,8 @@
 //! Looks through the descriptors that the process has, for those that no hook has seen made.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 
-use rustix::fs::{Dir, Mode, OFlags, open, readlinkat};
+use rustix::fs::{readlink, stat};
 use sidelane_flow::Reason;
 use sidelane_runtime::{Epoll, Pollable, Socket, private};
 
@@ -11,23 +11,24 @@ use crate::table;
 const EPOLL: &[u8] = b"anon_inode:[eventpoll]";
 const IO_URING: &[u8] = b"anon_inode:[io_uring]";
 
-/// Each descriptor that is neither followed nor the runtime's, with what `/proc` calls it.
-fn strangers() -> Option<Vec<(RawFd, Vec<u8>)>> {
-    let folder = open("/proc/self/fd", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let entries: Vec<_> = Dir::read_from(&folder).ok()?.flatten().collect();
-    let stranger = |entry: &rustix::fs::DirEntry| {
-        let fd = entry.file_name().to_str().ok()?.parse().ok().filter(|fd| *fd != folder.as_raw_fd())?;
-        let is_known = || table::is_followed(fd) || !private::within(fd, fd).is_empty();
-        let name = (!is_known()).then(|| readlinkat(&folder, entry.file_name(), Vec::new()))?.ok()?;
-        Some((fd, name.into_bytes()))
+/// Each descriptor below `end` that is neither followed nor the runtime's, with what `/proc` calls it.
+///
+/// The folder is not opened. From the background thread, that would take a number that the program has just closed.
+fn strangers(end: RawFd) -> Option<Vec<(RawFd, Vec<u8>)>> {
+    let ours = private::within(0, RawFd::MAX);
+    // The folder's size is the count of open descriptors.
+    let theirs = (stat(c"/proc/self/fd").ok()?.st_size as usize).saturating_sub(ours.len());
+    let look = |fd| match table::is_followed(fd) {
+        true => Some(None),
+        false => Some(Some((fd, readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?.into_bytes()))),
     };
-    Some(entries.iter().filter_map(stranger).collect())
+    Some((0..end).filter(|fd| ours.binary_search(fd).is_err()).filter_map(look).take(theirs).flatten().collect())
 }
 
 /// Follows what the process has inherited, or has made before this library's constructor ran.
 pub fn adopt_inherited() {
     let mut sockets: Vec<(Vec<u8>, Pollable)> = Vec::new();
-    for (fd, name) in strangers().unwrap_or_default() {
+    for (fd, name) in strangers(1 << 16).unwrap_or_default() {
         if name == EPOLL {
             let epoll = Epoll::new(fd);
             epoll.escape();
@@ -44,7 +45,7 @@ pub fn adopt_inherited() {
 /// Whether the process has an epoll set or an io_uring that it made without the C library.
 pub fn find_unseen_use() -> Option<Reason> {
     let look = || {
-        strangers()?.into_iter().find_map(|(fd, name)| match &name[..] {
+        strangers(table::end() + 1024)?.into_iter().find_map(|(fd, name)| match &name[..] {
             EPOLL => Some((fd, Reason::UnusualEpoll)),
             IO_URING => Some((fd, Reason::UnseenUse)),
             _ => None,

@@ -91,6 +91,10 @@ reasons! {
     FirewallChanged passing "the firewall has changed and has not seen this flow since";
     IcmpError passing "an ICMP error arrived for the flow";
     Unsteerable passing "a packet of the flow was fragmented or came on a queue without a ring";
+    Asymmetric passing "the peer's packets arrive on another interface than the one that the route leaves by"
+        "route both directions over one interface";
+    AlwaysAsymmetric lasting "the peer's packets keep arriving on another interface than the one that the route leaves by"
+        "route both directions over one interface";
     Loss passing "the flow keeps losing packets";
 
     // Limits.
@@ -107,7 +111,6 @@ reasons! {
     Quiet passing "the flow has not shown itself chatty" "use `--profile latency` to promote at once";
     Distant passing "the round trip is too long for the bypass to matter" "use `--profile latency` to promote regardless";
     Bulk passing "the flow carries bulk data, which the kernel's offloads move faster";
-    Crowded passing "more threads want to run than there are cores, so spinning would slow them";
     InUse passing "another thread is inside the kernel on this socket";
     Forked passing "another process may hold the socket since a fork";
     Passed lasting "the socket was passed to or from another process";

@@ -88,7 +88,9 @@ pub(crate) fn stop() {
 /// Makes sure that the thread runs and knows of every lane. The caller holds no lock: this enters `malloc`.
 pub(crate) fn start() -> bool {
     STARTERS.fetch_add(1, SeqCst);
-    let runs = RUNNING.swap(true, SeqCst) || spawn(process::housekeeping_cpus()) || spawn(None);
+    // Its bell is made here: on that thread it would take, for a moment, a number that the program has just closed.
+    let spawn_with_bell = |cpus| Bell::borrow().is_some_and(|(bell, _)| spawn(cpus, bell));
+    let runs = RUNNING.swap(true, SeqCst) || spawn_with_bell(process::housekeeping_cpus()) || spawn_with_bell(None);
     if !runs {
         RUNNING.store(false, SeqCst);
     }
@@ -96,11 +98,12 @@ pub(crate) fn start() -> bool {
     runs
 }
 
-fn spawn(cpus: Option<&libc::cpu_set_t>) -> bool {
-    extern "C" fn entry(_: *mut c_void) -> *mut c_void {
+fn spawn(cpus: Option<&libc::cpu_set_t>, bell: Bell) -> bool {
+    extern "C" fn entry(bell: *mut c_void) -> *mut c_void {
         let _ = rustix::thread::set_name(c"sidelane");
         process::start_thread();
-        run();
+        // SAFETY: `spawn` has given this thread the box.
+        run(*unsafe { Box::from_raw(bell.cast()) });
         ptr::null_mut()
     }
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
@@ -117,7 +120,11 @@ fn spawn(cpus: Option<&libc::cpu_set_t>) -> bool {
         }
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), saved.as_mut_ptr());
-        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, entry, ptr::null_mut());
+        let bell = Box::into_raw(Box::new(bell));
+        let error = libc::pthread_create(thread.as_mut_ptr(), attributes, entry, bell.cast());
+        if error != 0 {
+            drop(Box::from_raw(bell));
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, saved.as_ptr(), ptr::null_mut());
         libc::pthread_attr_destroy(attributes);
         error == 0
@@ -127,15 +134,17 @@ fn spawn(cpus: Option<&libc::cpu_set_t>) -> bool {
 struct Keeper {
     tick: Duration,
     next_sweep: Time,
+    sweeps: usize,
     /// When a lane last had a socket.
     last_busy: Time,
     /// When to look next for a waiter that the runtime cannot see, and how long the pause after that is.
     suspicion: (Time, Duration),
 }
 
-fn run() {
+fn run(bell: Bell) {
     let start = now();
-    let mut keeper = Keeper { tick: TICKS.0, next_sweep: start, last_busy: start, suspicion: (start, SWEEP_EVERY) };
+    let mut keeper =
+        Keeper { tick: TICKS.0, next_sweep: start, sweeps: 0, last_busy: start, suspicion: (start, SWEEP_EVERY) };
     let (mut fds, mut notices, mut has_news) = (Vec::new(), None, true);
     loop {
         let seen = SIGNAL.count();
@@ -146,20 +155,14 @@ fn run() {
         fds.clear();
         fds.push(sys::readable(notices.unwrap_or(-1)));
         let (parked, alarm) = keeper.tend_lanes(&mut fds);
-        let bell = Bell::borrow();
-        if let Some((bell, fd)) = &bell {
-            fds.push(sys::readable(*fd));
-            SIGNAL.enlist(bell);
-        }
+        fds.push(sys::readable(bell.fd()));
+        SIGNAL.enlist(&bell);
         if SIGNAL.count() == seen {
-            let alarm = if bell.is_some() { alarm } else { alarm.min(now() + TICKS.0) };
             let _ = sys::ppoll(&mut fds, &clock::until(alarm).into(), None);
         }
-        if let Some((bell, _)) = &bell {
-            SIGNAL.delist(bell);
-            if fds.last().is_some_and(|fd| fd.revents != 0) {
-                bell.silence();
-            }
+        SIGNAL.delist(&bell);
+        if fds.last().is_some_and(|fd| fd.revents != 0) {
+            bell.silence();
         }
         PARKED.store(0, SeqCst);
         parked.iter().for_each(|lane| lane.after_sleep(&fds, now()));
@@ -177,9 +180,9 @@ impl Keeper {
         let mut is_neglected = false;
         if now >= self.next_sweep {
             let neglected = Time(now.0.saturating_sub(SWEEP_EVERY.as_nanos() as u64 / 2));
-            self.next_sweep = now + SWEEP_EVERY;
+            (self.next_sweep, self.sweeps) = (now + SWEEP_EVERY, self.sweeps + 1);
             for lane in LaneSet::open().iter() {
-                is_neglected |= link.sweep(lane, now, neglected);
+                is_neglected |= link.sweep(lane, self.sweeps, now, neglected);
             }
             // A process ends with its last thread, which must not be this one.
             if LaneSet::open().iter().all(|lane| lane.last_driven() < neglected) && proc::is_last_thread() {

@@ -98,15 +98,15 @@ impl Backoff {
     }
 
     pub(crate) fn strike(&mut self, reason: Reason, now: Time) {
-        const FORGIVEN_AFTER: Duration = Duration::from_secs(10);
+        const FORGIVEN_AFTER: Duration = Duration::from_secs(2);
         let (first, longest) = match reason {
             // These are cheap to find out again, or another event says when they have passed.
             Reason::NotConnected | Reason::InUse | Reason::Forked | Reason::Quiet => return,
-            Reason::Attaching => (Duration::from_millis(1), Duration::from_millis(8)),
-            // Nothing says when the other subscriber has gone.
-            Reason::SharedGroup => (Duration::from_millis(20), Duration::from_millis(400)),
-            Reason::Bulk | Reason::Crowded => (Duration::from_millis(20), Duration::from_secs(4)),
-            _ => (Duration::from_micros(250), Duration::from_secs(4)),
+            // It is no fault of the flow's.
+            Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
+            Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
+            Reason::Bulk => (Duration::from_millis(20), Duration::from_secs(4)),
+            _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
         if now.since(self.not_before) > FORGIVEN_AFTER {
             self.strikes = 0;
@@ -280,6 +280,14 @@ mod tests {
         assert!(!backoff.allows(after(1499)) && backoff.allows(after(1500)));
         backoff.strike(Reason::Loss, after(60_000_000));
         assert!(backoff.allows(after(60_000_250)));
+    }
+
+    #[test]
+    fn waiting_for_an_interface_is_not_held_against_a_flow() {
+        let mut backoff = Backoff::default();
+        (0..50).for_each(|step| backoff.strike(Reason::Attaching, after(4000 * step)));
+        backoff.strike(Reason::UnusualCall, after(300_000));
+        assert!(backoff.allows(after(300_250)));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason, Settings};
 use sidelane_runtime::process::{Epoch, Hooks, install, join};
-use sidelane_runtime::{Destination, Direction, Socket, Status, Stop, launch};
+use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, launch};
 
 #[derive(Parser)]
 struct Options {
@@ -54,12 +54,18 @@ fn main() {
         assert!(!outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
         echo.work();
         let was_promoted = matches!(echo.socket.status(), Status::Accelerated(_));
+        // Whether the ACK is back by the end of the thaw is up to the scheduler, so this is counted in the lane.
+        if echo.rng.bool() {
+            echo.read(2000);
+            echo.write(2000);
+        }
+        let in_flight = matches!(echo.socket.queue_length(QueueLength::Unacknowledged), Ok(1..));
         echo.socket.hand_back(Reason::UnusualCall);
         if was_promoted {
             assert_eq!(echo.socket.status(), Status::InKernel(Reason::UnusualCall));
             switches += 1;
             with_unread += usize::from(echo.kernel_queue(libc::FIONREAD) > 0);
-            with_unacknowledged += usize::from(echo.kernel_queue(libc::TIOCOUTQ) > 0);
+            with_unacknowledged += usize::from(in_flight);
             (switches == 1).then(|| println!("switching"));
         }
     }
@@ -102,7 +108,7 @@ impl Echo {
 
     fn kernel_queue(&self, request: libc::Ioctl) -> i32 {
         let mut length = 0;
-        // SAFETY: both requests write one integer.
+        // SAFETY: the request writes one integer.
         assert_eq!(unsafe { libc::ioctl(self.stream.as_raw_fd(), request, &raw mut length) }, 0);
         length
     }

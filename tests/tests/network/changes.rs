@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::Duration;
 
+use sidelane_flow::Reason;
 use sidelane_testbed::{Host, eventually};
 use sidelane_tests::{Echoes, Middle, PATIENCE, PORT, Pair, Rig, duplex};
 
@@ -56,6 +57,23 @@ fn flows_follow_a_new_route_to_another_interface() {
     let before = frames_sent(&rig.server, "server1");
     pair.echo(100);
     assert!(frames_sent(&rig.server, "server1") >= before + 200, "replies still leave by the old route");
+}
+
+#[test]
+fn a_connection_whose_packets_arrive_by_another_interface_keeps_moving() {
+    let (rig, _server) = serve(Rig::new());
+    add_second_link(&rig);
+    let mut pair = rig.bypassing(PORT);
+    rig.client.ip(&format!("route add {} via 198.18.1.2 src {}", rig.server.ipv4(), rig.client.ipv4()));
+    rig.server.sysctl("net.ipv4.conf.server0.rp_filter", "0");
+    rig.client.sysctl("net.ipv4.conf.client0.rp_filter", "0");
+    // The server is silent until it hears something, so no timer of its own helps it.
+    let is_given_up = || {
+        pair.echo(50);
+        rig.start(&rig.server, "./sidelane status").wait().stdout.contains(Reason::AlwaysAsymmetric.cause())
+    };
+    assert!(eventually(2 * PATIENCE, is_given_up));
+    pair.tcp.assert_in_kernel(&rig.server);
 }
 
 #[test]

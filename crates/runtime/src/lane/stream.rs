@@ -8,6 +8,7 @@ use sidelane_stack::{Connection, Info, Segment, Trouble, Wire};
 
 use super::Watch;
 use super::stamp::{Arrivals, Stamp};
+use crate::os::sys;
 use crate::policy::Tally;
 use crate::process;
 use crate::socket::{Direction, Socket, ready};
@@ -24,6 +25,10 @@ pub(crate) struct Tcp {
     pub(super) used: bool,
     /// Present once a socket that wants times of arrival has had a frame.
     pub(super) arrivals: Option<Box<Arrivals>>,
+    /// The frozen socket's count of drops at the promotion.
+    pub(crate) drops: u32,
+    /// The retransmissions as of the last look at that count.
+    retransmits: u32,
     written: u64,
     latch: u32,
     tally: Tally,
@@ -41,6 +46,8 @@ impl Tcp {
             wants_room: false,
             used: false,
             arrivals: None,
+            drops: 0,
+            retransmits: 0,
             written: 0,
             latch,
             tally,
@@ -111,6 +118,10 @@ impl Tcp {
             Some(Trouble::Urgent) => return Err(Reason::UrgentData),
             None => {}
         }
+        let retransmits = self.connection.info().retransmits;
+        if std::mem::replace(&mut self.retransmits, retransmits) != retransmits && self.is_missing_packets(socket) {
+            return Err(Reason::Asymmetric);
+        }
         if self.tally.is_full() && process::settings().profile == Profile::Auto {
             self.tally.judge_in_lane(now)?;
         }
@@ -132,6 +143,13 @@ impl Tcp {
             (self.wants_room, happened) = (false, happened | ready::OUT);
         }
         socket.publish(readiness, happened);
+    }
+
+    /// Whether the peer's packets are reaching the frozen socket, as they do by an interface that does not steer them.
+    #[cold]
+    pub(crate) fn is_missing_packets(&self, socket: &Socket) -> bool {
+        // One may have been past the XDP program when the flow was steered.
+        sys::drops(socket.fd()).wrapping_sub(self.drops).cast_signed() >= 2
     }
 
     pub(super) fn has_missed(&self, watch: &Watch) -> bool {

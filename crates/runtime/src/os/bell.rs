@@ -39,6 +39,11 @@ impl Bell {
         Some((bell, fd.as_ref()?.number()))
     }
 
+    /// Its descriptor, which a `dup2` may have moved since it was borrowed.
+    pub(crate) fn fd(&self) -> RawFd {
+        SLOTS[self.0].fd.lock().as_ref().map_or(-1, PrivateFd::number)
+    }
+
     pub(crate) fn silence(&self) {
         if let Some(fd) = &*SLOTS[self.0].fd.lock() {
             let _ = rustix::io::read(fd, &mut [0; 8]);

@@ -54,6 +54,7 @@ pub(crate) struct Record {
     pub(crate) group_interface: Option<u32>,
     /// When the datagrams of a group's member may next be looked at.
     pub(super) next_glances: Time,
+    asymmetries: u8,
     tally: Tally,
     backoff: Backoff,
 }
@@ -138,6 +139,7 @@ impl Record {
             alone_in: born,
             watched: false,
             deferred: false,
+            asymmetries: 0,
             skipped: 0,
             is_awaited_in_lane: false,
             connect_unreported: false,
@@ -154,7 +156,12 @@ impl Record {
         }
     }
 
-    pub(super) fn refuse(&mut self, reason: Reason) {
+    pub(super) fn refuse(&mut self, mut reason: Reason) {
+        // It may be a route in mid-change, but each try stalls the connection until it is found out.
+        self.asymmetries += u8::from(reason == Reason::Asymmetric && !self.pinned);
+        if reason == Reason::Asymmetric && self.asymmetries >= 3 {
+            reason = Reason::AlwaysAsymmetric;
+        }
         // A new connection lifts `Closing`, so that must not hide another pin.
         if !self.pinned || (self.listing.reason() == Reason::Closing && reason.is_lasting()) {
             let now = now();

@@ -20,6 +20,9 @@ const PEER_IDLE: Duration = Duration::from_secs(30);
 /// How many sockets a sweep looks at before it lets the application have the lane.
 const SWEEP_STEP: usize = 32;
 
+/// The most silent connections of a lane that one sweep asks the kernel about.
+const ASKED_PER_SWEEP: usize = 256;
+
 static POSTED: AtomicBool = AtomicBool::new(false);
 
 /// Notes that a lane has evictions or strays.
@@ -100,9 +103,10 @@ impl Link {
     }
 
     /// Lets go of what has been idle. Returns whether a socket has had something to read since before `neglected`.
-    pub(crate) fn sweep(&mut self, lane: &'static Lane, now: Time, neglected: Time) -> bool {
+    pub(crate) fn sweep(&mut self, lane: &'static Lane, number: usize, now: Time, neglected: Time) -> bool {
         let mut sweep = Sweep::default();
         let end = lane.lock().map_or(0, |engine| engine.slots.capacity());
+        sweep.turn = (number, end.div_ceil(ASKED_PER_SWEEP));
         for first in (0..end).step_by(SWEEP_STEP) {
             let Some(engine) = lane.lock() else { break };
             for (key, slot) in (first..first + SWEEP_STEP).filter_map(|key| Some((key, engine.slots.get(key)?))) {
@@ -114,8 +118,8 @@ impl Link {
                 self.unsteer(engine, key, flows, Reason::Quiet);
             }
         }
-        for socket in sweep.idle {
-            self.hand_back(&socket, Reason::Quiet);
+        for (socket, reason) in sweep.leaving {
+            self.hand_back(&socket, reason);
             self.return_strays();
         }
         sweep.is_neglected
@@ -124,7 +128,9 @@ impl Link {
 
 #[derive(Default)]
 struct Sweep {
-    idle: Vec<Arc<Socket>>,
+    /// The number of this sweep, and how many it takes to ask the kernel about every silent connection.
+    turn: (usize, usize),
+    leaving: Vec<(Arc<Socket>, Reason)>,
     expired: Vec<(SlotKey, Vec<Flow>)>,
     is_neglected: bool,
 }
@@ -136,13 +142,21 @@ impl Sweep {
         match &slot.kind {
             // Its queue could not be put ahead of what the kernel has.
             Kind::Udp(udp) if !udp.queue.is_empty() => {}
-            Kind::Udp(udp) if udp.flow_count() == 0 => self.idle.push(slot.socket.clone()),
+            Kind::Udp(udp) if udp.flow_count() == 0 => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
             _ if process::settings().profile == Profile::Auto && now.since(slot.last_used) > policy::IDLE => {
-                self.idle.push(slot.socket.clone());
+                self.leaving.push((slot.socket.clone(), Reason::Quiet));
             }
             Kind::Udp(udp) if udp.flow_count() > 1 => {
                 let old = udp.last_uses().filter(|(_, last_used)| now.since(*last_used) > PEER_IDLE);
                 self.expired.push((key, old.map(|(flow, _)| flow).collect()));
+            }
+            // A connection that only receives has no timer to tell it that nothing gets through.
+            Kind::Tcp(tcp)
+                if is_old
+                    && (key + self.turn.0).is_multiple_of(self.turn.1)
+                    && tcp.is_missing_packets(&slot.socket) =>
+            {
+                self.leaving.push((slot.socket.clone(), Reason::Asymmetric));
             }
             _ => {}
         }

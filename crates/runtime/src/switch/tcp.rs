@@ -34,6 +34,7 @@ impl Link {
         let now = now();
         let adopted = Connection::adopt(flow, &path, &snapshot, &options, now).and_then(|connection| {
             let mut tcp = Tcp::new(flow, connection, path, options, latch, now);
+            tcp.drops = sys::drops(socket.fd());
             let queued = snapshot.unacknowledged.len() + snapshot.unsent.len();
             tcp.earlier =
                 (progress.read + snapshot.unread.len() as u64, progress.written.saturating_sub(queued as u64));

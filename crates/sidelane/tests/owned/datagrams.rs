@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use sidelane::direct::{Event, Sockets};
-use sidelane_testbed::{Bypass, Network};
+use sidelane_testbed::{Bypass, Network, eventually};
 
 use crate::rig::*;
 
@@ -39,6 +39,8 @@ fn datagrams_are_bypassed_again_after_fragments_have_come_in_order() {
         beside(&mut stack, || (0..1400).step_by(3).for_each(|len| exchange(&peer, &[len])), echo);
         assert!(bypass.share() > 0.95 && sent_by_kernel() == before, "{}", bypass.share());
         stack.unbind(socket);
-        server.run(|| UdpSocket::bind(socket.local_addr())).expect("the port is the kernel's again");
+        // A program that another test is just starting holds every descriptor until it executes.
+        let is_free = || server.run(|| UdpSocket::bind(socket.local_addr())).is_ok();
+        assert!(eventually(PATIENCE, is_free), "the port is not the kernel's again");
     }
 }
