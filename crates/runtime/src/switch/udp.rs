@@ -59,7 +59,9 @@ impl Link {
         };
         // A socket is in one lane, so its peers on other interfaces stay with the kernel.
         let Reply::Steered { flow, path, latch, inbound, reply_from, options } = reply else {
-            return Err(Reason::SeveralInterfaces.into());
+            // One without flows is about to leave its lane, and is then free to enter another.
+            let is_leaving = key.is_some_and(|key| engine.slots[key].kind.udp().flow_count() == 0);
+            return Err(if is_leaving { Reason::PathChanged } else { Reason::SeveralInterfaces }.into());
         };
         socket.set_timestamps(options.timestamps);
         engine.wire.address = path.source;
