@@ -342,15 +342,28 @@ impl Socket {
     fn close(&self, fd: RawFd) {
         self.refuse(Reason::Closing);
         self.forget_registrations();
+        // Before the hand-back, which sends the blocked calls to the kernel with whatever number they find.
+        self.keep_open_for_waiters(fd);
         self.hand_back(Reason::Closing);
-        // A blocked call keeps its socket open in the kernel, so it needs a descriptor here.
+        self.keep_open_for_waiters(fd);
         let mut record = self.record.lock();
         record.listing.retire();
-        let copy = (self.waiters.load(SeqCst) > 0).then(|| rustix::io::fcntl_dupfd_cloexec(sys::borrow(fd), 3));
-        record.orphan = copy.and_then(Result::ok).map(PrivateFd::new);
-        self.fd.store(record.orphan.as_ref().map_or(-1, PrivateFd::number), SeqCst);
+        if record.orphan.is_none() {
+            self.fd.store(-1, SeqCst);
+        }
         drop(record);
         self.signal.raise();
+    }
+
+    /// A blocked call keeps its socket open in the kernel, so it needs a descriptor here.
+    fn keep_open_for_waiters(&self, fd: RawFd) {
+        let mut record = self.record.lock();
+        if record.orphan.is_none()
+            && self.waiters.load(SeqCst) > 0
+            && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(sys::borrow(fd), 3)
+        {
+            self.fd.store(record.orphan.insert(PrivateFd::new(copy)).number(), SeqCst);
+        }
     }
 
     /// Forgets what the parent's other threads were doing, in the child of a fork.
