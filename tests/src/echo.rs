@@ -2,22 +2,18 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
 
 use fastrand::Rng;
-use sidelane_testbed::Host;
+use sidelane_testbed::{Host, PATIENCE, patient};
 
 use crate::{Rig, Share};
+
+const LONGEST: usize = 512;
 
 /// A connection from `host` on which a silent peer is an error rather than a hang.
 #[track_caller]
 pub fn connect(host: &Host, address: SocketAddr) -> TcpStream {
-    const PATIENCE: Duration = Duration::from_secs(15);
-    let stream = host.run(|| TcpStream::connect_timeout(&address, PATIENCE)).expect("connecting");
-    stream.set_nodelay(true).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
-    stream
+    patient(host.run(|| TcpStream::connect_timeout(&address, PATIENCE)).expect("connecting"))
 }
 
 /// Bytes in which a lost, repeated or moved piece shows. The same length gives the same bytes.
@@ -46,14 +42,21 @@ impl EchoClient {
     /// Sends small messages one at a time, and asserts that each comes back.
     #[track_caller]
     pub fn exchange(&mut self, messages: usize) {
-        let (mut sent, mut received) = ([0; 512], [0; 512]);
-        for number in 0..messages {
-            let length = self.rng.usize(1..=sent.len());
-            self.rng.fill(&mut sent[..length]);
-            let trip =
-                self.stream.write_all(&sent[..length]).and_then(|()| self.stream.read_exact(&mut received[..length]));
-            assert!(trip.is_ok(), "message {number} did not come back: {trip:?}");
-            assert_eq!(sent[..length], received[..length], "message {number} came back changed");
+        for _ in 0..messages {
+            let length = self.rng.usize(1..=LONGEST);
+            self.exchange_sized(length, 1);
+        }
+    }
+
+    /// As [`exchange`](Self::exchange), with messages of one length, up to 512 bytes.
+    #[track_caller]
+    pub fn exchange_sized(&mut self, length: usize, messages: usize) {
+        let (sent, received) = (&mut [0; LONGEST][..length], &mut [0; LONGEST][..length]);
+        for _ in 0..messages {
+            self.rng.fill(sent);
+            let trip = self.stream.write_all(sent).and_then(|()| self.stream.read_exact(received));
+            assert!(trip.is_ok(), "a message did not come back: {trip:?}");
+            assert_eq!(sent, received, "a message came back changed");
         }
     }
 

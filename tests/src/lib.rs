@@ -12,6 +12,7 @@ mod pair;
 mod rig;
 mod share;
 mod stat;
+mod tools;
 
 pub use agent::{agent_pid, start_agent};
 pub use duplex::duplex;
@@ -22,3 +23,4 @@ pub use pair::{EAGER, Echoes, PATIENCE, Pair, UdpClient};
 pub use rig::{AS_NOBODY, AUTO, LATENCY, LIMIT, NOBODY, PORT, Rig, assert_explained};
 pub use share::Share;
 pub use stat::Stat;
+pub use tools::stop_dump;

@@ -20,6 +20,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// The name of the XDP program that an agent attaches.
+const OUR_PROGRAM: &str = "sidelane_steer";
+
 const EXAMPLE: &str = "\
 Example:
   sudo sidelane run --profile latency -- sockperf server --tcp";

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::unpack;
 
-const LIBRARY: &str = "libsidelane_preload.so";
+pub const LIBRARY: &str = "libsidelane_preload.so";
 
 /// Why the library cannot be preloaded.
 #[derive(Debug, thiserror::Error)]

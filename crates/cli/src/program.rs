@@ -80,7 +80,8 @@ fn interpreter(script: &[u8]) -> Option<PathBuf> {
     find(OsStr::from_bytes(words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))?))
 }
 
-fn linkage(path: &Path) -> Option<Obstacle> {
+/// What in the way that the executable at `path` is built keeps the library out.
+pub fn linkage(path: &Path) -> Option<Obstacle> {
     let open = |path: &Path| ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok();
     let (mut program, ours) = (open(path)?, open(Path::new("/proc/self/exe"))?.ehdr);
     let theirs = program.ehdr;

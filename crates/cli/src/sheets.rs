@@ -7,14 +7,40 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, SealFlags};
 use sidelane_sheet::{Mapped, NAME, Sheet};
 
-/// A process under sidelane.
-pub struct Owner {
+/// A process of this network namespace.
+#[derive(Clone)]
+pub struct Resident {
     pub pid: u32,
     /// Its folder in `/proc`.
     pub folder: PathBuf,
+}
+
+impl Resident {
+    /// The name of its program.
+    pub fn command(&self) -> String {
+        let name = fs::read(self.folder.join("comm")).unwrap_or_default();
+        printable(String::from_utf8_lossy(&name).trim_end_matches('\n'))
+    }
+
+    /// Its id in its own PID namespace.
+    fn own_pid(&self) -> Option<u32> {
+        let status = fs::read(self.folder.join("status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| line.strip_prefix("NStgid:"))?.split_whitespace().last()?.parse().ok()
+    }
+}
+
+/// What a process says of itself goes to root's terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}
+
+/// A sheet, and the process that writes it.
+pub struct Owner {
+    pub process: Resident,
     pub file: OwnedFd,
     pub sheet: Mapped<Sheet>,
     /// Tells the sheet from any other, such as the one that the same process has after an `exec`.
@@ -26,13 +52,6 @@ impl Owner {
     /// Whether the process still writes this sheet.
     pub fn is_alive(&self) -> bool {
         fs::metadata(&self.link).is_ok_and(|file| file.ino() == self.inode)
-    }
-
-    /// The name of its program.
-    pub fn command(&self) -> String {
-        let name = fs::read(self.folder.join("comm")).unwrap_or_default();
-        // A process names itself, and the name goes to root's terminal.
-        String::from_utf8_lossy(&name).trim_end_matches('\n').replace(char::is_control, "?")
     }
 }
 
@@ -57,30 +76,47 @@ impl Unseen {
     }
 }
 
-/// The processes of which `is_wanted` approves, in the order of their ids.
-pub fn find(is_wanted: impl Fn(u32) -> bool) -> io::Result<(Vec<Owner>, Unseen)> {
+/// The outcome of a search. Both lists are in the order of the processes' ids.
+#[derive(Default)]
+pub struct Found {
+    pub owners: Vec<Owner>,
+    /// The processes that hold no sheet.
+    pub others: Vec<Resident>,
+    pub unseen: Unseen,
+}
+
+/// Searches the processes with these ids, or all if there are none.
+pub fn find(wanted: &[u32]) -> io::Result<Found> {
     let ours = namespace(Path::new("/proc/thread-self"))?;
     let mut pids: Vec<u32> =
         fs::read_dir("/proc")?.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    pids.retain(|pid| *pid != std::process::id() && (wanted.is_empty() || wanted.contains(pid)));
     pids.sort_unstable();
-    let (mut owners, mut unseen, mut inodes) = (Vec::new(), Unseen::default(), HashSet::new());
-    for pid in pids.into_iter().filter(|pid| *pid != std::process::id() && is_wanted(*pid)) {
+    let (mut found, mut inodes) = (Found::default(), HashSet::new());
+    for pid in pids {
         let Some((folder, _)) = live_folder(pid).filter(|(_, theirs)| *theirs == ours) else { continue };
-        match open(pid, &folder) {
-            Ok(Some(owner)) if owner.sheet.is_blank() => {}
-            Ok(Some(owner)) if !owner.sheet.is_readable() => unseen.other_release += 1,
-            // A child has its parent's sheet between `vfork` and `exec`.
-            Ok(Some(owner)) if inodes.insert(owner.inode) => owners.push(owner),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                let is_kernel_thread = fs::read(folder.join("cmdline")).is_ok_and(|line| line.is_empty());
-                unseen.denied += usize::from(!is_kernel_thread);
+        let process = Resident { pid, folder };
+        match open_all(&process) {
+            Ok(owners) if owners.is_empty() => found.others.push(process),
+            Ok(owners) if owners.iter().any(|owner| !owner.sheet.is_blank() && !owner.sheet.is_readable()) => {
+                found.unseen.other_release += 1;
             }
-            Err(error) if error.kind() == ErrorKind::InvalidInput => unseen.other_release += 1,
+            // A child has its parent's sheets between `vfork` and `exec`, and those of stacks and ports after a fork.
+            Ok(owners) => found.owners.extend(owners.into_iter().filter(|owner| {
+                owner.sheet.is_readable()
+                    && owner.sheet.owner().is_none_or(|pid| process.own_pid() == Some(pid))
+                    && inodes.insert(owner.inode)
+            })),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let is_kernel_thread = fs::read(process.folder.join("cmdline")).is_ok_and(|line| line.is_empty());
+                found.unseen.denied += usize::from(!is_kernel_thread);
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidInput => found.unseen.other_release += 1,
             Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
-            _ => {}
+            Err(_) => {}
         }
     }
-    Ok((owners, unseen))
+    Ok(found)
 }
 
 /// Each network namespace has its own files under `net`. Unlike `ns/net`, they are open to every user.
@@ -96,23 +132,38 @@ fn live_folder(pid: u32) -> Option<(PathBuf, u64)> {
     })
 }
 
-fn open(pid: u32, folder: &Path) -> io::Result<Option<Owner>> {
-    let name = PathBuf::from(format!("/memfd:{NAME} (deleted)"));
-    for entry in fs::read_dir(folder.join("fd"))? {
-        let link = entry?.path();
-        match fs::read_link(&link) {
-            Ok(target) if target == name => {}
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
-            _ => continue,
-        }
-        // The number may be a device's by now. So the file is held unopened, and checked again.
-        let held = rustix::fs::open(&link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let path = format!("/proc/self/fd/{}", held.as_raw_fd());
-        if fs::read_link(&path)? == name {
-            let file = rustix::fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
-            let (sheet, inode) = (Mapped::sheet(file.as_fd())?, rustix::fs::fstat(&file)?.st_ino);
-            return Ok(Some(Owner { pid, folder: folder.into(), file, sheet, inode, link }));
+fn open_all(process: &Resident) -> io::Result<Vec<Owner>> {
+    let mut owners = Vec::new();
+    for entry in fs::read_dir(process.folder.join("fd"))? {
+        match open(process, entry?.path()) {
+            // The descriptor has been closed meanwhile.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            owner => owners.extend(owner?),
         }
     }
-    Ok(None)
+    Ok(owners)
+}
+
+/// The sheet that `link` in `/proc` leads to, if it is one.
+fn open(process: &Resident, link: PathBuf) -> io::Result<Option<Owner>> {
+    let is_sheet = |link: &Path| match fs::read_link(link) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error),
+        target => Ok(target.is_ok_and(|target| target == Path::new(&format!("/memfd:{NAME} (deleted)")))),
+    };
+    if !is_sheet(&link)? {
+        return Ok(None);
+    }
+    // The number may be a device's by now. So the file is held unopened, and checked again.
+    let held = rustix::fs::open(&link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let path = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
+    if !is_sheet(&path)? {
+        return Ok(None);
+    }
+    let file = rustix::fs::open(path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    // It is being made.
+    if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+        return Ok(None);
+    }
+    let (sheet, inode) = (Mapped::sheet(file.as_fd())?, rustix::fs::fstat(&file)?.st_ino);
+    Ok(Some(Owner { process: process.clone(), file, sheet, inode, link }))
 }

@@ -71,8 +71,10 @@ impl Listing {
         let index = book.free.pop().unwrap_or(book.end);
         book.end = book.end.max(index + 1);
         drop(book);
-        let listing =
-            Self { index: Some(index), state: SocketState { fd, protocol, lane: None, reason, cause: reason } };
+        let listing = Self {
+            index: Some(index),
+            state: SocketState { fd, protocol: Some(protocol), lane: None, reason, cause: reason },
+        };
         listing.publish();
         listing
     }

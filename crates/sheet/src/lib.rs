@@ -2,12 +2,20 @@
 //!
 //! The sheet is a memfd that the process keeps open. A tool finds it in `/proc/PID/fd` by [`NAME`] and maps it, so
 //! reading asks nothing of the process or of the agent. Neither side trusts what the other has written.
+//!
+//! The runtime has one sheet for all its lanes. Each stack and port of the native API has its own, in a [`Ledger`].
 
 mod layout;
+mod ledger;
 mod mapping;
+mod row;
 mod tap;
+mod totals;
 
-pub use layout::{Counters, LANES, Port, ROWS, Row, Sheet, SocketState, Totals};
+pub use layout::{LANES, Level, Port, ROWS, Sheet};
+pub use ledger::{Entry, Ledger};
 pub use mapping::{Mapped, NAME, Taps, create, map_fresh_over};
+pub use row::{Counters, Label, Row, SocketState};
 pub use sidelane_ring::Mode;
 pub use tap::{Captured, Tap};
+pub use totals::Totals;

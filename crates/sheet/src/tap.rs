@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
+
 /// Four mebibytes.
 const WORDS: usize = 1 << 19;
 const OUTBOUND: u64 = 1 << 31;
@@ -47,6 +49,13 @@ impl Tap {
             self.word(start.wrapping_add(at)).store(word, Relaxed);
         }
         self.written.store(start.wrapping_add(len), Release);
+    }
+
+    /// Adds a frame that is being handled now.
+    #[cold]
+    pub fn push_now(&self, interface: u32, outbound: bool, frame: &[u8]) {
+        let time = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
+        self.push(Captured { interface, outbound, time }, frame);
     }
 
     /// Takes the oldest frame into `frame`.

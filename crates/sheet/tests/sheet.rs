@@ -7,7 +7,7 @@ use sidelane_flow::{Profile, Protocol, Reason};
 use sidelane_sheet::{Captured, Counters, Mapped, SocketState, Taps, create, map_fresh_over};
 
 fn state(fd: i32, cause: Reason) -> SocketState {
-    SocketState { fd, protocol: Protocol::Tcp, lane: None, reason: Reason::Closing, cause }
+    SocketState { fd, protocol: Some(Protocol::Tcp), lane: None, reason: Reason::Closing, cause }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::env;
 use std::time::Duration;
 
+use sidelane_flow::settings::Environment;
 use sidelane_flow::{Profile, Settings};
 
 use crate::error::{Cause, Error};
@@ -57,14 +58,15 @@ impl Config {
     /// Fixes the settings and reaches an agent. Call it once, before the first socket.
     ///
     /// # Errors
-    /// If a variable has a bad value, if sidelane has already started, or if nothing can be accelerated. In the last
+    /// If a variable is misspelt or has a bad value, if sidelane has already started, or if nothing can be accelerated. In the last
     /// case the error has a [reason](Error::reason), and a program that carries on runs on the kernel.
     pub fn start(self) -> Result<(), Error> {
         process::start(self.settings()?)
     }
 
     pub(crate) fn settings(self) -> Result<Settings, Error> {
-        let settings = self.0.with(|setting| Some(env::var_os(setting.variable)?.to_string_lossy().into_owned()));
-        settings.map_err(|bad| Cause::Setting(bad).into())
+        // Onload's variables are for programs that were written for Onload.
+        let ours = env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"EF_"));
+        Environment::new(ours).apply(self.0).map_err(|bad| Cause::Setting(bad).into())
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use sidelane_flow::Reason;
-use sidelane_flow::settings::BadSetting;
+use sidelane_flow::settings::BadEnvironment;
 use sidelane_linux::topology::PinError;
 use sidelane_runtime::process::Refusal;
 
@@ -19,7 +19,7 @@ pub(crate) enum Cause {
     #[error("not accelerated: {0}")]
     InKernel(Refusal),
     #[error(transparent)]
-    Setting(BadSetting),
+    Setting(BadEnvironment),
     #[error(transparent)]
     Placement(PinError),
     #[error("sidelane has already started; call `Config::start` once, before the first socket")]

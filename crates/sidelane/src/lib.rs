@@ -31,7 +31,9 @@ mod config;
 pub mod direct;
 mod error;
 pub mod frames;
+mod lease;
 pub mod net;
+mod outlet;
 mod poller;
 mod process;
 

@@ -57,6 +57,7 @@ fn install(settings: Settings) -> Option<Refusal> {
     let explain = |refusal: &Refusal| _ = EXPLAINED.try_lock().map(|mut latest| latest.replace(refusal.clone()));
     process::install(settings, Hooks { explain, ..Hooks::default() });
     let obstacle = agent::connect().and_then(process::join).unwrap_or_else(Some);
+    obstacle.as_ref().inspect(|refusal| process::show_obstacle(refusal.reason));
     // SAFETY: the handlers are functions of this image, which the C library forgets if the image is unloaded.
     let registered = unsafe {
         libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) == 0 && libc::atexit(at_exit) == 0

@@ -4,16 +4,12 @@ use std::ffi::OsStr;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 use std::{env, fs, io, panic, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::namespace::Namespace;
-use crate::{Counters, Process, eventually};
-
-/// Generous, since tests share the machine with each other and with the compiler.
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::{Counters, PATIENCE, Process, eventually};
 
 /// A network namespace with one Ethernet interface. Dropping it kills every process inside.
 pub struct Host {

@@ -28,6 +28,7 @@ mod network;
 mod process;
 pub mod sockperf;
 
+use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 pub use counters::{Bypass, Counters};
@@ -35,6 +36,18 @@ pub use host::Host;
 pub use network::{Link, Network};
 pub use process::{Finished, Process};
 pub use rustix::process::Signal;
+
+/// How long to wait for what must happen. It is generous, since tests share the machine with the compiler.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Makes a connection send at once, and fail rather than hang if its peer is silent.
+#[track_caller]
+pub fn patient(stream: TcpStream) -> TcpStream {
+    stream.set_read_timeout(Some(PATIENCE)).expect("setting a timeout");
+    stream.set_write_timeout(Some(PATIENCE)).expect("setting a timeout");
+    stream.set_nodelay(true).expect("setting TCP_NODELAY");
+    stream
+}
 
 /// Whether `condition` comes true within `limit`.
 #[must_use]

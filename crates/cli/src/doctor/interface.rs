@@ -5,6 +5,7 @@ use sidelane_linux::routing::{Link, LinkKind};
 
 use super::host::Access;
 use super::report::{Check, Finding, counted};
+use crate::OUR_PROGRAM;
 
 const LINK: Check = Check { name: "link", why: "a lane sends plain Ethernet frames straight to the device" };
 const DRIVER: Check = Check {
@@ -30,7 +31,6 @@ const MOST_QUEUES: u32 = 64;
 /// Beyond this the rings shrink: see `docs/driver.md`.
 const FEW_QUEUES: u32 = 4;
 const USUAL_MTU: u32 = 1500;
-const OUR_PROGRAM: &str = "sidelane_steer";
 
 pub fn findings(link: &Link, device: &Device, access: &Access) -> Vec<Finding> {
     let name = &link.name;

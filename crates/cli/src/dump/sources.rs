@@ -14,7 +14,7 @@ use sidelane_runtime::now;
 use sidelane_sheet::{Captured, LANES, Mapped, Tap, Taps};
 
 use crate::say;
-use crate::sheets::{self, Owner};
+use crate::sheets::{self, Found, Owner};
 
 const LEASE: Duration = Duration::from_secs(2);
 /// How often the leases are renewed, and new processes are sought.
@@ -36,9 +36,9 @@ pub enum Error {
 
 /// Checks that these processes, or all if there are none, can be captured.
 pub fn check(pids: &[u32]) -> Result<(), Error> {
-    let (owners, unseen) = sheets::find(|pid| pids.is_empty() || pids.contains(&pid))?;
+    let Found { owners, unseen, .. } = sheets::find(pids)?;
     unseen.notes().for_each(say);
-    if let Some(pid) = pids.iter().find(|pid| owners.iter().all(|owner| owner.pid != **pid)) {
+    if let Some(pid) = pids.iter().find(|pid| owners.iter().all(|owner| owner.process.pid != **pid)) {
         return Err(Error::NoProcess(*pid));
     }
     // The lease of a dump that lives moves on. That of one that was killed runs out.
@@ -47,7 +47,7 @@ pub fn check(pids: &[u32]) -> Result<(), Error> {
     while leases.iter().any(|(_, until)| now() < deadline.min(*until)) {
         thread::sleep(ROUND);
         if let Some((owner, _)) = leases.iter().find(|(owner, until)| owner.sheet.capture_until() > *until) {
-            return Err(Error::Taken(owner.pid));
+            return Err(Error::Taken(owner.process.pid));
         }
     }
     Ok(())
@@ -66,7 +66,7 @@ struct Lease {
 
 impl Lease {
     fn take(owner: Owner) -> Result<Self, Error> {
-        let (pid, file) = (owner.pid, owner.file.as_fd());
+        let (pid, file) = (owner.process.pid, owner.file.as_fd());
         let taps = Taps::make_room(file).and_then(|()| (0..LANES).map(|lane| Taps::map(file, lane)).collect());
         let taps: Vec<_> = taps.map_err(|errno| Error::NoRoom(pid, errno))?;
         let (old, until) = (owner.sheet.capture_until(), now() + LEASE);
@@ -85,7 +85,7 @@ impl Lease {
     fn renew(&mut self) -> bool {
         let (owner, until) = (&self.source.owner, now() + LEASE);
         if now() > self.until {
-            say(format_args!("frames of process {} were missed while this dump was held up", owner.pid));
+            say(format_args!("frames of process {} were missed while this dump was held up", owner.process.pid));
         }
         let holds = owner.is_alive() && owner.sheet.lease_capture(self.until, until);
         if holds {
@@ -112,11 +112,9 @@ struct Keeper {
 
 impl Keeper {
     fn search(&mut self) -> io::Result<()> {
-        let is_held = |pid| self.leases.iter().any(|lease| lease.source.owner.pid == pid);
-        let (owners, _) = sheets::find(|pid| (self.pids.is_empty() || self.pids.contains(&pid)) && !is_held(pid))?;
-        for owner in owners {
+        // A process that is captured already may have opened another stack or port.
+        for owner in sheets::find(&self.pids)?.owners {
             let inode = owner.inode;
-            // A child has its parent's sheet between `vfork` and `exec`.
             if self.leases.iter().any(|lease| lease.source.owner.inode == inode) {
                 continue;
             }

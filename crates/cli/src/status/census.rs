@@ -1,21 +1,21 @@
 //! The state of this network namespace at one moment. It is also the shape of the JSON.
 
 use std::collections::HashMap;
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::Instant;
+use std::{fmt, io};
 
 use serde::Serialize;
 use sidelane_flow::{Profile, Protocol, Reason};
 use sidelane_linux::netdev::Device;
 use sidelane_linux::routing::{Link, LinkKind, Routing};
-use sidelane_sheet::{Counters, LANES, Mode, Port, SocketState};
+use sidelane_sheet::{Counters, LANES, Level, Mode, Port, SocketState};
 
 use super::endpoints::{self, Endpoints};
-use crate::sheets::{self, Owner, Unseen};
-
-const OUR_PROGRAM: &str = "sidelane_steer";
+use super::unlisted;
+use crate::OUR_PROGRAM;
+use crate::sheets::{self, Found, Owner, Resident, Unseen};
 
 #[derive(Serialize)]
 pub struct Census {
@@ -29,7 +29,7 @@ pub struct Census {
 #[derive(Serialize)]
 pub struct Interface {
     pub name: String,
-    /// `native` or `generic`. Only a lane tells this and the next.
+    /// `native` or `generic`. Without a lane, this and the next are known only if the device leaves no choice.
     pub xdp: Option<&'static str>,
     /// `zero-copy` or `copy`.
     pub mode: Option<&'static str>,
@@ -40,6 +40,7 @@ pub struct Interface {
 pub struct Process {
     pub pid: u32,
     pub command: String,
+    /// `none` if the runtime has not started, as in a program that uses only the direct or frame level.
     pub profile: &'static str,
     /// Why it accelerates nothing.
     pub obstacle: Option<Why>,
@@ -49,13 +50,14 @@ pub struct Process {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rates: Option<Counters>,
     pub sockets: Vec<Socket>,
-    #[serde(skip)]
-    inode: u64,
 }
 
 #[derive(Serialize)]
 pub struct Socket {
+    /// At the direct and frame levels, that of the lane's AF_XDP socket.
     pub fd: RawFd,
+    pub level: Level,
+    /// `tcp`, `udp`, or `raw` for a port of the frame level.
     pub protocol: &'static str,
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
@@ -67,33 +69,44 @@ pub struct Socket {
     pub counters: Counters,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rates: Option<Counters>,
+    /// The inode of its sheet, and its own inode or serial.
     #[serde(skip)]
-    inode: u64,
+    identity: (u64, u64),
 }
 
-/// A [`Reason`], spelt out.
-#[derive(Clone, Copy, Serialize)]
+/// A [`Reason`] spelt out, or why a process has no sheet on which to give one.
+#[derive(Serialize)]
 pub struct Why {
-    pub name: Reason,
-    cause: &'static str,
-    remedy: Option<&'static str>,
+    pub name: String,
+    pub cause: String,
+    pub remedy: Option<&'static str>,
 }
 
 impl From<Reason> for Why {
-    fn from(name: Reason) -> Self {
-        Self { name, cause: name.cause(), remedy: name.remedy() }
+    fn from(reason: Reason) -> Self {
+        Self { name: format!("{reason:?}"), cause: reason.cause().into(), remedy: reason.remedy() }
+    }
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)?;
+        self.remedy.map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
     }
 }
 
 impl Census {
     /// Of the processes with these ids, or of all if there are none.
     pub fn take(pids: &[u32]) -> io::Result<Self> {
-        let (owners, unseen) = sheets::find(|pid| pids.is_empty() || pids.contains(&pid))?;
+        let Found { owners, others, unseen } = sheets::find(pids)?;
         let links = Routing::open().map_err(io::Error::other)?.links().map_err(io::Error::other)?;
         let ports: Vec<_> =
             owners.iter().flat_map(|owner| (0..LANES).filter_map(|lane| owner.sheet.port(lane))).collect();
         let (endpoints, taken) = (Endpoints::read(), Instant::now());
-        let processes = owners.iter().map(|owner| Process::read(owner, &links, &endpoints)).collect();
+        let by_process = owners.chunk_by(|first, second| first.process.pid == second.process.pid);
+        let mut processes: Vec<_> = by_process.map(|sheets| Process::read(sheets, &links, &endpoints)).collect();
+        processes.extend(others.iter().filter_map(|other| Some(Process::new(other, Some(unlisted::explain(other)?)))));
+        processes.sort_by_key(|process| process.pid);
         let interfaces = links.iter().filter_map(|link| Interface::read(link, &ports)).collect();
         Ok(Self { interfaces, processes, unseen, taken })
     }
@@ -101,17 +114,17 @@ impl Census {
     pub fn with_rates_since(mut self, earlier: &Self) -> Self {
         let span = self.taken - earlier.taken;
         for process in &mut self.processes {
-            let before = earlier.processes.iter().find(|before| before.inode == process.inode);
+            let before = earlier.processes.iter().find(|before| before.pid == process.pid);
             process.rates =
                 Some(process.counters.rates(before.map(|before| before.counters).unwrap_or_default(), span));
             let before: HashMap<_, _> = before
                 .iter()
                 .flat_map(|before| &before.sockets)
-                .map(|socket| (socket.inode, socket.counters))
+                .map(|socket| (socket.identity, socket.counters))
                 .collect();
             for socket in &mut process.sockets {
                 socket.rates =
-                    Some(socket.counters.rates(before.get(&socket.inode).copied().unwrap_or_default(), span));
+                    Some(socket.counters.rates(before.get(&socket.identity).copied().unwrap_or_default(), span));
             }
         }
         self
@@ -122,50 +135,87 @@ impl Interface {
     /// `None` if sidelane is not attached to it.
     fn read(link: &Link, ports: &[Port]) -> Option<Self> {
         let modes: Vec<_> = ports.iter().filter(|port| port.interface == link.index).map(|port| port.mode).collect();
-        let program = || Device::read(link).program?.name;
-        let is_attached =
-            !modes.is_empty() || link.kind != LinkKind::Other && program().as_deref() == Some(OUR_PROGRAM);
-        let words = modes.first().map(|mode| match mode {
-            Mode::ZeroCopy => ("native", "zero-copy"),
-            Mode::Copy => ("native", "copy"),
-            Mode::Generic => ("generic", "copy"),
-        });
-        let (xdp, mode) = words.unzip();
-        is_attached.then(|| Self { name: link.name.clone(), xdp, mode, lanes: modes.len() })
+        let (xdp, mode) = match modes.first() {
+            Some(Mode::ZeroCopy) => (Some("native"), Some("zero-copy")),
+            Some(Mode::Copy) => (Some("native"), Some("copy")),
+            Some(Mode::Generic) => (Some("generic"), Some("copy")),
+            None if link.kind == LinkKind::Other => return None,
+            None => {
+                let Device { program, xdp: offer, .. } = Device::read(link);
+                program?.name.filter(|name| name == OUR_PROGRAM)?;
+                let is_generic = link.kind == LinkKind::Veth;
+                let is_copied = is_generic || offer.is_some_and(|offer| !offer.zero_copy);
+                (is_generic.then_some("generic"), is_copied.then_some("copy"))
+            }
+        };
+        Some(Self { name: link.name.clone(), xdp, mode, lanes: modes.len() })
     }
 }
 
 impl Process {
-    fn read(owner: &Owner, links: &[Link], endpoints: &Endpoints) -> Self {
-        let socket = |(SocketState { fd, protocol, lane, reason, .. }, counters)| {
-            let inode = endpoints::inode(&owner.folder, fd)?;
-            let (local, peer) = endpoints.get(inode).unzip();
-            let port = lane.and_then(|lane| owner.sheet.port(lane));
-            let link = port.and_then(|port| links.iter().find(|link| link.index == port.interface));
-            Some(Socket {
-                fd,
-                protocol: if protocol == Protocol::Tcp { "tcp" } else { "udp" },
-                local,
-                peer: peer.flatten(),
-                accelerated: lane.is_some(),
-                interface: link.map(|link| link.name.clone()),
-                reason: lane.is_none().then(|| Why::from(reason)),
-                counters,
-                rates: None,
-                inode,
-            })
-        };
-        let mut sockets: Vec<_> = owner.sheet.sockets().filter_map(socket).collect();
-        sockets.sort_by_key(|socket| socket.fd);
+    fn new(process: &Resident, obstacle: Option<Why>) -> Self {
+        let (pid, command, counters) = (process.pid, process.command(), Counters::default());
+        Self { pid, command, profile: "none", obstacle, counters, rates: None, sockets: Vec::new() }
+    }
+
+    /// From all the sheets of one process.
+    fn read(sheets: &[Owner], links: &[Link], endpoints: &Endpoints) -> Self {
+        // It accelerates nothing only if that holds of each.
+        let obstacles: Option<Vec<_>> = sheets.iter().map(|owner| owner.sheet.obstacle()).collect();
+        let mut process = Self::new(&sheets[0].process, obstacles.map(|obstacles| obstacles[0].into()));
+        for owner @ Owner { sheet, .. } in sheets {
+            process.counters += sheet.totals().counters;
+            if sheet.level() == Level::Sockets {
+                process.profile = if sheet.profile() == Profile::Latency { "latency" } else { "auto" };
+                process.sockets.extend(sheet.sockets().filter_map(|(state, counters)| {
+                    let inode = endpoints::inode(&owner.process.folder, state.fd)?;
+                    let (local, peer) = endpoints.get(inode).unzip();
+                    Some(Socket { local, peer: peer.flatten(), ..Socket::new(owner, inode, state, counters, links) })
+                }));
+            } else if sheet.obstacle().is_none() {
+                process.sockets.extend(sheet.labelled_sockets().map(|(state, counters, label)| {
+                    let socket = Socket::new(owner, label.serial.into(), state, counters, links);
+                    Socket { local: label.local, peer: label.peer, ..socket }
+                }));
+            }
+        }
+        process.sockets.sort_by_key(|socket| (socket.fd, socket.identity));
+        process
+    }
+}
+
+impl Socket {
+    /// A socket without its addresses.
+    fn new(owner: &Owner, number: u64, state: SocketState, counters: Counters, links: &[Link]) -> Self {
+        let SocketState { fd, protocol, lane, reason, .. } = state;
+        let port = lane.and_then(|lane| owner.sheet.port(lane));
+        let link = port.and_then(|port| links.iter().find(|link| link.index == port.interface));
         Self {
-            pid: owner.pid,
-            command: owner.command(),
-            profile: if owner.sheet.profile() == Profile::Latency { "latency" } else { "auto" },
-            obstacle: owner.sheet.obstacle().map(Why::from),
-            counters: owner.sheet.totals().counters,
+            fd,
+            level: owner.sheet.level(),
+            protocol: match protocol {
+                Some(Protocol::Tcp) => "tcp",
+                Some(Protocol::Udp) => "udp",
+                None => "raw",
+            },
+            local: None,
+            peer: None,
+            accelerated: lane.is_some(),
+            interface: link.map(|link| link.name.clone()),
+            reason: lane.is_none().then(|| Why::from(reason)),
+            counters,
             rates: None,
-            sockets,
-            inode: owner.inode,
+            identity: (owner.inode, number),
+        }
+    }
+
+    /// What carries it.
+    pub fn path(&self) -> &'static str {
+        match self.level {
+            _ if !self.accelerated => "kernel",
+            Level::Sockets => "lane",
+            Level::Direct => "direct",
+            Level::Frames => "frames",
         }
     }
 }

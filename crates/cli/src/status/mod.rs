@@ -4,6 +4,7 @@ mod census;
 mod endpoints;
 mod prometheus;
 mod text;
+mod unlisted;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;

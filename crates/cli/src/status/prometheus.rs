@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use sidelane_sheet::Counters;
 
-use super::census::{Census, Process, Socket};
+use super::census::{Census, Process, Socket, Why};
 
 /// The name and meaning of each of [`Counters::words`].
 const COUNTERS: [(&str, &str); 7] = [
@@ -24,8 +24,8 @@ pub fn render(census: &Census) -> String {
         (labels([("interface", &interface.name), ("xdp", xdp), ("mode", mode)]), interface.lanes as u64)
     });
     let info = census.processes.iter().map(|process| {
-        let obstacle = process.obstacle.map(|why| format!("{:?}", why.name)).unwrap_or_default();
-        (format!("{},{}", of_process(process), labels([("profile", process.profile), ("obstacle", &obstacle)])), 1)
+        let obstacle = name(process.obstacle.as_ref());
+        (format!("{},{}", of_process(process), labels([("profile", process.profile), ("obstacle", obstacle)])), 1)
     });
     let unseen = [("denied", census.unseen.denied), ("other_release", census.unseen.other_release)];
     let unseen = unseen.map(|(cause, count)| (labels([("cause", cause)]), count as u64));
@@ -48,12 +48,15 @@ pub fn render(census: &Census) -> String {
     text + &counters("process", &processes) + &counters("socket", &promoted.collect::<Vec<_>>())
 }
 
+fn name(why: Option<&Why>) -> &str {
+    why.map_or("", |why| &why.name)
+}
+
 fn tally(process: &Process) -> BTreeMap<String, u64> {
     let mut counts = BTreeMap::new();
     for socket in &process.sockets {
-        let path = if socket.accelerated { "lane" } else { "kernel" };
-        let reason = socket.reason.map(|why| format!("{:?}", why.name)).unwrap_or_default();
-        let kind = labels([("protocol", socket.protocol), ("path", path), ("reason", &reason)]);
+        let (path, reason) = (socket.path(), name(socket.reason.as_ref()));
+        let kind = labels([("protocol", socket.protocol), ("path", path), ("reason", reason)]);
         *counts.entry(format!("{},{kind}", of_process(process))).or_default() += 1;
     }
     counts

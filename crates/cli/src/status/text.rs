@@ -1,8 +1,8 @@
 //! The census, for a person.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use sidelane_flow::Reason;
 use sidelane_sheet::Counters;
 
 use super::census::{Census, Interface, Process, Socket};
@@ -36,8 +36,7 @@ fn process(process: &Process) -> String {
     let accelerated = sockets.iter().filter(|socket| socket.accelerated).count();
     let mut text =
         format!("{command} (pid {pid}, profile {profile}): {accelerated} of {} sockets accelerated\n", sockets.len());
-    let obstacle = process.obstacle.map(|why| why.name);
-    text.extend(obstacle.map(|reason| format!("  accelerates nothing ({reason:?}): {reason}\n")));
+    text.extend(process.obstacle.iter().map(|why| format!("  accelerates nothing ({}): {why}\n", why.name)));
 
     let has_sum = process.counters.promotions > 0;
     if has_sum || !sockets.is_empty() {
@@ -46,18 +45,16 @@ fn process(process: &Process) -> String {
         let sum = has_sum.then(|| sum.chain(figures(process.rates.unwrap_or(process.counters))).collect());
         text += &table("  ", &heading, NAMES.len(), sockets.iter().map(socket).chain(sum));
     }
-    let is_given =
-        |reason: &&Reason| sockets.iter().any(|socket| socket.reason.is_some_and(|why| why.name == **reason));
-    text.extend(Reason::ALL.iter().filter(is_given).map(|reason| format!("  {reason:?}: {reason}\n")));
+    let reasons: BTreeMap<_, _> =
+        sockets.iter().flat_map(|socket| &socket.reason).map(|why| (&why.name, why)).collect();
+    text.extend(reasons.iter().map(|(name, why)| format!("  {name}: {why}\n")));
     text
 }
 
 fn socket(socket: &Socket) -> Vec<String> {
     let address = |address: Option<SocketAddr>| address.map_or("*".into(), |address| address.to_string());
-    let path = match socket.reason {
-        Some(why) => format!("kernel: {:?}", why.name),
-        None => format!("lane: {}", socket.interface.as_deref().unwrap_or("-")),
-    };
+    let detail = socket.reason.as_ref().map(|why| &why.name).or(socket.interface.as_ref());
+    let path = format!("{}: {}", socket.path(), detail.map_or("-", String::as_str));
     let mut row =
         vec![socket.fd.to_string(), socket.protocol.into(), address(socket.local), address(socket.peer), path];
     if socket.counters.promotions > 0 {

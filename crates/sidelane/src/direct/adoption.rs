@@ -13,7 +13,7 @@ use slotmap::DefaultKey as Key;
 
 use super::sockets::{Origin, State, Tcp};
 use super::{Event, Sockets, Stream};
-use crate::frames::lease::refused;
+use crate::lease::refused;
 
 /// A connection that stays with the kernel, and why. It converts to its error, so `?` works.
 #[derive(Debug, thiserror::Error)]

@@ -13,10 +13,11 @@ use hashbrown::HashMap;
 use sidelane_control::Request;
 use sidelane_flow::{Flow, Options, Protocol, Reason, Time};
 use sidelane_runtime::now;
+use sidelane_sheet::{Counters, Entry};
 use sidelane_stack::{Datagrams, Packet, Sum};
 
 use super::{Event, Sockets, Udp};
-use crate::frames::lease::{fault, reason_of};
+use crate::lease::{fault, reason_of};
 
 /// The most peers whose paths a port remembers. One more makes it start over.
 const PEERS: usize = 1024;
@@ -28,6 +29,7 @@ const MAX_DATAGRAM: usize = u16::MAX as usize;
 pub(super) struct Port {
     kernel: UdpSocket,
     latch: u32,
+    entry: Entry,
     /// Each peer's prepared headers, or when to ask for its path again.
     peers: HashMap<SocketAddr, Result<Datagrams, Time>>,
 }
@@ -45,16 +47,32 @@ impl Sockets {
     /// As [`listen`](Self::listen).
     pub fn bind(&mut self, local: SocketAddr) -> io::Result<Udp> {
         let (local, latch, socket) = self.reserve(Protocol::Udp, local)?;
-        self.udp.insert(local, Port { kernel: socket.ok_or_else(fault)?.into(), latch, peers: HashMap::new() });
+        let kernel = socket.ok_or_else(fault)?.into();
+        let entry = self.wire.ledger.enter(Some(Protocol::Udp), Some(local), None);
+        self.udp.insert(local, Port { kernel, latch, entry, peers: HashMap::new() });
         Ok(Udp(local))
     }
 
     /// Gives a UDP port up.
     pub fn unbind(&mut self, socket: Udp) {
         self.forget_peers(socket);
-        if self.udp.remove(&socket.0).is_some() {
+        if let Some(port) = self.udp.remove(&socket.0) {
+            self.wire.ledger.retire(port.entry);
             // It fails only with the agent, which then forgets everything.
             let _ = self.lease.call(&Request::Release(Protocol::Udp, socket.0), &[]);
+        }
+    }
+
+    /// Forgets every port, once the agent has.
+    pub(super) fn forget_udp(&mut self) {
+        self.udp.drain().for_each(|(_, port)| self.wire.ledger.retire(port.entry));
+    }
+
+    /// Counts a datagram that came by the rings.
+    #[inline]
+    pub(super) fn count_datagram(&self, socket: Udp, len: usize) {
+        if let Some(port) = self.udp.get(&socket.0) {
+            self.wire.ledger.add(&port.entry, Counters::received(len));
         }
     }
 
@@ -101,7 +119,11 @@ impl Sockets {
                     let is_sent = headers.send_in_place(len, fill, &mut self.wire);
                     self.wire.kick();
                     self.is_unsettled = true;
-                    return if is_sent { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
+                    if !is_sent {
+                        return Err(io::ErrorKind::WouldBlock.into());
+                    }
+                    self.wire.ledger.add(&port.entry, Counters::sent(len));
+                    return Ok(());
                 }
                 Some(&mut Err(retry_at)) if retry_at <= now() => self.find_peer(socket, to),
                 None => self.find_peer(socket, to),

@@ -51,8 +51,7 @@ pub use self::event::{Event, Listener, Stream, Udp};
 pub use self::opening::Backlog;
 pub use self::sending::Prepared;
 pub use self::sockets::Sockets;
-use crate::frames::BUSY_PAUSE;
-use crate::frames::lease::Lease;
+use crate::lease::Lease;
 
 /// The most frames in one poll, so that a flood cannot hold the caller.
 const BUDGET: usize = 64;
@@ -99,9 +98,18 @@ impl Stack {
         self.sockets.is_unsettled = true;
         for _ in 0..BUDGET {
             let Some(frame) = self.rx.receive() else { break };
+            self.sockets.wire.ledger.capture(false, frame);
             if let Some(event) = self.sockets.input(frame) {
                 events += 1;
-                handle(&mut self.sockets, event)?;
+                let datagram = match event {
+                    Event::Datagram { socket, bytes, .. } => Some((socket, bytes.len())),
+                    _ => None,
+                };
+                let outcome = handle(&mut self.sockets, event);
+                if let Some((socket, len)) = datagram {
+                    self.sockets.count_datagram(socket, len);
+                }
+                outcome?;
             }
         }
         self.sockets.wire.kick();
@@ -113,11 +121,11 @@ impl Stack {
     pub fn wait(&mut self, limit: Duration) {
         let sockets = &mut self.sockets;
         if !sockets.is_unsettled && sockets.lease.ended.is_none() {
-            let limit =
-                limit.min(if sockets.wire.has_unsent() { BUSY_PAUSE } else { sockets.next_duty().since(now()) });
+            let limit = sockets.wire.sleep_limit(limit.min(sockets.next_duty().since(now())));
             sockets.lease.sleep(sockets.udp.values().map(datagrams::Port::kernel_fd), limit);
-            // A poll takes in frames before it reads the clock.
+            // A poll takes in frames before it reads the clock or the sheet.
             sockets.now = now();
+            sockets.wire.follow_capture();
         }
     }
 

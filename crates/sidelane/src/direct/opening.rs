@@ -10,12 +10,13 @@ use std::time::Duration;
 use sidelane_control::{Reply, Request};
 use sidelane_flow::{Flow, Options, Path, Protocol, Reason, Time};
 use sidelane_runtime::now;
+use sidelane_sheet::Entry;
 use sidelane_stack::{Handshake, Opening, Packet, refuse};
 use slotmap::DefaultKey as Key;
 
 use super::sockets::{Holder, Origin, State, Tcp};
 use super::{Event, Listener, Sockets, Stream};
-use crate::frames::lease::{fault, reason_of, refused};
+use crate::lease::{fault, reason_of, refused};
 
 /// How long the next hop gets to answer, as on Linux, and how often the agent is asked meanwhile.
 const RESOLVE_WITHIN: Duration = Duration::from_secs(3);
@@ -47,6 +48,7 @@ pub(super) struct Port {
     pub(super) streams: usize,
     /// Present while it listens.
     limits: Option<Backlog>,
+    entry: Option<Entry>,
     half_open: VecDeque<Key>,
     established: VecDeque<Key>,
 }
@@ -95,7 +97,9 @@ impl Sockets {
         if self.ports.get(&local).is_none_or(|port| port.limits.is_some()) {
             (local, ..) = self.reserve(Protocol::Tcp, local)?;
         }
-        self.ports.entry(local).or_default().limits = Some(backlog);
+        let port = self.ports.entry(local).or_default();
+        port.limits = Some(backlog);
+        port.entry = Some(self.wire.ledger.enter(Some(Protocol::Tcp), Some(local), None));
         Ok(Listener(local))
     }
 
@@ -111,6 +115,9 @@ impl Sockets {
     pub fn unlisten(&mut self, listener: Listener) {
         let Some(port) = self.ports.get_mut(&listener.0) else { return };
         port.limits = None;
+        if let Some(entry) = port.entry.take() {
+            self.wire.ledger.retire(entry);
+        }
         let waiting: Vec<_> = port.half_open.drain(..).chain(port.established.drain(..)).collect();
         waiting.into_iter().for_each(|key| self.discard(key));
         self.release_if_unused(listener.0);

@@ -2,11 +2,9 @@
 
 use std::io::{self, IoSlice};
 use std::ops::Deref;
-use std::os::fd::OwnedFd;
 
 use sidelane_flow::Ending;
-use sidelane_ring::Transmitter;
-use sidelane_stack::{Sum, Wire};
+use sidelane_stack::Sum;
 
 use super::sockets::{Holder, State};
 use super::{Sockets, Stream};
@@ -51,39 +49,6 @@ impl Deref for Prepared {
 
     fn deref(&self) -> &[u8] {
         &self.bytes
-    }
-}
-
-/// The TX ring, as the stack's wire.
-pub(super) struct Outlet {
-    tx: Transmitter<OwnedFd>,
-    is_rehearsal: bool,
-}
-
-impl Outlet {
-    pub(super) fn new(tx: Transmitter<OwnedFd>) -> Self {
-        Self { tx, is_rehearsal: false }
-    }
-
-    #[inline]
-    pub(super) fn kick(&mut self) {
-        self.tx.kick();
-    }
-
-    #[inline]
-    pub(super) fn reap(&mut self) {
-        self.tx.reap();
-    }
-
-    pub(super) fn has_unsent(&self) -> bool {
-        self.tx.unsent()
-    }
-}
-
-impl Wire for Outlet {
-    #[inline]
-    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        self.tx.push_or_rehearse(len, fill, self.is_rehearsal)
     }
 }
 

@@ -9,15 +9,16 @@ use std::os::fd::OwnedFd;
 
 use hashbrown::HashMap;
 use sidelane_control::{Packet, Request};
-use sidelane_flow::{Flow, Options, Path, Time};
+use sidelane_flow::{Flow, Options, Path, Protocol, Time};
 use sidelane_ring::{Mode, Transmitter};
 use sidelane_runtime::now;
-use sidelane_stack::{Checksums, Closing, Connection, Handshake, TIME_WAIT, TimeWait};
+use sidelane_sheet::{Counters, Entry, Ledger, Level};
+use sidelane_stack::{Checksums, Closing, Connection, Handshake, Info, TIME_WAIT, TimeWait};
 use slotmap::{DefaultKey as Key, SlotMap};
 
-use super::sending::Outlet;
 use super::{Event, Stream, datagrams, opening};
-use crate::frames::lease::Lease;
+use crate::lease::Lease;
+use crate::outlet::Outlet;
 
 /// The sockets of a [`Stack`](super::Stack). A poll lends them to its handler, so that it can answer at once.
 ///
@@ -75,6 +76,8 @@ pub(super) struct Tcp {
     pub(super) flow: Flow,
     pub(super) path: Path,
     pub(super) options: Options,
+    /// Present while it is open.
+    pub(super) entry: Option<Entry>,
 }
 
 pub(super) enum State {
@@ -118,12 +121,40 @@ impl Tcp {
             flow,
             path,
             options,
+            entry: None,
         }
     }
 
     #[inline]
     pub(super) fn is_adopted(&self) -> bool {
         matches!(self.origin, Origin::Adopted { .. })
+    }
+
+    /// Brings an open stream's counters on the sheet up to date.
+    #[inline]
+    pub(super) fn report(&mut self, ledger: &mut Ledger) {
+        let State::Open(connection) = &self.state else { return };
+        let Info { segments_in, segments_out, bytes_received, bytes_acked, unacknowledged, retransmits, .. } =
+            connection.info();
+        let counters = Counters {
+            packets_in: segments_in,
+            packets_out: segments_out,
+            bytes_in: bytes_received,
+            bytes_out: bytes_acked + u64::from(unacknowledged),
+            retransmits: retransmits.into(),
+            ..Counters::default()
+        };
+        let enter = || ledger.enter(Some(Protocol::Tcp), Some(self.flow.local()), Some(self.flow.remote()));
+        let entry = self.entry.get_or_insert_with(enter);
+        ledger.set(entry, counters);
+    }
+
+    /// Takes the stream off the sheet, with its last counts.
+    pub(super) fn retire(&mut self, ledger: &mut Ledger) {
+        self.report(ledger);
+        if let Some(entry) = self.entry.take() {
+            ledger.retire(entry);
+        }
     }
 
     /// Has the next settling poll this stream, whose key is `key`.
@@ -138,7 +169,7 @@ impl Tcp {
 impl Sockets {
     pub(super) fn new(lease: Lease, tx: Transmitter<OwnedFd>) -> Self {
         Self {
-            wire: Outlet::new(tx),
+            wire: Outlet::new(Level::Direct, &lease, tx),
             checksums: if lease.grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished },
             now: now(),
             is_unsettled: false,
@@ -242,7 +273,8 @@ impl Sockets {
     }
 
     pub(super) fn take(&mut self, key: Key) -> Option<Tcp> {
-        let tcp = self.streams.remove(key)?;
+        let mut tcp = self.streams.remove(key)?;
+        tcp.retire(&mut self.wire.ledger);
         self.flows.remove(&tcp.flow);
         (self.last_flow, self.is_unsettled) = (None, true);
         Some(tcp)

@@ -10,7 +10,7 @@ use slotmap::DefaultKey as Key;
 
 use super::sockets::{Holder, State, Tcp};
 use super::{Event, Sockets, Stream};
-use crate::frames::lease::refused;
+use crate::lease::refused;
 
 /// The most streams in TIME-WAIT. Each that connected holds a port, and with it one of the agent's descriptors.
 const MOST_REMAINS: usize = 512;
@@ -41,7 +41,7 @@ impl Sockets {
             }
         }
         self.wire.kick();
-        self.wire.reap();
+        self.wire.tidy();
         if !self.strays.is_empty() {
             // Without an agent their senders repeat them, and nothing is steered any more.
             let _ = self.lease.call(&Request::Reinject(std::mem::take(&mut self.strays)), &[]);
@@ -74,7 +74,8 @@ impl Sockets {
             for key in self.keys() {
                 if self.streams[key].is_adopted() { self.evict(key, reason) } else { self.fail(key, refused(reason)) }
             }
-            self.udp.clear();
+            self.forget_udp();
+            self.wire.ledger.end(reason);
             self.lease.hang_up();
         }
     }
@@ -113,6 +114,7 @@ impl Sockets {
         };
         // A busy stream moves its deadline with every message, nearly always later. A timer that fires early is cheaper.
         let tcp = &mut self.streams[key];
+        tcp.report(&mut self.wire.ledger);
         let deadline = deadline.min(tcp.expiry).min(tcp.route_at);
         if deadline < tcp.armed {
             tcp.armed = deadline;
@@ -139,6 +141,7 @@ impl Sockets {
             (_, Holder::Nobody) if is_over && ending == Ending::Closed => {
                 match tcp.closing.as_ref().and_then(|closing| closing.time_wait(connection)) {
                     Some(remains) => {
+                        tcp.retire(&mut self.wire.ledger);
                         (tcp.state, tcp.expiry) = (State::TimeWait(Box::new(remains)), self.now + TIME_WAIT);
                         self.remains.push_back(key);
                         if self.remains.len() > MOST_REMAINS

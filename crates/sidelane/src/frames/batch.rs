@@ -3,22 +3,57 @@
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 
-use sidelane_ring::{Lent, Receiver, Transmitter};
+use sidelane_ring::{Lent, Receiver};
+use sidelane_sheet::{Counters, Entry};
+use sidelane_stack::Wire;
+
+use crate::outlet::Outlet;
 
 /// The most frames in a batch, so that a flood cannot hold back what was queued.
 const BATCH: u32 = 64;
 
+/// A port's outlet, and the counts of its frames. They reach the sheet after the kick.
+pub(super) struct Exit {
+    pub(super) outlet: Outlet,
+    counters: Counters,
+}
+
+impl Exit {
+    pub(super) fn new(outlet: Outlet) -> Self {
+        Self { outlet, counters: Counters::default() }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let is_queued = self.outlet.transmit(len, fill);
+        self.count(is_queued, len)
+    }
+
+    #[inline]
+    fn count(&mut self, is_queued: bool, len: usize) -> bool {
+        if is_queued {
+            self.counters += Counters::sent(len);
+        }
+        is_queued
+    }
+
+    #[inline]
+    pub(super) fn report(&self, entry: &Entry) {
+        self.outlet.ledger.set(entry, self.counters);
+    }
+}
+
 /// Up to 64 frames, lent one after the other. Dropping it sends all that was queued, with one system call at most.
 pub struct Batch<'a> {
     rx: &'a mut Receiver<OwnedFd>,
-    tx: &'a mut Transmitter<OwnedFd>,
+    exit: &'a mut Exit,
     left: u32,
 }
 
 impl<'a> Batch<'a> {
     #[inline]
-    pub(super) fn new(rx: &'a mut Receiver<OwnedFd>, tx: &'a mut Transmitter<OwnedFd>, has_frames: bool) -> Self {
-        Self { rx, tx, left: if has_frames { BATCH } else { 0 } }
+    pub(super) fn new(rx: &'a mut Receiver<OwnedFd>, exit: &'a mut Exit, has_frames: bool) -> Self {
+        Self { rx, exit, left: if has_frames { BATCH } else { 0 } }
     }
 
     /// The next frame. The one before goes back to the interface, so it cannot be kept:
@@ -33,14 +68,17 @@ impl<'a> Batch<'a> {
     #[inline]
     pub fn next_frame(&mut self) -> Option<Frame<'_>> {
         self.left = self.left.checked_sub(1)?;
-        Some(Frame { bytes: self.rx.lend()?, tx: self.tx })
+        let bytes = self.rx.lend()?;
+        self.exit.counters += Counters::received(bytes.len());
+        self.exit.outlet.ledger.capture(false, &bytes);
+        Some(Frame { bytes, exit: self.exit })
     }
 }
 
 impl Drop for Batch<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.tx.kick();
+        self.exit.outlet.kick();
     }
 }
 
@@ -49,7 +87,7 @@ impl Drop for Batch<'_> {
 /// It is a slice of the memory that it arrived in. Only one above 1,792 bytes, which arrives in pieces, is a copy.
 pub struct Frame<'a> {
     bytes: Lent<'a, OwnedFd>,
-    tx: &'a mut Transmitter<OwnedFd>,
+    exit: &'a mut Exit,
 }
 
 impl Frame<'_> {
@@ -76,7 +114,9 @@ impl Frame<'_> {
     /// [`Port::send`]: super::Port::send
     #[inline]
     pub fn forward(self) -> bool {
-        self.bytes.forward(self.tx)
+        let len = self.bytes.len();
+        let is_queued = self.exit.outlet.forward(self.bytes);
+        self.exit.count(is_queued, len)
     }
 
     /// Queues a new frame of `len` bytes, as [`Port::send_with`] does. `fill` gets this frame and then the new one.
@@ -84,7 +124,7 @@ impl Frame<'_> {
     /// [`Port::send_with`]: super::Port::send_with
     #[inline]
     pub fn reply_with(&mut self, len: usize, fill: impl FnOnce(&[u8], &mut [u8])) -> bool {
-        self.tx.push(len, |reply| fill(&self.bytes, reply))
+        self.exit.push(len, |reply| fill(&self.bytes, reply))
     }
 }
 

@@ -21,7 +21,6 @@
 //! A port belongs to the process that opened it: a forked child may only drop it.
 
 mod batch;
-pub(crate) mod lease;
 
 use std::io;
 use std::net::SocketAddr;
@@ -30,17 +29,17 @@ use std::time::Duration;
 
 use sidelane_control::Request;
 use sidelane_flow::Protocol;
-use sidelane_ring::{Class, Mode, Receiver, Rings, Transmitter};
+use sidelane_ring::{Class, Mode, Receiver, Rings};
 use sidelane_runtime::now;
+use sidelane_sheet::{Entry, Level};
 
+use self::batch::Exit;
 pub use self::batch::{Batch, Frame};
-use self::lease::Lease;
+use crate::lease::Lease;
+use crate::outlet::Outlet;
 
 /// The longest frame that can be sent, with its Ethernet header.
 pub const MAX_FRAME: usize = sidelane_ring::MAX_TRANSMIT;
-
-/// How soon a sleeper kicks a device again that was too busy to take its frames.
-pub(crate) const BUSY_PAUSE: Duration = Duration::from_micros(50);
 
 /// Which arriving frames a [`Port`] takes. The host's stack no longer sees them.
 ///
@@ -64,7 +63,8 @@ pub enum Filter {
 /// Raw access to one interface, by one thread at a time. Dropping it gives its frames back to the host.
 pub struct Port {
     rx: Receiver<OwnedFd>,
-    tx: Transmitter<OwnedFd>,
+    exit: Exit,
+    entry: Entry,
     lease: Lease,
     /// Whether frames have moved since the rings were last tidied.
     is_untidy: bool,
@@ -78,7 +78,9 @@ impl Port {
     /// [`sidelane::Error`](crate::Error).
     pub fn open(interface: &str) -> io::Result<Self> {
         let (lease, Rings { rx, tx, .. }) = Lease::open(interface)?;
-        Ok(Self { rx, tx, lease, is_untidy: false })
+        let mut outlet = Outlet::new(Level::Frames, &lease, tx);
+        let entry = outlet.ledger.enter(None, None, None);
+        Ok(Self { rx, exit: Exit::new(outlet), entry, lease, is_untidy: false })
     }
 
     /// Takes the frames that `filter` selects, beside those of earlier filters.
@@ -125,7 +127,7 @@ impl Port {
         if !self.is_untidy {
             self.heed_agent()?;
         }
-        Ok(Batch::new(&mut self.rx, &mut self.tx, self.is_untidy))
+        Ok(Batch::new(&mut self.rx, &mut self.exit, self.is_untidy))
     }
 
     /// Queues a copy of `frame` for the next [`flush`](Self::flush). Returns false if the ring is full, or the frame
@@ -139,36 +141,41 @@ impl Port {
     #[inline]
     pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.is_untidy = true;
-        self.tx.push(len, fill)
+        self.exit.push(len, fill)
     }
 
     /// Sends what is queued.
     #[inline]
     pub fn flush(&mut self) {
-        self.tx.kick();
+        self.exit.outlet.kick();
+        self.exit.report(&self.entry);
+        self.exit.outlet.follow_capture();
     }
 
     /// Sleeps until a frame may have come, for at most `limit`. Waking takes far longer than a spin on
     /// [`receive`](Self::receive), whose errors it has.
     pub fn wait(&mut self, limit: Duration) -> io::Result<()> {
         self.tidy()?;
-        self.lease.sleep([].into_iter(), if self.tx.unsent() { limit.min(BUSY_PAUSE) } else { limit });
+        self.lease.sleep([].into_iter(), self.exit.outlet.sleep_limit(limit));
+        self.exit.outlet.follow_capture();
         Ok(())
     }
 
     fn tidy(&mut self) -> io::Result<()> {
         self.is_untidy = false;
-        self.tx.kick();
+        self.exit.outlet.kick();
         self.rx.recycle();
+        self.exit.report(&self.entry);
         self.heed_agent()
     }
 
     #[inline]
     fn heed_agent(&mut self) -> io::Result<()> {
-        self.tx.reap();
+        self.exit.outlet.tidy();
         if self.lease.take_turn(now()) {
             while self.lease.notice().is_some() {}
-            if self.lease.ended.is_some() {
+            if let Some(reason) = self.lease.ended {
+                self.exit.outlet.ledger.end(reason);
                 self.lease.hang_up();
             }
         }

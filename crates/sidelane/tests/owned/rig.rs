@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use sidelane::direct::{Event, Sockets, Stack, Stream};
 use sidelane_agent::{Agent, Config};
 use sidelane_testbed::Host;
+pub use sidelane_testbed::{PATIENCE, patient};
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const FAMILIES: [fn(&Host) -> IpAddr; 2] = [|host| host.ipv4().into(), |host| host.ipv6().into()];
 
 pub fn stack(host: &Host) -> Stack {
@@ -19,13 +19,6 @@ pub fn stack(host: &Host) -> Stack {
 
 pub fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|at| (at % 251) as u8).collect()
-}
-
-pub fn patient(stream: TcpStream) -> TcpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
-    stream.set_nodelay(true).unwrap();
-    stream
 }
 
 /// Polls until `handle` gives a value.

@@ -39,6 +39,7 @@ pub const BYPASSED: &[Case] = cases! {
 pub const IN_KERNEL: &[Case] = cases! {
     without_privilege_the_error_has_the_remedy
     a_bad_variable_is_named
+    a_misspelt_variable_is_named_at_every_level
     an_unknown_interface_is_named
     hardware_timestamps_are_the_kernels
     an_excluded_interface_is_refused_at_every_level
@@ -257,6 +258,21 @@ fn a_bad_variable_is_named() {
     assert!(stream.set_nodelay(true).and_then(|()| stream.nodelay()).unwrap());
     chat(&stream);
     assert!(stream.accelerate().unwrap_err().to_string().contains("SIDELANE_SPIN"));
+}
+
+fn a_misspelt_variable_is_named_at_every_level() {
+    set_variable("SIDELANE_PROFIEL", "auto");
+    let errors = [
+        Config::new().start().map_err(io::Error::from).err(),
+        TcpStream::connect(ECHO).err(),
+        sidelane::direct::Stack::open("client0").err(),
+        sidelane::frames::Port::open("client0").err(),
+    ];
+    for error in errors.map(Option::unwrap) {
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert_eq!(error.to_string(), "SIDELANE_PROFIEL is not a setting; the nearest is SIDELANE_PROFILE");
+    }
+    chat(std::net::TcpStream::connect(ECHO).unwrap());
 }
 
 fn an_unknown_interface_is_named() {

@@ -1,0 +1,48 @@
+//! Why a process that was given the preload library has no sheet. It is all read from `/proc`.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+
+use sidelane_flow::Settings;
+use sidelane_flow::settings::Environment;
+
+use super::census::Why;
+use crate::preload::LIBRARY;
+use crate::program;
+use crate::sheets::{Resident, printable};
+
+/// `None` for a process that has nothing to do with sidelane.
+pub fn explain(process: &Resident) -> Option<Why> {
+    let why = |name: &str, cause: &str, remedy| Why { name: name.into(), cause: printable(cause), remedy };
+    let block = fs::read(process.folder.join("environ")).ok()?;
+    let variables: Vec<_> = block.split(|byte| *byte == 0).filter_map(assignment).collect();
+    if !mentions_library(&fs::read(process.folder.join("maps")).ok()?) {
+        variables.iter().find(|(name, value)| *name == "LD_PRELOAD" && mentions_library(value.as_bytes()))?;
+        let obstacle = program::linkage(&process.folder.join("exe"))?;
+        return Some(why("UnsupportedProgram", &format!("the program {obstacle}"), None));
+    }
+    Some(match Environment::new(variables).apply(Settings::default()) {
+        Err(mistake) => why("BadSetting", &mistake.to_string(), Some("mend it, and restart the program")),
+        Ok(settings) if settings.disabled => why(
+            "Disabled",
+            "--disable (SIDELANE_DISABLE, EF_DONT_ACCELERATE) is set",
+            Some("restart the program without it"),
+        ),
+        // Servers that set their title, as redis and nginx do, write over their environment.
+        Ok(_) => why(
+            "NotStarted",
+            "the preload library has not started: it is disabled, has a bad setting, or is short of files",
+            Some("see the program's standard error"),
+        ),
+    })
+}
+
+fn assignment(text: &[u8]) -> Option<(&OsStr, &OsStr)> {
+    let (name, value) = text.split_at(text.iter().position(|byte| *byte == b'=')?);
+    Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
+}
+
+fn mentions_library(text: &[u8]) -> bool {
+    String::from_utf8_lossy(text).contains(LIBRARY)
+}

@@ -1,0 +1,75 @@
+//! The way out of a stack or a port, and the sheet on which `sidelane status` and `sidelane dump` see it.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use sidelane_ring::{Lent, Transmitter};
+use sidelane_runtime::now;
+use sidelane_sheet::{Ledger, Level, Port};
+use sidelane_stack::Wire;
+
+use crate::lease::Lease;
+
+/// How soon a sleeper kicks a device again that was too busy to take its frames.
+const BUSY_PAUSE: Duration = Duration::from_micros(50);
+
+pub(crate) struct Outlet {
+    tx: Transmitter<OwnedFd>,
+    pub(crate) is_rehearsal: bool,
+    pub(crate) ledger: Ledger,
+}
+
+impl Outlet {
+    pub(crate) fn new(level: Level, lease: &Lease, tx: Transmitter<OwnedFd>) -> Self {
+        let port = Port { interface: lease.lane.interface, mode: lease.grant.mode };
+        let fd = lease.watch.sockets().first().map_or(-1, AsRawFd::as_raw_fd);
+        Self { tx, is_rehearsal: false, ledger: Ledger::open(level, port, fd) }
+    }
+
+    /// Queues a received frame.
+    #[inline]
+    pub(crate) fn forward(&mut self, frame: Lent<'_, OwnedFd>) -> bool {
+        // A frame is captured only once it is sure to leave, and by then one that is not copied is the kernel's.
+        if self.ledger.is_capturing() { self.forward_copy(&frame) } else { frame.forward(&mut self.tx) }
+    }
+
+    #[cold]
+    fn forward_copy(&mut self, frame: &[u8]) -> bool {
+        self.transmit(frame.len(), |copy| copy.copy_from_slice(frame))
+    }
+
+    #[inline]
+    pub(crate) fn kick(&mut self) {
+        self.tx.kick();
+    }
+
+    /// Frees the frames that have left, and starts or stops capturing.
+    #[inline]
+    pub(crate) fn tidy(&mut self) {
+        self.tx.reap();
+        self.follow_capture();
+    }
+
+    #[inline]
+    pub(crate) fn follow_capture(&mut self) {
+        self.ledger.follow_capture(now);
+    }
+
+    /// How much of `limit` may be slept before the next kick is due.
+    pub(crate) fn sleep_limit(&self, limit: Duration) -> Duration {
+        if self.tx.unsent() { limit.min(BUSY_PAUSE) } else { limit }
+    }
+}
+
+impl Wire for Outlet {
+    #[inline]
+    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let fill_and_capture = |frame: &mut [u8]| {
+            fill(frame);
+            if self.ledger.is_capturing() && !self.is_rehearsal {
+                self.ledger.capture(true, frame);
+            }
+        };
+        self.tx.push_or_rehearse(len, fill_and_capture, self.is_rehearsal)
+    }
+}
