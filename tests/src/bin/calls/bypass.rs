@@ -1,6 +1,7 @@
-//! The proof that a flow is in a lane, from the kernel's own counters.
+//! The proof that a flow is in a lane or in the kernel, from the kernel's own counters.
 //!
 //! Each check prints a line `kernel saw [...]`. Under sidelane every list must be empty, and on the kernel none may be.
+//! A check that the kernel keeps a flow has the same outcome on both sides, so it is an assertion.
 
 use std::sync::Mutex;
 use std::thread;
@@ -24,6 +25,7 @@ const WATCHED: [&str; 7] = [
     "Udp6OutDatagrams",
 ];
 const ROUNDS: u32 = 8;
+const REPEATS: u32 = 20;
 /// Enough to start the agent and attach the interface on a busy machine.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -69,6 +71,32 @@ pub fn stayed() {
 pub fn in_lane(socket: Fd, peer: &Peer) {
     ping_pong(socket, peer);
     stayed();
+}
+
+/// As [`in_lane`], for a flow beside others with which the kernel has had to deal since the last check.
+#[track_caller]
+pub fn undisturbed(socket: Fd, peer: &Peer) {
+    moved();
+    in_lane(socket, peer);
+}
+
+/// Checks that the kernel receives `packets` at each repeat of `burst`, for longer than a promotion takes.
+#[track_caller]
+pub fn in_kernel_by(packets: u32, mut burst: impl FnMut()) {
+    for repeat in 0..REPEATS {
+        moved();
+        burst();
+        let seen = moved();
+        let received: u64 = seen.iter().filter(|(name, _)| name.contains("In")).map(|(_, by)| by).sum();
+        assert!(received >= packets.into(), "the flow left the kernel at repeat {repeat}, which saw only {seen:?}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Checks that the flow still works, and that the kernel keeps it. Nothing may be queued on it.
+#[track_caller]
+pub fn in_kernel(socket: Fd, peer: &Peer) {
+    in_kernel_by(ROUNDS, || ping_pong(socket, peer));
 }
 
 /// A few exchanges that must be byte-exact.

@@ -174,6 +174,6 @@ fn passed_to_ourselves() {
         see!(near.send_fd(s));
         let twin = far.recv_fd();
         see!(twin.read(9));
-        (0..20).for_each(|_| [s, twin].into_iter().for_each(|s| ping_pong(s, &peer)));
+        [s, twin].into_iter().for_each(|s| in_kernel(s, &peer));
     }
 }

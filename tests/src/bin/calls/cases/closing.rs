@@ -11,6 +11,7 @@ cases![
     reset_meets_each_call,
     reset_behind_unread_data,
     reset_during_a_write,
+    reset_spares_the_other_flows,
     writing_to_a_closed_peer,
     broken_pipe_signal,
     broken_pipe_kills,
@@ -75,6 +76,12 @@ fn reset_during_a_write() {
     see!(during(|| s.send(b"x", MSG_NOSIGNAL), || peer.reset()), s.send(b"x", MSG_NOSIGNAL));
 }
 
+fn reset_spares_the_other_flows() {
+    let (others, (s, peer)) = ([accepted(), udp()], accepted());
+    see!(during(|| s.read(9), || peer.reset()), s.send(b"x", MSG_NOSIGNAL));
+    others.iter().for_each(|(other, peer)| undisturbed(*other, peer));
+}
+
 fn writing_to_a_closed_peer() {
     let (s, peer) = accepted();
     drop(peer);
@@ -105,13 +112,19 @@ fn half_close() {
     peer.send(b"before");
     see!(s.write(&noise(BACKLOG)), s.shutdown(SHUT_WR), s.send(b"x", MSG_NOSIGNAL), peer.rest());
     peer.send(b" and after");
-    see!(s.ready(), s.read(99), during(|| s.read(9), || peer.shutdown()), s.ready());
+    see!(s.ready(), s.read(99));
+    in_kernel_by(1, || {
+        peer.send(b"more");
+        assert_eq!(s.read(9).unwrap().0, b"more");
+    });
+    see!(during(|| s.read(9), || peer.shutdown()), s.ready());
 }
 
 fn shutdown_for_reading() {
     let (s, peer) = accepted();
     peer.send(b"unread");
     see!(s.shutdown(7), s.shutdown(SHUT_RD), s.ready(), s.read(9), s.read(9), s.write(b"still"), peer.recv(5));
+    in_kernel(s, &peer);
 }
 
 fn close_with_data_queued() {

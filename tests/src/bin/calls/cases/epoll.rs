@@ -226,7 +226,7 @@ fn set_in_a_poll() {
     let epoll = Epoll::of(s, EPOLLIN);
     see!(epoll.0.ready(), during(|| epoll.0.await_ready(POLLIN), || peer.send(b"x")), epoll.wait(0), s.read(1));
     see!(epoll.0.ready(), during(|| select([&[epoll.0], &[], &[]], 4000), || peer.send(b"y")), s.read(1));
-    ping_pong(s, &peer);
+    in_lane(s, &peer);
 }
 
 fn set_in_a_set() {
@@ -234,7 +234,7 @@ fn set_in_a_set() {
     let inner = Epoll::of(s, EPOLLIN);
     let outer = Epoll::of(inner.0, EPOLLIN);
     see!(outer.wait(0), during(|| outer.wait(4000), || peer.send(b"x")), inner.wait(0), s.read(1), outer.wait(0));
-    ping_pong(s, &peer);
+    in_lane(s, &peer);
 }
 
 fn across_hand_back() {

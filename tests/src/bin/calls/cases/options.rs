@@ -129,12 +129,14 @@ fn low_water_mark() {
     see!(s.set(SOL_SOCKET, SO_RCVLOWAT, 4));
     peer.send(b"ab");
     see!(s.ready(), during(|| s.await_ready(POLLIN), || peer.send(b"cd")), s.read(9));
+    in_kernel(s, &peer);
 }
 
 fn peek_offset() {
     let (s, peer) = udp();
     peer.send(b"abcdef");
     see!(s.set(SOL_SOCKET, SO_PEEK_OFF, 0), s.recv(2, MSG_PEEK), s.recv(2, MSG_PEEK), s.read(9));
+    in_kernel(s, &peer);
 }
 
 fn congestion_control() {
@@ -142,5 +144,5 @@ fn congestion_control() {
     peer.send(b"unread");
     let reno = c_int::from_ne_bytes(*b"reno");
     see!(s.set(SOL_TCP, TCP_CONGESTION, reno), s.get(SOL_TCP, TCP_CONGESTION) == Ok(reno), s.read(9));
-    ping_pong(s, &peer);
+    promoted(s, &peer);
 }

@@ -23,7 +23,7 @@ fn stdio() {
     see!(s.read(5), s.write(b"ours "));
     let (input, output) = (s.dup().unwrap().fdopen(c"r"), s.fdopen(c"w"));
     see!(input.line(), input.line(), output.put(c"stdio"), output.flush(), peer.recv(10));
-    (0..20).for_each(|_| ping_pong(s, &peer));
+    in_kernel(s, &peer);
     see!(output.put(c"at close"), input.close(), output.close(), peer.rest());
     let files: Vec<_> = (0..=s.0).map(|_| Fd::file(b"a file")).collect();
     see!(files.contains(&s), s.read(9));
@@ -33,7 +33,7 @@ fn standard_output() {
     let (s, peer) = accepted();
     let (transcript, output) = (Fd(1).dup().unwrap(), Stream::standard_output());
     s.dup2(Fd(1)).unwrap();
-    (0..20).for_each(|_| ping_pong(s, &peer));
+    in_kernel(s, &peer);
     let printed = (output.put(c"printed"), output.flush());
     transcript.dup2(Fd(1)).unwrap();
     see!(printed, peer.recv(7));
@@ -42,13 +42,13 @@ fn standard_output() {
 fn formatted() {
     let (s, peer) = accepted();
     see!(s.write(b"a "), s.dprintf(c"printed"), s.write(b" word"), peer.recv(14));
-    ping_pong(s, &peer);
+    in_kernel(s, &peer);
 }
 
 fn asynchronous() {
     let (s, peer) = accepted();
     see!(s.write(b"a "), s.aio_write(b"queued"), s.write(b" word"), peer.recv(13));
-    ping_pong(s, &peer);
+    in_kernel(s, &peer);
 }
 
 fn splice_both_ways() {
@@ -84,7 +84,8 @@ fn by_syscall() {
         see!(s.syscall_read(9), s.syscall_write(b"raw"), peer.recv(3));
         promoted(s, &peer);
         let copy = s.syscall_dup().unwrap();
-        (0..20).for_each(|_| [s, copy].into_iter().for_each(|s| ping_pong(s, &peer)));
+        promoted(copy, &peer);
+        in_lane(s, &peer);
     }
 }
 
@@ -95,10 +96,13 @@ fn closed_by_syscall() {
     see!(files.contains(&s), s.read(9));
 }
 
-/// sidelane may serve the ring or deny that there is one. Either way a program with a fallback gets its bytes out.
+/// A ring may reach any socket, so all go to the kernel. Where the host allows none, they stay.
 fn io_uring() {
-    let (s, peer) = accepted();
-    see!(s.write(b"a "), uring::send(s, b"ringed").unwrap_or_else(|| s.write(b"ringed")), s.write(b" word"));
-    see!(peer.recv(13));
-    ping_pong(s, &peer);
+    let ((s, peer), (other, other_peer)) = (accepted(), udp());
+    see!(s.write(b"a "));
+    let ringed = uring::send(s, b"ringed");
+    see!(ringed.unwrap_or_else(|| s.write(b"ringed")), s.write(b" word"), peer.recv(13));
+    let check = if ringed.is_some() { in_kernel } else { undisturbed };
+    check(s, &peer);
+    check(other, &other_peer);
 }
