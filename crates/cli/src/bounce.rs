@@ -2,15 +2,13 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
 use sidelane::frames::{Filter, Port};
 
-use crate::say;
+use crate::{interrupt, say};
 
 const EXAMPLE: &str = "\
 Examples:
@@ -19,9 +17,8 @@ Examples:
 
 With one interface, each frame goes back to its sender's Ethernet address. With two, it leaves unchanged by the other;
 set both to `promisc on`. It spins until a limit is reached or it is interrupted, and then reports.
-A frame is inside from when its batch is seen until the kernel has been asked to send that batch.";
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+A frame is inside from when its batch is seen until the kernel has been asked to send that batch.
+The exit status is 0 after a report, 1 if an interface cannot be used, and 2 for a bad argument.";
 
 /// Reflect raw frames on one interface, or forward them between two
 #[derive(clap::Args)]
@@ -101,7 +98,7 @@ impl Bounce {
         if self.other.as_ref() == Some(&self.interface) {
             return Err(io::Error::other("the two interfaces are the same; name it once to reflect frames"));
         }
-        stop_on_signals();
+        interrupt::catch();
         let mut first = self.open(&self.interface)?;
         let mut second = self.other.as_deref().map(|name| self.open(name)).transpose()?;
         self.cpu.map_or(Ok(()), sidelane::pin_thread)?;
@@ -109,7 +106,7 @@ impl Bounce {
         let deadline = self.seconds.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
         let mut report = Report::default();
         say(format_args!("bouncing frames in {} mode", first.mode()));
-        while !INTERRUPTED.load(Relaxed) && self.count.is_none_or(|count| report.frames < count) {
+        while !interrupt::has_come() && self.count.is_none_or(|count| report.frames < count) {
             let before = report.frames;
             let seen = report.pass(&mut first, second.as_mut())?;
             if let Some(seen) = seen {
@@ -177,14 +174,4 @@ impl Report {
 fn ether_type(text: &str) -> Result<u16, &'static str> {
     let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u16::from_str_radix(digits, 16));
     number.map_err(|_| "it must be a number up to 0xffff")
-}
-
-fn stop_on_signals() {
-    extern "C" fn interrupt(_: libc::c_int) {
-        INTERRUPTED.store(true, Relaxed);
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { libc::signal(signal, interrupt as *const () as libc::sighandler_t) };
-    }
 }

@@ -6,6 +6,7 @@ mod bounce;
 mod doctor;
 mod dump;
 mod generate;
+mod interrupt;
 mod preload;
 mod program;
 mod run;

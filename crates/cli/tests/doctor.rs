@@ -264,3 +264,22 @@ fn the_launcher_pins_the_command() {
         "{absent}"
     );
 }
+
+#[test]
+fn it_asks_for_the_capabilities_that_the_agent_does() {
+    let host = &Network::new().client;
+    let needed = ["net_admin", "net_raw", "net_bind_service", "perfmon", "bpf", "checkpoint_restore"];
+    let only = |held: &[&str]| format!("setpriv --inh-caps -all --bounding-set -all,+{} $S", held.join(",+"));
+    for lacking in needed {
+        let command = only(&Vec::from_iter(needed.into_iter().filter(|name| *name != lacking)));
+        let name = format!("CAP_{}", lacking.to_uppercase());
+        Report::of(host, &format!("{command} doctor")).expect("privilege", "problem", &name);
+        let agent = run(host, &format!("{command} agent"));
+        assert!(agent.status.code() == Some(77) && agent.stderr.contains(&name), "{agent}");
+    }
+    Report::of(host, &format!("{} doctor", only(&needed))).expect("privilege", "ok", "may start");
+    let mut shell = host.command("sh");
+    shell.args(["-c", &format!("exec {} agent", only(&needed))]).env("S", SIDELANE);
+    let _agent = Process::spawn(&mut shell, LIMIT);
+    assert!(eventually(LIMIT, || run(host, "$S doctor").stdout.contains("an agent is running")));
+}

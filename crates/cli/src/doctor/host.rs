@@ -48,6 +48,8 @@ impl Access {
         let needed = [
             (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
             (CapabilitySet::NET_RAW, "CAP_NET_RAW"),
+            (CapabilitySet::NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE"),
+            (CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN, "CAP_PERFMON"),
             (CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, "CAP_BPF"),
             (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
         ];

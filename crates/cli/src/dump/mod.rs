@@ -8,12 +8,10 @@ mod sources;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::Duration;
-use std::{mem, ptr, thread};
 
-use crate::say;
+use crate::{interrupt, say};
 use filter::Filter;
 use output::Output;
 use sources::Sources;
@@ -28,8 +26,6 @@ Examples:
 
 Only bypassed frames are written: tcpdump sees the rest, such as handshakes. It runs until interrupted.
 The exit status is 0 after a capture, 1 if it cannot capture or write, and 2 for a bad filter or argument.";
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Capture the bypassed frames of both directions as pcapng
 #[derive(clap::Args)]
@@ -89,7 +85,7 @@ impl Dump {
         let unwritable = |error| Error::Write(self.write.clone(), error);
         let mut output = Output::create(&self.write).map_err(unwritable)?;
 
-        catch_interruptions();
+        interrupt::catch();
         let (mut sources, mut tally) = (Sources::start(self.pid.clone())?, Tally::default());
         say("capturing; Ctrl-C ends it");
         let outcome = self.copy(&mut sources, &mut output, &filter, interface, &mut tally);
@@ -110,7 +106,7 @@ impl Dump {
     ) -> io::Result<()> {
         let mut batch = Vec::new();
         loop {
-            let is_last = INTERRUPTED.load(Relaxed);
+            let is_last = interrupt::has_come();
             tally.dropped += sources.drain(|about, frame| {
                 if interface.is_none_or(|index| index == about.interface) && filter.matches(frame, about.outbound) {
                     batch.push((about, frame.to_vec()));
@@ -132,24 +128,6 @@ impl Dump {
             if is_idle {
                 thread::sleep(PAUSE);
             }
-        }
-    }
-}
-
-/// The first signal ends the capture cleanly. A second kills, for when the reader of a pipe has stalled.
-fn catch_interruptions() {
-    extern "C" fn note(_: libc::c_int) {
-        INTERRUPTED.store(true, Relaxed);
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: all zeros is a valid action, and the handler only stores to an atomic.
-        unsafe {
-            let action = libc::sigaction {
-                sa_sigaction: note as *const () as usize,
-                sa_flags: libc::SA_RESETHAND,
-                ..mem::zeroed()
-            };
-            libc::sigaction(signal, &raw const action, ptr::null_mut());
         }
     }
 }
