@@ -1,10 +1,13 @@
 //! A sheet as its writer and a reader see it, through separate mappings.
 
+use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use sidelane_flow::{Profile, Protocol, Reason};
-use sidelane_sheet::{Captured, Counters, Mapped, SocketState, Taps, create, map_fresh_over};
+use sidelane_sheet::{
+    Captured, Counters, Label, Ledger, Level, Mapped, Mode, Port, SocketState, Taps, create, map_fresh_over,
+};
 
 fn state(fd: i32, cause: Reason) -> SocketState {
     SocketState { fd, protocol: Some(Protocol::Tcp), lane: None, reason: Reason::Closing, cause }
@@ -64,4 +67,28 @@ fn a_tap_gives_every_frame_in_order_or_counts_it() {
         assert!(numbers.is_sorted() && (5000..8000).contains(&numbers.len()));
         assert_eq!(numbers.len() as u64 + reader.take_dropped(), 8000);
     }
+}
+
+#[test]
+fn a_ledger_tells_a_rows_sockets_apart_and_keeps_their_sum() {
+    let mut ledger = Ledger::open(Level::Direct, Port { interface: 2, mode: Mode::Copy }, 9);
+    let files = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| {
+        let link = entry.ok()?.path();
+        fs::read_link(&link).ok()?.to_str()?.contains(sidelane_sheet::NAME).then_some(())?;
+        File::options().read(true).write(true).open(link).ok()
+    });
+    let mut sheets = files.filter_map(|file| Mapped::sheet(file.as_fd()).ok());
+    let reader = sheets.find(|sheet| sheet.level() == Level::Direct).unwrap();
+    assert_eq!(reader.owner(), Some(std::process::id()));
+
+    for (serial, local, peer) in [(1, "[2001:db8::1:2]:65535", Some("[fd00::7]:1")), (2, "192.0.2.1:53", None)] {
+        let (local, peer) = (local.parse().ok(), peer.map(|peer| peer.parse().unwrap()));
+        let entry = ledger.enter(Some(Protocol::Udp), local, peer);
+        ledger.add(&entry, Counters::received(10));
+        let listed: Vec<_> =
+            reader.labelled_sockets().map(|(state, it, label)| (state.fd, it.bytes_in, label)).collect();
+        assert_eq!(listed, [(9, 10, Label { serial, local, peer })]);
+        ledger.retire(entry);
+    }
+    assert_eq!((reader.sockets().count(), reader.totals().counters.bytes_in), (0, 20));
 }

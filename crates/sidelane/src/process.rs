@@ -40,6 +40,10 @@ pub(crate) fn ensure_started() -> Result<(), Error> {
     }
 }
 
+pub(crate) fn has_started() -> bool {
+    OBSTACLE.get().is_some()
+}
+
 /// Returns whether this call was the one that started it.
 fn start_once(settings: Settings) -> Result<bool, Error> {
     let mut is_first = false;
@@ -86,7 +90,7 @@ pub(crate) fn in_kernel(reason: Reason) -> Error {
 /// before `exec` or `_exit`, which run no handlers: without it, the peers of accelerated connections lose what is
 /// queued.
 pub fn hand_back_all() {
-    if OBSTACLE.get().is_some() {
+    if has_started() {
         process::forbid(Reason::Exiting);
     }
 }

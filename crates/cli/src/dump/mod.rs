@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(1);
 const EXAMPLES: &str = "\
 Examples:
   sudo sidelane dump -w orders.pcapng tcp port 9000 and host 192.0.2.7
-  sudo sidelane dump -w - -c 100 --pid $(pidof redis-server) | tshark -r -
+  sudo sidelane dump -w - -c 100 --pid $(pgrep -d, redis-server) | tshark -r -
 
 Only bypassed frames are written: tcpdump sees the rest, such as handshakes. It runs until interrupted.
 The exit status is 0 after a capture, 1 if it cannot capture or write, and 2 for a bad filter or argument.";

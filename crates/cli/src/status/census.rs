@@ -164,7 +164,6 @@ impl Process {
         let obstacles: Option<Vec<_>> = sheets.iter().map(|owner| owner.sheet.obstacle()).collect();
         let mut process = Self::new(&sheets[0].process, obstacles.map(|obstacles| obstacles[0].into()));
         for owner @ Owner { sheet, .. } in sheets {
-            process.counters += sheet.totals().counters;
             if sheet.level() == Level::Sockets {
                 process.profile = if sheet.profile() == Profile::Latency { "latency" } else { "auto" };
                 process.sockets.extend(sheet.sockets().filter_map(|(state, counters)| {
@@ -178,8 +177,12 @@ impl Process {
                     Socket { local: label.local, peer: label.peer, ..socket }
                 }));
             }
+            // Last, so that the sum is never less than its rows.
+            process.counters += sheet.totals().counters;
         }
         process.sockets.sort_by_key(|socket| (socket.fd, socket.identity));
+        // The crate and the preload library both know of a listener that the crate has made under `sidelane run`.
+        process.sockets.dedup_by(|next, last| next.fd == last.fd && next.reason.is_some() && last.reason.is_some());
         process
     }
 }

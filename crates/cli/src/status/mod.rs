@@ -21,7 +21,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const EXAMPLES: &str = "\
 Examples:
   sudo sidelane status
-  sudo sidelane status --watch --pid $(pidof redis-server)
+  sudo sidelane status --watch --pid $(pgrep -d, redis-server)
   sudo sidelane status --json | jq '.processes[].sockets[] | select(.accelerated | not)'
 
 It shows this network namespace, and starts no agent. The counters are of bypassed traffic only.

@@ -5,8 +5,7 @@
 use std::ffi::c_long;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, fs};
@@ -19,9 +18,9 @@ use sidelane_ring::Mode;
 use sidelane_runtime::process::Epoch;
 use sidelane_runtime::{Destination, Direction, Epoll, Operation, Received, Socket, Status, Stop, Visit};
 
+use super::followed::Followed;
 use super::{ZERO_TIMEOUT, invalid};
-use crate::Error;
-use crate::process::{self, Member, Membership};
+use crate::{Error, process};
 
 /// The kernel's `UIO_MAXIOV`. Like std, we leave out the buffers beyond it.
 const MOST_PARTS: usize = 1024;
@@ -30,21 +29,6 @@ pub(crate) struct Handle {
     /// Absent if sidelane could not start, so that there is only the kernel. It is dropped before `fd` is closed.
     followed: Option<Followed>,
     fd: OwnedFd,
-}
-
-impl UnwindSafe for Handle {}
-impl RefUnwindSafe for Handle {}
-
-struct Followed {
-    socket: Arc<Socket>,
-    fd: RawFd,
-    _membership: Membership,
-}
-
-impl Drop for Followed {
-    fn drop(&mut self) {
-        self.socket.closing(self.fd);
-    }
 }
 
 /// Opens a socket for `address`. It is this process's alone for as long as the epoch lasts.
@@ -78,11 +62,7 @@ impl Handle {
     }
 
     fn following(fd: OwnedFd, socket: Option<Arc<Socket>>) -> Self {
-        let follow = |socket: Arc<Socket>| {
-            let _membership = Membership::new(Member::Socket(socket.clone()));
-            Followed { socket, fd: fd.as_raw_fd(), _membership }
-        };
-        Self { followed: socket.map(follow), fd }
+        Self { followed: socket.map(|socket| Followed::new(socket, fd.as_raw_fd())), fd }
     }
 
     #[inline]

@@ -2,16 +2,18 @@
 
 use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SocketFlags, acceptfrom_with};
 use sidelane_flow::Protocol;
+use sidelane_runtime::Socket;
 use sidelane_runtime::process::Epoch;
 
 use super::TcpStream;
 use super::common::conversions;
+use super::followed::Followed;
 use super::handle::Handle;
 use crate::process;
 
@@ -28,20 +30,31 @@ use crate::process;
 /// }
 /// # Ok::<(), std::io::Error>(())
 /// ```
-pub struct TcpListener(std::net::TcpListener);
+pub struct TcpListener {
+    /// The runtime only lists it, for `sidelane status`.
+    _followed: Option<Followed>,
+    socket: std::net::TcpListener,
+}
 
 impl TcpListener {
+    /// A conversion does not start sidelane, since the program may have yet to give its settings.
+    fn new(socket: std::net::TcpListener) -> Self {
+        let fd = socket.as_raw_fd();
+        let followed = process::has_started().then(|| Socket::adopt(fd)).flatten();
+        Self { _followed: followed.map(|followed| Followed::new(followed, fd)), socket }
+    }
+
     /// Listens on the first of the addresses that can be bound. Port 0 lets the kernel choose.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
         process::ensure_started()?;
-        std::net::TcpListener::bind(addr).map(Self)
+        std::net::TcpListener::bind(addr).map(Self::new)
     }
 
     /// Waits for a connection, and gives it with its peer's address.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         process::ensure_started()?;
         let born = Epoch::current();
-        let (fd, peer) = retry_on_intr(|| acceptfrom_with(&self.0, SocketFlags::CLOEXEC))?;
+        let (fd, peer) = retry_on_intr(|| acceptfrom_with(&self.socket, SocketFlags::CLOEXEC))?;
         let peer = peer.ok_or(Errno::INVAL)?.try_into()?;
         Ok((TcpStream(Handle::new(fd, Protocol::Tcp, peer, born)), peer))
     }
@@ -53,56 +66,56 @@ impl TcpListener {
 
     /// The address on which it listens.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
+        self.socket.local_addr()
     }
 
     /// Another handle to the same socket.
     pub fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
+        self.socket.try_clone().map(Self::new)
     }
 
     /// Makes [`accept`](Self::accept) fail with [`io::ErrorKind::WouldBlock`] rather than wait.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
-        self.0.set_nonblocking(nonblocking)
+        self.socket.set_nonblocking(nonblocking)
     }
 
     /// Sets `IP_TTL`, the time to live of the packets that it sends.
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.0.set_ttl(ttl)
+        self.socket.set_ttl(ttl)
     }
 
     /// Reads `IP_TTL`.
     pub fn ttl(&self) -> io::Result<u32> {
-        self.0.ttl()
+        self.socket.ttl()
     }
 
     /// Takes `SO_ERROR`, the error that the next call would give.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.0.take_error()
+        self.socket.take_error()
     }
 }
 
 impl fmt::Debug for TcpListener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.socket.fmt(f)
     }
 }
 
 impl AsFd for TcpListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 
 impl From<OwnedFd> for TcpListener {
     fn from(fd: OwnedFd) -> Self {
-        Self(fd.into())
+        Self::new(fd.into())
     }
 }
 
 impl From<TcpListener> for OwnedFd {
     fn from(listener: TcpListener) -> Self {
-        listener.0.into()
+        listener.socket.into()
     }
 }
 

@@ -14,6 +14,7 @@
 //! A handler must not use these sockets, fork or exit by `exit`.
 
 mod common;
+mod followed;
 mod handle;
 mod listener;
 mod stream;
