@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use sidelane_testbed::sockperf::PingPong;
-use sidelane_testbed::{Finished, Process, Signal};
+use sidelane_testbed::{Finished, Process, Signal, eventually};
 use sidelane_tests::{AS_NOBODY, EchoClient, LATENCY, LIMIT, NOBODY, PORT, Rig, Share};
 
 const UNIT: &str = "lib/systemd/system/sidelane-agent.service";
@@ -119,6 +120,18 @@ fn systemd_accepts_the_unit_and_finds_it_hardened() {
     for check in ["verify --man=no --recursive-errors=no", "security --offline=yes --threshold=45"] {
         rig.start(&rig.server, &format!("systemd-analyze {check} ./sidelane-agent.service")).wait().success();
     }
+}
+
+#[test]
+fn the_unit_counts_as_started_only_once_the_agent_listens() {
+    let rig = Rig::new();
+    let unit = fs::read_to_string(installed("deb/usr").join(UNIT)).unwrap();
+    let line = unit.lines().find_map(|line| line.strip_prefix("ExecStartPost=")).unwrap();
+    rig.write("started.sh", line);
+    let mut started = rig.start(&rig.server, &format!("MAINPID={} sh started.sh", std::process::id()));
+    assert!(!eventually(Duration::from_millis(300), || !started.is_running()));
+    let _agent = rig.start(&rig.server, "./sidelane agent");
+    started.wait().success();
 }
 
 /// The server is another user's, on a low port, and is promoted after a fork: that takes every capability.
