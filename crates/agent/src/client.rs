@@ -1,31 +1,23 @@
 //! One client: its two sockets, and what it holds.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
-use sidelane_flow::Flow;
 use sidelane_linux::foreign::{Foreign, drop_aside};
 use slotmap::Key;
 
 use crate::holders::Family;
+use crate::recent::Recent;
 
 slotmap::new_key_type! {
     /// A client, and the token of its sockets in the epoll set.
     pub(crate) struct ClientId;
 }
-
-/// A flow that has left a client is remembered for this long at least, and until the smaller number of others have
-/// left. The larger number ends that sooner.
-const MEMORY: Duration = Duration::from_secs(10);
-const REMEMBERED: RangeInclusive<usize> = 4096..=65_536;
 
 /// The bytes of unread notices at which a client may ask for no more.
 const MOST_UNREAD: usize = 1 << 20;
@@ -194,29 +186,6 @@ impl Client {
         }
         // Descriptors that were sent and not yet taken close with them.
         drop_aside((self.requests, self.notices));
-    }
-}
-
-/// The flows that a client lately had, with their interfaces, in two generations.
-#[derive(Default)]
-pub(crate) struct Recent {
-    young: HashMap<Flow, u32>,
-    old: HashMap<Flow, u32>,
-    since: Option<Instant>,
-}
-
-impl Recent {
-    pub fn insert(&mut self, flow: Flow, interface: u32) {
-        let now = Instant::now();
-        let is_old = now - *self.since.get_or_insert(now) > MEMORY;
-        if self.young.len() >= *if is_old { REMEMBERED.start() } else { REMEMBERED.end() } {
-            (self.old, self.since) = (std::mem::take(&mut self.young), Some(now));
-        }
-        self.young.insert(flow, interface);
-    }
-
-    pub fn interface(&self, flow: &Flow) -> Option<u32> {
-        self.young.get(flow).or_else(|| self.old.get(flow)).copied()
     }
 }
 

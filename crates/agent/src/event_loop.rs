@@ -8,6 +8,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
+use sidelane_flow::settings::Tuning;
 use slotmap::KeyData;
 
 use crate::door::Door;
@@ -66,6 +67,7 @@ impl EventLoop {
     pub fn new(
         host: Host,
         interfaces: Vec<String>,
+        tuning: Tuning,
         life: Life,
         public: Option<(Door, StopSignals)>,
         log: Log,
@@ -86,7 +88,7 @@ impl EventLoop {
             let events = if token == DOOR { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
-        let service = Service::new(host, interfaces, poller.clone(), mailbox.clone(), log);
+        let service = Service::new(host, interfaces, tuning, poller.clone(), mailbox.clone(), log);
         Ok(Self {
             service,
             poller,

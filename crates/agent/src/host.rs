@@ -12,12 +12,13 @@ use sidelane_linux::ipsec::Ipsec;
 use sidelane_linux::repair::Repair;
 use sidelane_linux::routing::{LOOPBACK, Query, Route, Routing};
 use sidelane_linux::subscribers::Subscribers;
+use sidelane_xdp::Release;
 
 use crate::error::{Doing, Error, Refused};
 use crate::flows::Cast;
 
 /// The first release with tcx.
-const OLDEST_KERNEL: (u32, u32) = (6, 6);
+const OLDEST_KERNEL: Release = Release(6, 6);
 
 /// One network namespace.
 pub(crate) struct Host {
@@ -34,7 +35,8 @@ impl Host {
     /// Opens the calling thread's, if the kernel and the process's privilege will do.
     pub fn open() -> Result<Self, Error> {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        if is_too_old(&release) {
+        // A release that cannot be read is given the benefit of the doubt.
+        if Release::parse(&release).is_some_and(|release| release < OLDEST_KERNEL) {
             return Err(Error::OldKernel { release });
         }
         check_capabilities()?;
@@ -85,19 +87,4 @@ fn check_capabilities() -> Result<(), Error> {
         (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
     ];
     needed.iter().find(|(any, _)| !held.intersects(*any)).map_or(Ok(()), |(_, name)| Err(Error::NoPrivilege(name)))
-}
-
-/// A release that cannot be read is given the benefit of the doubt.
-fn is_too_old(release: &str) -> bool {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
-    numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_KERNEL)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn releases_compare_by_number() {
-        let releases = ["5.15.0-91-generic", "6.5-rc7", "6.6.0", "6.12.3+deb13", "10.0", "odd"];
-        assert_eq!(releases.map(super::is_too_old), [true, true, false, false, false, false]);
-    }
 }

@@ -5,14 +5,14 @@ use std::panic;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use sidelane_flow::Reason;
+use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::routing::{Link, LinkKind};
 use sidelane_ring::Mode;
 use sidelane_xdp::{Health, Interface, Kind};
 
+use crate::attachment::{Attachment, Terms};
 use crate::error::Refused;
 use crate::news::{Mailbox, News};
-use crate::process::Log;
 
 /// The first and the longest pause after a failure. An attempt may interrupt the link, so they double.
 const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(64));
@@ -22,9 +22,9 @@ const NOTICE: Duration = Duration::from_millis(500);
 
 enum State {
     Attaching(JoinHandle<()>),
-    Attached(Box<Interface>),
+    Attached(Box<Attachment>),
     /// Its clients have been told to leave.
-    Retiring(Box<Interface>, Instant),
+    Retiring(Box<Attachment>, Instant),
     Detaching(JoinHandle<()>),
     Failed(Refused, Instant),
 }
@@ -39,12 +39,12 @@ struct Slot {
 pub(crate) struct Interfaces {
     slots: HashMap<u32, Slot>,
     mailbox: Mailbox,
-    log: Log,
+    terms: Terms,
 }
 
 impl Interfaces {
-    pub fn new(mailbox: Mailbox, log: Log) -> Self {
-        Self { slots: HashMap::new(), mailbox, log }
+    pub fn new(mailbox: Mailbox, terms: Terms) -> Self {
+        Self { slots: HashMap::new(), mailbox, terms }
     }
 
     /// Whether any interface needs [`Interfaces::tend`].
@@ -55,8 +55,19 @@ impl Interfaces {
     /// An interface that has lanes, whether or not it takes new flows.
     pub fn get(&mut self, index: u32) -> Option<&mut Interface> {
         match &mut self.slots.get_mut(&index)?.state {
-            State::Attached(interface) | State::Retiring(interface, _) => Some(interface),
+            State::Attached(attachment) | State::Retiring(attachment, _) => Some(&mut attachment.interface),
             _ => None,
+        }
+    }
+
+    /// Says whether an interface's NIC should have a rule for a connection, if it keeps any for us.
+    pub fn wish_rule(&self, index: u32, flow: &Flow, is_wanted: bool) {
+        if let Some(Slot { state: State::Attached(attachment) | State::Retiring(attachment, _), .. }) =
+            self.slots.get(&index)
+            && let Some(rules) = &attachment.rules
+            && flow.protocol() == Protocol::Tcp
+        {
+            rules.wish(flow, is_wanted);
         }
     }
 
@@ -64,7 +75,7 @@ impl Interfaces {
     pub fn ready(&mut self, index: u32) -> Result<&mut Interface, Refused> {
         let Slot { state, link, .. } = self.slots.get_mut(&index).ok_or(Reason::NoInterface)?;
         match state {
-            State::Attached(interface) => Ok(interface),
+            State::Attached(attachment) => Ok(&mut attachment.interface),
             State::Failed(refused, _) => Err(refused.clone()),
             _ => Err(Refused::new(Reason::Attaching, &link.name)),
         }
@@ -89,7 +100,7 @@ impl Interfaces {
     }
 
     fn attach(&mut self, link: &Link, kind: Kind) -> Result<(), Refused> {
-        let (index, name, mailbox) = (link.index, link.name.clone(), self.mailbox.clone());
+        let (index, subject, mailbox, terms) = (link.index, link.clone(), self.mailbox.clone(), self.terms);
         let (before, pause) = match self.slots.remove(&index) {
             Some(Slot { state: State::Detaching(thread), .. }) => (Some(thread), RETRY.0),
             Some(Slot { pause, .. }) => (None, (2 * pause).min(RETRY.1)),
@@ -97,8 +108,9 @@ impl Interfaces {
         };
         let work = move || {
             let _ = before.map(JoinHandle::join);
-            let outcome = match panic::catch_unwind(|| Interface::attach(index, &name, kind)) {
-                Ok(Ok(interface)) => Ok(Box::new(interface)),
+            let name = &subject.name;
+            let outcome = match panic::catch_unwind(|| Attachment::new(&subject, kind, terms)) {
+                Ok(Ok(attachment)) => Ok(Box::new(attachment)),
                 Ok(Err(error)) => Err(Refused::new(error.reason(), format_args!("{name}: {error}"))),
                 Err(_) => Err(Refused::new(Reason::DriverRefused, format_args!("{name}: the loader panicked"))),
             };
@@ -111,17 +123,19 @@ impl Interfaces {
     }
 
     /// Takes the outcome of an attempt.
-    pub fn settle(&mut self, index: u32, outcome: Result<Box<Interface>, Refused>) {
+    pub fn settle(&mut self, index: u32, outcome: Result<Box<Attachment>, Refused>) {
         let Some(slot) = self.slots.get_mut(&index) else { return };
         slot.state = match outcome {
-            Ok(interface) => {
+            Ok(attachment) => {
+                let Attachment { interface, notes, .. } = &*attachment;
                 let (name, mode, queues) = (&slot.link.name, interface.mode(), interface.queues());
                 let plural = if queues == 1 { "" } else { "s" };
-                self.log.say(format_args!("attached {name} in {mode} mode, with {queues} queue{plural}"));
-                State::Attached(interface)
+                self.terms.log.say(format_args!("attached {name} in {mode} mode, with {queues} queue{plural}"));
+                notes.iter().for_each(|note| self.terms.log.say(format_args!("{name}: {note}")));
+                State::Attached(attachment)
             }
             Err(refused) => {
-                self.log.say(format_args!("cannot attach: {}", refused.0));
+                self.terms.log.say(format_args!("cannot attach: {}", refused.0));
                 State::Failed(refused, Instant::now() + slot.pause)
             }
         };
@@ -151,16 +165,16 @@ impl Interfaces {
     fn retire(&mut self, mut cause: impl FnMut(&mut Interface, &Link) -> Option<&'static str>) -> Vec<u32> {
         let mut retired = Vec::new();
         for (&index, slot) in &mut self.slots {
-            if let State::Attached(interface) = &mut slot.state
-                && let Some(cause) = cause(interface, &slot.link)
+            if let State::Attached(attachment) = &mut slot.state
+                && let Some(cause) = cause(&mut attachment.interface, &slot.link)
             {
-                self.log.say(format_args!("detaching {}: {cause}", slot.link.name));
+                self.terms.log.say(format_args!("detaching {}: {cause}", slot.link.name));
                 retired.push(index);
             }
         }
         for index in &retired {
-            if let Some(Slot { state: State::Attached(interface), link, pause }) = self.slots.remove(index) {
-                let state = State::Retiring(interface, Instant::now() + NOTICE);
+            if let Some(Slot { state: State::Attached(attachment), link, pause }) = self.slots.remove(index) {
+                let state = State::Retiring(attachment, Instant::now() + NOTICE);
                 self.slots.insert(*index, Slot { state, link, pause });
             }
         }

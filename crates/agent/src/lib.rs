@@ -4,6 +4,7 @@
 //! up after clients that die. It is never on the data path, and knows nothing of smoltcp. One thread decides
 //! everything and waits for no client; what is slow runs on helpers. `docs/agent.md` has the details.
 
+mod attachment;
 mod client;
 mod door;
 mod error;
@@ -15,7 +16,10 @@ mod interfaces;
 mod lobby;
 mod news;
 mod process;
+mod recent;
 mod resets;
+mod rules;
+mod sentinel;
 mod service;
 mod watcher;
 
@@ -23,6 +27,7 @@ use std::os::fd::OwnedFd;
 use std::thread;
 
 pub use error::Error;
+use sidelane_flow::settings::Tuning;
 
 use crate::door::Door;
 use crate::error::Doing;
@@ -41,6 +46,8 @@ pub struct Config {
     pub interfaces: Vec<String>,
     /// Whether to exit after the last client.
     pub on_demand: bool,
+    /// What it asks of the NICs.
+    pub tuning: Tuning,
 }
 
 /// An agent that holds its namespace's address. Clients can connect, and are served once it [runs](Agent::run).
@@ -61,7 +68,7 @@ impl Agent {
         let signals = StopSignals::block().doing("take over the signals")?;
         let door = Door::open(config.allowed_users, config.allowed_groups)?;
         let life = if config.on_demand { Life::OnDemand } else { Life::Service };
-        EventLoop::new(host, config.interfaces, life, Some((door, signals)), Log::Stderr).map(Self)
+        EventLoop::new(host, config.interfaces, config.tuning, life, Some((door, signals)), Log::Stderr).map(Self)
     }
 
     /// Serves until one of those signals comes or, on demand, the last client has gone. It leaves nothing attached.
@@ -73,11 +80,12 @@ impl Agent {
 /// Runs an agent on a thread of this process, for it and its forked children alone.
 ///
 /// Returns the socket on which to say hello. The agent ends with its last client. It prints nothing, and leaves the
-/// process's limits and signals as they are. A later call in the same network namespace joins the agent that runs.
-pub fn spawn_private() -> Result<OwnedFd, Error> {
+/// process's limits and signals as they are. A later call in the same network namespace joins the agent that runs,
+/// whose tuning stays as it is.
+pub fn spawn_private(tuning: Tuning) -> Result<OwnedFd, Error> {
     let host = Host::open()?;
     let namespace = host.namespace;
-    let mut agent = EventLoop::new(host, Vec::new(), Life::Private, None, Log::Nowhere)?;
+    let mut agent = EventLoop::new(host, Vec::new(), tuning, Life::Private, None, Log::Nowhere)?;
     let (ours, theirs) = client::socket_pair().doing("make a socket pair")?;
     if !agent.open_lobby(namespace, ours) {
         return Ok(theirs);

@@ -4,16 +4,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::event::{EventfdFlags, eventfd};
-use sidelane_xdp::Interface;
+use sidelane_flow::Flow;
 
+use crate::attachment::Attachment;
 use crate::client::ClientId;
 use crate::error::Refused;
 
 pub(crate) enum News {
     /// An attempt to attach the interface with this index has ended.
-    Attached(u32, Result<Box<Interface>, Refused>),
+    Attached(u32, Result<Box<Attachment>, Refused>),
     /// No other process holds the socket of this client's ticket.
     Alone(ClientId, u64),
+    /// Another socket may be owed the datagrams of these flows.
+    Shared(Vec<Flow>),
 }
 
 /// A queue that is readable while it holds news.

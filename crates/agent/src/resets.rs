@@ -53,7 +53,8 @@ impl Resets {
         }
         let next = self.rounds.iter().filter_map(|queue| Some(queue.front()?.0)).min();
         if next.is_none() {
-            self.prober = Prober::default();
+            // The queues may have grown to hold every connection of a large client.
+            *self = Self::default();
         }
         next
     }

@@ -5,10 +5,13 @@ use std::io::{self, Read, Write};
 use std::process::ExitCode;
 use std::{env, mem, ptr};
 
+use clap::error::ErrorKind;
+use clap::{Arg, ArgMatches, Command};
 use rustix::process::Pid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use sidelane_agent::{Config, Error};
 use sidelane_flow::Reason;
+use sidelane_flow::settings::{SWITCH, Tuning};
 
 use crate::say;
 
@@ -44,6 +47,39 @@ pub struct Agent {
     /// Return once an agent listens, and leave it to exit after its last client
     #[arg(long, hide = true)]
     on_demand: bool,
+
+    #[command(flatten)]
+    tuning: TuningFlags,
+}
+
+/// The settings that are the agent's own.
+struct TuningFlags(Tuning);
+
+impl clap::Args for TuningFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(Tuning::rows().map(|row| {
+            let flag = Arg::new(row.flag).long(row.flag).env(row.variable).value_name(row.value).help(row.help);
+            match row.value {
+                SWITCH => flag.num_args(0..=1).require_equals(true).default_missing_value("1"),
+                _ => flag.allow_negative_numbers(true),
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for TuningFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let tuning = Tuning::read(|row| matches.get_one(row.flag).cloned());
+        tuning.map(Self).map_err(|bad| clap::Error::raw(ErrorKind::InvalidValue, bad))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|flags| *self = flags)
+    }
 }
 
 impl Agent {
@@ -53,6 +89,7 @@ impl Agent {
             allowed_groups: self.allow_group,
             interfaces: self.interface,
             on_demand: self.on_demand,
+            tuning: self.tuning.0,
         };
         ExitCode::from(if config.on_demand {
             daemonise(config).unwrap_or_else(|error| {

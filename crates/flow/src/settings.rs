@@ -44,6 +44,29 @@ pub fn parse_cpu_list(list: &str) -> Option<Vec<usize>> {
     Some(cpus.into_iter().collect())
 }
 
+/// What an agent asks of its NICs. In a program's settings, it is for the agent that the program starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tuning {
+    /// The budget of preferred busy polling, if that is on.
+    pub busy_poll: Option<u16>,
+    /// The queue that the NIC is to send promoted connections to.
+    pub hardware_queue: Option<u32>,
+    /// Whether the host's huge pages are left alone.
+    pub small_pages: bool,
+}
+
+impl Tuning {
+    /// The rows of [`TABLE`] that set it.
+    pub fn rows() -> impl Iterator<Item = &'static Setting> {
+        TABLE.iter().filter(|setting| setting.is_tuning())
+    }
+
+    /// The tuning that `lookup` gives for those rows.
+    pub fn read(lookup: impl Fn(&Setting) -> Option<String>) -> Result<Self, BadSetting> {
+        Ok(Settings::default().with(|setting| setting.is_tuning().then(|| lookup(setting))?)?.tuning)
+    }
+}
+
 /// The settings of one process.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -68,6 +91,8 @@ pub struct Settings {
     pub summary: bool,
     /// Whether the preload library does nothing.
     pub disabled: bool,
+    /// See [`Tuning`].
+    pub tuning: Tuning,
 }
 
 /// One row of [`TABLE`].
@@ -81,6 +106,12 @@ pub struct Setting {
     /// What it does.
     pub help: &'static str,
     apply: fn(&mut Settings, &str) -> Result<(), &'static str>,
+}
+
+impl Setting {
+    fn is_tuning(&self) -> bool {
+        matches!(self.flag, "busy-poll" | "hardware-queue" | "no-huge-pages")
+    }
 }
 
 /// Every setting.
@@ -149,6 +180,35 @@ pub const TABLE: &[Setting] = &[
             });
             Ok(())
         },
+    },
+    Setting {
+        flag: "busy-poll",
+        variable: "SIDELANE_BUSY_POLL",
+        value: "BUDGET",
+        help: "Have a spinning thread run the NIC's driver, for up to this many frames at a time, such as `64`; `0`, the default, leaves that to interrupts",
+        apply: |settings, value| {
+            let budget = value.parse().map_err(|_| "a number of frames up to 65535, or `0`")?;
+            settings.tuning.busy_poll = (budget != 0).then_some(budget);
+            Ok(())
+        },
+    },
+    Setting {
+        flag: "hardware-queue",
+        variable: "SIDELANE_HARDWARE_QUEUE",
+        value: "QUEUE|off",
+        help: "Have the NIC send each promoted TCP connection to this receive queue, by an n-tuple rule",
+        apply: |settings, value| {
+            let queue = (value != "off").then(|| value.parse()).transpose();
+            settings.tuning.hardware_queue = queue.map_err(|_| "a queue's number, or `off`")?;
+            Ok(())
+        },
+    },
+    Setting {
+        flag: "no-huge-pages",
+        variable: "SIDELANE_NO_HUGE_PAGES",
+        value: SWITCH,
+        help: "Leave the host's reserved huge pages to other programs; by default frames are put in them",
+        apply: |settings, value| switch(value).map(|is_on| settings.tuning.small_pages = is_on),
     },
     Setting {
         flag: "strict",
@@ -246,6 +306,15 @@ mod tests {
         assert_eq!(parse("cpu", "8, 2-4,3").unwrap().cpus, Some(Cpus::List(vec![2, 3, 4, 8])));
         assert_eq!(parse("port", "80, 9000-9099,").unwrap().ports, [80..=80, 9000..=9099]);
         assert!(parse("strict", "True").unwrap().strict && !parse("strict", "off").unwrap().strict);
+    }
+
+    #[test]
+    fn an_agent_reads_its_own_rows_and_no_others() {
+        let tuning = |value: &str| Tuning::read(|_| Some(value.into()));
+        assert_eq!(tuning("1"), Ok(Tuning { busy_poll: Some(1), hardware_queue: Some(1), small_pages: true }));
+        assert_eq!(tuning("0"), Ok(Tuning { hardware_queue: Some(0), ..Tuning::default() }));
+        assert_eq!(parse("hardware-queue", "off").unwrap().tuning, Tuning::default());
+        assert!(parse("busy-poll", "65536").is_err() && parse("hardware-queue", "-1").is_err());
     }
 
     #[test]

@@ -65,7 +65,7 @@ const LISTENING: u8 = 10;
 const RECOVERING: u8 = 3;
 
 /// The most bytes in either queue of a connection that is frozen.
-pub const MAX_QUEUE: u32 = 100 << 20;
+const MAX_QUEUE: u32 = 100 << 20;
 
 /// An established TCP connection that a lane can carry.
 pub struct Connection {

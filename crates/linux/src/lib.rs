@@ -5,6 +5,7 @@
 
 pub mod candidate;
 pub mod conntrack;
+mod ethtool;
 pub mod firewall;
 pub mod foreign;
 pub mod inject;
@@ -12,6 +13,7 @@ pub mod ipsec;
 pub mod multicast;
 pub mod netdev;
 mod netlink;
+pub mod ntuple;
 pub mod packet;
 pub mod repair;
 pub mod routing;

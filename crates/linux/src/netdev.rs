@@ -1,16 +1,15 @@
 //! What a network device's driver offers and how it is set. Asking changes nothing, and needs no privilege.
 
-use std::mem;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use linux_raw_sys::netlink::{IFLA_XDP, RTM_GETLINK};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
+use linux_raw_sys::netlink::IFLA_XDP;
+use rustix::net::netlink;
 
+use crate::ethtool::{Ethtool, Reading};
 use crate::netlink::{Attributes, Netlink, Request};
-use crate::routing::Link;
+use crate::routing::{LINK_HEADER, Link, link_request};
 
 const GENERIC_HEADER: usize = 4;
-const LINK_HEADER: usize = 16;
 
 /// A device, as far as its driver answers.
 #[derive(Clone, Debug, Default)]
@@ -59,33 +58,17 @@ pub struct Coalescing {
 impl Device {
     /// Asks about a link of the calling thread's namespace.
     pub fn read(link: &Link) -> Self {
-        const GDRVINFO: u32 = 0x03;
-        const GCOALESCE: u32 = 0x0e;
-        const GCHANNELS: u32 = 0x3c;
-        let ask = |command| ethtool(&link.name, command);
+        let ethtool = Ethtool::open(link.index).ok();
+        let ask = |command| ethtool.as_ref()?.read(command).ok();
         Self {
-            driver: ask(GDRVINFO).map(|words| c_string(words.map(u32::to_ne_bytes)[1..9].as_flattened())),
-            queues: ask(GCHANNELS).map_or(1, |[_, _, _, _, _, rx, _, _, combined, ..]| (rx + combined).max(1)),
+            driver: ask(Reading::Driver).map(|words| c_string(words.map(u32::to_ne_bytes)[1..9].as_flattened())),
+            queues: ask(Reading::Channels).map_or(1, |[_, _, _, _, _, rx, _, _, combined, ..]| (rx + combined).max(1)),
             xdp: xdp_features(link.index),
             program: program(link.index),
-            coalescing: ask(GCOALESCE).map(|words| Coalescing { microseconds: words[1], adaptive: words[10] != 0 }),
+            coalescing: ask(Reading::Coalescing)
+                .map(|words| Coalescing { microseconds: words[1], adaptive: words[10] != 0 }),
         }
     }
-}
-
-/// Runs a command that reads a structure of at most 256 bytes.
-fn ethtool(interface: &str, command: u32) -> Option<[u32; 64]> {
-    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
-    let mut words = [0; 64];
-    words[0] = command;
-    // SAFETY: all zeros is a valid `ifreq`, and it points to room for the answer until the call returns.
-    let status = unsafe {
-        let mut request: libc::ifreq = mem::zeroed();
-        request.ifr_name.iter_mut().zip(interface.bytes()).for_each(|(place, byte)| *place = byte as _);
-        request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
-        libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request)
-    };
-    (status == 0).then_some(words)
 }
 
 /// The numbers are those of `linux/netdev.h`.
@@ -117,9 +100,7 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
 fn program(index: u32) -> Option<Program> {
     const ATTACHED: u16 = 2;
     const PROG_ID: u16 = 4;
-    let mut header = [0; LINK_HEADER];
-    header[4..8].copy_from_slice(&index.to_ne_bytes());
-    let id = Netlink::open(None, &[]).ok()?.ask(Request::new(RTM_GETLINK as u16, 0, &header), |body| {
+    let id = Netlink::open(None, &[]).ok()?.ask(link_request(index), |body| {
         let xdp = Attributes::after(LINK_HEADER, body).nested(IFLA_XDP as u16);
         (xdp.array(ATTACHED)? != [0]).then(|| xdp.number(PROG_ID))
     });

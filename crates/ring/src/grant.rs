@@ -39,6 +39,8 @@ pub struct Grant {
     pub mode: Mode,
     /// Whether the link delivers packets whose sender left the checksum unfinished, as a veth does.
     pub unfinished_checksums: bool,
+    /// Whether the sockets prefer busy polling, so that a look at empty rings must run the driver.
+    pub busy_polls: bool,
     /// How many descriptors each RX ring holds. A frame takes one for every 1,792 bytes.
     pub ring: u32,
     /// How each queue's UMEM is divided.

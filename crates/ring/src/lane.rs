@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use crate::shared::{Descriptor, LANES, LaneWords, Mapping, Pool, QUEUES, Ring, SharedBoard, TX_FRAMES};
+use crate::shared::{Descriptor, LANES, LARGEST_PAGE, LaneWords, Mapping, Pool, QUEUES, Ring, SharedBoard, TX_FRAMES};
 use crate::{Error, Grant, Receiver, Transmitter};
 
 /// The three handles of a lane. Its memory stays mapped until the last of them is dropped.
@@ -33,17 +33,20 @@ pub fn open<F: AsFd>(grant: &Grant, fds: Vec<OwnedFd>, mut keep: impl FnMut(Owne
     let map_queue = |(pair, queue): (&[OwnedFd], u32)| {
         let (umem, socket) = (pair[0].as_fd(), pair[1].as_fd());
         // Touching a mapping beyond the end of its file would raise SIGBUS.
-        if !rustix::fs::fstat(umem).is_ok_and(|stat| stat.st_size as u64 >= layout.bytes() as u64) {
+        let size = rustix::fs::fstat(umem).map_or(0, |stat| stat.st_size as usize);
+        if size < layout.bytes() {
             return Err(Error::Grant("a UMEM is smaller than its layout"));
         }
-        let umem = Mapping::new(umem, 0, layout.bytes()).map_err(|errno| Error::Map("a UMEM", errno))?;
+        // Huge pages are advised on and unmapped only whole, and the file ends with the last of them.
+        let len = size.min(layout.bytes().next_multiple_of(LARGEST_PAGE));
+        let umem = Mapping::new(umem, 0, len).map_err(|errno| Error::Map("a UMEM", errno))?;
         Ok(Queue::new(Ring::rx(socket, grant.ring)?, umem, Pool::map(socket, board.clone(), queue, layout)?))
     };
     let queues = fds[1..].chunks(2).zip(0..).map(map_queue).collect::<Result<_, _>>()?;
     let tx = Ring::tx(fds[2 + 2 * layout.tx_place(grant.lane).0 as usize].as_fd(), TX_FRAMES)?;
     let sockets: Vec<_> = fds.into_iter().skip(2).step_by(2).collect();
     let sockets = sockets.into_iter().map(&mut keep).collect();
-    Ok(Rings::new(Lane { queues, board, sockets, grant: grant.clone() }, tx))
+    Ok(Rings::new(Lane { queues, board, sockets, grant: grant.clone(), read_at_last_look: 0.into() }, tx))
 }
 
 impl<F> Rings<F> {
@@ -59,6 +62,8 @@ pub(crate) struct Lane<F> {
     pub board: Arc<SharedBoard>,
     pub sockets: Box<[F]>,
     pub grant: Grant,
+    /// For busy polling: the sum of the cursors when the rings were last found empty.
+    pub read_at_last_look: AtomicU32,
 }
 
 impl<F> Lane<F> {
@@ -115,13 +120,16 @@ impl<F> Clone for Watch<F> {
     }
 }
 
-impl<F> Watch<F> {
-    /// Whether [`Receiver::receive`] would give a frame.
+impl<F: AsFd> Watch<F> {
+    /// Whether [`Receiver::receive`] would give a frame. Under busy polling, looking again and again runs the driver.
     #[inline]
     pub fn pending(&self) -> bool {
-        self.0.queues.iter().any(|queue| queue.unread() != 0)
+        let has_frames = || self.0.queues.iter().any(|queue| queue.unread() != 0);
+        has_frames() || (self.0.grant.busy_polls && self.0.run_driver() && has_frames())
     }
+}
 
+impl<F> Watch<F> {
     /// The sockets to sleep on. After [`Receiver::recycle`], `POLLIN` means that a frame is pending.
     #[inline]
     pub fn sockets(&self) -> &[F] {

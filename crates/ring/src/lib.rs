@@ -3,6 +3,7 @@
 //! It knows nothing of TCP, needs no privilege, and makes its system calls without the C library, so that the shim
 //! never sees them.
 
+mod busy;
 mod error;
 mod grant;
 mod lane;

@@ -70,7 +70,10 @@ impl<F: AsFd> Receiver<F> {
     fn advance(&mut self) -> Option<(NonNull<[u8]>, bool)> {
         // Each round takes a descriptor, and only damaged ones make another round.
         for _ in 0..self.lane.grant.ring {
-            let (number, unread) = self.choose()?;
+            let (number, unread) = match self.choose() {
+                None if self.lane.grant.busy_polls => self.choose_after_polling(),
+                chosen => chosen,
+            }?;
             let cursor = self.lane.queues[number].cursor.load(Relaxed);
             if cursor.wrapping_sub(self.accounts[number].returned) >= self.batch {
                 self.give_back(number);
@@ -112,6 +115,11 @@ impl<F: AsFd> Receiver<F> {
             self.current = if self.current + 1 == queues.len() { 0 } else { self.current + 1 };
         }
         None
+    }
+
+    #[inline(never)]
+    fn choose_after_polling(&mut self) -> Option<(usize, u32)> {
+        if self.lane.run_driver() { self.choose() } else { None }
     }
 
     fn give_back(&mut self, number: usize) {

@@ -9,7 +9,7 @@ use rustix::net::{SendFlags, send};
 
 use crate::lane::Lane;
 use crate::shared::{Descriptor, FRAME, Ring};
-use crate::{MAX_TRANSMIT, Mode};
+use crate::{MAX_TRANSMIT, Mode, busy};
 
 /// How many frames the kernel copies in one system call.
 const COPY_BATCH: usize = 32;
@@ -84,7 +84,7 @@ impl<F: AsFd> Transmitter<F> {
         let has_slot = || self.produced.wrapping_sub(self.ring.consumer().load(Acquire)) < self.ring.size();
         if !has_slot() {
             self.lane.queues[self.queue].pool.complete();
-            self.ring.flush(self.socket());
+            self.insist();
         }
         has_slot() && !self.lane.is_closed()
     }
@@ -113,8 +113,28 @@ impl<F: AsFd> Transmitter<F> {
         }
         if self.lane.grant.mode != Mode::ZeroCopy {
             self.ring.flush(self.socket());
+        } else if self.lane.grant.busy_polls {
+            self.kick_by_polling();
         } else if self.ring.needs_wakeup() {
             let _ = wake(self.socket());
+        }
+    }
+
+    /// With its interrupt held back, a driver that has not asked to be woken may still not run for a while.
+    #[inline(never)]
+    fn kick_by_polling(&self) {
+        let _ = wake(self.socket());
+        if self.unsent() && self.ring.needs_wakeup() {
+            busy::rouse(self.socket());
+        }
+    }
+
+    /// Has the driver send and complete what it can, whether or not it has asked for that.
+    #[cold]
+    fn insist(&self) {
+        self.ring.flush(self.socket());
+        if self.lane.grant.busy_polls {
+            busy::rouse(self.socket());
         }
     }
 
@@ -148,7 +168,7 @@ impl<F: AsFd> Transmitter<F> {
         self.reap();
         if self.free == 0 {
             // Even with nothing unsent: some drivers look for completions only when they are woken.
-            self.ring.flush(self.socket());
+            self.insist();
             self.reap();
         }
         self.free != 0

@@ -1,16 +1,22 @@
 //! Reaching an agent.
 
+use std::env;
 use std::os::fd::OwnedFd;
 
 use sidelane_flow::Reason;
+use sidelane_flow::settings::Tuning;
 use sidelane_runtime::launch;
 use sidelane_runtime::process::Refusal;
 
 /// A stream on which to say hello: to the namespace's agent, to one that the command starts, or to a private one.
 pub(crate) fn connect() -> Result<OwnedFd, Refusal> {
-    match launch::connect_or_start(std::env::current_exe().ok().as_deref()) {
+    let tuning = Tuning::read(|row| Some(env::var_os(row.variable)?.to_string_lossy().into_owned()));
+    let tuning = tuning.map_err(|bad| Refusal { reason: Reason::Fault, detail: bad.to_string() })?;
+    match launch::connect_or_start(env::current_exe().ok().as_deref()) {
         // The command may also be there and fail, as when it does not inherit this program's file capabilities.
-        Err(refusal) if refusal.reason != Reason::UntrustedAgent => sidelane_agent::spawn_private().map_err(explain),
+        Err(refusal) if refusal.reason != Reason::UntrustedAgent => {
+            sidelane_agent::spawn_private(tuning).map_err(explain)
+        }
         outcome => outcome,
     }
 }

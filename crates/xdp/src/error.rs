@@ -43,6 +43,9 @@ pub enum Error {
     /// See [`Interface::steers_udp`](crate::Interface::steers_udp).
     #[error("merged datagrams cannot be detected, so UDP cannot be steered")]
     NoBtf,
+    /// Busy polling would run nothing.
+    #[error("its driver names no NAPI for the queue, or the link is down")]
+    NoNapi,
 }
 
 impl Error {
@@ -58,7 +61,7 @@ impl Error {
                 Errno::AFNOSUPPORT | Errno::NOSYS => Reason::OldKernel,
                 _ => Reason::DriverRefused,
             },
-            Self::System { .. } | Self::Queues(_) => Reason::DriverRefused,
+            Self::System { .. } | Self::Queues(_) | Self::NoNapi => Reason::DriverRefused,
             Self::Memory(error) => error.reason(),
             Self::NoLane => Reason::TooManyLanes,
             Self::NoLatch | Self::MapFull => Reason::TooManyFlows,

@@ -8,8 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
+use sidelane_ring::Mode;
 use sidelane_ring::shared::{Descriptor, Layout, Ring, TX_FRAMES};
 
+use crate::busy;
 use crate::error::Error;
 use crate::queue::Queue;
 
@@ -43,6 +45,12 @@ impl Lane {
         Ok(Self { sockets, rx, tx, tx_queue: tx_queue as usize, tx_frames, queues: queues.clone() })
     }
 
+    /// Turns on busy polling for the queues that allow it. Returns whether any does.
+    pub fn prefer_busy_polling(&self, mode: Mode, budget: u16) -> bool {
+        let prefer = |socket| busy::check(socket, mode).and_then(|()| busy::prefer(socket, budget));
+        self.sockets.iter().map(AsFd::as_fd).filter(|socket| prefer(*socket).is_ok()).count() > 0
+    }
+
     fn reclaim_received(&self) {
         for (queue, rx) in self.queues.iter().zip(&self.rx) {
             queue.pool.shrink(rx.size());
@@ -68,7 +76,9 @@ impl Lane {
 impl Drop for Lane {
     /// The sockets must be out of the XDP program's map by now.
     fn drop(&mut self) {
-        self.tx.flush(self.sockets[self.tx_queue].as_fd());
+        let socket = self.sockets[self.tx_queue].as_fd();
+        busy::end(socket);
+        self.tx.flush(socket);
         await_running_programs();
         self.reclaim_received();
         self.reclaim_transmitted();

@@ -2,6 +2,7 @@
 //!
 //! It runs in the agent, needs privilege and is never on the data path. It knows nothing of TCP beyond its ports.
 
+mod busy;
 mod device;
 mod error;
 mod filters;
@@ -9,10 +10,15 @@ mod interface;
 mod lane;
 mod latches;
 mod link;
+mod memory;
 mod plan;
 mod programs;
 mod queue;
+mod release;
 mod steering;
 
 pub use error::Error;
 pub use interface::{Frames, Health, Interface, Kind};
+pub use memory::Placement;
+pub use release::Release;
+pub use steering::Diverter;

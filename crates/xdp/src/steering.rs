@@ -1,6 +1,7 @@
 //! The steering maps: which flows go to which lanes, and which are muted.
 
 use std::net::IpAddr;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use aya::Pod;
 use aya::maps::{HashMap, Map, MapData, MapError};
@@ -27,7 +28,7 @@ pub(crate) const RAW: u8 = 2;
 /// The time of arrival is written over each frame's destination address.
 pub(crate) const STAMPED: u8 = 4;
 /// The flow's datagrams go to the kernel, and its latch counts them.
-pub(crate) const DIVERTED: u8 = 8;
+const DIVERTED: u8 = 8;
 
 /// `struct route`.
 #[derive(Clone, Copy)]
@@ -48,28 +49,38 @@ unsafe impl Pod for Route {}
 type Table<const N: usize> = HashMap<MapData, Key<N>, Route>;
 
 /// IPv4 has a map of its own, because a short key is hashed faster.
-pub(crate) struct Steering {
-    v4: Table<4>,
-    v6: Table<16>,
+#[derive(Clone)]
+pub(crate) struct Steering(Arc<Mutex<(Table<4>, Table<16>)>>);
+
+/// Diverts an interface's flows from any thread.
+#[derive(Clone)]
+pub struct Diverter(pub(crate) Steering);
+
+impl Diverter {
+    /// Sends a steered flow's datagrams to the kernel. They close its latch, so its reader keeps their order.
+    pub fn divert(&self, flow: &Flow) {
+        let diverted = |route: Route| Route { flags: route.flags | DIVERTED, ..route };
+        // Only a lack of memory fails this, and then the lane gets them until it is unsteered.
+        let _ = self.0.edit(flow, |route| route.map(diverted));
+    }
 }
 
 impl Steering {
     pub fn new(v4: Map, v6: Map) -> Result<Self, Error> {
         const ACTION: &str = "use the steering map";
-        Ok(Self { v4: v4.try_into().doing(ACTION)?, v6: v6.try_into().doing(ACTION)? })
+        Ok(Self(Arc::new(Mutex::new((v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?)))))
     }
 
     /// Replaces the flow's route, or the lack of one, with what `change` makes of it.
-    pub fn edit(&mut self, flow: &Flow, change: impl FnOnce(Option<Route>) -> Option<Route>) -> Result<(), Error> {
+    pub fn edit(&self, flow: &Flow, change: impl FnOnce(Option<Route>) -> Option<Route>) -> Result<(), Error> {
         let mapped = |ip| match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
         };
+        let (v4, v6) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let outcome = match (flow.remote().ip(), flow.local().ip()) {
-            (IpAddr::V4(remote), IpAddr::V4(local)) => {
-                edit(&mut self.v4, flow, remote.octets(), local.octets(), change)
-            }
-            (remote, local) => edit(&mut self.v6, flow, mapped(remote), mapped(local), change),
+            (IpAddr::V4(remote), IpAddr::V4(local)) => edit(v4, flow, remote.octets(), local.octets(), change),
+            (remote, local) => edit(v6, flow, mapped(remote), mapped(local), change),
         };
         let outcome = outcome.doing("edit the steering map");
         outcome.map_err(|error| if error.errno() == Some(Errno::TOOBIG) { Error::MapFull } else { error })

@@ -27,14 +27,12 @@ pub(super) struct Chores {
     sweep: Instant,
     paths: Instant,
     paths_in_doubt: bool,
-    /// Present while any flow depends on who else subscribes to its group.
-    pub(super) census: Option<Instant>,
 }
 
 impl Chores {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false, census: None }
+        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false }
     }
 }
 
@@ -51,11 +49,7 @@ impl Service {
             self.chores.tick = now + TICK;
             self.tick(now);
         }
-        if self.chores.census.is_some_and(|due| due <= now) {
-            self.check_groups();
-        }
         let due = [
-            self.chores.census,
             (!self.unfinished.is_empty()).then_some(now),
             self.chores.paths_in_doubt.then_some(self.chores.paths),
             self.interfaces.any_attached().then_some(self.chores.tick),
@@ -141,7 +135,7 @@ impl Service {
                 if let Cast::Subscribed { interface } = promoted.way.cast
                     && let Some(interface) = self.interfaces.get(interface)
                 {
-                    interface.divert(flow);
+                    interface.diverter().divert(flow);
                 }
             }
         }

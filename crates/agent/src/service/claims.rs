@@ -136,13 +136,16 @@ impl Service {
         let way = Way { query, cast: Cast::Unicast, neighbour: route.neighbour, path };
         let routed = Promoted { client: id, place: None, way, tracked: None, recalled: false, kind: Kind::Routed };
         self.flows.insert(flow, routed);
+        self.interfaces.wish_rule(path.interface, &flow, true);
         Ok(Reply::Path(path))
     }
 
     pub(super) fn unroute(&mut self, id: ClientId, flows: &[Flow]) -> Reply {
         for flow in flows {
-            if self.flows.get(flow).is_some_and(|known| matches!(known.kind, Kind::Routed)) {
-                self.flows.remove(flow, id);
+            if self.flows.get(flow).is_some_and(|known| matches!(known.kind, Kind::Routed))
+                && let Some(routed) = self.flows.remove(flow, id)
+            {
+                self.interfaces.wish_rule(routed.way.path.interface, flow, false);
             }
         }
         Reply::Done

@@ -11,10 +11,12 @@ mod udp;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustix::net::sockopt::{socket_domain, socket_peercred, socket_type};
 use rustix::net::{AddressFamily, SocketType};
 use sidelane_control::{Error, Notice, Reply, Request};
+use sidelane_flow::settings::Tuning;
 use sidelane_flow::{Flow, Reason};
 use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::LOOPBACK;
@@ -22,6 +24,7 @@ use slotmap::SlotMap;
 
 use self::changes::Chores;
 use self::claims::Reservation;
+use crate::attachment::Terms;
 use crate::client::{Client, ClientId, Message, Stage};
 use crate::error::Refused;
 use crate::flows::{Flows, Kind, Place};
@@ -31,6 +34,7 @@ use crate::interfaces::Interfaces;
 use crate::news::{Mailbox, News};
 use crate::process::{Log, has_room_for};
 use crate::resets::Resets;
+use crate::sentinel::Sentinel;
 use crate::watcher::{Watch, Watcher};
 
 /// The most messages of one client that are served before the others have their turn.
@@ -51,6 +55,7 @@ pub(crate) struct Service {
     reservations: HashMap<Flow, Reservation>,
     resets: Resets,
     watcher: Watcher,
+    sentinel: Sentinel,
     chores: Chores,
     stopping: bool,
     poller: Arc<OwnedFd>,
@@ -58,17 +63,26 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    pub fn new(host: Host, named: Vec<String>, poller: Arc<OwnedFd>, mailbox: Mailbox, log: Log) -> Self {
+    pub fn new(
+        host: Host,
+        named: Vec<String>,
+        tuning: Tuning,
+        poller: Arc<OwnedFd>,
+        mailbox: Mailbox,
+        log: Log,
+    ) -> Self {
+        let terms = Terms { tuning, namespace: host.namespace, log };
         Self {
             host,
             named,
-            interfaces: Interfaces::new(mailbox.clone(), log),
+            interfaces: Interfaces::new(mailbox.clone(), terms),
             clients: SlotMap::default(),
             unfinished: Vec::new(),
             flows: Flows::default(),
             reservations: HashMap::new(),
             resets: Resets::default(),
-            watcher: Watcher::new(mailbox),
+            watcher: Watcher::new(mailbox.clone()),
+            sentinel: Sentinel::new(mailbox),
             chores: Chores::new(),
             stopping: false,
             poller,
@@ -196,6 +210,7 @@ impl Service {
                 self.review_links();
                 self.welcome_the_waiting();
             }
+            News::Shared(flows) => self.recall_shared(flows),
             News::Alone(id, ticket) => {
                 if let Some(client) = self.clients.get_mut(id) {
                     client.watches -= 1;
@@ -207,8 +222,11 @@ impl Service {
 
     /// Ends a flow's steering, and frees its latch if no other flow uses it.
     fn vacate(&mut self, id: ClientId, flow: &Flow, place: Option<Place>) {
-        self.clients[id].former_flows.insert(*flow, place.map_or(LOOPBACK, |place| place.lane.interface));
+        let interface = place.map_or(LOOPBACK, |place| place.lane.interface);
+        self.clients[id].former_flows.insert(*flow, interface, Instant::now());
+        self.sentinel.forget(flow);
         let Some(place) = place else { return };
+        self.interfaces.wish_rule(place.lane.interface, flow, false);
         let is_last = self.flows.release(place);
         if let Some(interface) = self.interfaces.get(place.lane.interface) {
             interface.unsteer(flow);
@@ -229,6 +247,9 @@ impl Service {
         for flow in self.flows.select(|promoted| promoted.client == id) {
             let Some(promoted) = self.flows.remove(&flow, id) else { continue };
             self.vacate(id, &flow, promoted.place);
+            if let Kind::Routed = promoted.kind {
+                self.interfaces.wish_rule(promoted.way.path.interface, &flow, false);
+            }
             if let Kind::Tcp(frozen, origin) = promoted.kind {
                 self.renew_conntrack(&flow, promoted.tracked);
                 frozen.abort();

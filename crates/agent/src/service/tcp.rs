@@ -36,6 +36,7 @@ impl Service {
             Ok((frozen, snapshot)) => {
                 let kind = Kind::Tcp(frozen, (&snapshot).into());
                 self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });
+                self.interfaces.wish_rule(lane.interface, &flow, true);
                 Ok(Reply::Frozen { flow, path: way.path, latch, snapshot, options: connection.options })
             }
             Err(FreezeError { cause, lost }) => {

@@ -40,7 +40,7 @@ impl Service {
         offered: &[LaneId],
     ) -> Result<Reply, Refused> {
         let Clearance { flow, way, tracked, lane } = self.clear(id, query, cast, offered)?;
-        self.check_group(&flow, &way, inode)?;
+        let stake = self.check_group(&flow, &way, inode)?;
         let was_inbound = match self.flows.get(&flow) {
             None => false,
             Some(&Promoted { client, kind: Kind::Udp { inode: known, inbound }, place, .. })
@@ -73,6 +73,10 @@ impl Service {
                 interface.free_latch(latch);
             }
             return Err(error.into());
+        }
+        match stake {
+            Some(stake) => self.sentinel.watch(flow, stake, interface.diverter()),
+            None => self.sentinel.forget(&flow),
         }
         let (place, kind) = (Some(Place { lane, latch }), Kind::Udp { inode, inbound });
         let before = self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });

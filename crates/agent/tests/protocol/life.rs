@@ -13,6 +13,7 @@ use rustix::thread::{
 use sidelane_agent::{Agent, Config, spawn_private};
 use sidelane_control::{Channel, Notice, Reply, Request, VERSION};
 use sidelane_flow::Reason;
+use sidelane_flow::settings::Tuning;
 use sidelane_testbed::{Network, eventually};
 
 use crate::rig::*;
@@ -61,7 +62,7 @@ fn it_says_why_it_cannot_start() {
     idle.run(|| {
         become_user(2001, 2001, &[]);
         assert_eq!(Agent::bind(Config::default()).err().unwrap().reason(), Some(Reason::NoPrivilege));
-        assert_eq!(spawn_private().unwrap_err().reason(), Some(Reason::NoPrivilege));
+        assert_eq!(spawn_private(Tuning::default()).unwrap_err().reason(), Some(Reason::NoPrivilege));
     });
 }
 
@@ -113,8 +114,10 @@ fn on_demand_it_outlives_a_parent_for_its_child_and_then_leaves_nothing() {
 #[test]
 fn a_private_agent_serves_its_process_and_ends_with_it() {
     let rig = Rig::new();
-    let (mut client, (ours, peer)) =
-        (Client::greet(rig.network.server.run(spawn_private).unwrap(), &[]).unwrap(), rig.tcp(V4));
+    let (mut client, (ours, peer)) = (
+        Client::greet(rig.network.server.run(|| spawn_private(Tuning::default())).unwrap(), &[]).unwrap(),
+        rig.tcp(V4),
+    );
     let frozen = client.freeze(&ours).unwrap();
     client.thaw(frozen);
     assert_talks(&ours, &peer);
@@ -135,7 +138,7 @@ fn the_documented_capabilities_are_enough() {
     let held = names.map(|name| CapabilitySet::from_name(name).unwrap()).collect();
     let socket = server.run(|| {
         set_capabilities(None, CapabilitySets { effective: held, permitted: held, inheritable: held }).unwrap();
-        spawn_private().unwrap()
+        spawn_private(Tuning::default()).unwrap()
     });
     let (mut client, (udp, udp_peer)) = (Client::greet(socket, &[]).unwrap(), rig.udp(V4));
     assert!(client.steer(&udp, udp_peer.local_addr().unwrap(), true, None).unwrap().inbound);

@@ -11,7 +11,16 @@ use crate::{MAX_TRANSMIT, Mode};
 const RING: u32 = 64;
 
 fn grant(queues: u32) -> Grant {
-    Grant { lane: 0, queues, mode: Mode::Generic, unfinished_checksums: true, ring: RING, layout: LAYOUT, tenancy: 0 }
+    Grant {
+        lane: 0,
+        queues,
+        mode: Mode::Generic,
+        unfinished_checksums: true,
+        busy_polls: false,
+        ring: RING,
+        layout: LAYOUT,
+        tenancy: 0,
+    }
 }
 
 fn null() -> OwnedFd {
@@ -27,7 +36,10 @@ fn plain(count: u32, start: u32) -> (Rings<OwnedFd>, Arc<Lane<OwnedFd>>) {
         Queue::new(Ring::plain(RING, start), Mapping::plain(LAYOUT.bytes()), pool)
     };
     let (queues, sockets) = ((0..count).map(queue).collect(), (0..count).map(|_| null()).collect());
-    let rings = Rings::new(Lane { queues, board, sockets, grant: grant(count) }, Ring::plain(TX_FRAMES, start));
+    let rings = Rings::new(
+        Lane { queues, board, sockets, grant: grant(count), read_at_last_look: 0.into() },
+        Ring::plain(TX_FRAMES, start),
+    );
     let lane = rings.watch.0.clone();
     (rings, lane)
 }

@@ -17,6 +17,8 @@ pub use ring::{Descriptor, Ring};
 
 /// The bytes of a frame.
 pub const FRAME: usize = 2048;
+/// The largest page that a UMEM is made of.
+pub const LARGEST_PAGE: usize = 2 << 20;
 /// The most lanes that an interface has.
 pub const LANES: u32 = 32;
 /// The most queues that an interface may have.

@@ -9,6 +9,7 @@ use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
 use sidelane_control::{ADDRESS, Refusal};
 use sidelane_flow::Reason;
+use sidelane_flow::settings::Tuning;
 use sidelane_linux::foreign::Credentials;
 
 const COMMAND: &str = "sidelane";
@@ -42,6 +43,7 @@ pub fn connect_or_start(near: Option<&Path>) -> Result<OwnedFd, Refusal> {
     }
     let mut command = Command::new(find_command(near).ok_or(Reason::NoCommand)?);
     command.args(["agent", "--on-demand"]).env_clear().stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.envs(Tuning::rows().filter_map(|row| Some((row.variable, std::env::var_os(row.variable)?))));
     // The status is lost where `SIGCHLD` is ignored, but the wait still lasts until the agent listens.
     let status =
         command.spawn().map_err(|error| Refusal { reason: Reason::NoCommand, detail: error.to_string() })?.wait();

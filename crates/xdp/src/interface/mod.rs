@@ -1,24 +1,28 @@
-//! An attached interface.
+//! An attached interface: its queues, and the lanes that come and go on them.
 
+mod flows;
+
+use std::cell::Cell;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Release};
 use std::thread::{self, JoinHandle};
 use std::{iter, mem};
 
-use sidelane_flow::{Flow, Protocol, Reason, group_address};
+use sidelane_flow::Reason;
 use sidelane_ring::shared::{Gauge, LANES, QUEUES};
-use sidelane_ring::{Class, Grant, Mode};
+use sidelane_ring::{Grant, Mode};
 use xsk_rs::config::BindFlags;
 
+use crate::busy;
 use crate::device::Device;
 use crate::error::{Doing, Error};
 use crate::lane::Lane;
 use crate::latches::Latches;
+use crate::memory::{Placement, Policy};
 use crate::plan::{Plan, SLACK};
 use crate::programs::Programs;
 use crate::queue::{Binding, Queue};
-use crate::steering::{DIVERTED, MUTED, RAW, Route, STAMPED};
 
 /// The largest MTU whose packets every zero-copy driver fits in one frame.
 const SINGLE_FRAME_MTU: u32 = 1500;
@@ -75,20 +79,32 @@ pub struct Interface {
     device: Device,
     kind: Kind,
     mode: Mode,
+    node: Option<usize>,
+    /// Present if lanes are to busy-poll.
+    budget: Option<u16>,
 }
 
 impl Interface {
     /// Attaches to an interface of the calling thread's network namespace. It takes over a tenth of a second.
     pub fn attach(index: u32, name: &str, kind: Kind) -> Result<Self, Error> {
+        Self::attach_placed(index, name, kind, Placement::default())
+    }
+
+    /// As [`Interface::attach`], with a choice of memory.
+    pub fn attach_placed(index: u32, name: &str, kind: Kind, placement: Placement) -> Result<Self, Error> {
+        // The kernel's rings and the board follow this too.
+        let near = placement.node.and_then(Policy::prefer);
+        let node = placement.node.filter(|_| near.is_some());
         let device = Device::open(index)?;
         let (mtu, (count, tx_count)) = (device.mtu()?, device.queues());
         if count > QUEUES {
             return Err(Error::Queues(count));
         }
         let programs = Programs::attach(index, kind == Kind::Nic)?;
+        let gave_up_huge = &Cell::new(false);
         let bind = |mode, flags, nic_ring| {
             let plan = Plan::new(count, tx_count, nic_ring);
-            let binding = Binding { index, name, flags, plan, board: &programs.board };
+            let binding = Binding { index, name, flags, plan, placement, gave_up_huge, board: &programs.board };
             let queues = (0..count).map(|number| Queue::bind(number, binding)).collect::<Result<Arc<[_]>, _>>();
             queues.map(|queues| (mode, plan, queues))
         };
@@ -102,7 +118,19 @@ impl Interface {
             .find(|outcome| !matches!(outcome, Err(error) if error.reason() != Reason::OtherXdpProgram))
             .unwrap_or_else(|| bind(copy, BindFlags::XDP_COPY | chains, 0))?;
         let slots = (0..LANES).map(|_| Slot::Free).collect();
-        Ok(Self { programs, slots, next_lane: 0, latches: Latches::new(), queues, plan, device, kind, mode })
+        Ok(Self {
+            programs,
+            slots,
+            next_lane: 0,
+            latches: Latches::new(),
+            queues,
+            plan,
+            device,
+            kind,
+            mode,
+            node,
+            budget: None,
+        })
     }
 
     /// How frames get between the interface and the rings.
@@ -113,6 +141,24 @@ impl Interface {
     /// How many queues are bound.
     pub fn queues(&self) -> u32 {
         self.queues.len() as u32
+    }
+
+    /// How many of them have their frames in huge pages.
+    pub fn huge_queues(&self) -> u32 {
+        self.queues.iter().filter(|queue| queue.is_huge).count() as u32
+    }
+
+    /// The NUMA node that its memory is taken from, if that could be chosen.
+    pub fn node(&self) -> Option<usize> {
+        self.node
+    }
+
+    /// Has the lanes that open from now on run the driver themselves, for up to `budget` frames at a time.
+    ///
+    /// The error is why a lane that opened now could not. Each lane is tried all the same: the link may yet come up.
+    pub fn prefer_busy_polling(&mut self, budget: u16) -> Result<(), Error> {
+        self.budget = Some(budget);
+        busy::check(self.queues[0].anchor.as_fd(), self.mode)
     }
 
     /// Whether arriving datagrams can be steered. In generic mode that takes the kernel's BTF.
@@ -131,7 +177,9 @@ impl Interface {
             Slot::Free => None,
         }));
         let layout = self.plan.layout;
+        let _near = self.node.and_then(Policy::prefer);
         let lane = Lane::open(&self.queues, layout, number, ring)?;
+        let busy_polls = self.budget.is_some_and(|budget| lane.prefer_busy_polling(self.mode, budget));
 
         let words = &self.programs.board.lanes[number as usize];
         words.missed.store(0, Release);
@@ -142,8 +190,16 @@ impl Interface {
         }
         let tenancy = words.tenancy.fetch_add(1, AcqRel).wrapping_add(1);
         let unfinished_checksums = self.kind == Kind::Veth;
-        let grant =
-            Grant { lane: number, queues: self.queues(), mode: self.mode, unfinished_checksums, ring, layout, tenancy };
+        let grant = Grant {
+            lane: number,
+            queues: self.queues(),
+            mode: self.mode,
+            unfinished_checksums,
+            busy_polls,
+            ring,
+            layout,
+            tenancy,
+        };
 
         let fds = self.publish(number, &lane);
         self.slots[number as usize] = Slot::Open(lane, ring);
@@ -185,84 +241,13 @@ impl Interface {
         }
     }
 
-    /// A latch that nothing else uses, holding 1 if `closed` and else 0.
-    pub fn new_latch(&mut self, closed: bool) -> Result<u32, Error> {
-        let latch = self.latches.take().ok_or(Error::NoLatch)?;
-        self.programs.board.latches[latch as usize].store(closed.into(), Release);
-        Ok(latch)
-    }
-
-    /// Gives up a latch that no steered flow uses any more.
-    pub fn free_latch(&mut self, latch: u32) {
-        self.latches.free(latch);
-    }
-
-    /// Sends a flow's arriving packets to a lane. A TCP flow is muted too: what the kernel sends on it is dropped.
-    pub fn steer(&mut self, flow: &Flow, lane: u32, latch: u32) -> Result<(), Error> {
-        self.steer_stamping(flow, lane, latch, false)
-    }
-
-    /// As [`Interface::steer`]. If `stamped`, each frame has its time of arrival in place of its destination address.
-    pub fn steer_stamping(&mut self, flow: &Flow, lane: u32, latch: u32, stamped: bool) -> Result<(), Error> {
-        let muted = flow.protocol() == Protocol::Tcp;
-        self.enter(flow, lane, latch, (u8::from(muted) * MUTED) | (u8::from(stamped) * STAMPED))
-    }
-
-    /// Sends a steered flow's datagrams to the kernel. They close its latch, so its reader keeps their order.
-    pub fn divert(&mut self, flow: &Flow) {
-        let diverted = |route: Route| Route { flags: route.flags | DIVERTED, ..route };
-        // Only a lack of memory fails this, and then the lane gets them until it is unsteered.
-        let _ = self.programs.steering.edit(flow, |route| route.map(diverted));
-    }
-
-    /// Sends a lane the packets for a local address and port, unless their flow is steered. `port` has the unspecified
-    /// address and port 0 as its peer. If `raw`, the latch is not heeded and the kernel gets none of them.
-    pub fn steer_port(&mut self, port: &Flow, lane: u32, latch: u32, raw: bool) -> Result<(), Error> {
-        self.programs.filters.expect_ports()?;
-        self.enter(port, lane, latch, if raw { RAW } else { 0 })
-    }
-
-    /// Sends a lane the frames of a class until it closes. Returns false if another lane has that class.
-    pub fn capture(&mut self, class: Class, lane: u32) -> Result<bool, Error> {
-        self.check_open(lane)?;
-        self.programs.filters.claim(class, lane)
-    }
-
-    fn check_open(&self, lane: u32) -> Result<(), Error> {
-        match self.slots.get(lane as usize) {
-            Some(Slot::Open(..)) => Ok(()),
-            _ => Err(Error::Unknown("lane", lane)),
-        }
-    }
-
-    fn enter(&mut self, flow: &Flow, lane: u32, latch: u32, flags: u8) -> Result<(), Error> {
-        self.check_open(lane)?;
-        if !self.latches.is_taken(latch) {
-            return Err(Error::Unknown("latch", latch));
-        }
-        if flow.protocol() == Protocol::Udp && flags & RAW == 0 && !self.steers_udp() {
-            return Err(Error::NoBtf);
-        }
-        let mac = group_address(flow.local().ip()).map_or_else(|| self.device.mac(), Ok)?;
-        let route = Route { latch, lane: lane as u8, flags, mac };
-        self.programs.steering.edit(flow, |_| Some(route))
-    }
-
-    /// Lets the kernel send on a flow that stays steered.
-    pub fn unmute(&mut self, flow: &Flow) {
-        // Only a lack of memory fails this, and then the mute ends with the steering.
-        let _ = self.programs.steering.edit(flow, |route| route.map(|route| Route { flags: 0, ..route }));
-    }
-
-    /// Leaves a flow to the kernel, and unmutes it if that is still to do.
-    pub fn unsteer(&mut self, flow: &Flow) {
-        // Removing an entry that is there cannot fail.
-        let _ = self.programs.steering.edit(flow, |_| None);
-    }
-
     /// Tops up starving fill rings. Call it about every 100 ms; it makes no system call while all is well.
     pub fn tend(&mut self) -> Health {
         self.collect_closed();
+        if self.budget.is_some() {
+            // A lane that polls a NAPI which the driver has replaced cannot tell it of new frames.
+            self.queues.iter().for_each(|queue| queue.pool.wake(queue.anchor.as_fd()));
+        }
         let is_low = |queue: &&Queue| queue.pool.level() < SLACK / 4;
         let mut health = Health::Sound;
         for queue in self.queues.iter().filter(is_low) {

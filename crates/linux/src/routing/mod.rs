@@ -1,11 +1,12 @@
 //! Routes, links and neighbours: the way that the kernel would send a flow's packets, and news of changes to it.
 
+mod link;
+
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use libc::{IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU};
 use libc::{NDA_DST, NDA_LLADDR, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC};
 use libc::{
     RTM_DELLINK, RTM_DELNEIGH, RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_NEWLINK, RTM_NEWNEIGH,
@@ -17,22 +18,20 @@ use linux_raw_sys::netlink::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NTF_EXT_LEARNE
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Path, Reason, group_address};
 
+pub(crate) use self::link::{LINK_HEADER, link_request};
+pub use self::link::{Link, LinkKind};
 use crate::netlink::{self, Attributes, Netlink, Request, family, field, number};
 use crate::{Error, Step};
 
 /// The index of the loopback interface, in every namespace.
 pub const LOOPBACK: u32 = 1;
 
-// The lengths of `rtmsg`, `ndmsg`, `ifinfomsg` and `ifaddrmsg`.
+// The lengths of `rtmsg`, `ndmsg` and `ifaddrmsg`.
 const ROUTE_HEADER: usize = 12;
 const NEIGHBOUR_HEADER: usize = 12;
-const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 
 const RTAX_MTU: u16 = 2;
-const IFLA_INET6_CONF: u16 = 2;
-/// Where `DEVCONF_MTU6` lies in it.
-const MTU6_OFFSET: usize = 8;
 
 /// All that routing rules may look at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,63 +70,6 @@ pub struct Neighbour {
     pub interface: u32,
     /// The host's address.
     pub address: IpAddr,
-}
-
-/// What sort of interface a link is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkKind {
-    /// An Ethernet device of its own.
-    Nic,
-    /// One end of a veth pair.
-    Veth,
-    /// Anything else, or a port of a bridge, bond or VRF.
-    Other,
-}
-
-/// A network interface.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Link {
-    /// Its index.
-    pub index: u32,
-    /// Its name.
-    pub name: String,
-    /// What it is.
-    pub kind: LinkKind,
-    /// Whether it is up and has a carrier.
-    pub up: bool,
-    /// Its MTU.
-    pub mtu: u32,
-    address: [u8; 6],
-    ipv6_mtu: u32,
-}
-
-impl Link {
-    /// Its Ethernet address.
-    pub fn address(&self) -> [u8; 6] {
-        self.address
-    }
-
-    fn parse(body: &[u8]) -> Option<Self> {
-        let (hardware, flags) = (u16::from_ne_bytes(field(body, 2)?), number(body, 8)? as i32);
-        let attributes = Attributes::after(LINK_HEADER, body);
-        let plain =
-            hardware == libc::ARPHRD_ETHER && flags & libc::IFF_NOARP == 0 && attributes.get(IFLA_MASTER).is_none();
-        let mtu = attributes.number(IFLA_MTU)?;
-        let ipv6 = attributes.nested(IFLA_AF_SPEC).nested(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
-        Some(Self {
-            index: number(body, 4)?,
-            name: attributes.text(IFLA_IFNAME)?,
-            kind: match attributes.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).as_deref() {
-                None if plain => LinkKind::Nic,
-                Some("veth") if plain => LinkKind::Veth,
-                _ => LinkKind::Other,
-            },
-            up: flags & libc::IFF_UP != 0 && flags & libc::IFF_LOWER_UP != 0,
-            address: attributes.array(IFLA_ADDRESS).unwrap_or_default(),
-            mtu,
-            ipv6_mtu: ipv6.and_then(|settings| number(settings, MTU6_OFFSET)).unwrap_or(mtu),
-        })
-    }
 }
 
 /// What has happened since the last look.
@@ -281,8 +223,7 @@ impl Routing {
     /// The interface with this index.
     pub fn link(&mut self, index: u32) -> Option<&Link> {
         if !self.links.contains_key(&index) {
-            let header = [[0; 4], index.to_ne_bytes(), [0; 4], [0; 4]];
-            let link = self.requests.ask(Request::new(RTM_GETLINK, 0, header.as_flattened()), Link::parse).ok()?;
+            let link = self.requests.ask(link_request(index), Link::parse).ok()?;
             self.links.insert(index, link);
         }
         self.links.get(&index)

@@ -1,0 +1,50 @@
+//! Preferred busy polling, on the agent's side: the socket options need `CAP_NET_ADMIN`, which clients lack.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use libc::{SO_BUSY_POLL, SO_BUSY_POLL_BUDGET, SO_INCOMING_NAPI_ID, SO_PREFER_BUSY_POLL, SOL_SOCKET, c_int};
+use sidelane_ring::Mode;
+
+use crate::error::{Doing, Error};
+use crate::release::Release;
+
+/// From this release a socket gets its NAPI when it is bound, or never. Before, it got it from its first frame.
+const NAPI_AT_BIND: Release = Release(6, 13);
+
+/// Whether a system call on this bound socket can run the driver, now or after its first frame.
+pub(crate) fn check(socket: BorrowedFd<'_>, mode: Mode) -> Result<(), Error> {
+    let (mut napi, mut len) = (0u32, size_of::<u32>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), SOL_SOCKET, SO_INCOMING_NAPI_ID, (&raw mut napi).cast(), &mut len)
+    };
+    outcome(status).doing("read a queue's NAPI, which needs CONFIG_NET_RX_BUSY_POLL")?;
+    let release = Release::parse(&rustix::system::uname().release().to_string_lossy());
+    let learns_later = mode != Mode::Generic && release.is_some_and(|release| release < NAPI_AT_BIND);
+    if napi != 0 || learns_later { Ok(()) } else { Err(Error::NoNapi) }
+}
+
+/// Has each system call on the socket run the driver for up to `budget` frames.
+pub(crate) fn prefer(socket: BorrowedFd<'_>, budget: u16) -> Result<(), Error> {
+    // A call that does not block runs the driver once, however many microseconds are allowed. The preference comes
+    // last, so that a failure leaves a socket that still wakes the driver.
+    let options = [(SO_BUSY_POLL_BUDGET, budget.into()), (SO_BUSY_POLL, 1), (SO_PREFER_BUSY_POLL, 1)];
+    options.into_iter().try_for_each(|(name, value)| set(socket, name, value)).doing("turn on busy polling")
+}
+
+/// Has a send on the socket wake the driver again.
+pub(crate) fn end(socket: BorrowedFd<'_>) {
+    // It fails only on a kernel without busy polling.
+    let _ = set(socket, SO_PREFER_BUSY_POLL, 0);
+}
+
+fn set(socket: BorrowedFd<'_>, name: c_int, value: c_int) -> io::Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the pointer and the length are those of `value`.
+    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), SOL_SOCKET, name, (&raw const value).cast(), len) })
+}
+
+fn outcome(status: c_int) -> io::Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
