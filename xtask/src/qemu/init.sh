@@ -12,6 +12,6 @@ for module in /modules/*.ko; do
 done
 
 echo "guest kernel: $(uname -r)"
-PRODUCT_DIR=/usr/bin guest-test --color never
+PRODUCT_DIR=/usr/bin guest-test --color never --test-threads 1 --nocapture
 echo "guest exit status: $?"
 poweroff -f

@@ -50,10 +50,18 @@ fn boot(kernel: &Path, initramfs: &Path) -> Result<()> {
     qemu.args("-nodefaults -no-reboot -display none -serial stdio -machine q35 -accel tcg -smp 2 -m 1536".split(' '));
     qemu.args(["-cpu", "max,la57=off", "-append", "console=ttyS0 quiet panic=-1 mitigations=off sidelane.guest"]);
     qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+    for node in 0..2 {
+        qemu.args(["-object", &format!("memory-backend-ram,id=memory{node},size=768M")]);
+        qemu.args(["-numa", &format!("node,nodeid={node},cpus={node},memdev=memory{node}")]);
+    }
+    // The second NIC is behind a host bridge of the second node.
+    qemu.args(["-device", "pxb-pcie,id=bridge,bus=pcie.0,bus_nr=128,numa_node=1"]);
+    qemu.args(["-device", "pcie-root-port,id=far,bus=bridge,chassis=1"]);
     // The NICs reach only each other. The driver offers zero-copy only where it uses the DMA API, as behind an IOMMU.
-    for nic in ["a", "b"] {
+    for (nic, bus) in [("a", "pcie.0"), ("b", "far")] {
         qemu.args(["-netdev", &format!("hubport,id={nic},hubid=0")]);
-        qemu.args(["-device", &format!("virtio-net-pci,netdev={nic},disable-legacy=on,iommu_platform=on,romfile=")]);
+        let device = format!("virtio-net-pci,netdev={nic},bus={bus},disable-legacy=on,iommu_platform=on,romfile=");
+        qemu.args(["-device", &device]);
     }
     let mut qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
 
