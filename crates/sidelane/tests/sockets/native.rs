@@ -8,8 +8,9 @@ use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
+use rustix::net::sockopt;
 use rustix::thread::sched_getaffinity;
-use sidelane::net::{TcpListener, TcpStream, UdpSocket};
+use sidelane::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use sidelane::{Config, Events, Interest, Mode, Poller, Profile, Reason};
 
 use crate::Case;
@@ -38,6 +39,7 @@ pub const BYPASSED: &[Case] = cases! {
 /// Most of theirs must not.
 pub const IN_KERNEL: &[Case] = cases! {
     without_privilege_the_error_has_the_remedy
+    a_senders_group_options_reach_the_kernel
     a_bad_variable_is_named
     a_misspelt_variable_is_named_at_every_level
     an_unknown_interface_is_named
@@ -94,6 +96,18 @@ fn a_source_specific_group_is_joined_and_left() {
     socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
     socket.send_to(b"unheard", RELAY).unwrap();
     assert_eq!(socket.recv(&mut [0; 8]).unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+fn a_senders_group_options_reach_the_kernel() {
+    let stream = std::net::TcpStream::connect(ECHO).unwrap();
+    let IpAddr::V4(address) = stream.local_addr().unwrap().ip() else { panic!("the echo server has IPv4") };
+    let interface = rustix::net::netdevice::name_to_index(&stream, "client0").unwrap();
+    let (v4, v6) = (UdpSocket::bind("0.0.0.0:0").unwrap(), UdpSocket::bind("[::]:0").unwrap());
+    v4.set_multicast_if_v4(&address).and(v6.set_multicast_if_v6(interface)).and(v6.set_multicast_hops_v6(9)).unwrap();
+    assert_eq!(sockopt::ip_multicast_if(&v4), Ok(address));
+    assert_eq!(sockopt::ipv6_multicast_if(&v6), Ok(interface));
+    assert_eq!(sockopt::ipv6_multicast_hops(&v6), Ok(9));
+    chat(stream);
 }
 
 fn timestamps_tell_the_arrival_and_not_the_read() {
