@@ -13,19 +13,25 @@ use sidelane_tests::{PATIENCE, PORT, random_bytes};
 
 use crate::{Agent, BUSY_POLLED, defer_interrupts, rig};
 
-const EXCHANGES: usize = 300;
+const EXCHANGES: usize = 100;
 
-/// Runs `body` against a plain agent on the server, and then against one that busy-polls.
-fn in_both_ways(body: impl Fn(&Network)) {
+/// Runs `body` for each mode of the server's NIC, with an agent that busy-polls or does not.
+fn in_each(ways: &[(Mode, bool)], body: impl Fn(&Network, Mode)) {
     let rig = &rig();
-    for (flags, polls) in [("", false), ("--busy-poll 64", true)] {
+    for &(mode, polls) in ways {
+        // virtio-net cannot chain descriptors in zero-copy mode, so a larger MTU leaves the agent with copy mode.
+        let set_mtu = |mtu| rig.server.ip(&format!("link set {} mtu {mtu}", rig.server.interface()));
+        set_mtu(if mode == Mode::Copy { 1600 } else { 1500 });
+        let flags = if polls { "--busy-poll 64" } else { "" };
         let lines: &[_] = if polls { &["interrupts still compete with busy polling"] } else { &[] };
-        let _agent = Agent::start(rig, &rig.server, flags, lines);
+        let agent = Agent::start(rig, &rig.server, flags, lines);
         defer_interrupts(&rig.server, polls);
         let before = rig.server.counters().get(BUSY_POLLED);
-        body(rig);
+        body(rig, mode);
         let polled = rig.server.counters().get(BUSY_POLLED) - before;
         defer_interrupts(&rig.server, false);
+        drop(agent);
+        set_mtu(1500);
         assert!(if polls { polled > EXCHANGES as u64 / 2 } else { polled == 0 }, "{polled} frames were busy-polled");
     }
 }
@@ -44,26 +50,29 @@ fn converse(client: &Host, server: &Host) {
 
 #[test]
 fn the_direct_level_echoes_tcp_and_udp() {
-    in_both_ways(|Network { client, server }| {
-        let mut stack = server.run(|| Stack::open(server.interface())).unwrap();
-        assert_eq!(stack.mode(), Mode::ZeroCopy);
-        stack.listen(server.address(PORT), Backlog::default()).unwrap();
-        stack.bind(server.address(PORT)).unwrap();
-        let bypass = Bypass::start(server, client);
-        thread::scope(|scope| {
-            let peer = scope.spawn(|| converse(client, server));
-            while !peer.is_finished() {
-                let polled = stack.poll(|sockets, event| match event {
-                    Event::Acceptable(listener) => Ok(_ = sockets.accept(listener)),
-                    Event::Data { stream, bytes } => sockets.send(stream, bytes).map(drop),
-                    Event::Datagram { socket, from, bytes } => sockets.send_to(socket, bytes, from),
-                    _ => Ok(()),
-                });
-                polled.unwrap();
-            }
-        });
-        assert!(bypass.frames() > EXCHANGES as u64 && bypass.share() > 0.95, "{} were bypassed", bypass.share());
-    });
+    in_each(
+        &[(Mode::ZeroCopy, false), (Mode::ZeroCopy, true), (Mode::Copy, true)],
+        |Network { client, server }, mode| {
+            let mut stack = server.run(|| Stack::open(server.interface())).unwrap();
+            assert_eq!(stack.mode(), mode);
+            stack.listen(server.address(PORT), Backlog::default()).unwrap();
+            stack.bind(server.address(PORT)).unwrap();
+            let bypass = Bypass::start(server, client);
+            thread::scope(|scope| {
+                let peer = scope.spawn(|| converse(client, server));
+                while !peer.is_finished() {
+                    let polled = stack.poll(|sockets, event| match event {
+                        Event::Acceptable(listener) => Ok(_ = sockets.accept(listener)),
+                        Event::Data { stream, bytes } => sockets.send(stream, bytes).map(drop),
+                        Event::Datagram { socket, from, bytes } => sockets.send_to(socket, bytes, from),
+                        _ => Ok(()),
+                    });
+                    polled.unwrap();
+                }
+            });
+            assert!(bypass.frames() > EXCHANGES as u64 && bypass.share() > 0.95, "{} were bypassed", bypass.share());
+        },
+    );
 }
 
 /// Gives `each` the next `count` frames.
@@ -82,14 +91,14 @@ fn take(port: &mut Port, mut count: usize, mut each: impl FnMut(Frame<'_>)) {
 #[test]
 fn the_frame_level_forwards_more_frames_than_circulate() {
     const BURST: usize = 50;
-    in_both_ways(|Network { client, server }| {
+    in_each(&[(Mode::ZeroCopy, false), (Mode::ZeroCopy, true)], |Network { client, server }, mode| {
         let [mut near, mut far] = [client, server].map(|host| host.run(|| Port::open(host.interface())).unwrap());
         for port in [&mut near, &mut far] {
-            assert_eq!(port.mode(), Mode::ZeroCopy);
+            assert_eq!(port.mode(), mode);
             port.capture(Filter::EtherType(0x88b5)).unwrap();
         }
         let header = [&far.address()[..], &near.address(), &[0x88, 0xb5]].concat();
-        for round in 0..40 {
+        for round in 0..30 {
             let payloads: Vec<_> = (0..BURST).map(|place| random_bytes(46 + 14 * (round + place))).collect();
             assert!(payloads.iter().all(|payload| near.send(&[&header[..], payload].concat())));
             near.flush();

@@ -10,6 +10,7 @@ use sidelane_testbed::sockperf::PingPong;
 use sidelane_testbed::{Host, Network, Process, Signal};
 use sidelane_tests::{LATENCY, LIMIT, Rig};
 
+const ZERO_COPY: &str = "in zero-copy mode";
 const BUSY_POLLED: &str = "TcpExtBusyPollRxPackets";
 
 /// The guest has one pair of NICs, so the tests take turns on one rig.
@@ -32,13 +33,12 @@ fn give_away_the_nics(client: &Host, server: &Host) {
 struct Agent(Option<Process>);
 
 impl Agent {
-    /// Waits until it has attached in zero-copy mode and logged each of `lines`.
+    /// Waits until it has attached and logged each of `lines`.
     #[track_caller]
     fn start(rig: &Rig, host: &Host, flags: &str, lines: &[&str]) -> Self {
         let name = host.interface();
         let mut agent = rig.start(host, &format!("taskset 1 ./sidelane agent --interface {name} {flags}"));
         agent.await_output(&format!("attached {name}"));
-        assert!(agent.stderr().contains("in zero-copy mode"), "{}", agent.stderr());
         lines.iter().for_each(|line| agent.await_output(line));
         Self(Some(agent))
     }
@@ -65,10 +65,13 @@ fn defer_interrupts(host: &Host, is_on: bool) {
 fn the_shim_is_bypassed_at_both_ends_and_only_the_one_that_asks_busy_polls() {
     let rig = &rig();
     let Network { client, server } = &***rig;
-    let lines = ["busy polling, with a budget of 16", "no hardware steering: its driver has no n-tuple rules"];
+    let lines =
+        [ZERO_COPY, "busy polling, with a budget of 16", "no hardware steering: its driver has no n-tuple rules"];
     defer_interrupts(server, true);
-    let _agents =
-        [Agent::start(rig, client, "", &[]), Agent::start(rig, server, "--busy-poll 16 --hardware-queue 0", &lines)];
+    let _agents = [
+        Agent::start(rig, client, "", &[ZERO_COPY]),
+        Agent::start(rig, server, "--busy-poll 16 --hardware-queue 0", &lines),
+    ];
 
     let launcher = &rig.launcher(LATENCY);
     let options = &["--time", "3", "--msg-size", "700", "--data-integrity"];

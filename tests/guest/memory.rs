@@ -7,7 +7,7 @@ use sidelane::frames::{Filter, Port};
 use sidelane_testbed::{Network, eventually};
 use sidelane_tests::{PATIENCE, PORT};
 
-use crate::{Agent, rig};
+use crate::{Agent, ZERO_COPY, rig};
 
 /// More huge pages than a UMEM takes.
 const PLENTY: u32 = 32;
@@ -40,7 +40,7 @@ fn frames_are_on_the_nics_node_and_in_huge_pages_if_it_has_enough() {
         ([0, PLENTY], "--no-huge-pages", "", 4),
     ] {
         reserve(pages);
-        let agent = Agent::start(rig, server, flags, &[line, "frames are on NUMA node 1"]);
+        let agent = Agent::start(rig, server, flags, &[ZERO_COPY, line, "frames are on NUMA node 1"]);
         let mut port = server.run(|| Port::open(server.interface())).unwrap();
 
         // Nothing has touched the frames yet, so these are the pages that were prefaulted.
