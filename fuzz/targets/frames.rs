@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use sidelane_flow::{Flow, Options, Path, Protocol, Snapshot, Time, WindowScales};
-use sidelane_stack::{Body, Checksums, Connection, MAX_FRAME, Wire, parse};
+use sidelane_stack::{Body, Checksums, Connection, Expected, MAX_FRAME, Wire, parse};
 
 const PATH: Path = Path { interface: 1, source: [2; 6], next_hop: [4; 6], mtu: 1500 };
 const ETHERNET: usize = 14;
@@ -161,6 +161,20 @@ fn flow() -> Flow {
     Flow::new(Protocol::Tcp, ([192, 0, 2, 1], 80).into(), ([192, 0, 2, 2], 999).into())
 }
 
+/// What the short way takes for a frame of `flow`, `parse` must take as the same.
+fn check_expected(frame: &[u8], flow: Flow) {
+    for checksums in [Checksums::Finished, Checksums::MaybeUnfinished] {
+        let expected = Expected::new(&flow, checksums);
+        let body = match flow.protocol() {
+            Protocol::Tcp => expected.segment(frame).map(Body::Tcp),
+            Protocol::Udp => expected.datagram(frame).map(Body::Udp),
+        };
+        if let Some(body) = body {
+            assert_eq!(parse(frame, checksums).map(|packet| (packet.flow, packet.body)), Ok((flow, body)));
+        }
+    }
+}
+
 impl Session {
     fn check_read(&mut self, bytes: &[u8], peek: bool) {
         assert!(bytes == stream(self.read, bytes.len()), "wrong bytes were read");
@@ -189,6 +203,7 @@ impl Session {
         let packet = parse(&frame, Checksums::MaybeUnfinished).expect("a sound segment was refused");
         let Body::Tcp(segment) = packet.body else { panic!("a segment was taken for something else") };
         assert_eq!(packet.flow, flow());
+        check_expected(&frame, flow());
         if forgery.awaited {
             let mut buffer = [0; 2000];
             let len = self.connection.input_into(&segment, &mut buffer, self.now, &mut self.wire);
@@ -206,6 +221,7 @@ impl Session {
                 mended.then(|| mend(&mut frame));
                 let (strict, lax) = (parse(&frame, Checksums::Finished), parse(&frame, Checksums::MaybeUnfinished));
                 assert!(strict.is_err() || lax.is_ok());
+                check_expected(&frame, lax.map_or(flow(), |packet| packet.flow));
                 if let Ok(Body::Tcp(mut segment)) = lax.map(|packet| packet.body) {
                     // Its payload is not the stream's. `Step::Segment` brings the data.
                     segment.payload = &[];
@@ -215,7 +231,9 @@ impl Session {
             Step::Segment(ref forgery) => self.receive(forgery),
             Step::Write { len, more } => {
                 let bytes = stream(self.written, usize::from(len % 16_384));
-                let taken = self.connection.send(&[IoSlice::new(&bytes)], more, self.now, &mut self.wire);
+                let is_sent = !more && len % 2 == 0 && self.connection.send_at_once(&bytes, self.now, &mut self.wire);
+                let parts = [IoSlice::new(&bytes)];
+                let taken = if is_sent { bytes.len() } else { self.connection.send(&parts, more, self.now, &mut self.wire) };
                 self.written = self.written.wrapping_add(taken as u32);
             }
             Step::Read { len, peek } => {

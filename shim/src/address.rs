@@ -25,7 +25,7 @@ impl Room {
 ///
 /// # Safety
 /// `address` is null or points to `length` bytes.
-#[inline]
+#[inline(always)]
 pub unsafe fn read(address: *const sockaddr, length: socklen_t) -> Option<SocketAddr> {
     let length = length as usize;
     if address.is_null() || !(size_of::<libc::sockaddr_in>()..=size_of::<sockaddr_storage>()).contains(&length) {
@@ -51,15 +51,31 @@ pub unsafe fn read(address: *const sockaddr, length: socklen_t) -> Option<Socket
 ///
 /// # Safety
 /// `target` is null, or `length` is valid and `target` points to that many bytes.
-#[inline]
+#[inline(always)]
 pub unsafe fn write(address: Option<SocketAddr>, target: *mut sockaddr, length: *mut socklen_t) {
     if target.is_null() {
         return;
     }
     // SAFETY: no more is written than `length` allows.
     unsafe {
-        let Some(encoded) = address.map(SocketAddrAny::from) else { return length.write(0) };
-        let len = encoded.addr_len().min(length.replace(encoded.addr_len()));
-        target.cast::<u8>().copy_from_nonoverlapping(encoded.as_ptr().cast(), len as usize);
+        match address {
+            None => length.write(0),
+            Some(SocketAddr::V4(address)) if *length as usize >= size_of::<libc::sockaddr_in>() => {
+                let sin_addr = libc::in_addr { s_addr: u32::from_ne_bytes(address.ip().octets()) };
+                let (sin_family, sin_port) = (libc::AF_INET as _, address.port().to_be());
+                target.cast::<libc::sockaddr_in>().write_unaligned(libc::sockaddr_in {
+                    sin_family,
+                    sin_port,
+                    sin_addr,
+                    sin_zero: [0; 8],
+                });
+                length.write(size_of::<libc::sockaddr_in>() as socklen_t);
+            }
+            Some(address) => {
+                let encoded = SocketAddrAny::from(address);
+                let len = encoded.addr_len().min(length.replace(encoded.addr_len()));
+                target.cast::<u8>().copy_from_nonoverlapping(encoded.as_ptr().cast(), len as usize);
+            }
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use sidelane_runtime::{Direction, Interrupted, Socket, Stop, Visit, process, thread};
+use sidelane_runtime::{Direction, Hint, Interrupted, Socket, Stop, Visit, process, thread};
 
 use crate::inside::{self, Handled};
 use crate::{real, signals, table};
@@ -91,6 +91,33 @@ enum Step {
     Interrupted(Interrupted),
 }
 
+impl Step {
+    #[inline(always)]
+    fn stopped(stop: Stop) -> Self {
+        match stop {
+            Stop::Errno(errno) => Self::Over(Err(errno)),
+            Stop::Kernel(visit) => Self::Kernel(Trip::new(visit)),
+            Stop::Interrupted(how) => Self::Interrupted(how),
+        }
+    }
+
+    /// What becomes of the call now that these handlers have run; `None` if it starts again.
+    #[inline(always)]
+    fn conclude(self, handled: Handled, mask: Option<u64>) -> Option<Served> {
+        match (self, handled) {
+            (Self::Over(result), _) => Some(Served::Returned(result.map_or_else(fail, |count| count as isize))),
+            (Self::Kernel(trip), _) => Some(Served::Kernel(trip)),
+            // A cancellation: it acts at the next start, unless the thread has it disabled.
+            (Self::Interrupted(_), Handled::None) => None,
+            (Self::Interrupted(Interrupted { restartable: true }), Handled::Restarting) => None,
+            (Self::Interrupted(_), _) => {
+                mask.inspect(|mask| signals::deliver_under(*mask));
+                Some(Served::Returned(fail(Errno::INTR)))
+            }
+        }
+    }
+}
+
 /// Makes `attempt` inside until it ends, or until a handler ends it as the kernel's call would be ended. `mask` is the
 /// signal mask of a wait that has one. An attempt gives `None` if the call is none of the runtime's.
 #[inline(always)]
@@ -102,22 +129,11 @@ pub fn serve(mask: Option<u64>, mut attempt: impl FnMut() -> Option<Result<usize
         }
         let step = inside::run_noting_signals(|| match attempt() {
             None => Step::Kernel(Trip::UNFOLLOWED),
-            Some(Ok(count)) => Step::Over(Ok(count)),
-            Some(Err(Stop::Errno(errno))) => Step::Over(Err(errno)),
-            Some(Err(Stop::Kernel(visit))) => Step::Kernel(Trip::new(visit)),
-            Some(Err(Stop::Interrupted(how))) => Step::Interrupted(how),
+            Some(outcome) => outcome.map_or_else(Step::stopped, |count| Step::Over(Ok(count))),
         });
-        match step {
-            None => return Served::Kernel(Trip::UNFOLLOWED),
-            Some((Step::Over(result), _)) => return Served::Returned(result.map_or_else(fail, |count| count as isize)),
-            Some((Step::Kernel(trip), _)) => return Served::Kernel(trip),
-            // A cancellation: it acts at the top of the loop, unless the thread has it disabled.
-            Some((Step::Interrupted(_), Handled::None)) => {}
-            Some((Step::Interrupted(Interrupted { restartable: true }), Handled::Restarting)) => {}
-            Some((Step::Interrupted(_), _)) => {
-                mask.inspect(|mask| signals::deliver_under(*mask));
-                return Served::Returned(fail(Errno::INTR));
-            }
+        let Some((step, handled)) = step else { return Served::Kernel(Trip::UNFOLLOWED) };
+        if let Some(served) = step.conclude(handled, mask) {
+            return served;
         }
     }
 }
@@ -129,6 +145,29 @@ pub fn on_socket(fd: c_int, mut attempt: impl FnMut(&Arc<Socket>) -> Result<usiz
         return Served::Kernel(Trip::UNFOLLOWED);
     }
     serve(None, || table::socket(fd).filter(|socket| !socket.is_pinned()).map(|socket| attempt(&socket)))
+}
+
+/// Serves a call on `fd` if that is a socket in the lane where it was last seen. `None`, from here or from
+/// `attempt`, means that the call has yet to be made.
+#[inline(always)]
+pub fn by_hint(fd: c_int, attempt: impl FnOnce(&Hint) -> Option<Result<usize, Stop>>) -> Option<Served> {
+    let hint = table::hint(fd).filter(|_| !CANCELS.load(Relaxed))?;
+    // What is unusual leaves by a side door, so that a count can stay in a register.
+    let mut other = None;
+    let (count, handled) = inside::run_noting_signals(
+        #[inline(always)]
+        || match attempt(hint)? {
+            Ok(count) => Some(count),
+            Err(stop) => {
+                other = Some(Step::stopped(stop));
+                None
+            }
+        },
+    )?;
+    match count {
+        Some(count) => Some(Served::Returned(count as isize)),
+        None => other?.conclude(handled, None),
+    }
 }
 
 /// Runs `work` inside if `fd` is a socket which may be outside the kernel. It is no cancellation point.

@@ -4,10 +4,11 @@
 //! that it reaches, as through `pthread_create`, passes straight to the C library.
 
 use std::cell::Cell;
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, compiler_fence};
 
-use sidelane_runtime::thread;
+use sidelane_runtime::thread::{self, Thread};
 
 use crate::signals;
 
@@ -23,6 +24,8 @@ pub struct Border {
     pub side: Cell<Side>,
     /// The signals that were blocked to put them off, and are to be unblocked on the way out.
     pub blocked: AtomicU64,
+    /// The thread's `errno` and its state in the runtime, each of which takes a call to find.
+    neighbours: Cell<Option<(&'static Cell<c_int>, &'static Thread)>>,
 }
 
 /// What the handlers that were put off mean for the call that they interrupted.
@@ -36,7 +39,7 @@ pub enum Handled {
 
 thread_local! {
     static BORDER: Border = const {
-        Border { side: Cell::new(Side::Outside), blocked: AtomicU64::new(0) }
+        Border { side: Cell::new(Side::Outside), blocked: AtomicU64::new(0), neighbours: Cell::new(None) }
     };
 }
 
@@ -47,6 +50,18 @@ pub fn border() -> &'static Border {
 }
 
 impl Border {
+    #[inline(always)]
+    fn neighbours(&self) -> (&'static Cell<c_int>, &'static Thread) {
+        self.neighbours.get().unwrap_or_else(|| self.find_neighbours())
+    }
+
+    #[cold]
+    fn find_neighbours(&self) -> (&'static Cell<c_int>, &'static Thread) {
+        let found = (crate::call::errno(), thread::current());
+        self.neighbours.set(Some(found));
+        found
+    }
+
     /// Returns false if the thread is not outside.
     #[inline]
     pub fn enter(&self) -> bool {
@@ -61,10 +76,15 @@ impl Border {
     /// Leaves, and lets the handlers that were put off run.
     #[inline]
     pub fn leave(&self) -> Handled {
+        self.leave_as(thread::current())
+    }
+
+    #[inline(always)]
+    fn leave_as(&self, thread: &Thread) -> Handled {
         compiler_fence(SeqCst);
         self.side.set(Side::Outside);
         compiler_fence(SeqCst);
-        match thread::current().take_put_off() | self.blocked.load(Relaxed) {
+        match thread.take_put_off() | self.blocked.load(Relaxed) {
             0 => Handled::None,
             put_off => signals::deliver(put_off, self.blocked.swap(0, Relaxed)),
         }
@@ -94,11 +114,11 @@ pub fn run_noting_signals<R>(work: impl FnOnce() -> R) -> Option<(R, Handled)> {
     if !border.enter() {
         return None;
     }
-    let errno = crate::call::errno();
+    let (errno, thread) = border.neighbours();
     let (saved, guard) = (errno.get(), AbortOnUnwind);
     let result = work();
     std::mem::forget(guard);
-    let handled = border.leave();
+    let handled = border.leave_as(thread);
     errno.set(saved);
     Some((result, handled))
 }

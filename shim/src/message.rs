@@ -4,10 +4,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::IoSliceMut;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::{ptr, slice};
 
 use libc::{cmsghdr, in_addr, in_pktinfo, in6_addr, in6_pktinfo, iovec, msghdr};
+use sidelane_flow::{Protocol, mapped};
 use sidelane_runtime::{Arrival, Destination, Received, Socket, Stamp};
 
 /// The kernel moves no more in one call.
@@ -21,6 +22,29 @@ pub fn single(buffer: *const c_void, len: usize) -> iovec {
     iovec { iov_base: buffer.cast_mut(), iov_len: len }
 }
 
+/// The one buffer of `count` vectors, if there is just one and it is neither empty nor absurd.
+///
+/// # Safety
+/// `parts` is null or points to `count` vectors.
+#[inline(always)]
+pub unsafe fn sole_part(parts: *const iovec, count: usize) -> Option<*mut [u8]> {
+    // SAFETY: the caller vouches for the vector.
+    let part = if count == 1 { unsafe { parts.as_ref() }? } else { return None };
+    let is_sound = !part.iov_base.is_null() && (1..=MOST_BYTES).contains(&part.iov_len);
+    is_sound.then(|| ptr::slice_from_raw_parts_mut(part.iov_base.cast(), part.iov_len))
+}
+
+/// Whether a vectored call has no bytes to move. Unlike `read` and `write`, it then returns before the protocol.
+///
+/// # Safety
+/// `parts` is null or points to `count` vectors.
+#[inline]
+pub unsafe fn is_empty(parts: *const iovec, count: c_int) -> bool {
+    let count = Some(count as usize).filter(|count| *count == 0 || (*count <= MOST_PARTS && !parts.is_null()));
+    // SAFETY: the caller vouches for the vectors.
+    count.is_some_and(|count| (0..count).all(|at| unsafe { (*parts.add(at)).iov_len } == 0))
+}
+
 /// Lends `count` vectors as `IoSlice` or `IoSliceMut`, which have their layout.
 ///
 /// # Safety
@@ -30,10 +54,8 @@ pub unsafe fn with_parts<T, R>(parts: *const iovec, count: usize, lend: impl FnO
     const { assert!(size_of::<T>() == size_of::<IoSliceMut<'_>>()) };
     // SAFETY: the caller vouches for the vector, and the layouts are the same.
     unsafe {
-        match parts.as_ref().filter(|_| count == 1) {
-            Some(&iovec { iov_base, iov_len: len @ 1..=MOST_BYTES }) if !iov_base.is_null() => {
-                Some(lend(slice::from_mut(&mut std::mem::transmute_copy(&single(iov_base, len)))))
-            }
+        match sole_part(parts, count) {
+            Some(part) => Some(lend(slice::from_mut(&mut std::mem::transmute_copy(&single(part.cast(), part.len()))))),
             _ => with_any_parts(parts, count, lend),
         }
     }
@@ -98,18 +120,28 @@ pub unsafe fn passed_fds(message: &msghdr) -> impl Iterator<Item = c_int> {
     rights.flat_map(|(_, _, data)| data.chunks_exact(size_of::<c_int>()).filter_map(value))
 }
 
+/// The peer that a message names, if any; `None` if that is no address of the socket's family.
+///
+/// # Safety
+/// The header's name is valid.
+#[inline(always)]
+pub unsafe fn peer(socket: &Socket, message: &msghdr) -> Option<Option<SocketAddr>> {
+    if message.msg_name.is_null() || socket.protocol() == Protocol::Tcp {
+        return Some(None);
+    }
+    // SAFETY: the caller vouches for it.
+    let to = unsafe { crate::address::read(message.msg_name.cast(), message.msg_namelen) };
+    to.filter(|to| to.is_ipv6() == socket.is_ipv6()).map(Some)
+}
+
 /// Where a message goes, unless it asks for something that only the kernel does.
 ///
 /// # Safety
 /// The header's name and control buffer are valid.
 #[inline]
 pub unsafe fn destination(socket: &Socket, message: &msghdr) -> Option<Destination> {
-    let mut destination = Destination::default();
-    if !message.msg_name.is_null() {
-        // SAFETY: the caller vouches for it.
-        let to = unsafe { crate::address::read(message.msg_name.cast(), message.msg_namelen) };
-        destination.to = Some(to.filter(|to| to.is_ipv6() == socket.is_ipv6())?);
-    }
+    // SAFETY: the caller vouches for it.
+    let destination = Destination { to: unsafe { peer(socket, message) }?, ..Destination::default() };
     if message.msg_controllen == 0 {
         return Some(destination);
     }
@@ -142,11 +174,7 @@ pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut
     }
     let (Some(Arrival { interface, to, local }), wanted) = (received.arrival, socket.packet_info()) else { return };
     if wanted.ipv6 {
-        let to: Ipv6Addr = match to {
-            IpAddr::V4(to) => to.to_ipv6_mapped(),
-            IpAddr::V6(to) => to,
-        };
-        let info = in6_pktinfo { ipi6_addr: in6_addr { s6_addr: to.octets() }, ipi6_ifindex: interface };
+        let info = in6_pktinfo { ipi6_addr: in6_addr { s6_addr: mapped(to).octets() }, ipi6_ifindex: interface };
         // SAFETY: the caller vouches for the buffer.
         unsafe { append(message, room, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info) };
     }

@@ -1,7 +1,7 @@
 //! What each of the program's descriptors stands for.
 //!
 //! An entry is one word: zero, or a counted pointer with a bit for its kind and a bit that locks it while the count
-//! is raised. All but [`is_followed`] is for use inside.
+//! is raised. All but [`is_followed`] and [`hint`] is for use inside.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Pollable, Socket};
+use sidelane_runtime::{Epoll, Hint, Pollable, Socket};
 
 /// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
 const ENTRIES: usize = 1 << 20;
@@ -17,12 +17,20 @@ const LOCKED: usize = 1;
 const EPOLL: usize = 2;
 
 static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
+/// Where each descriptor's socket was last seen.
+static HINTS: [Hint; ENTRIES] = [const { Hint::new() }; ENTRIES];
 /// One more than the highest descriptor that was ever followed.
 static END: AtomicI32 = AtomicI32::new(0);
 
 #[inline]
 pub fn is_followed(fd: RawFd) -> bool {
     TABLE.get(fd as usize).is_some_and(|entry| entry.load(Relaxed) != 0)
+}
+
+/// Where [`socket`] last saw the descriptor's socket, if that was in a lane.
+#[inline(always)]
+pub fn hint(fd: RawFd) -> Option<&'static Hint> {
+    HINTS.get(fd as usize).filter(|hint| hint.leads_to_lane())
 }
 
 pub fn end() -> RawFd {
@@ -73,7 +81,15 @@ pub fn get(fd: RawFd) -> Option<Pollable> {
 
 #[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
-    if let Pollable::Socket(socket) = get(fd)? { Some(socket) } else { None }
+    let Pollable::Socket(socket) = get(fd)? else { return None };
+    HINTS[fd as usize].follow(&socket);
+    Some(socket)
+}
+
+/// Whether `fd` stands for `socket`. With its [`hint`], this finds a socket without counting a reference.
+#[inline(always)]
+pub fn stands_for(fd: RawFd, socket: &Arc<Socket>) -> bool {
+    TABLE.get(fd as usize).is_some_and(|entry| entry.load(Acquire) & !LOCKED == Arc::as_ptr(socket).addr())
 }
 
 #[inline]

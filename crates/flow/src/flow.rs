@@ -38,12 +38,8 @@ pub struct Flow {
 
 impl Flow {
     /// The flow between two endpoints.
-    #[inline]
+    #[inline(always)]
     pub fn new(protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> Self {
-        let mapped = |ip: IpAddr| match ip {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
         Self {
             local_ip: mapped(local.ip()),
             remote_ip: mapped(remote.ip()),
@@ -60,21 +56,41 @@ impl Flow {
     }
 
     /// This host's end, in the address family of the wire.
-    #[inline]
+    #[inline(always)]
     pub fn local(&self) -> SocketAddr {
-        SocketAddr::new(self.local_ip.to_canonical(), self.local_port)
+        SocketAddr::new(canonical(self.local_ip.into()), self.local_port)
     }
 
     /// The peer's end, in the address family of the wire.
-    #[inline]
+    #[inline(always)]
     pub fn remote(&self) -> SocketAddr {
-        SocketAddr::new(self.remote_ip.to_canonical(), self.remote_port)
+        SocketAddr::new(canonical(self.remote_ip.into()), self.remote_port)
     }
 
     /// The same flow as the peer sees it.
     pub fn reversed(&self) -> Self {
         Self::new(self.protocol, self.remote(), self.local())
     }
+}
+
+/// The first 12 bytes of a v4-mapped address. The standard library's conversions go through them one by one.
+const MAPPED: u128 = u128::from_le_bytes([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0, 0, 0, 0]);
+
+/// An address as IPv6 has it.
+#[inline(always)]
+pub fn mapped(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => (MAPPED | u128::from(u32::from_le_bytes(ip.octets())) << 96).to_le_bytes().into(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+/// An address as the wire has it.
+#[inline(always)]
+pub fn canonical(ip: IpAddr) -> IpAddr {
+    let IpAddr::V6(six) = ip else { return ip };
+    let bits = u128::from_le_bytes(six.octets());
+    if bits << 32 == MAPPED << 32 { ((bits >> 96) as u32).to_le_bytes().into() } else { ip }
 }
 
 impl fmt::Display for Flow {
@@ -114,6 +130,15 @@ pub fn group_address(group: IpAddr) -> Option<[u8; 6]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn addresses_are_mapped_as_the_standard_library_does() {
+        for text in ["::", "::1", "::192.0.2.1", "::ffff:192.0.2.1", "1::ffff:192.0.2.1", "::1:ffff:192.0.2.1"] {
+            let ip: Ipv6Addr = text.parse().unwrap();
+            assert_eq!(canonical(ip.into()), ip.to_canonical());
+            assert_eq!(mapped(canonical(ip.into())), ip);
+        }
+    }
 
     #[test]
     fn a_dual_stack_socket_and_the_wire_name_the_same_flow() {

@@ -10,7 +10,7 @@ pub mod settings;
 mod snapshot;
 mod time;
 
-pub use flow::{Flow, Path, Protocol, group_address};
+pub use flow::{Flow, Path, Protocol, canonical, group_address, mapped};
 pub use options::{KeepAlive, Options, Timestamps};
 pub use reason::Reason;
 pub use settings::{Profile, Settings};

@@ -6,9 +6,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, recv};
 
-use crate::lane::Lane;
+use crate::lane::{Lane, Queue};
 
 impl<F: AsFd> Lane<F> {
+    /// Whether any queue `has_frames`, if need be after a run of the driver.
+    #[inline(always)]
+    pub fn finds(&self, has_frames: impl Fn(&Queue) -> bool) -> bool {
+        self.queues.iter().any(&has_frames)
+            || (self.grant.busy_polls && self.run_driver() && self.queues.iter().any(&has_frames))
+    }
+
     /// Has the driver take what the NIC holds, after a look that found the rings empty. Gives whether it did.
     ///
     /// The first such look after a frame is spared, since the answer to that frame has yet to go out.

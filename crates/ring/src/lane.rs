@@ -98,7 +98,7 @@ impl Queue {
     }
 
     /// How many descriptors are unread.
-    #[inline]
+    #[inline(always)]
     pub fn unread(&self) -> u32 {
         let cursor = self.cursor.load(Relaxed);
         // Another core writes the frame, the descriptor and the producer, in that order. A spin that asks for all
@@ -124,8 +124,7 @@ impl<F: AsFd> Watch<F> {
     /// Whether [`Receiver::receive`] would give a frame. Under busy polling, looking again and again runs the driver.
     #[inline]
     pub fn pending(&self) -> bool {
-        let has_frames = || self.0.queues.iter().any(|queue| queue.unread() != 0);
-        has_frames() || (self.0.grant.busy_polls && self.0.run_driver() && has_frames())
+        self.0.finds(|queue| queue.unread() != 0)
     }
 }
 

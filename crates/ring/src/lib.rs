@@ -14,7 +14,7 @@ mod transmit;
 pub use error::Error;
 pub use grant::{Class, Grant, Mode};
 pub use lane::{Rings, Watch, open};
-pub use receive::{Lent, Receiver};
+pub use receive::{Lent, Peeked, Receiver};
 pub use transmit::Transmitter;
 
 /// The longest frame that [`Transmitter::push`] takes, Ethernet header included.

@@ -1,5 +1,7 @@
 //! Reading frames, and giving them back.
 
+mod peek;
+
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
@@ -8,6 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use rustix::net::xdp::XdpDescOptions;
 
+pub use self::peek::Peeked;
 use crate::lane::{Lane, Queue};
 use crate::shared::{FRAME, Gauge};
 use crate::{MAX_RECEIVE, Mode, Transmitter};
@@ -53,7 +56,7 @@ impl<F> Receiver<F> {
 
 impl<F: AsFd> Receiver<F> {
     /// The next whole frame from any queue.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self) -> Option<&[u8]> {
         // SAFETY: the bytes are in the UMEM or in `joined`, and are not reused before the next call.
         self.advance().map(|(frame, _)| unsafe { frame.as_ref() })
@@ -66,26 +69,31 @@ impl<F: AsFd> Receiver<F> {
     }
 
     /// Steps over the next whole frame. Gives its bytes, and whether they were joined from several descriptors.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) -> Option<(NonNull<[u8]>, bool)> {
         // Each round takes a descriptor, and only damaged ones make another round.
         for _ in 0..self.lane.grant.ring {
-            let (number, unread) = match self.choose() {
-                None if self.lane.grant.busy_polls => self.choose_after_polling(),
-                chosen => chosen,
-            }?;
-            let cursor = self.lane.queues[number].cursor.load(Relaxed);
-            if cursor.wrapping_sub(self.accounts[number].returned) >= self.batch {
-                self.give_back(number);
-            }
-            self.owing |= 1 << number;
+            let (number, unread) = self.choose_or_poll()?;
+            let cursor = self.step(number);
             let queue = &self.lane.queues[number];
-            let (bytes, is_joined) = read(queue);
+            let (bytes, is_joined) = describe(queue, cursor);
             if let Some(frame) = if is_joined { join(queue, bytes, unread - 1, &mut self.joined) } else { bytes } {
                 return Some((frame, is_joined));
             }
         }
         None
+    }
+
+    /// Steps over the next descriptor of a queue, and gives its index.
+    #[inline(always)]
+    fn step(&mut self, number: usize) -> u32 {
+        let cursor = self.lane.queues[number].cursor.load(Relaxed);
+        if cursor.wrapping_sub(self.accounts[number].returned) >= self.batch {
+            self.give_back(number);
+        }
+        self.owing |= 1 << number;
+        self.lane.queues[number].cursor.store(cursor.wrapping_add(1), Relaxed);
+        cursor
     }
 
     /// Gives back the frames that were read, and prepares for the next. Call it after a kick and before a wait.
@@ -100,9 +108,12 @@ impl<F: AsFd> Receiver<F> {
     }
 
     /// A queue that has descriptors to read, and how many.
-    #[inline]
+    #[inline(always)]
     fn choose(&mut self) -> Option<(usize, u32)> {
         let queues = &self.lane.queues;
+        if let [only] = &**queues {
+            return Some((0, only.unread())).filter(|(_, unread)| *unread != 0);
+        }
         for _ in 0..queues.len() + usize::from(self.streak >= TURN) {
             if self.streak < TURN {
                 let unread = queues[self.current].unread();
@@ -117,6 +128,14 @@ impl<F: AsFd> Receiver<F> {
         None
     }
 
+    #[inline(always)]
+    fn choose_or_poll(&mut self) -> Option<(usize, u32)> {
+        match self.choose() {
+            None if self.lane.grant.busy_polls => self.choose_after_polling(),
+            chosen => chosen,
+        }
+    }
+
     #[inline(never)]
     fn choose_after_polling(&mut self) -> Option<(usize, u32)> {
         if self.lane.run_driver() { self.choose() } else { None }
@@ -126,6 +145,7 @@ impl<F: AsFd> Receiver<F> {
         self.owing &= !(1 << number);
         let (queue, account) = (&self.lane.queues[number], &mut self.accounts[number]);
         let cursor = queue.cursor.load(Relaxed);
+        let last_len = queue.rx.slot(cursor.wrapping_sub(1)).len.load(Relaxed) as usize;
         while account.returned != cursor {
             if let Some(address) = queue.rx.take(account.returned) {
                 queue.pool.give_back(address);
@@ -135,7 +155,10 @@ impl<F: AsFd> Receiver<F> {
         if self.lane.grant.mode == Mode::ZeroCopy {
             queue.pool.wake(self.lane.sockets[number].as_fd());
         } else {
-            queue.expected.store((queue.pool.upcoming() as usize).wrapping_add(HEADROOM), Relaxed);
+            let expected = (queue.pool.upcoming() as usize).wrapping_add(HEADROOM);
+            queue.expected.store(expected, Relaxed);
+            // A frame has left the caches since its last turn, and the kernel would wait for memory to write it.
+            (0..last_len.min(FRAME)).step_by(64).for_each(|line| queue.umem.prefetch(expected.wrapping_add(line)));
         }
         if cursor.wrapping_sub(account.announced) >= self.batch {
             self.move_limit(number, false);
@@ -219,11 +242,9 @@ impl<F> DerefMut for Lent<'_, F> {
     }
 }
 
-/// Steps over one descriptor. Gives its bytes unless it is damaged, and whether its packet goes on.
-#[inline]
-fn read(queue: &Queue) -> (Option<NonNull<[u8]>>, bool) {
-    let cursor = queue.cursor.load(Relaxed);
-    queue.cursor.store(cursor.wrapping_add(1), Relaxed);
+/// The bytes of a descriptor unless it is damaged, and whether its packet goes on.
+#[inline(always)]
+fn describe(queue: &Queue, cursor: u32) -> (Option<NonNull<[u8]>>, bool) {
     let descriptor = queue.rx.slot(cursor);
     let (address, len) = (descriptor.address.load(Relaxed), descriptor.len.load(Relaxed) as usize);
     let bytes = queue.umem.bytes(address, len).filter(|_| len <= FRAME);
@@ -241,7 +262,9 @@ fn join(queue: &Queue, first: Option<NonNull<[u8]>>, unread: u32, joined: &mut [
     };
     let mut len = append(Some(0), first);
     for _ in 0..unread.min(queue.rx.size()) {
-        let (bytes, goes_on) = read(queue);
+        let cursor = queue.cursor.load(Relaxed);
+        queue.cursor.store(cursor.wrapping_add(1), Relaxed);
+        let (bytes, goes_on) = describe(queue, cursor);
         len = append(len, bytes);
         if !goes_on {
             return Some(NonNull::from(&mut joined[..len?]));

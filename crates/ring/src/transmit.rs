@@ -41,13 +41,13 @@ impl<F: AsFd> Transmitter<F> {
     ///
     /// Gives false, without calling `fill`, if no frame can be freed, if the agent has closed the lane, or if `len` is
     /// zero or above [`MAX_TRANSMIT`].
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.push_or_rehearse(len, fill, false)
     }
 
     /// As [`push`](Self::push). A rehearsal runs the same code to warm the caches, and leaves the frame free.
-    #[inline]
+    #[inline(always)]
     pub fn push_or_rehearse(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), is_rehearsal: bool) -> bool {
         if !(1..=MAX_TRANSMIT).contains(&len) || self.lane.is_closed() || (self.free == 0 && !self.make_room()) {
             return false;
@@ -96,7 +96,7 @@ impl<F: AsFd> Transmitter<F> {
         self.produce(address, len);
     }
 
-    #[inline]
+    #[inline(always)]
     fn produce(&mut self, address: u64, len: usize) {
         let descriptor = self.ring.slot(self.produced);
         descriptor.address.store(address, Relaxed);
@@ -106,7 +106,7 @@ impl<F: AsFd> Transmitter<F> {
     }
 
     /// Has the kernel send what was pushed.
-    #[inline]
+    #[inline(always)]
     pub fn kick(&mut self) {
         if !self.unsent() {
             return;
@@ -177,7 +177,7 @@ impl<F: AsFd> Transmitter<F> {
 
 impl Ring<Descriptor> {
     /// Has the kernel take as much of this TX ring as it will.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&self, socket: BorrowedFd<'_>) {
         let waiting = self.entries().len();
         let (mut batches, mut drops) = (waiting / COPY_BATCH, waiting);

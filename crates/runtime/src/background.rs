@@ -101,6 +101,7 @@ pub(crate) fn start() -> bool {
 fn spawn(cpus: Option<&libc::cpu_set_t>, bell: Bell) -> bool {
     extern "C" fn entry(bell: *mut c_void) -> *mut c_void {
         let _ = rustix::thread::set_name(c"sidelane");
+        crate::thread::current().is_background.set(true);
         process::start_thread();
         // SAFETY: `spawn` has given this thread the box.
         run(*unsafe { Box::from_raw(bell.cast()) });

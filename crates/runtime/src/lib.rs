@@ -3,7 +3,7 @@
 //! A [`Socket`] follows one kernel socket. Its calls either finish here, or answer [`Stop::Kernel`] and leave the
 //! caller to make the system call itself. The runtime owns none of the application's descriptors.
 //!
-//! Locks are taken in this order, and none is held across a wait for the network:
+//! Locks are taken in this order, and none is held across a sleep, or across a spin once another thread asks for it:
 //! the agent's link, a lane, a socket's record, an epoll set, the sheet's free rows, the list of private descriptors, the allocator.
 
 mod background;
@@ -11,6 +11,7 @@ mod lane;
 mod os;
 mod policy;
 pub mod process;
+mod recent;
 mod report;
 mod socket;
 mod switch;
@@ -20,8 +21,9 @@ pub use lane::Stamp;
 pub use os::lock::RawLock;
 pub use os::sys::receive_from_kernel;
 pub use os::{clock::now, private, thread};
+pub use recent::Recent;
 pub use socket::{
-    Arrival, Destination, Direction, MSG_BATCH, PacketInfo, QueueLength, Received, Socket, Status, Visit,
+    Arrival, Destination, Direction, Hint, MSG_BATCH, PacketInfo, QueueLength, Received, Socket, Status, Visit,
 };
 pub use switch::launch;
 pub use wait::epoll::{Epoll, Event, Operation};

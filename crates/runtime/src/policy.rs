@@ -181,6 +181,12 @@ impl Spinning {
         }
     }
 
+    /// Until when a wait that begins `now` does nothing but spin.
+    #[inline]
+    pub(crate) fn undivided_until(mut self, settings: &Settings, now: Time) -> Time {
+        (now + self.budget(settings, now)).min(self.next_offer(settings, now))
+    }
+
     /// When a spin next offers its core.
     #[inline]
     pub(crate) fn next_offer(&self, settings: &Settings, now: Time) -> Time {

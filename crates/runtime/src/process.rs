@@ -166,7 +166,7 @@ impl Epoch {
 pub fn hold() {
     HOLDS.fetch_add(1, SeqCst);
     EPOCH.fetch_add(1, SeqCst);
-    LINK.lock().hand_back_all(LaneSet::open(), Reason::Forked);
+    LINK.lock().displace_all();
 }
 
 /// Ends a [`hold`].

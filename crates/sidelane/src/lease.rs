@@ -20,7 +20,7 @@ const GREETING_DEADLINE: Duration = Duration::from_secs(30);
 /// How often a spinning thread spends a system call on the agent's notices.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
 /// How often a poll looks at empty rings before it reads the clock, so that a frame seldom waits for that.
-const LOOKS: u32 = 32;
+const LOOKS: u32 = 64;
 
 pub(crate) struct Lease {
     pub(crate) lane: LaneId,
@@ -79,7 +79,7 @@ impl Lease {
         self.ended.map_or(Ok(()), |reason| Err(refused(reason)))
     }
 
-    /// Whether a frame is pending, or comes within some tens of nanoseconds.
+    /// Whether a frame is pending, or comes within a fraction of a microsecond.
     #[inline]
     pub(crate) fn has_frame(&self) -> bool {
         (0..LOOKS).any(|_| self.watch.pending())

@@ -38,7 +38,7 @@ impl Outlet {
         self.transmit(frame.len(), |copy| copy.copy_from_slice(frame))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn kick(&mut self) {
         self.tx.kick();
     }
@@ -62,14 +62,18 @@ impl Outlet {
 }
 
 impl Wire for Outlet {
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let fill_and_capture = |frame: &mut [u8]| {
-            fill(frame);
-            if self.ledger.is_capturing() && !self.is_rehearsal {
-                self.ledger.capture(true, frame);
-            }
-        };
-        self.tx.push_or_rehearse(len, fill_and_capture, self.is_rehearsal)
+        self.tx.push_or_rehearse(
+            len,
+            #[inline(always)]
+            |frame| {
+                fill(frame);
+                if self.ledger.is_capturing() && !self.is_rehearsal {
+                    self.ledger.capture(true, frame);
+                }
+            },
+            self.is_rehearsal,
+        )
     }
 }

@@ -17,6 +17,12 @@ impl Sum {
         Self(sum(payload) as u16)
     }
 
+    /// That of `payload`, which is also copied to `target`.
+    #[inline(always)]
+    pub fn copying(payload: &[u8], target: &mut [u8]) -> Self {
+        Self(copy_and_sum(payload, target) as u16)
+    }
+
     /// That of the payload in which `old`, at `offset`, has become `new` (RFC 1624).
     #[inline]
     pub fn replacing(self, offset: usize, old: &[u8], new: &[u8]) -> Self {
@@ -28,19 +34,41 @@ impl Sum {
 /// The sum of `bytes` as big-endian words.
 #[inline(always)]
 pub(crate) fn sum(bytes: &[u8]) -> u64 {
-    u16::from_be(fold(native_sum(bytes))).into()
+    fold(swapped_sum(bytes)).swap_bytes().into()
+}
+
+/// Copies `bytes` to `target`, which is as long, and gives their [`sum`].
+#[inline(always)]
+pub(crate) fn copy_and_sum(bytes: &[u8], target: &mut [u8]) -> u64 {
+    // The sum has the longer chain of dependencies, so it starts first.
+    let sum = sum(bytes);
+    target.copy_from_slice(bytes);
+    sum
 }
 
 /// Folds a sum to 16 bits. Data that holds its own checksum folds to `0xffff`.
 #[inline(always)]
 pub(crate) fn fold(sum: u64) -> u16 {
     // Adding the rotated value leaves both halves and their carry in the upper half.
-    let sum = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    fold_short((sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32)
+}
+
+/// As [`fold`], for a sum that fits 32 bits.
+#[inline(always)]
+pub(crate) fn fold_short(sum: u32) -> u16 {
     (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
 }
 
+/// Whether `bytes` hold their own checksum, if `rest` is added to them.
 #[inline(always)]
-fn native_sum(bytes: &[u8]) -> u64 {
+pub(crate) fn is_valid(bytes: &[u8], rest: u32) -> bool {
+    let (sum, carry) = swapped_sum(bytes).overflowing_add(rest.swap_bytes().into());
+    fold(sum + u64::from(carry)) == 0xffff
+}
+
+/// The sum of `bytes` as little-endian words, which is the other with its two bytes swapped.
+#[inline(always)]
+fn swapped_sum(bytes: &[u8]) -> u64 {
     #[cfg(target_arch = "x86_64")]
     if bytes.len() >= VECTOR_LEN && is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2.
@@ -51,18 +79,19 @@ fn native_sum(bytes: &[u8]) -> u64 {
 
 #[inline(always)]
 fn word_sum(bytes: &[u8]) -> u64 {
-    let (words, mut rest) = bytes.as_chunks::<8>();
-    let mut sum: u128 = words.iter().map(|word| u128::from(u64::from_ne_bytes(*word))).sum();
-    if let Some((word, tail)) = rest.split_first_chunk() {
-        sum += u128::from(u32::from_ne_bytes(*word));
-        rest = tail;
+    let word = |word: &[u8; 8]| u128::from(u64::from_le_bytes(*word));
+    let (blocks, rest) = bytes.as_chunks::<32>();
+    let mut sum: u128 = 0;
+    for block in blocks {
+        sum += block.as_chunks().0.iter().map(word).sum::<u128>();
     }
-    if let Some((word, tail)) = rest.split_first_chunk() {
-        sum += u128::from(u16::from_ne_bytes(*word));
-        rest = tail;
-    }
-    if let Some(&byte) = rest.first() {
-        sum += u128::from(u16::from_ne_bytes([byte, 0]));
+    if !rest.is_empty() {
+        let (words, tail) = rest.as_chunks::<8>();
+        sum += words.iter().map(word).sum::<u128>();
+        sum += u128::from(match bytes.last_chunk() {
+            Some(last) => u64::from_le_bytes(*last).unbounded_shr(64 - 8 * tail.len() as u32),
+            None => tail.iter().rfold(0, |word, byte| word << 8 | u64::from(*byte)),
+        });
     }
     let (sum, carry) = (sum as u64).overflowing_add((sum >> 64) as u64);
     sum + u64::from(carry)
@@ -74,7 +103,7 @@ fn word_sum(bytes: &[u8]) -> u64 {
 fn vector_sum(bytes: &[u8]) -> u64 {
     let (words, _) = bytes[..bytes.len() & !63].as_chunks::<8>();
     let halves = |word: &[u8; 8]| {
-        let word = u64::from_ne_bytes(*word);
+        let word = u64::from_le_bytes(*word);
         (word & 0xffff_ffff) + (word >> 32)
     };
     words.iter().map(halves).sum::<u64>() + u64::from(fold(word_sum(&bytes[words.len() * 8..])))

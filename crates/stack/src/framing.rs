@@ -1,11 +1,9 @@
 //! The prepared Ethernet and IP headers of one flow.
 
-use std::net::{IpAddr, Ipv6Addr};
-
-use sidelane_flow::{Flow, Path};
+use sidelane_flow::{Flow, Path, mapped};
 
 use crate::MAX_FRAME;
-use crate::checksum::{fold, sum};
+use crate::checksum::{fold, fold_short, sum};
 
 pub(crate) const ETHERNET_LEN: usize = 14;
 pub(crate) const IPV4_LEN: usize = 20;
@@ -82,30 +80,31 @@ impl Framing {
     /// and ports.
     #[inline(always)]
     pub fn write<'a>(&mut self, frame: &'a mut [u8]) -> (&'a mut [u8], u64) {
-        let (headers, transport) = frame.split_at_mut(self.len());
-        if self.is_ipv4 {
+        let transport = if self.is_ipv4 {
+            let (headers, transport) = frame.split_at_mut(ETHERNET_LEN + IPV4_LEN);
             let len = (IPV4_LEN + transport.len()) as u16;
             self.identification = self.identification.wrapping_add(1);
-            let checksum = !fold(u64::from(self.header_sum) + u64::from(len) + u64::from(self.identification));
+            let checksum = !fold_short(u32::from(self.header_sum) + u32::from(len) + u32::from(self.identification));
             headers.copy_from_slice(&self.template[..ETHERNET_LEN + IPV4_LEN]);
-            put(headers, ETHERNET_LEN + 2, len.to_be_bytes());
-            put(headers, ETHERNET_LEN + 4, self.identification.to_be_bytes());
+            put(headers, ETHERNET_LEN + 2, (u32::from(len) << 16 | u32::from(self.identification)).to_be_bytes());
             put(headers, ETHERNET_LEN + 10, checksum.to_be_bytes());
+            transport
         } else {
+            let (headers, transport) = frame.split_at_mut(ETHERNET_LEN + IPV6_LEN);
             headers.copy_from_slice(&self.template);
             put(headers, ETHERNET_LEN + 4, (transport.len() as u16).to_be_bytes());
-        }
+            transport
+        };
         put(transport, 0, self.ports);
         let sum = u64::from(self.transport_sum) + transport.len() as u64;
         (transport, sum)
     }
 }
 
-fn mapped(ip: IpAddr) -> Ipv6Addr {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-        IpAddr::V6(ip) => ip,
-    }
+/// An IP packet in an Ethernet frame with these addresses, the destination first.
+pub fn framed(addresses: [[u8; 6]; 2], packet: &[u8]) -> Vec<u8> {
+    let ether_type = if packet.first().is_some_and(|first| first >> 4 == 4) { ETHERTYPE_IPV4 } else { ETHERTYPE_IPV6 };
+    [addresses.as_flattened(), &ether_type.to_be_bytes(), packet].concat()
 }
 
 /// Writes a field at an offset that the caller knows to be in bounds.

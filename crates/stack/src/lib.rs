@@ -3,6 +3,7 @@
 //! It knows nothing of Linux, clocks or threads. `docs/stack.md` describes how smoltcp is wrapped.
 
 mod checksum;
+mod expected;
 mod framing;
 mod packet;
 mod segment;
@@ -10,6 +11,8 @@ mod tcp;
 mod udp;
 
 pub use checksum::Sum;
+pub use expected::Expected;
+pub use framing::framed;
 pub use packet::{Body, Checksums, Malformed, Packet, parse};
 pub use segment::Segment;
 pub use tcp::{Closing, Connection, Handshake, Info, Opening, TIME_WAIT, TimeWait, Trouble, refuse};

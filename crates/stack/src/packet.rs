@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use sidelane_flow::{Flow, Protocol};
+use sidelane_flow::{Flow, Protocol, canonical};
 
-use crate::checksum::{fold, sum};
+use crate::checksum::{fold, fold_short, is_valid, sum};
 use crate::framing::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, IPV4_LEN, IPV6_LEN, get};
 use crate::segment::Segment;
 use crate::udp::UDP_LEN;
@@ -24,6 +24,15 @@ pub enum Checksums {
     Finished,
     /// They may also hold only the sum of the pseudo-header, as the other end of a veth leaves them.
     MaybeUnfinished,
+}
+
+impl Checksums {
+    /// Whether the checksum at `field` will do. `pseudo` is the sum of the pseudo-header.
+    #[inline(always)]
+    pub(crate) fn accept(self, transport: &[u8], field: usize, pseudo: u32) -> bool {
+        (self == Self::MaybeUnfinished && get(transport, field) == fold_short(pseudo).to_be_bytes())
+            || is_valid(transport, pseudo)
+    }
 }
 
 /// Why a frame was not taken.
@@ -73,7 +82,7 @@ impl Packet<'_> {
 }
 
 /// What a packet carries.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Body<'a> {
     /// A TCP segment.
     Tcp(Segment<'a>),
@@ -90,8 +99,7 @@ pub fn parse(frame: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed
     match u16::from_be_bytes(get(ethernet, 12)) {
         ETHERTYPE_IPV4 => {
             let header = Header::ipv4(ip)?;
-            if fold(sum(&ip[..IPV4_LEN]) + if header.len > IPV4_LEN { sum(&ip[IPV4_LEN..header.len]) } else { 0 })
-                != 0xffff
+            if !is_valid(&ip[..IPV4_LEN], if header.len > IPV4_LEN { sum(&ip[IPV4_LEN..header.len]) as u32 } else { 0 })
             {
                 return Err(Malformed::Checksum);
             }
@@ -146,7 +154,7 @@ impl Header {
         let header = ip.first_chunk::<IPV6_LEN>().ok_or(Malformed::Length)?;
         let (source, destination) = (Ipv6Addr::from(get::<16>(header, 8)), Ipv6Addr::from(get::<16>(header, 24)));
         // A v4-mapped address on the wire would pass for a packet of an IPv4 flow.
-        if header[0] >> 4 != 6 || source.to_ipv4_mapped().is_some() || destination.to_ipv4_mapped().is_some() {
+        if header[0] >> 4 != 6 || canonical(source.into()).is_ipv4() || canonical(destination.into()).is_ipv4() {
             return Err(Malformed::Unsupported);
         }
         Ok(Self {
@@ -199,9 +207,8 @@ impl Header {
 
     #[inline(always)]
     fn verify(self, transport: &[u8], field: usize, checksums: Checksums) -> Result<(), Malformed> {
-        let pseudo = self.address_sum + u64::from(self.protocol) + transport.len() as u64;
-        let unfinished = checksums == Checksums::MaybeUnfinished && get(transport, field) == fold(pseudo).to_be_bytes();
-        if unfinished || fold(pseudo + sum(transport)) == 0xffff { Ok(()) } else { Err(Malformed::Checksum) }
+        let pseudo = fold(self.address_sum + u64::from(self.protocol) + transport.len() as u64);
+        if checksums.accept(transport, field, pseudo.into()) { Ok(()) } else { Err(Malformed::Checksum) }
     }
 
     /// The flow of the packet that an ICMP error quotes.
@@ -211,7 +218,7 @@ impl Header {
         let quoted = match (self.source, self.protocol, message.first()) {
             // Unreachable, redirect, time exceeded, parameter problem.
             (IpAddr::V4(_), ICMP, Some(3 | 5 | 11 | 12)) => {
-                if fold(sum(message)) != 0xffff {
+                if !is_valid(message, 0) {
                     return Err(Malformed::Checksum);
                 }
                 Self::ipv4(quote)?

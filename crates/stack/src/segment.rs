@@ -1,7 +1,7 @@
 //! The TCP header, read and written.
 
 use crate::Wire;
-use crate::checksum::{fold, sum};
+use crate::checksum::{copy_and_sum, fold, sum};
 use crate::framing::{Framing, get, put};
 
 pub(crate) const TCP_LEN: usize = 20;
@@ -22,7 +22,7 @@ const TIMESTAMPS: u8 = 8;
 const ALIGNED_TIMESTAMPS: [u8; 4] = [NOP, NOP, TIMESTAMPS, 10];
 
 /// A TCP segment.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segment<'a> {
     pub(crate) seq: u32,
     pub(crate) ack: u32,
@@ -64,23 +64,41 @@ impl<'a> Segment<'a> {
     /// `None` if the header's length is impossible.
     #[inline(always)]
     pub(crate) fn read(bytes: &'a [u8]) -> Option<Self> {
+        Self::read_plain(bytes).or_else(|| Self::read_any(bytes))
+    }
+
+    /// `None` unless its options are none, or timestamps alone in their usual layout.
+    #[inline(always)]
+    pub(crate) fn read_plain(bytes: &'a [u8]) -> Option<Self> {
+        let (header, rest) = bytes.split_first_chunk::<TCP_LEN>()?;
+        match (header[12] >> 4, rest.split_first_chunk::<TIMESTAMPS_LEN>()) {
+            (8, Some((options, payload))) if get(options, 0) == ALIGNED_TIMESTAMPS => {
+                Some(Self { timestamps: Some(timestamps(&options[4..])), ..Self::bare(header, payload) })
+            }
+            (5, _) => Some(Self::bare(header, rest)),
+            _ => None,
+        }
+    }
+
+    #[cold]
+    fn read_any(bytes: &'a [u8]) -> Option<Self> {
         let header = bytes.first_chunk::<TCP_LEN>()?;
         let (options, payload) = bytes.split_at_checked(usize::from(header[12] >> 4) * 4)?;
-        let options = options.get(TCP_LEN..)?;
-        let (timestamps, sack) = match options.len() {
-            0 => (None, options),
-            TIMESTAMPS_LEN if get(options, 0) == ALIGNED_TIMESTAMPS => (Some(timestamps(&options[4..])), &[][..]),
-            _ => read_options(options),
-        };
-        Some(Self {
+        let (timestamps, sack) = read_options(options.get(TCP_LEN..)?);
+        Some(Self { timestamps, sack, ..Self::bare(header, payload) })
+    }
+
+    #[inline(always)]
+    fn bare(header: &[u8; TCP_LEN], payload: &'a [u8]) -> Self {
+        Self {
             seq: u32::from_be_bytes(get(header, 4)),
             ack: u32::from_be_bytes(get(header, 8)),
             flags: header[13],
             window: u16::from_be_bytes(get(header, 14)),
-            timestamps,
-            sack,
+            timestamps: None,
+            sack: &[],
             payload,
-        })
+        }
     }
 
     /// The start and end of each SACK block.
@@ -92,11 +110,13 @@ impl<'a> Segment<'a> {
     /// Sends it in one frame. Returns false if the wire is full.
     #[inline(always)]
     pub(crate) fn transmit(&self, framing: &mut Framing, wire: &mut impl Wire) -> bool {
-        let copy = |payload: &mut [u8]| {
-            payload.copy_from_slice(self.payload);
-            sum(self.payload)
-        };
-        self.transmit_with(framing, self.payload.len(), copy, wire)
+        self.transmit_with(
+            framing,
+            self.payload.len(),
+            #[inline(always)]
+            |payload| copy_and_sum(self.payload, payload),
+            wire,
+        )
     }
 
     /// Sends its header before `len` bytes, which `fill` writes and sums.
@@ -110,29 +130,36 @@ impl<'a> Segment<'a> {
     ) -> bool {
         let sack_at = TCP_LEN + if self.timestamps.is_some() { TIMESTAMPS_LEN } else { 0 };
         let header_len = sack_at + if self.sack.is_empty() { 0 } else { 4 + self.sack.len() };
-        wire.transmit(framing.len() + header_len + len, |frame| {
-            // The sum is taken from the values: reading back what was just written would stall on the stores.
-            let (segment, mut total) = framing.write(frame);
-            let (header, payload) = segment.split_at_mut(header_len);
-            let mut word = |at: usize, value: u32| {
-                put(header, at, value.to_be_bytes());
-                total += u64::from(value);
-            };
-            word(4, self.seq);
-            word(8, self.ack);
-            word(12, (header_len as u32) << 26 | u32::from(self.flags) << 16 | u32::from(self.window));
-            if let Some(Timestamps { value, echo }) = self.timestamps {
-                word(TCP_LEN, u32::from_be_bytes(ALIGNED_TIMESTAMPS));
-                word(TCP_LEN + 4, value);
-                word(TCP_LEN + 8, echo);
-            }
-            if !self.sack.is_empty() {
-                word(sack_at, u32::from_be_bytes([NOP, NOP, SACK, 2 + self.sack.len() as u8]));
-                header[sack_at + 4..].copy_from_slice(self.sack);
-                total += sum(self.sack);
-            }
-            put(header, 16, (u32::from(!fold(total + fill(payload))) << 16).to_be_bytes());
-        })
+        wire.transmit(
+            framing.len() + header_len + len,
+            #[inline(always)]
+            |frame| {
+                // The sum is taken from the values: reading back what was just written would stall on the stores.
+                let (segment, mut total) = framing.write(frame);
+                let (header, mut rest) = segment.split_at_mut(TCP_LEN);
+                let mut word = |bytes: &mut [u8], at: usize, value: u32| {
+                    put(bytes, at, value.to_be_bytes());
+                    total += u64::from(value);
+                };
+                word(header, 4, self.seq);
+                word(header, 8, self.ack);
+                word(header, 12, (header_len as u32) << 26 | u32::from(self.flags) << 16 | u32::from(self.window));
+                if let Some(Timestamps { value, echo }) = self.timestamps {
+                    let option;
+                    (option, rest) = rest.split_at_mut(TIMESTAMPS_LEN);
+                    word(option, 0, u32::from_be_bytes(ALIGNED_TIMESTAMPS));
+                    word(option, 4, value);
+                    word(option, 8, echo);
+                }
+                let (option, payload) = rest.split_at_mut(header_len - sack_at);
+                if !self.sack.is_empty() {
+                    word(option, 0, u32::from_be_bytes([NOP, NOP, SACK, 2 + self.sack.len() as u8]));
+                    option[4..].copy_from_slice(self.sack);
+                    total += sum(self.sack);
+                }
+                put(header, 16, (u32::from(!fold(total + fill(payload))) << 16).to_be_bytes());
+            },
+        )
     }
 }
 
@@ -142,7 +169,6 @@ fn timestamps(bytes: &[u8]) -> Timestamps {
 }
 
 /// Like Linux, stops at a malformed option and keeps the segment.
-#[cold]
 fn read_options(mut options: &[u8]) -> (Option<Timestamps>, &[u8]) {
     let mut found = (None, &[][..]);
     loop {

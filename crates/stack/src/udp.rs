@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use sidelane_flow::{Flow, Options, Path};
 
 use crate::Wire;
-use crate::checksum::{Sum, fold, sum};
+use crate::checksum::{Sum, copy_and_sum, fold};
 use crate::framing::{ETHERNET_LEN, Framing, IPV4_LEN, put};
 
 pub(crate) const UDP_LEN: usize = 8;
@@ -31,22 +31,30 @@ impl Datagrams {
     }
 
     /// Sends `parts` as one datagram. Returns false if the wire is full or they exceed [`Self::max_payload`].
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, parts: &[IoSlice<'_>], wire: &mut impl Wire) -> bool {
         let len = parts.iter().fold(0usize, |len, part| len.saturating_add(part.len()));
         len <= self.max_payload
-            && wire.transmit(self.framing.len() + UDP_LEN + len, |frame| write(&mut self.framing, parts, frame))
+            && wire.transmit(
+                self.framing.len() + UDP_LEN + len,
+                #[inline(always)]
+                |frame| write(&mut self.framing, parts, frame),
+            )
     }
 
     /// As [`Self::send`], for `len` bytes that `fill` writes straight into the frame.
-    #[inline]
+    #[inline(always)]
     pub fn send_in_place(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> Sum, wire: &mut impl Wire) -> bool {
         len <= self.max_payload
-            && wire.transmit(self.framing.len() + UDP_LEN + len, |frame| {
-                let (datagram, total) = self.framing.write(frame);
-                let Sum(payload) = fill(&mut datagram[UDP_LEN..]);
-                seal(datagram, total + u64::from(payload));
-            })
+            && wire.transmit(
+                self.framing.len() + UDP_LEN + len,
+                #[inline(always)]
+                |frame| {
+                    let (datagram, total) = self.framing.write(frame);
+                    let Sum(payload) = fill(&mut datagram[UDP_LEN..]);
+                    seal(datagram, total + u64::from(payload));
+                },
+            )
     }
 }
 
@@ -68,9 +76,8 @@ fn write(framing: &mut Framing, parts: &[IoSlice<'_>], frame: &mut [u8]) {
     let (datagram, mut total) = framing.write(frame);
     let mut at = UDP_LEN;
     for part in parts {
-        datagram[at..at + part.len()].copy_from_slice(part);
         // A part at an odd offset has the bytes of its words swapped.
-        total += sum(part) << (at % 2 * 8);
+        total += copy_and_sum(part, &mut datagram[at..at + part.len()]) << (at % 2 * 8);
         at += part.len();
     }
     seal(datagram, total);

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 
 use sidelane_flow::{Flow, Options, Path, Protocol, Snapshot, Time};
-use sidelane_stack::{Body, Checksums, Connection, Datagrams, MAX_FRAME, Malformed, Wire, parse, udp_packet};
+use sidelane_stack::{Body, Checksums, Connection, Datagrams, Expected, MAX_FRAME, Malformed, Wire, parse, udp_packet};
 
 const PATH: Path = Path { interface: 2, source: [2, 0, 0, 0, 0, 1], next_hop: [2, 0, 0, 0, 0, 2], mtu: 1500 };
 
@@ -231,4 +231,50 @@ fn no_frame_panics_and_no_truncated_one_passes() {
         }
     }
     assert!(segments > 5000, "only {segments} segments got through");
+}
+
+#[test]
+fn an_expected_frame_is_taken_as_parse_takes_it_and_a_changed_one_never_otherwise() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut taken, mut refused) = (0, 0);
+    for round in 0..60_000 {
+        let protocol = [Protocol::Tcp, Protocol::Udp][random.usize(..2)];
+        let checksums = [Checksums::Finished, Checksums::MaybeUnfinished][random.usize(..2)];
+        let (sent, data) = (flows(protocol)[random.usize(..2)], vec![random.u8(..); random.usize(1..150)]);
+        let mut frame = if protocol == Protocol::Tcp { segment(sent, &data) } else { datagram(sent, &[&data]) };
+        let (start, _) = pseudo_header(&frame);
+        let is_changed = round % 8 != 0;
+        if is_changed {
+            let at = random.usize(13..frame.len().min(start + 40));
+            frame[at] ^= 1 << random.u8(..8);
+            // Mostly the checksums are made right again, so that the change must be noticed by itself.
+            if random.u8(..4) > 0 {
+                let field = start + if protocol == Protocol::Tcp { 16 } else { 6 };
+                let pseudo = pseudo_header(&frame).1;
+                set(&mut frame, field, 0);
+                let choices = [!sum(&[&pseudo, &frame[start..]].concat()), sum(&pseudo), 0];
+                set(&mut frame, field, choices[random.usize(..3)]);
+                if start == 34 {
+                    set(&mut frame, 24, 0);
+                    let checksum = !sum(&frame[14..34]);
+                    set(&mut frame, 24, checksum);
+                }
+            }
+            frame.resize(frame.len() + 2 - random.usize(..4), 0);
+        }
+        let expected = Expected::new(&sent.reversed(), checksums);
+        let body = match protocol {
+            Protocol::Tcp => expected.segment(&frame).map(Body::Tcp),
+            Protocol::Udp => expected.datagram(&frame).map(Body::Udp),
+        };
+        let Some(body) = body else {
+            assert!(is_changed, "a sound frame was refused: {frame:02x?}");
+            refused += 1;
+            continue;
+        };
+        let parsed = parse(&frame, checksums).map(|packet| (packet.flow, packet.body));
+        assert_eq!(parsed, Ok((sent.reversed(), body)), "{frame:02x?}");
+        taken += u32::from(is_changed);
+    }
+    assert!(taken > 3000 && refused > 3000, "{taken} changed frames were taken, and {refused} refused");
 }

@@ -10,7 +10,7 @@ use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, now};
 use super::check_room;
 use super::poll::duration;
 use crate::address::{self, Room};
-use crate::call::{self, Served, Trip, on_socket, with_socket};
+use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
 use crate::message::{self, single, with_parts};
 use crate::{real, table};
 
@@ -24,8 +24,7 @@ hooks! {
     }
 
     fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
-        let is_empty = || with_socket(fd, |_| with_parts(parts, count as usize, is_all_empty)) == Some(Some(true));
-        if !table::is_followed(fd) || count as usize > message::MOST_PARTS || ((count < 1 || parts.is_null() || (*parts).iov_len == 0) && is_empty()) {
+        if !table::is_followed(fd) || count as usize > message::MOST_PARTS || message::is_empty(parts, count) {
             return real::readv(fd, parts, count);
         }
         receive_parts(fd, parts, count as usize, 0, || real::readv(fd, parts, count))
@@ -44,29 +43,31 @@ hooks! {
             let trip = call::detour(fd);
             return trip.moved(Direction::Receive, call(), || None);
         };
-        let attempt = |socket: &Arc<Socket>| {
-            let received = receive(socket, &part, 1, flags)?;
+        let served = receive(fd, &part, 1, flags, #[inline(always)] move |_, received| {
             address::write(received.from, from, length);
-            Ok(received.len)
-        };
-        match on_socket(fd, attempt) {
+            received.len
+        });
+        match served {
             Served::Returned(result) => result,
             Served::Kernel(trip) => end(trip, flags, call(), || address::read(from, room.min(*length))),
         }
     }
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
-        let attempt = |socket: &Arc<Socket>| {
-            let header = message.as_mut().ok_or_else(|| Stop::Kernel(socket.detour()))?;
-            let received = receive(socket, header.msg_iov, header.msg_iovlen, flags)?;
+        if !table::is_followed(fd) || message.is_null() {
+            let trip = call::detour(fd);
+            return end(trip, flags, real::recvmsg(fd, message, flags), || None);
+        }
+        let served = receive(fd, (*message).msg_iov, (*message).msg_iovlen, flags, #[inline(always)] move |socket, received| {
+            let header = &mut *message;
             address::write(received.from, header.msg_name.cast(), &raw mut header.msg_namelen);
             header.msg_flags = (flags & libc::MSG_CMSG_CLOEXEC) | (c_int::from(received.truncated) * libc::MSG_TRUNC);
-            message::write_controls(socket, &received, header);
-            Ok(received.len)
-        };
-        match on_socket(fd, attempt) {
+            message::write_controls(socket, received, header);
+            received.len
+        });
+        match served {
             Served::Returned(result) => result,
-            Served::Kernel(trip) if !message.is_null() && trip.wants_sender() => receive_named(trip, fd, &mut *message, flags),
+            Served::Kernel(trip) if trip.wants_sender() => receive_named(trip, fd, &mut *message, flags),
             Served::Kernel(trip) => end(trip, flags, real::recvmsg(fd, message, flags), || None),
         }
     }
@@ -118,17 +119,48 @@ hooks! {
     }
 }
 
-fn is_all_empty(parts: &mut [std::io::IoSlice<'_>]) -> bool {
-    parts.iter().all(|part| part.is_empty())
-}
-
+/// Serves a receive if `fd` is a socket which may be outside the kernel. `finish` makes the call's result.
+///
 /// # Safety
 /// The vectors describe memory that may be written.
 #[inline(always)]
-unsafe fn receive(socket: &Arc<Socket>, parts: *const iovec, count: usize, flags: c_int) -> Result<Received, Stop> {
+unsafe fn receive(
+    fd: c_int,
+    parts: *const iovec,
+    count: usize,
+    flags: c_int,
+    finish: impl Fn(&Socket, &Received) -> usize + Copy,
+) -> Served {
+    #[inline(never)]
+    unsafe fn anyhow(
+        fd: c_int,
+        parts: *const iovec,
+        count: usize,
+        flags: c_int,
+        finish: &dyn Fn(&Socket, &Received) -> usize,
+    ) -> Served {
+        on_socket(fd, |socket| {
+            // SAFETY: the caller vouches for them.
+            let outcome = unsafe { with_parts(parts, count, |parts| socket.receive(parts, flags)) };
+            outcome.unwrap_or_else(|| Err(Stop::Kernel(socket.detour()))).map(|received| finish(socket, &received))
+        })
+    }
+    if !table::is_followed(fd) {
+        return Served::Kernel(Trip::UNFOLLOWED);
+    }
     // SAFETY: the caller vouches for them.
-    unsafe { with_parts(parts, count, |parts| socket.receive(parts, flags)) }
-        .unwrap_or_else(|| Err(Stop::Kernel(socket.detour())))
+    unsafe {
+        if let Some(buffer) = message::sole_part(parts, count)
+            && let Some(served) = by_hint(
+                fd,
+                #[inline(always)]
+                |hint| hint.receive(|socket| table::stands_for(fd, socket), &mut *buffer, flags, finish),
+            )
+        {
+            return served;
+        }
+        anyhow(fd, parts, count, flags, &{ finish })
+    }
 }
 
 /// Serves a call that does not ask for the sender.
@@ -145,7 +177,7 @@ unsafe fn receive_parts(
 ) -> isize {
     // SAFETY: the caller vouches for them.
     unsafe {
-        match on_socket(fd, |socket| Ok(receive(socket, parts, count, flags)?.len)) {
+        match receive(fd, parts, count, flags, |_, received| received.len) {
             Served::Returned(result) => result,
             Served::Kernel(trip) if trip.wants_sender() => {
                 receive_named(trip, fd, &mut message::header(parts, count), flags)

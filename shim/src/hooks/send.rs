@@ -7,43 +7,36 @@ use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::{Direction, MSG_BATCH, Socket, Stop};
 
-use crate::call::{self, Served, Trip, on_socket, with_socket};
+use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
 use crate::message::{self, header, single, with_parts};
 use crate::{address, inside, real, table};
 
 hooks! {
     fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-        if !table::is_followed(fd) {
-            call::touch_kernel();
-            return real::write(fd, buffer, len);
-        }
-        send_message(fd, &header(&single(buffer, len), 1), 0, || real::write(fd, buffer, len))
+        send_message(fd, &header(&single(buffer, len), 1), 0, move || real::write(fd, buffer, len))
     }
 
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
-        // Unlike `write`, an empty `writev` sends no empty datagram.
-        let is_empty = |parts: &mut [std::io::IoSlice<'_>]| parts.iter().all(|part| part.is_empty());
-        let starts_empty = table::is_followed(fd) && (count < 1 || parts.is_null() || (*parts).iov_len == 0);
-        if starts_empty && with_socket(fd, |_| with_parts(parts, count as usize, is_empty)) == Some(Some(true)) {
+        if table::is_followed(fd) && message::is_empty(parts, count) {
             return real::writev(fd, parts, count);
         }
-        send_message(fd, &header(parts, count as usize), 0, || real::writev(fd, parts, count))
+        send_message(fd, &header(parts, count as usize), 0, move || real::writev(fd, parts, count))
     }
 
     fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-        send_message(fd, &header(&single(buffer, len), 1), flags, || real::send(fd, buffer, len, flags))
+        send_message(fd, &header(&single(buffer, len), 1), flags, move || real::send(fd, buffer, len, flags))
     }
 
     fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, length: socklen_t) -> isize {
         let part = single(buffer, len);
         let message = msghdr { msg_name: to.cast_mut().cast(), msg_namelen: length, ..header(&part, 1) };
-        send_message(fd, &message, flags, || real::sendto(fd, buffer, len, flags, to, length))
+        send_message(fd, &message, flags, move || real::sendto(fd, buffer, len, flags, to, length))
     }
 
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
         let Some(header) = message.as_ref() else { return real::sendmsg(fd, message, flags) };
         give_up_passed(header);
-        send_message(fd, header, flags, || real::sendmsg(fd, message, flags))
+        send_message(fd, header, flags, move || real::sendmsg(fd, message, flags))
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
@@ -95,11 +88,53 @@ hooks! {
 /// The header is valid.
 #[inline(always)]
 unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnOnce() -> isize) -> isize {
+    if !table::is_followed(fd) {
+        call::touch_kernel();
+        return call();
+    }
+    let mut served = None;
+    // SAFETY: the caller vouches for the header.
+    unsafe {
+        if let Some(bytes) =
+            message::sole_part(message.msg_iov, message.msg_iovlen).filter(|_| message.msg_controllen == 0)
+        {
+            match by_hint(
+                fd,
+                #[inline(always)]
+                |hint| {
+                    hint.send(
+                        |socket| table::stands_for(fd, socket),
+                        &*bytes,
+                        flags,
+                        |socket| message::peer(socket, message),
+                    )
+                },
+            ) {
+                Some(Served::Returned(result)) => return result,
+                other => served = other,
+            }
+        }
+        send_anyhow(served, fd, *message, flags, call)
+    }
+}
+
+/// Goes on with a send that the short way has not `served`, or has left to the kernel.
+///
+/// # Safety
+/// The header is valid.
+#[inline(never)]
+unsafe fn send_anyhow(
+    served: Option<Served>,
+    fd: c_int,
+    message: msghdr,
+    flags: c_int,
+    call: impl FnOnce() -> isize,
+) -> isize {
     // SAFETY: the caller vouches for the header.
     let attempt = |socket: &Arc<Socket>| unsafe {
         let destination = match socket.protocol() {
             Protocol::Tcp => (message.msg_controllen == 0).then(Default::default),
-            Protocol::Udp => message::destination(socket, message),
+            Protocol::Udp => message::destination(socket, &message),
         };
         destination
             .and_then(|to| with_parts(message.msg_iov, message.msg_iovlen, |parts| socket.send(parts, &to, flags)))
@@ -108,7 +143,7 @@ unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnO
     if message.msg_iovlen > message::MOST_PARTS {
         return call();
     }
-    match on_socket(fd, attempt) {
+    match served.unwrap_or_else(|| on_socket(fd, attempt)) {
         Served::Returned(result) => result,
         Served::Kernel(trip) => {
             // SAFETY: the caller vouches for the header.

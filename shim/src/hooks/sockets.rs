@@ -42,8 +42,7 @@ hooks! {
     fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
         let begin = || table::socket(fd).map(|socket| Trip::new(socket.connecting()));
         let trip = table::is_followed(fd).then(|| inside::run(begin)).flatten().flatten().unwrap_or(Trip::UNFOLLOWED);
-        let failure = |_| Errno::from_raw_os_error(crate::call::errno().get());
-        let mut result = u32::try_from(real::connect(fd, address, length)).map(drop).map_err(failure);
+        let mut result = checked(real::connect(fd, address, length)).map(drop);
         touch_kernel();
         trip.end_with(|visit| {
             result = visit.amend_connect(result);
@@ -55,21 +54,18 @@ hooks! {
     fn listen(fd: c_int, backlog: c_int) -> c_int {
         let call = || real::listen(fd, backlog);
         let listen = |socket: &std::sync::Arc<Socket>| {
-            let outcome = socket.steadily(|| (call(), crate::call::errno().get()));
-            if outcome.0 == 0 {
-                socket.hand_back(Reason::Listening);
-            }
-            outcome
+            let outcome = socket.steadily(|| checked(call()));
+            outcome.inspect(|_| socket.hand_back(Reason::Listening))
         };
-        with_socket(fd, listen).map_or_else(call, with_errno)
+        with_socket(fd, listen).map_or_else(call, unchecked)
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {
         let call = || real::shutdown(fd, how);
-        let shut_down = |socket: &std::sync::Arc<Socket>| socket.shut_down(|| (call(), crate::call::errno().get()));
+        let shut_down = |socket: &std::sync::Arc<Socket>| socket.shut_down(|| checked(call()));
         touch_kernel();
         let is_valid = (libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how);
-        is_valid.then(|| with_socket(fd, shut_down)).flatten().map_or_else(call, with_errno)
+        is_valid.then(|| with_socket(fd, shut_down)).flatten().map_or_else(call, unchecked)
     }
 
     fn getsockname(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
@@ -119,13 +115,14 @@ fn accepted(listener: c_int, born: Epoch, fd: c_int) -> c_int {
 
 /// Makes a call that neither waits nor is a cancellation point, while the socket is not in mid-switch.
 pub fn steadily(fd: c_int, call: impl Fn() -> c_int) -> c_int {
-    with_socket(fd, |socket| socket.steadily(|| (call(), crate::call::errno().get()))).map_or_else(call, with_errno)
+    with_socket(fd, |socket| socket.steadily(|| checked(call()))).map_or_else(call, unchecked)
 }
 
-/// Brings the `errno` of a call that was made inside out with its result.
-fn with_errno((result, errno): (c_int, c_int)) -> c_int {
-    if result < 0 {
-        crate::call::errno().set(errno);
-    }
-    result
+/// Keeps the `errno` of a call that is made inside, which the way out would overwrite.
+fn checked(result: c_int) -> Result<c_int, Errno> {
+    if result < 0 { Err(Errno::from_raw_os_error(crate::call::errno().get())) } else { Ok(result) }
+}
+
+fn unchecked(outcome: Result<c_int, Errno>) -> c_int {
+    outcome.unwrap_or_else(fail)
 }

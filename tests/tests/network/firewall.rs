@@ -1,11 +1,11 @@
 //! The host's firewall keeps its say.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use sidelane_testbed::Host;
+use sidelane_testbed::{Host, eventually};
 use sidelane_tests::{EAGER, Echoes, PATIENCE, PORT, Pair, Rig, UdpClient, duplex};
 
 use crate::serve;
@@ -33,6 +33,30 @@ fn a_closed_port_stays_closed() {
     let mut udp = UdpClient::new(&rig.client, closed);
     assert!((0..30).all(|_| !udp.is_echoed(10, SILENCE / 30)));
     pair.await_bypass(&rig.server);
+}
+
+#[test]
+fn a_peer_that_is_admitted_at_one_address_stays_shut_out_at_another() {
+    let rig = Rig::new();
+    let (closed, open) = (rig.server.address(PORT), SocketAddr::from(([198, 18, 0, 77], PORT)));
+    rig.server.ip(&format!("address add {}/24 dev {}", open.ip(), rig.server.interface()));
+    let [admitted, stranger] = [(); 2].map(|()| rig.client.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap());
+    let port = admitted.local_addr().unwrap().port();
+    filter(&rig.server, "input", "accept", &format!("ip daddr {} udp sport {port} drop", closed.ip()));
+    let (rig, _server) = serve(rig);
+    let is_echoed = |socket: &UdpSocket, to, limit| {
+        socket.set_read_timeout(Some(limit)).and_then(|()| socket.send_to(b"x", to)).unwrap();
+        socket.recv(&mut [0]).is_ok()
+    };
+    // The same exchanges get a peer steered that is admitted at the address which the replies come from.
+    let is_steered = eventually(PATIENCE, || {
+        assert!((0..50).all(|_| is_echoed(&admitted, open, PATIENCE)));
+        let before = rig.server.counters().get("UdpInDatagrams");
+        assert!((0..50).all(|_| is_echoed(&stranger, closed, PATIENCE)));
+        rig.server.counters().get("UdpInDatagrams") == before
+    });
+    assert!(is_steered);
+    assert!((0..30).all(|_| !is_echoed(&admitted, closed, SILENCE / 30)), "a datagram passed the firewall");
 }
 
 #[test]
@@ -67,7 +91,7 @@ fn a_stateful_firewall_breaks_no_flow_before_or_after_a_hand_back() {
     rig.server.sysctl("net.netfilter.nf_conntrack_tcp_loose", "0");
     let (rig, server) = serve(rig);
     for ip in [rig.server.ipv4().into(), rig.server.ipv6().into()] {
-        let mut pair = Pair::bypassing(&rig.client, &rig.server, std::net::SocketAddr::new(ip, PORT));
+        let mut pair = Pair::bypassing(&rig.client, &rig.server, SocketAddr::new(ip, PORT));
         for round in 0..3 {
             // This takes the sequence numbers far beyond the window that conntrack last saw.
             duplex(&pair.tcp.stream, 100_000, |read| read < 2_000_000).unwrap();

@@ -168,7 +168,7 @@ impl Pool {
     }
 
     /// Records that a TX frame is about to enter its lane's TX ring.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn launch(&self, frame: u32) {
         let state = &self.ledger().states[frame as usize];
         state.store(state.load(Relaxed) | IN_FLIGHT, Release);

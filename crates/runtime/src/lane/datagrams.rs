@@ -14,10 +14,11 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use sidelane_flow::{Flow, Options, Path, Reason, Time};
 use sidelane_sheet::Counters;
-use sidelane_stack::Datagrams;
+use sidelane_stack::{Datagrams, Expected};
 
 use super::queue::Queue;
 use super::{Stamp, Watch};
+use crate::Recent;
 use crate::os::sys;
 use crate::socket::{Party, Socket, ready};
 
@@ -48,9 +49,11 @@ pub(crate) struct Udp {
     /// The latch of the peers, while there are any.
     pub(crate) latch: Option<u32>,
     pub(crate) connected: Option<SocketAddr>,
-    pub(crate) peers: HashMap<SocketAddr, Peer>,
+    pub(crate) peers: Recent<SocketAddr, Peer>,
     pub(crate) feeds: HashMap<Flow, Feed>,
     pub(crate) queue: Queue,
+    /// The flow of the last datagram, for as long as it is steered.
+    pub(super) expected: Option<(Flow, Expected)>,
     /// When the last datagram arrived, if the socket wants to know.
     pub(crate) latest: Option<Stamp>,
     /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
@@ -58,6 +61,8 @@ pub(crate) struct Udp {
     pub(crate) used: bool,
     pub(crate) counters: Counters,
     pub(crate) kernel_readable: bool,
+    /// How many more of the kernel's datagrams are read with their destination.
+    pub(crate) destinations_wanted: u8,
     /// Set when a peer is let go: what the queue has of it is older than what the kernel gets.
     queue_first: bool,
     /// The steered peers' datagrams that were read from the kernel since the latch closed.
@@ -74,14 +79,16 @@ impl Udp {
             fd,
             latch: None,
             connected,
-            peers: HashMap::new(),
+            peers: Recent::default(),
             feeds: HashMap::new(),
             queue: Queue::default(),
+            expected: None,
             latest: None,
             kernel_has_sent: true,
             used: false,
             counters: Counters::default(),
             kernel_readable: false,
+            destinations_wanted: 0,
             queue_first: false,
             accounted: 0,
             short_since: Time::NEVER,
@@ -112,10 +119,16 @@ impl Udp {
     /// Forgets a flow that is no longer steered.
     pub(crate) fn dismiss(&mut self, flow: &Flow) {
         if self.feeds.remove(flow).is_none() {
-            self.peers.remove(&flow.remote());
+            self.peers.swap_remove(&flow.remote());
         }
+        self.expected = None;
         self.read_queue_first();
         self.latch = self.latch.filter(|_| self.flow_count() > 0);
+    }
+
+    /// The local address for a reply to a datagram of `flow`.
+    pub(crate) fn reply_from(&self, flow: Flow) -> IpAddr {
+        self.feeds.get(&flow).map_or(flow.local().ip(), |feed| feed.reply_from)
     }
 
     pub(crate) fn read_queue_first(&mut self) {
@@ -140,12 +153,37 @@ impl Udp {
         self.peers.len() + self.feeds.len()
     }
 
-    fn note_use(&mut self, flow: &Flow, now: Time) {
+    fn note_use(&mut self, flow: Flow, now: Time) {
         if flow.local().ip().is_multicast() {
-            self.feeds.entry(*flow).and_modify(|feed| feed.last_used = now);
-        } else if let Some(peer) = self.peers.get_mut(&flow.remote()) {
+            self.feeds.entry(flow).and_modify(|feed| feed.last_used = now);
+        } else if let Some(peer) = self.peers.find(flow.remote()) {
             peer.last_used = now;
         }
+    }
+
+    /// Counts a datagram of `flow` that has arrived.
+    #[inline(always)]
+    pub(super) fn count_in(&mut self, flow: &Flow, len: usize, now: Time) {
+        self.used = true;
+        self.counters.packets_in += 1;
+        self.counters.bytes_in += len as u64;
+        // A sole flow never expires, which saves this lookup.
+        if self.flow_count() > 1 {
+            self.note_use(*flow, now);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count_out(&mut self, len: usize) {
+        self.used = true;
+        self.counters.packets_out += 1;
+        self.counters.bytes_out += len as u64;
+    }
+
+    /// Whether the kernel is known to hold nothing that is older than the lane's next datagram.
+    #[inline(always)]
+    pub(super) fn is_lanes_turn(&self) -> bool {
+        !(self.straggler || self.kernel_readable)
     }
 
     /// Returns the length of the payload if it went to `buffer`.
@@ -158,16 +196,10 @@ impl Udp {
         buffer: Option<&mut [u8]>,
         now: Time,
     ) -> Option<usize> {
-        self.used = true;
-        self.counters.packets_in += 1;
-        self.counters.bytes_in += payload.len() as u64;
-        // A sole flow never expires, which saves this lookup.
-        if self.flow_count() > 1 {
-            self.note_use(flow, now);
-        }
+        self.count_in(flow, payload.len(), now);
         if let Some(buffer) = buffer.and_then(|buffer| buffer.get_mut(..payload.len()))
             && self.queue.is_empty()
-            && !(self.straggler || self.kernel_readable)
+            && self.is_lanes_turn()
         {
             buffer.copy_from_slice(payload);
             return Some(payload.len());
@@ -181,7 +213,7 @@ impl Udp {
     }
 
     /// The prepared headers for a datagram, if it may go through the lane.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn headers(
         &mut self,
         to: SocketAddr,
@@ -193,13 +225,14 @@ impl Udp {
             return None;
         }
         self.kernel_has_sent = false;
-        let peer = self.peers.get_mut(&to)?;
+        let peer = self.peers.find(to)?;
         peer.last_used = now;
         let headers = peer.headers.as_mut()?;
         let len = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         (len <= headers.max_payload()).then_some((&peer.flow, headers))
     }
 
+    #[inline]
     pub(crate) fn is_latched(&self, watch: &Watch) -> bool {
         self.latch(watch).is_some_and(|latch| latch.load(SeqCst) != 0)
     }

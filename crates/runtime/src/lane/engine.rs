@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
 use sidelane_flow::{Flow, Profile, Reason, Time};
 use sidelane_ring::{Grant, Mode, Receiver, Rings};
-use sidelane_stack::{Body, Checksums};
+use sidelane_stack::{Body, Checksums, Expected};
 use slab::Slab;
 
 use super::outlet::Outlet;
@@ -61,14 +61,14 @@ pub(crate) struct Engine {
     batches_from: Time,
     /// Since when frames have been waiting for that, and how many.
     batch: Option<(Time, usize)>,
-    rx: Receiver<PrivateFd>,
-    checksums: Checksums,
+    pub(super) rx: Receiver<PrivateFd>,
+    pub(crate) checksums: Checksums,
     flows: HashMap<Flow, SlotKey>,
-    last_flow: Option<(Flow, SlotKey)>,
+    pub(super) last_flow: Option<(Flow, SlotKey)>,
     /// Slots with work put off.
-    dirty: Vec<SlotKey>,
+    pub(super) dirty: Vec<SlotKey>,
     /// When the oldest work that is still put off was put off.
-    unsettled_since: Time,
+    pub(super) unsettled_since: Time,
     timers: Timers,
     /// An epoll set of the UDP sockets here, for what the kernel still delivers to them.
     side: Option<PrivateFd>,
@@ -139,8 +139,7 @@ impl Engine {
         self.flows.insert(flow, key);
         for (_, packet) in self.strays.extract_if(.., |(stray, _)| *stray == flow).collect::<Vec<_>>() {
             self.stray_bytes -= packet.len();
-            let ether_type: &[u8] = if flow.local().is_ipv4() { &[0x08, 0x00] } else { &[0x86, 0xdd] };
-            self.take_in(Some(&[&[0; 12], ether_type, &packet].concat()), now, None);
+            self.take_in(Some(&sidelane_stack::framed(Default::default(), &packet)), now, None);
         }
     }
 
@@ -181,7 +180,7 @@ impl Engine {
     }
 
     /// Notes that a slot has work for the next settling.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn touch(&mut self, key: SlotKey) {
         self.slots[key].touch(key, &mut self.dirty);
         self.unsettled_since = self.unsettled_since.min(self.now);
@@ -211,16 +210,20 @@ impl Engine {
 
     /// Takes in frames that came while nobody drove the lane, so that a send knows of a reset or an error. Frames
     /// that have only just come wait until the send is out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn catch_up(&mut self) -> bool {
-        let stale = |then: Time| Some(clock::now()).filter(|now| now.since(then) > SETTLE_WITHIN);
-        self.watch.pending() && stale(self.now).map(|now| self.drain(now)).is_some()
+        self.rx.has_frame() && self.drain_if_stale()
+    }
+
+    #[inline(never)]
+    fn drain_if_stale(&mut self) -> bool {
+        Some(clock::now()).filter(|now| now.since(self.now) > SETTLE_WITHIN).map(|now| self.drain(now)).is_some()
     }
 
     /// Sends what `key` has just queued, and then does the work that was put off.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn after_send(&mut self, key: SlotKey) -> Time {
-        if self.now >= self.batches_from
+        if self.may_batch()
             && let Some(now) = self.add_to_batch(key)
         {
             return now;
@@ -233,10 +236,20 @@ impl Engine {
         now
     }
 
-    /// Leaves the frames of `key` for a later kick, if this thread's event loop is about to answer more sockets.
+    /// Whether this thread's event loop is about to answer more sockets, and they may share a kick.
+    #[inline(always)]
+    pub(super) fn may_batch(&self) -> bool {
+        // Out of line, or the compiler looks the thread up in any case.
+        #[inline(never)]
+        fn is_open() -> bool {
+            thread::current().batching.get().is_open()
+        }
+        self.now >= self.batches_from && is_open()
+    }
+
+    /// Leaves the frames of `key` for a later kick, unless the batch is complete.
     fn add_to_batch(&mut self, key: SlotKey) -> Option<Time> {
-        let batching = &thread::current().batching;
-        let now = batching.get().is_open().then(clock::now)?;
+        let (batching, now) = (&thread::current().batching, clock::now());
         let slot = &mut self.slots[key];
         if let Kind::Tcp(tcp) = &mut slot.kind {
             if tcp.connection.wants_poll() {
@@ -280,25 +293,55 @@ impl Engine {
         self.now = self.now.max(now);
         let mut delivered = None;
         for _ in 0..BUDGET {
-            if !self.watch.pending() {
+            if !self.rx.has_frame() {
                 break;
             }
             self.unsettled_since = self.unsettled_since.min(now);
+            if sink.is_none() && self.take_in_expected(now) {
+                continue;
+            }
             delivered = self.take_in(None, now, sink.as_mut());
             if delivered.is_some() {
                 break;
             }
         }
-        if now >= self.unsettled_since + SETTLE_WITHIN || (delivered.is_none() && now >= self.next_duty()) {
-            self.settle(now);
-        } else if let Some((since, _)) = self.batch {
-            if Batching::is_due(since, now) {
-                self.settle(now);
-            }
+        if delivered.is_none() {
+            self.do_duties(now);
         } else {
-            self.wire.tx.kick();
+            self.keep_up(now);
         }
         delivered
+    }
+
+    /// Does what cannot wait for a moment with nothing better to do.
+    #[inline]
+    pub(crate) fn do_duties(&mut self, now: Time) {
+        if now >= self.next_duty() {
+            self.settle(now);
+        } else {
+            self.keep_up(now);
+        }
+    }
+
+    /// Notes the time, and settles if frames have kept that waiting for too long.
+    #[inline]
+    pub(crate) fn keep_up(&mut self, now: Time) {
+        self.now = self.now.max(now);
+        if now >= self.unsettled_since + SETTLE_WITHIN
+            || self.batch.is_some_and(|(since, _)| Batching::is_due(since, now))
+        {
+            self.settle(now);
+        } else {
+            self.kick_unless_batching();
+        }
+    }
+
+    /// Sends what taking in frames has queued, unless it can go with a batch.
+    #[inline(always)]
+    pub(super) fn kick_unless_batching(&mut self) {
+        if self.batch.is_none() {
+            self.wire.tx.kick();
+        }
     }
 
     /// Drives until the rings are empty, or as near as a flood allows.
@@ -312,7 +355,7 @@ impl Engine {
     }
 
     /// Takes in `frame`, or else the rings' next one.
-    #[inline]
+    #[inline(never)]
     fn take_in(&mut self, frame: Option<&[u8]>, now: Time, sink: Option<&mut Sink<'_>>) -> Option<(usize, Flow)> {
         let frame = match frame {
             Some(frame) => frame,
@@ -337,7 +380,12 @@ impl Engine {
                 (Kind::Tcp(tcp), Body::Tcp(segment)) => {
                     Ok(tcp.input(&slot.socket, segment, buffer, now, &mut self.wire))
                 }
-                (Kind::Udp(udp), Body::Udp(payload)) => Ok(udp.input(&slot.socket, &packet.flow, payload, buffer, now)),
+                (Kind::Udp(udp), Body::Udp(payload)) => {
+                    if udp.expected.is_none_or(|(flow, _)| flow != packet.flow) {
+                        udp.expected = Some((packet.flow, Expected::new(&packet.flow, self.checksums)));
+                    }
+                    Ok(udp.input(&slot.socket, &packet.flow, payload, buffer, now))
+                }
                 _ => Err(Reason::IcmpError),
             };
             match outcome {

@@ -4,6 +4,7 @@
 
 mod datagrams;
 mod engine;
+mod express;
 mod outlet;
 mod queue;
 mod slot;
@@ -11,9 +12,10 @@ mod stamp;
 mod stream;
 mod timers;
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use sidelane_flow::Time;
@@ -21,6 +23,7 @@ use sidelane_sheet::Port;
 
 pub(crate) use datagrams::{Feed, Peer, Udp};
 pub(crate) use engine::{Engine, Sink};
+pub(crate) use express::{Miss, Spin};
 pub(crate) use queue::scatter;
 pub(crate) use slot::{Kind, Slot, SlotKey};
 pub use stamp::Stamp;
@@ -29,7 +32,7 @@ pub(crate) use stream::Tcp;
 use crate::os::lock::{Guard, Mutex};
 use crate::os::private::PrivateFd;
 use crate::os::sys;
-use crate::{background, report};
+use crate::{background, report, thread};
 
 /// The most lanes in one process.
 pub(crate) const MOST: usize = sidelane_sheet::LANES;
@@ -37,6 +40,8 @@ pub(crate) const MOST: usize = sidelane_sheet::LANES;
 pub(crate) const PER_INTERFACE: u32 = 8;
 /// How soon the kernel is kicked again when it has left frames in the ring.
 const KICK_AGAIN: Duration = Duration::from_micros(20);
+/// How long a lane counts as shared after one thread has had to wait for another's spin.
+const SHARED_FOR: Duration = Duration::from_secs(10);
 
 pub(crate) type Watch = sidelane_ring::Watch<PrivateFd>;
 
@@ -48,6 +53,10 @@ pub(crate) struct Lane {
     driven: AtomicU64,
     /// How many threads sleep on its rings.
     sleepers: AtomicU32,
+    /// Until when it counts as used by several of the application's threads, so that none spins with its lock held.
+    shared_until: AtomicU64,
+    /// Whether the holder of the lock is a reader that spins.
+    is_spun_on: AtomicBool,
 }
 
 pub(crate) static LANES: [Lane; MOST] = [const { Lane::new() }; MOST];
@@ -57,13 +66,28 @@ static OPEN: AtomicU64 = AtomicU64::new(0);
 /// An open lane, locked.
 pub(crate) struct Driver {
     lane: &'static Lane,
-    guard: Guard<'static, Option<Box<Engine>>>,
+    guard: Guard<'static, Engine>,
 }
 
 impl Driver {
     #[inline]
     pub(crate) fn lane(&self) -> &'static Lane {
         self.lane
+    }
+
+    /// Drops it without a call.
+    #[inline(always)]
+    pub(crate) fn unlock(self) {
+        let mut driver = ManuallyDrop::new(self);
+        driver.take_leave();
+        // SAFETY: the driver is not dropped, so the guard is moved out of it once.
+        unsafe { std::ptr::read(&driver.guard) }.unlock();
+    }
+
+    #[inline(always)]
+    fn take_leave(&mut self) {
+        self.lane.is_spun_on.store(false, Relaxed);
+        self.lane.due.store(self.due().0, Relaxed);
     }
 }
 
@@ -72,28 +96,35 @@ impl std::ops::Deref for Driver {
 
     #[inline]
     fn deref(&self) -> &Engine {
-        self.guard.as_ref().expect("a driver is only made for an open lane")
+        &self.guard
     }
 }
 
 impl std::ops::DerefMut for Driver {
     #[inline]
     fn deref_mut(&mut self) -> &mut Engine {
-        self.guard.as_mut().expect("a driver is only made for an open lane")
+        &mut self.guard
     }
 }
 
 impl Drop for Driver {
     #[inline]
     fn drop(&mut self) {
-        self.lane.due.store(self.due().0, Relaxed);
+        self.take_leave();
     }
 }
 
 impl Lane {
     const fn new() -> Self {
         let (due, driven) = (AtomicU64::new(u64::MAX), AtomicU64::new(0));
-        Self { engine: Mutex::new(None), due, driven, sleepers: AtomicU32::new(0) }
+        Self {
+            engine: Mutex::new(None),
+            due,
+            driven,
+            sleepers: AtomicU32::new(0),
+            shared_until: AtomicU64::new(0),
+            is_spun_on: AtomicBool::new(false),
+        }
     }
 
     /// Puts `engine` to work in a free lane.
@@ -126,10 +157,37 @@ impl Lane {
         (std::ptr::from_ref(self).addr() - LANES.as_ptr().addr()) / size_of::<Self>()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&'static self) -> Option<Driver> {
+        self.driver(self.engine.try_lock().unwrap_or_else(|| self.contend()))
+    }
+
+    #[inline(always)]
+    fn driver(&'static self, guard: Guard<'static, Option<Box<Engine>>>) -> Option<Driver> {
+        Some(Driver { lane: self, guard: guard.narrow(Option::as_deref_mut)? })
+    }
+
+    #[cold]
+    fn contend(&self) -> Guard<'_, Option<Box<Engine>>> {
+        // Only a spin is worth avoiding: the background thread also holds the lock now and then.
+        let is_in_the_way = self.is_spun_on.load(Relaxed) && !thread::current().is_background.get();
         let guard = self.engine.lock();
-        guard.is_some().then(|| Driver { lane: self, guard })
+        if let Some(engine) = guard.as_ref().filter(|_| is_in_the_way) {
+            self.shared_until.store((engine.now + SHARED_FOR).0, Relaxed);
+        }
+        guard
+    }
+
+    /// Notes that the holder of the lock is about to spin.
+    #[inline]
+    pub(crate) fn note_spin(&self) {
+        self.is_spun_on.store(true, Relaxed);
+    }
+
+    /// Whether a reader may go on spinning with the lock held.
+    #[inline]
+    pub(crate) fn is_undisturbed(&self, now: Time) -> bool {
+        !self.engine.raw.is_wanted() && now.0 >= self.shared_until.load(Relaxed)
     }
 
     pub(crate) fn watch(&'static self) -> Option<Arc<Watch>> {
@@ -156,10 +214,9 @@ impl Lane {
     #[inline]
     pub(crate) fn settle_if_due(&'static self, now: Time) {
         if now.0 >= self.due.load(Relaxed)
-            && let Some(guard) = self.engine.try_lock()
-            && guard.is_some()
+            && let Some(mut engine) = self.engine.try_lock().and_then(|guard| self.driver(guard))
         {
-            Driver { lane: self, guard }.settle(now);
+            engine.settle(now);
         }
     }
 

@@ -25,6 +25,12 @@ impl Outlet {
         Self { tx, interface, address: [0; 6], tap: None }
     }
 
+    /// A wire that sends each frame at once, if it `kicks`.
+    #[inline(always)]
+    pub(super) fn kicking(&mut self, kicks: bool) -> impl Wire {
+        Kicking { outlet: self, kicks }
+    }
+
     /// Starts or stops capturing, as the sheet says.
     #[inline]
     pub(super) fn follow_capture(&mut self, lane: usize, now: Time) {
@@ -58,14 +64,34 @@ fn capture(tap: &Tap, interface: u32, outbound: bool, frame: &[u8]) {
     tap.push(Captured { interface, outbound, time: Duration::try_from(time).unwrap_or_default() }, frame);
 }
 
-impl Wire for Outlet {
-    #[inline]
+struct Kicking<'a> {
+    outlet: &'a mut Outlet,
+    kicks: bool,
+}
+
+impl Wire for Kicking<'_> {
+    #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        self.tx.push(len, |frame| {
-            fill(frame);
-            if let Some(tap) = &self.tap {
-                capture(tap, self.interface, true, frame);
-            }
-        })
+        let is_queued = self.outlet.transmit(len, fill);
+        if self.kicks {
+            self.outlet.tx.kick();
+        }
+        is_queued
+    }
+}
+
+impl Wire for Outlet {
+    #[inline(always)]
+    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.tx.push(
+            len,
+            #[inline(always)]
+            |frame| {
+                fill(frame);
+                if let Some(tap) = &self.tap {
+                    capture(tap, self.interface, true, frame);
+                }
+            },
+        )
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Slot {
     reader: (u32, u32),
     pub(super) dirty: bool,
     /// Whether the socket wants times of arrival.
-    pub(super) is_stamped: bool,
+    pub(crate) is_stamped: bool,
     row: &'static Row,
     /// The socket's counters as of this promotion.
     earlier: Counters,
@@ -84,6 +84,7 @@ impl Slot {
     }
 
     /// Whether the application has something to read here.
+    #[inline]
     pub(crate) fn has_unread(&self) -> bool {
         match &self.kind {
             Kind::Tcp(tcp) => tcp.connection.unread() > 0,

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_flow::{Ending, Flow, Options, Path, Profile, Reason, Time};
 use sidelane_sheet::Counters;
-use sidelane_stack::{Connection, Info, Segment, Trouble, Wire};
+use sidelane_stack::{Checksums, Connection, Expected, Info, Segment, Trouble, Wire};
 
 use super::Watch;
 use super::stamp::{Arrivals, Stamp};
@@ -15,6 +15,7 @@ use crate::socket::{Direction, Socket, ready};
 
 pub(crate) struct Tcp {
     pub(crate) flow: Flow,
+    pub(super) expected: Expected,
     pub(crate) connection: Connection,
     pub(crate) path: Path,
     pub(crate) options: Options,
@@ -35,10 +36,19 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
-    pub(crate) fn new(flow: Flow, connection: Connection, path: Path, options: Options, latch: u32, now: Time) -> Self {
+    pub(crate) fn new(
+        flow: Flow,
+        connection: Connection,
+        path: Path,
+        options: Options,
+        latch: u32,
+        checksums: Checksums,
+        now: Time,
+    ) -> Self {
         let tally = Tally::starting(now);
         Self {
             flow,
+            expected: Expected::new(&flow, checksums),
             connection,
             path,
             options,
@@ -55,7 +65,7 @@ impl Tcp {
     }
 
     /// Returns the length of the payload if it went to `buffer`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn input(
         &mut self,
         socket: &Socket,
@@ -129,7 +139,7 @@ impl Tcp {
     }
 
     /// Brings the socket's readiness up to date. `happened` has the events that are news even if they held before.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn show(&mut self, socket: &Socket, mut happened: u32) {
         let connection = &self.connection;
         let readiness = (u32::from(connection.unread() > 0) * ready::IN)

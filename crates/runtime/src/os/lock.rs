@@ -1,30 +1,40 @@
 //! Locks that a fork can take from outside, which the standard mutex does not allow.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
 
 use rustix::thread::futex;
 
-const FREE: u32 = 0;
-const HELD: u32 = 1;
-const AWAITED: u32 = 2;
+/// What other threads ask of the holder: to let go, and then also to wake them.
+const WANTED: u32 = 1;
+const AWAITED: u32 = 3;
+
+/// Letting go is a plain store, which the holder's look at the demand may overtake. A sleeper's system call takes far
+/// longer than a store stays hidden, but no rule says so: hence a timeout.
+const LONGEST_SLEEP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// A lock that guards nothing by itself. It spins for some microseconds, then sleeps.
 #[derive(Default)]
 #[repr(align(64))]
-pub struct RawLock(AtomicU32);
+pub struct RawLock {
+    is_held: AtomicBool,
+    /// Each release clears it, and whoever still waits says so again.
+    demand: AtomicU32,
+}
 
 impl RawLock {
     /// A free lock.
     pub const fn new() -> Self {
-        Self(AtomicU32::new(FREE))
+        Self { is_held: AtomicBool::new(false), demand: AtomicU32::new(0) }
     }
 
     #[inline]
     fn try_acquire(&self) -> bool {
-        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+        !self.is_held.swap(true, Acquire)
     }
 
     /// Takes the lock.
@@ -39,24 +49,46 @@ impl RawLock {
     fn contend(&self) {
         // A holder is at most a kick or two away from letting go, unless it has lost its core.
         for _ in 0..400 {
-            if self.0.load(Relaxed) == FREE && self.try_acquire() {
+            if !self.is_held.load(Relaxed) && self.try_acquire() {
                 return;
+            }
+            if !self.is_wanted() {
+                self.demand.fetch_or(WANTED, Relaxed);
             }
             std::hint::spin_loop();
         }
-        while self.0.swap(AWAITED, Acquire) != FREE {
-            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, AWAITED, None);
+        loop {
+            self.demand.store(AWAITED, SeqCst);
+            if self.try_acquire() {
+                return;
+            }
+            let _ = futex::wait(&self.demand, futex::Flags::PRIVATE, AWAITED, Some(&LONGEST_SLEEP));
         }
+    }
+
+    /// Whether another thread has asked for the lock since it was last let go.
+    #[inline]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.demand.load(Relaxed) != 0
     }
 
     /// Lets the lock go.
     ///
     /// # Safety
     /// This thread took it, and no longer touches what it guards.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn release(&self) {
-        if self.0.swap(FREE, Release) == AWAITED {
-            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+        self.is_held.store(false, Release);
+        compiler_fence(SeqCst);
+        if self.is_wanted() {
+            self.meet_demand();
+        }
+    }
+
+    #[cold]
+    fn meet_demand(&self) {
+        if self.demand.swap(0, SeqCst) == AWAITED {
+            let _ = futex::wake(&self.demand, futex::Flags::PRIVATE, i32::MAX as u32);
         }
     }
 }
@@ -78,12 +110,12 @@ impl<T> Mutex<T> {
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
         self.raw.acquire();
-        Guard { raw: &self.raw, value: &self.value }
+        Guard::new(&self.raw, &self.value)
     }
 
     #[inline]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.raw.try_acquire().then(|| Guard { raw: &self.raw, value: &self.value })
+        self.raw.try_acquire().then(|| Guard::new(&self.raw, &self.value))
     }
 }
 
@@ -116,13 +148,37 @@ impl<T> Striped<T> {
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
         self.raw.acquire();
-        Guard { raw: self.raw, value: &self.value }
+        Guard::new(self.raw, &self.value)
     }
 }
 
 pub(crate) struct Guard<'a, T> {
     raw: &'a RawLock,
-    value: &'a UnsafeCell<T>,
+    value: NonNull<T>,
+    borrow: PhantomData<&'a mut T>,
+}
+
+impl<'a, T> Guard<'a, T> {
+    /// For the thread that has just taken `raw`.
+    #[inline(always)]
+    fn new(raw: &'a RawLock, value: &'a UnsafeCell<T>) -> Self {
+        Self { raw, value: NonNull::from(value).cast(), borrow: PhantomData }
+    }
+
+    /// Drops it without a call.
+    #[inline(always)]
+    pub(crate) fn unlock(self) {
+        // SAFETY: making the guard took the lock, and it is not dropped.
+        unsafe { std::mem::ManuallyDrop::new(self).raw.release() }
+    }
+
+    /// Narrows it to a part of the value. If there is no such part, the lock is let go.
+    #[inline(always)]
+    pub(crate) fn narrow<U>(mut self, part: impl FnOnce(&mut T) -> Option<&mut U>) -> Option<Guard<'a, U>> {
+        let narrow = Guard { raw: self.raw, value: part(&mut self)?.into(), borrow: PhantomData };
+        std::mem::forget(self);
+        Some(narrow)
+    }
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -131,7 +187,7 @@ impl<T> Deref for Guard<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: the lock is held for the life of the guard.
-        unsafe { &*self.value.get() }
+        unsafe { self.value.as_ref() }
     }
 }
 
@@ -139,7 +195,7 @@ impl<T> DerefMut for Guard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: the lock is held for the life of the guard, which is borrowed exclusively.
-        unsafe { &mut *self.value.get() }
+        unsafe { self.value.as_mut() }
     }
 }
 

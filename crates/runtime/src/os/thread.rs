@@ -22,6 +22,7 @@ pub struct Thread {
     pub(crate) touched_kernel: Cell<bool>,
     /// Whether the next receive that finds no datagram must.
     pub(crate) touched_aside: Cell<bool>,
+    pub(crate) is_background: Cell<bool>,
     pub(crate) spinning: Cell<Spinning>,
     pub(crate) batching: Cell<Batching>,
 }
@@ -36,6 +37,7 @@ thread_local! {
             seat: Cell::new(0),
             touched_kernel: Cell::new(false),
             touched_aside: Cell::new(false),
+            is_background: Cell::new(false),
             spinning: Cell::new(Spinning::EAGER),
             batching: Cell::new(Batching::after_wait(0)),
         }
@@ -71,7 +73,7 @@ impl Thread {
     }
 
     /// The signals that were put off. They are then forgotten, as is a cancellation.
-    #[inline]
+    #[inline(always)]
     pub fn take_put_off(&self) -> u64 {
         self.cancelled.set(false);
         if self.put_off.load(Relaxed) == 0 { 0 } else { self.put_off.swap(0, Relaxed) }

@@ -7,25 +7,25 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Reason};
+use sidelane_flow::{Flow, Reason, mapped};
 
-use super::transfer::{Clock, Transfer};
+use super::transfer::{Begun, Clock, Transfer};
 use super::visit::canonical;
 use super::{Arrival, Destination, Direction, Entry, Party, Received, Socket, Visit, Wreck};
-use crate::lane::{Engine, Sink, SlotKey, Stamp};
+use crate::lane::{Engine, Kind, Sink, Slot, SlotKey, Stamp};
 use crate::os::sys;
 use crate::{Stop, thread};
 
 impl Socket {
-    #[inline]
     pub(super) fn receive_datagram(
         self: &Arc<Self>,
         parts: &mut [IoSliceMut<'_>],
         flags: i32,
+        mut begun: Option<Begun>,
     ) -> Result<Received, Stop> {
         let mut receive = Receive { parts, flags, received: Received::default(), by_kernel: false };
         let mut has_glanced = false;
-        while let Err(stop) = self.transfer(&mut receive, flags, false) {
+        while let Err(stop) = self.transfer(&mut receive, flags, begun.take()) {
             if has_glanced || !matches!(stop, Stop::Kernel(_)) || !self.wants_next_datagram() {
                 return Err(stop);
             }
@@ -39,7 +39,6 @@ impl Socket {
         Ok(receive.received)
     }
 
-    #[inline]
     pub(super) fn send_datagram(
         self: &Arc<Self>,
         parts: &[IoSlice<'_>],
@@ -69,9 +68,7 @@ impl Socket {
             && headers.send(parts, &mut engine.wire)
         {
             let len = parts.iter().map(|part| part.len()).sum();
-            udp.used = true;
-            udp.counters.packets_out += 1;
-            udp.counters.bytes_out += len as u64;
+            udp.count_out(len);
             if more {
                 engine.touch(key);
             } else {
@@ -123,27 +120,29 @@ pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Cloc
     engine.slots[key].kind.udp().is_kernels_turn(&engine.watch)
 }
 
+/// What a receive says about a datagram of `flow`, beside its length.
+#[inline(always)]
+pub(super) fn origin(engine: &Engine, key: SlotKey, flow: &Flow) -> Received {
+    let (Slot { socket, kind, .. }, interface) = (&engine.slots[key], engine.id.interface);
+    let (remote, to) = (flow.remote(), flow.local().ip());
+    let from = match remote.ip() {
+        ip @ IpAddr::V4(_) if socket.ipv6 => SocketAddr::new(mapped(ip).into(), remote.port()),
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => SocketAddrV6::new(ip, remote.port(), 0, interface).into(),
+        _ => remote,
+    };
+    let local = match kind {
+        Kind::Udp(udp) if socket.packet_info().ipv4 && to.is_multicast() => udp.reply_from(*flow),
+        _ => to,
+    };
+    Received { from: Some(from), arrival: Some(Arrival { interface, to, local }), ..Received::default() }
+}
+
 impl Receive<'_, '_> {
     #[inline]
-    fn describe(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, (len, flow, time): Taken) {
-        let interface = engine.id.interface;
+    fn describe(&mut self, engine: &Engine, key: SlotKey, (len, flow, time): Taken) {
         let room = self.parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
-        let (remote, to) = (flow.remote(), flow.local().ip());
-        let from = match remote.ip() {
-            IpAddr::V4(ip) if socket.ipv6 => SocketAddr::new(ip.to_ipv6_mapped().into(), remote.port()),
-            IpAddr::V6(ip) if ip.is_unicast_link_local() => SocketAddrV6::new(ip, remote.port(), 0, interface).into(),
-            _ => remote,
-        };
-        let is_asked = to.is_multicast() && socket.packet_info().ipv4;
-        let feed = if is_asked { engine.slots[key].kind.udp().feeds.get(&flow) } else { None };
-        let local = feed.map_or(to, |feed| feed.reply_from);
-        self.received = Received {
-            len: if self.flags & MSG_TRUNC != 0 { len } else { len.min(room) },
-            truncated: len > room,
-            from: Some(from),
-            arrival: Some(Arrival { interface, to, local }),
-            time,
-        };
+        let (len, truncated) = (if self.flags & MSG_TRUNC != 0 { len } else { len.min(room) }, len > room);
+        self.received = Received { len, truncated, time, ..origin(engine, key, &flow) };
     }
 
     /// Takes the next datagram that is known to wait.
@@ -158,7 +157,7 @@ impl Receive<'_, '_> {
         if udp.queue.is_empty() && udp.is_latched(&engine.watch) {
             engine.ask_kernel(key, time.now());
         }
-        self.describe(socket, engine, key, taken);
+        self.describe(engine, key, taken);
         Ok(true)
     }
 
@@ -171,7 +170,8 @@ impl Receive<'_, '_> {
         time: &mut Clock,
     ) -> Result<bool, Errno> {
         let udp = engine.slots[key].kind.udp();
-        let outcome = socket.receive_aside(self.parts, self.flags);
+        let outcome = socket.receive_aside(self.parts, self.flags, udp.destinations_wanted > 0);
+        udp.destinations_wanted = udp.destinations_wanted.saturating_sub(1);
         udp.used = true;
         if let Some(from) = outcome.as_ref().ok().and_then(Party::sender_of)
             && self.flags & MSG_PEEK == 0
@@ -207,7 +207,7 @@ impl Transfer for Receive<'_, '_> {
         };
         if let Some((len, flow)) = engine.drive(time.now(), sink) {
             let arrived = engine.slots[key].kind.udp().latest;
-            self.describe(socket, engine, key, (len, flow, arrived));
+            self.describe(engine, key, (len, flow, arrived));
             return Ok(true);
         }
         if engine.slots[key].kind.udp().is_latched(&engine.watch) || thread::current().touched_aside.take() {

@@ -14,7 +14,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol};
 
-use super::transfer::{Clock, Transfer};
+use super::transfer::{Begun, Clock, Transfer};
 use super::{Direction, Party, Received, Record, Socket, Visit, Wreck};
 use crate::lane::{Engine, SlotKey};
 use crate::os::clock::now;
@@ -134,7 +134,7 @@ impl Socket {
             }
             process::prepare_for_promotion();
             self.read_habits();
-            self.transfer(&mut Readable, flags, true)?;
+            self.transfer(&mut Readable, flags, Some(Begun::now(self)))?;
         }
         let peek = || {
             let (level, name) = self.packet_info_option();
@@ -156,10 +156,20 @@ impl Socket {
         Ok(())
     }
 
-    /// Takes a datagram from the kernel's half of a socket whose lane is held. A member's comes with its destination.
-    pub(super) fn receive_aside(&self, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
+    /// Takes a datagram from the kernel's half of a socket whose lane is held. It comes with its destination
+    /// if the caller `asks`, and always for a member.
+    pub(super) fn receive_aside(
+        &self,
+        parts: &mut [IoSliceMut<'_>],
+        flags: i32,
+        asks: bool,
+    ) -> Result<Received, Errno> {
         let wanted = self.packet_info();
-        self.receive_informed(!self.has_joined() || if self.ipv6 { wanted.ipv6 } else { wanted.ipv4 }, parts, flags)
+        self.receive_informed(
+            !(asks || self.has_joined()) || if self.ipv6 { wanted.ipv6 } else { wanted.ipv4 },
+            parts,
+            flags,
+        )
     }
 
     fn receive_informed(&self, is_on: bool, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {

@@ -3,12 +3,14 @@
 mod datagram;
 mod file;
 mod groups;
+mod held;
 mod options;
 mod place;
 mod record;
 mod registrations;
 mod stream;
 mod transfer;
+mod vigil;
 mod visit;
 
 use std::io::{IoSlice, IoSliceMut};
@@ -21,11 +23,14 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use sidelane_flow::{Protocol, Reason};
 use sidelane_ring::Mode;
 
+pub use held::Hint;
 pub use options::{PacketInfo, QueueLength};
 pub(crate) use place::Place;
 pub(crate) use record::{Counts, Party, Record, Ways, Wreck};
 pub use visit::Visit;
 
+use self::held::Held;
+use self::transfer::Begun;
 use crate::lane::{Driver, Kind, LaneSet, SlotKey};
 use crate::os::bell::Signal;
 use crate::os::lock::{Striped, Stripes};
@@ -216,22 +221,52 @@ impl Socket {
     }
 
     /// Receives as `recvmsg` does with these `MSG_*` flags.
-    #[inline(always)]
+    #[inline]
     pub fn receive(self: &Arc<Self>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Stop> {
+        if let [buffer] = parts
+            && let Some(held) = self.hold()
+        {
+            return held.receive(buffer, flags, |_, received| *received);
+        }
+        self.receive_anyhow(parts, flags, None)
+    }
+
+    #[inline(never)]
+    fn receive_anyhow(
+        self: &Arc<Self>,
+        parts: &mut [IoSliceMut<'_>],
+        flags: i32,
+        begun: Option<Begun>,
+    ) -> Result<Received, Stop> {
         use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
         let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
         match self.protocol {
             // A UDP socket's error queue never leaves the kernel.
             Protocol::Udp if flags & libc::MSG_ERRQUEUE != 0 => Err(Stop::Kernel(Visit::aside(self))),
             _ if flags & !known != 0 => Err(Stop::Kernel(self.detour())),
-            Protocol::Tcp => self.read_stream(parts, flags),
-            Protocol::Udp => self.receive_datagram(parts, flags),
+            Protocol::Tcp => self.read_stream(parts, flags, begun),
+            Protocol::Udp => self.receive_datagram(parts, flags, begun),
         }
     }
 
     /// Sends as `sendmsg` does with these `MSG_*` flags. An established connection ignores `destination`.
-    #[inline(always)]
+    #[inline]
     pub fn send(self: &Arc<Self>, parts: &[IoSlice<'_>], destination: &Destination, flags: i32) -> Result<usize, Stop> {
+        if let ([bytes], Destination { to, source: None, interface: 0 }) = (parts, destination)
+            && let Some(held) = self.hold()
+        {
+            return held.send(bytes, *to, flags);
+        }
+        self.send_anyhow(parts, destination, flags)
+    }
+
+    #[inline(never)]
+    fn send_anyhow(
+        self: &Arc<Self>,
+        parts: &[IoSlice<'_>],
+        destination: &Destination,
+        flags: i32,
+    ) -> Result<usize, Stop> {
         let known = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_EOR | libc::MSG_CONFIRM;
         match self.protocol {
             Protocol::Tcp if flags & !(known | libc::MSG_MORE) == 0 => self.write_stream(parts, flags, false),
@@ -391,14 +426,13 @@ impl Socket {
     }
 
     #[inline(always)]
+    fn hold(self: &Arc<Self>) -> Option<Held> {
+        Held::at(self.place.get(), |socket| Arc::ptr_eq(socket, self))
+    }
+
+    #[inline(always)]
     fn enter(self: &Arc<Self>) -> Entry {
-        if let Place::Lane(lane, key) = self.place.get()
-            && let Some(engine) = lane.lock()
-            && engine.slots.get(key).is_some_and(|slot| Arc::ptr_eq(&slot.socket, self) && slot.must_leave().is_none())
-        {
-            return Entry::Lane(engine, key);
-        }
-        self.enter_anywhere()
+        self.hold().map_or_else(|| self.enter_anywhere(), Held::into_entry)
     }
 
     #[inline(never)]

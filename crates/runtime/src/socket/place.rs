@@ -5,7 +5,7 @@
 //! switching only while the link to the agent is locked.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::lane::{self, Lane, SlotKey};
 
@@ -25,19 +25,38 @@ pub(crate) enum Place {
     Wrecked,
 }
 
+impl Place {
+    #[inline(always)]
+    fn of(word: u64) -> Self {
+        let rest = (word / ONE) as usize;
+        match word & TAG {
+            LANE => Self::Lane(&lane::LANES[rest % lane::MOST], rest / lane::MOST),
+            KERNEL => Self::Kernel,
+            SWITCHING => Self::Switching,
+            _ => Self::Wrecked,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Whereabouts(AtomicU64);
 
 impl Whereabouts {
-    #[inline]
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU64::new(KERNEL))
+    }
+
+    #[inline(always)]
     pub(crate) fn get(&self) -> Place {
-        let word = self.0.load(SeqCst);
-        let rest = (word / ONE) as usize;
-        match word & TAG {
-            KERNEL => Place::Kernel,
-            SWITCHING => Place::Switching,
-            LANE => Place::Lane(&lane::LANES[rest % lane::MOST], rest / lane::MOST),
-            _ => Place::Wrecked,
+        Place::of(self.0.load(SeqCst))
+    }
+
+    /// Takes the lane and key that `other` has now, or else says the kernel.
+    #[inline]
+    pub(super) fn follow(&self, other: &Self) {
+        let word = Some(other.0.load(Relaxed)).filter(|word| word & TAG == LANE).unwrap_or(KERNEL);
+        if self.0.load(Relaxed) != word {
+            self.0.store(word, Relaxed);
         }
     }
 

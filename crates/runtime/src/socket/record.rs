@@ -110,6 +110,8 @@ pub(crate) struct Candidate {
     pub(crate) carried: Ways,
     /// The ways that the agent has been asked for and has not refused.
     pub(crate) steered: Ways,
+    /// The local address at which the kernel last delivered its datagram, if that is known.
+    pub(crate) admitted_at: Option<IpAddr>,
     refused: bool,
     tally: Tally,
     backoff: Backoff,
@@ -121,7 +123,7 @@ impl Candidate {
         let now = now();
         (self.steered, self.refused, self.tally) = (Ways::default(), reason.is_lasting(), Tally::starting(now));
         if !matches!(reason, Reason::Attaching | Reason::InUse) {
-            self.carried = Ways::default();
+            (self.carried, self.admitted_at) = (Ways::default(), None);
         }
         self.backoff.strike(reason, now);
     }
@@ -234,6 +236,19 @@ impl Record {
         let verdict = judge(&mut candidate.tally, Protocol::Udp, direction, bytes);
         let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
         self.explain(verdict) && allowed
+    }
+
+    /// As [`Record::count_datagram`], for one that was received with its destination if that is known.
+    pub(super) fn count_received(&mut self, received: &Received, peer: Party) -> bool {
+        let is_ripe = self.count_datagram(Direction::Receive, received.len, peer);
+        if let (Some(arrival), Some(candidate)) = (received.arrival, self.candidate(&peer)) {
+            candidate.admitted_at = Some(arrival.to);
+        }
+        is_ripe
+    }
+
+    pub(crate) fn candidate(&mut self, peer: &Party) -> Option<&mut Candidate> {
+        self.candidates.as_mut()?.get_mut(peer)
     }
 
     /// Counts a received datagram for the whole socket. Returns whether that has earned a lane.

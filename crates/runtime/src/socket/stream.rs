@@ -7,22 +7,25 @@ use libc::{MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 use rustix::io::Errno;
 use sidelane_flow::Ending;
 
-use super::transfer::{Clock, Transfer};
+use super::transfer::{Begun, Clock, Transfer};
 use super::{Direction, Received, Socket, Visit, Wreck, ready};
 use crate::Stop;
 use crate::lane::{Engine, Sink, SlotKey, Stamp, scatter};
 use crate::os::sys;
 
 impl Socket {
-    #[inline(always)]
-    pub(super) fn read_stream(self: &Arc<Self>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Stop> {
+    pub(super) fn read_stream(
+        self: &Arc<Self>,
+        parts: &mut [IoSliceMut<'_>],
+        flags: i32,
+        begun: Option<Begun>,
+    ) -> Result<Received, Stop> {
         let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let mut read = Read { parts, flags, wanted, done: 0, time: None };
-        self.transfer(&mut read, flags, false)?;
+        self.transfer(&mut read, flags, begun)?;
         Ok(Received { len: read.done, time: read.time, ..Received::default() })
     }
 
-    #[inline]
     pub(super) fn write_stream(
         self: &Arc<Self>,
         parts: &[IoSlice<'_>],
@@ -31,7 +34,7 @@ impl Socket {
     ) -> Result<usize, Stop> {
         let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let mut write = Write { parts, flags, wanted, done: 0, resumed };
-        self.transfer(&mut write, flags, resumed)?;
+        self.transfer(&mut write, flags, resumed.then(|| Begun::now(self)))?;
         Ok(write.done)
     }
 }

@@ -40,11 +40,33 @@ impl Clock {
     }
 }
 
+/// A call that is already under way, and so is not left to the caller.
+pub(super) struct Begun {
+    pub(super) entry: Entry,
+    /// What its timeout counts from.
+    pub(super) since: Time,
+}
+
+impl Begun {
+    pub(super) fn now(socket: &Arc<Socket>) -> Self {
+        Self { entry: socket.enter(), since: clock::now() }
+    }
+}
+
 /// A call that waits. It keeps the socket's descriptor open.
-struct Blocked<'a> {
+pub(super) struct Blocked<'a> {
     socket: &'a Socket,
     seen: u32,
     kernel: Option<libc::pollfd>,
+}
+
+impl<'a> Blocked<'a> {
+    /// To be made while the socket is held, so that a close either finds this call or comes before it.
+    #[inline]
+    pub(super) fn on(socket: &'a Socket) -> Self {
+        socket.waiters.fetch_add(1, SeqCst);
+        Self { socket, seen: socket.signal.count(), kernel: None }
+    }
 }
 
 impl Awaited for Blocked<'_> {
@@ -77,17 +99,17 @@ impl Drop for Blocked<'_> {
 }
 
 impl Socket {
-    /// Runs `transfer` until it is complete or may wait no longer. `resumed` says that the call is already under way.
+    /// Runs `transfer` until it is complete or may wait no longer.
     #[inline(always)]
     pub(super) fn transfer<T: Transfer>(
         self: &Arc<Self>,
         transfer: &mut T,
         flags: i32,
-        resumed: bool,
+        begun: Option<Begun>,
     ) -> Result<(), Stop> {
-        let mut time = Clock::default();
-        let entry = match self.enter() {
-            Entry::Kernel(visit) if !resumed => return Err(Stop::Kernel(visit)),
+        let (mut time, since) = (Clock::default(), begun.as_ref().map(|begun| begun.since));
+        let entry = match begun.map_or_else(|| self.enter(), |begun| begun.entry) {
+            Entry::Kernel(visit) if since.is_none() => return Err(Stop::Kernel(visit)),
             Entry::Lane(mut engine, key) => {
                 if T::DIRECTION == Direction::Receive {
                     engine.note_reader(key, crate::thread::current().seat());
@@ -100,7 +122,7 @@ impl Socket {
             }
             entry => entry,
         };
-        match self.persist(transfer, entry, flags, time) {
+        match self.persist(transfer, entry, flags, since, time.now()) {
             Err(Stop::Errno(_) | Stop::Interrupted(_)) if transfer.has_progress() => Ok(()),
             outcome => outcome,
         }
@@ -112,13 +134,12 @@ impl Socket {
         transfer: &mut T,
         mut entry: Entry,
         flags: i32,
-        mut time: Clock,
+        since: Option<Time>,
+        now: Time,
     ) -> Result<(), Stop> {
         let patience = self.habits.patience(T::DIRECTION, flags);
-        // Counted while the socket is held, so that a close either finds this call or comes before it.
-        self.waiters.fetch_add(1, SeqCst);
-        let mut blocked = Blocked { socket: self, seen: 0, kernel: None };
-        let mut wait = Wait::new(Limit::after(patience), time.now());
+        let (mut blocked, since) = (Blocked::on(self), since.unwrap_or(now));
+        let mut wait = Wait::new(Limit::counted_from(|| since, patience), now).since(since);
         loop {
             blocked.seen = self.signal.count();
             // `None` if the socket is about to move, so that there is nothing to wait for.

@@ -67,7 +67,7 @@ impl Visit {
 
     /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
     pub(super) fn finish_with(mut self, received: &Received) {
-        let count = |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer);
+        let count = |peer: &Party| self.socket.record.lock().count_received(received, *peer);
         let peer = Party::sender_of(received).filter(count);
         (self.ripe, self.peer) = (peer.is_some(), peer);
         self.finish();
@@ -145,16 +145,23 @@ impl Socket {
     /// Looks up whom a UDP socket is connected to. Connecting may also have changed its own address.
     pub(super) fn note_peer(&self) {
         if self.protocol == Protocol::Udp {
-            let peer = rustix::net::getpeername(sys::borrow(self.fd())).ok().flatten();
+            let peer = self.peer_address();
             let mut record = self.record.lock();
-            record.connected = peer.and_then(|peer| peer.try_into().ok()).map(canonical);
-            record.candidates = None;
+            (record.connected, record.candidates) = (peer.map(canonical), None);
         }
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        rustix::net::getsockname(sys::borrow(self.fd())).ok()?.try_into().ok()
+    }
+
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        rustix::net::getpeername(sys::borrow(self.fd())).ok()??.try_into().ok()
     }
 }
 
 /// An address as the wire has it.
-#[inline]
+#[inline(always)]
 pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
+    SocketAddr::new(sidelane_flow::canonical(address.ip()), address.port())
 }

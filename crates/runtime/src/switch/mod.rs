@@ -20,9 +20,8 @@ use std::time::Duration;
 use sidelane_control::Refusal;
 use sidelane_flow::{Profile, Protocol, Reason};
 
-use crate::lane::LaneSet;
+use crate::lane::{Lane, LaneSet};
 use crate::os::clock::now;
-use crate::os::sys;
 use crate::socket::{Party, Place, Socket};
 use crate::wait::epoll_wait::{KNOCKER, knocker_of};
 use crate::{background, process, report, thread};
@@ -43,15 +42,17 @@ pub(crate) fn await_end() {
 pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
     process::prepare_for_promotion();
     let give_up = now() + ATTACH_PATIENCE;
-    let outcome = loop {
-        let outcome = LINK.lock().promote(socket, peer);
+    let (outcome, needs_tending) = loop {
+        let mut link = LINK.lock();
+        let outcome = link.promote(socket, peer);
         let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
         if !is_attaching || process::settings().profile != Profile::Latency || now() >= give_up {
-            break outcome;
+            break (outcome, link.needs_tending());
         }
+        drop(link);
         let _ = rustix::thread::nanosleep(&ATTACH_POLL);
     };
-    if LINK.lock().needs_tending() && !background::start() {
+    if needs_tending && !background::start() {
         process::explain(&Reason::NoThread.into());
         process::withdraw(Reason::NoThread);
         return Err(Reason::NoThread);
@@ -143,14 +144,21 @@ impl Link {
         let Place::Lane(lane, key) = socket.place.get() else { return };
         let Some(engine) = lane.lock() else { return };
         socket.refuse(reason);
-        if (reason, socket.protocol(), process::settings().profile) == (Reason::Forked, Protocol::Tcp, Profile::Latency)
-        {
-            self.displaced.push((Arc::downgrade(&engine.slots[key].socket), engine.seat));
-        }
         match socket.protocol() {
             Protocol::Tcp => self.thaw(engine, key, reason),
             Protocol::Udp => self.release(engine, key, reason),
         }
+    }
+
+    /// Hands every socket back because another process is about to get them. Under `latency` the connections come
+    /// back by themselves: see [`restore_displaced`].
+    pub(crate) fn displace_all(&mut self) {
+        let is_eager = |_: &&Lane| process::settings().profile == Profile::Latency;
+        for engine in LaneSet::open().iter().filter(is_eager).filter_map(Lane::lock) {
+            let connections = engine.slots.iter().filter(|(_, slot)| slot.socket.protocol() == Protocol::Tcp);
+            self.displaced.extend(connections.map(|(_, slot)| (Arc::downgrade(&slot.socket), engine.seat)));
+        }
+        self.hand_back_all(LaneSet::open(), Reason::Forked);
     }
 
     pub(crate) fn hand_back_all(&mut self, lanes: LaneSet, reason: Reason) {
@@ -165,13 +173,12 @@ impl Link {
 }
 
 fn check_ports(socket: &Socket, peer: Option<SocketAddr>) -> Result<(), Reason> {
-    let (settings, fd) = (process::settings(), sys::borrow(socket.fd()));
+    let settings = process::settings();
     if settings.ports.is_empty() && settings.excluded_ports.is_empty() {
         return Ok(());
     }
-    let local = rustix::net::getsockname(fd).ok().and_then(|local| SocketAddr::try_from(local).ok());
-    let remote = peer.or_else(|| rustix::net::getpeername(fd).ok()??.try_into().ok());
-    let (local, remote) = local.zip(remote).ok_or(Reason::NotConnected)?;
+    let (local, remote) =
+        socket.local_address().zip(peer.or_else(|| socket.peer_address())).ok_or(Reason::NotConnected)?;
     settings.allows_ports([local.port(), remote.port()]).then_some(()).ok_or(Reason::PortExcluded)
 }
 

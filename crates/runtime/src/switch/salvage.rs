@@ -1,13 +1,11 @@
 //! What is left to do for a connection whose agent died in the middle of its freeze.
 
-use std::net::SocketAddr;
-
 use rustix::io::Errno;
-use rustix::net::{connect_unspec, getpeername, getsockname};
+use rustix::net::connect_unspec;
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::packet::{ACK, Segment};
 use sidelane_linux::routing::{Query, Routing};
-use sidelane_stack::Wire;
+use sidelane_stack::{Wire, framed};
 
 use super::tcp::leave_wrecked;
 use crate::lane::{Lane, LaneSet};
@@ -19,9 +17,7 @@ const PAUSES_MS: [i64; 2] = [50, 550];
 
 /// The flow of a connected socket.
 pub(super) fn flow_of(socket: &Socket) -> Option<Flow> {
-    let fd = sys::borrow(socket.fd());
-    let local = SocketAddr::try_from(getsockname(fd).ok()?).ok()?;
-    Some(Flow::new(Protocol::Tcp, local, getpeername(fd).ok()??.try_into().ok()?))
+    Some(Flow::new(Protocol::Tcp, socket.local_address()?, socket.peer_address()?))
 }
 
 /// Makes the socket usable again if the freeze had barely begun, and otherwise ends the connection at both ends.
@@ -45,9 +41,7 @@ fn probe(flow: Flow) -> Option<()> {
     let mut routing = Routing::open().ok()?;
     let query = Query { flow, user: rustix::process::geteuid().as_raw(), mark: 0, traffic_class: 0 };
     let path = routing.route(&query).and_then(|route| routing.path(&route)).ok()?;
-    let ether_type: &[u8] = if flow.local().is_ipv4() { &[0x08, 0x00] } else { &[0x86, 0xdd] };
-    let frame = [&path.next_hop, &path.source, ether_type, &Segment { flags: ACK, ..Segment::default() }.packet(&flow)]
-        .concat();
+    let frame = framed([path.next_hop, path.source], &Segment { flags: ACK, ..Segment::default() }.packet(&flow));
     let mut engine =
         LaneSet::open().iter().filter_map(Lane::lock).find(|engine| engine.id.interface == path.interface)?;
     engine.wire.transmit(frame.len(), |room| room.copy_from_slice(&frame));

@@ -33,12 +33,13 @@ impl Link {
         socket.set_timestamps(options.timestamps);
         let now = now();
         let adopted = Connection::adopt(flow, &path, &snapshot, &options, now).and_then(|connection| {
-            let mut tcp = Tcp::new(flow, connection, path, options, latch, now);
-            tcp.drops = sys::drops(socket.fd());
+            let drops = sys::drops(socket.fd());
+            let mut engine = offer.on(path.interface)?;
+            let mut tcp = Tcp::new(flow, connection, path, options, latch, engine.checksums, now);
+            tcp.drops = drops;
             let queued = snapshot.unacknowledged.len() + snapshot.unsent.len();
             tcp.earlier =
                 (progress.read + snapshot.unread.len() as u64, progress.written.saturating_sub(queued as u64));
-            let mut engine = offer.on(path.interface)?;
             engine.wire.address = path.source;
             let key = engine.insert(socket.clone(), Kind::Tcp(Box::new(tcp)), now).map_err(|_| Reason::NoMemory)?;
             socket.place.set(Place::Lane(engine.lane(), key));

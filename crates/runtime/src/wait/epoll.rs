@@ -96,7 +96,7 @@ pub struct Epoll {
     lanes: AtomicU64,
     /// Whether the kernel alone cannot answer for this set.
     pub(super) mixed: AtomicBool,
-    nests: AtomicBool,
+    pub(super) nests: AtomicBool,
     /// Set once another process may wait on the set.
     passed: AtomicBool,
     pub(crate) signal: Signal,
@@ -309,14 +309,15 @@ impl Epoll {
     }
 
     /// The lanes that a waiter must drive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lanes(&self) -> LaneSet {
         let own = LaneSet::from_bits(self.lanes.load(SeqCst));
-        if self.nests.load(SeqCst) {
-            self.children().iter().fold(own, |all, (_, child)| all | child.lanes())
-        } else {
-            own
-        }
+        if self.nests.load(SeqCst) { own | self.lanes_of_children() } else { own }
+    }
+
+    #[cold]
+    fn lanes_of_children(&self) -> LaneSet {
+        self.children().iter().fold(LaneSet::EMPTY, |all, (_, child)| all | child.lanes())
     }
 
     /// Whether a socket outside the kernel's set is ready.
@@ -358,7 +359,6 @@ impl Epoll {
     }
 
     /// Reports the inner sets that have ready sockets, unless the kernel has just done so in `reported`.
-    #[inline]
     pub(super) fn harvest_children(&self, reported: &[Event], events: &mut [MaybeUninit<Event>]) -> usize {
         let mut count = 0;
         for (fd, epoll) in self.children() {

@@ -149,9 +149,11 @@ impl Epoll {
             self.kernel.due.store(if count > 0 { 0 } else { (now + KERNEL_INTERVAL).0 }, Relaxed);
             self.kernel.crowded_out.store(count == events.len(), Relaxed);
         }
-        let (reported, room) = events.split_at_mut(count);
-        // SAFETY: the kernel has written these.
-        count += self.harvest_children(unsafe { &*(std::ptr::from_ref(reported) as *const [Event]) }, room);
+        if self.nests.load(SeqCst) {
+            let (reported, room) = events.split_at_mut(count);
+            // SAFETY: the kernel has written these.
+            count += self.harvest_children(unsafe { &*(std::ptr::from_ref(reported) as *const [Event]) }, room);
+        }
         Ok(count + self.harvest(&mut events[count..]))
     }
 

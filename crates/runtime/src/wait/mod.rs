@@ -49,10 +49,15 @@ impl Limit {
     /// Gives up after `timeout`, or never.
     #[inline]
     pub fn after(timeout: Option<Duration>) -> Self {
+        Self::counted_from(now, timeout)
+    }
+
+    #[inline]
+    pub(crate) fn counted_from(start: impl FnOnce() -> Time, timeout: Option<Duration>) -> Self {
         let deadline = match timeout {
             None => Time::NEVER,
             Some(Duration::ZERO) => Time(0),
-            Some(timeout) => now() + timeout,
+            Some(timeout) => start() + timeout,
         };
         Self { deadline, mask: None }
     }
@@ -84,6 +89,8 @@ pub(crate) struct Wait {
     limit: Limit,
     /// The latest reading of the clock.
     pub(crate) now: Time,
+    /// When the call began to spin.
+    began: Time,
     spin_until: Time,
     /// Whether the spin is a bet that has yet to be won or lost.
     betting: bool,
@@ -100,6 +107,7 @@ impl Wait {
             thread: thread::current(),
             limit,
             now,
+            began: now,
             spin_until: Time(0),
             betting: false,
             kernel_due: now + KERNEL_INTERVAL,
@@ -107,6 +115,13 @@ impl Wait {
             watched: LaneSet::EMPTY,
             watches: ArrayVec::new(),
         }
+    }
+
+    /// Counts the spin of a call that has been waiting since `began`.
+    #[inline]
+    pub(crate) fn since(mut self, began: Time) -> Self {
+        self.began = began;
+        self
     }
 
     /// Returns when the caller should look again. It must then drive `lanes`.
@@ -184,10 +199,10 @@ impl Wait {
 
     fn watch(&mut self, lanes: LaneSet) {
         if self.spin_until == Time(0) {
-            let (settings, now) = (process::settings(), self.now);
+            let (settings, now) = (process::settings(), self.began);
             let budget = self.learn(|spinning| spinning.budget(settings, now));
             self.offer_due = self.thread.spinning.get().next_offer(settings, now);
-            (self.spin_until, self.betting) = (self.now + budget, !budget.is_zero());
+            (self.spin_until, self.betting) = (now + budget, !budget.is_zero());
         }
         self.watched = lanes;
         self.watches.clear();

@@ -9,10 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hashbrown::HashMap;
 use sidelane_control::Request;
 use sidelane_flow::{Flow, Options, Protocol, Reason, Time};
-use sidelane_runtime::now;
+use sidelane_runtime::{Recent, now};
 use sidelane_sheet::{Counters, Entry};
 use sidelane_stack::{Datagrams, Packet, Sum};
 
@@ -31,7 +30,7 @@ pub(super) struct Port {
     latch: u32,
     entry: Entry,
     /// Each peer's prepared headers, or when to ask for its path again.
-    peers: HashMap<SocketAddr, Result<Datagrams, Time>>,
+    peers: Recent<SocketAddr, Result<Datagrams, Time>>,
 }
 
 impl Port {
@@ -49,14 +48,15 @@ impl Sockets {
         let (local, latch, socket) = self.reserve(Protocol::Udp, local)?;
         let kernel = socket.ok_or_else(fault)?.into();
         let entry = self.wire.ledger.enter(Some(Protocol::Udp), Some(local), None);
-        self.udp.insert(local, Port { kernel, latch, entry, peers: HashMap::new() });
+        self.udp.insert(local, Port { kernel, latch, entry, peers: Recent::default() });
         Ok(Udp(local))
     }
 
     /// Gives a UDP port up.
     pub fn unbind(&mut self, socket: Udp) {
         self.forget_peers(socket);
-        if let Some(port) = self.udp.remove(&socket.0) {
+        self.last_flow = None;
+        if let Some(port) = self.udp.swap_remove(&socket.0) {
             self.wire.ledger.retire(port.entry);
             // It fails only with the agent, which then forgets everything.
             let _ = self.lease.call(&Request::Release(Protocol::Udp, socket.0), &[]);
@@ -65,13 +65,14 @@ impl Sockets {
 
     /// Forgets every port, once the agent has.
     pub(super) fn forget_udp(&mut self) {
-        self.udp.drain().for_each(|(_, port)| self.wire.ledger.retire(port.entry));
+        self.last_flow = None;
+        self.udp.drain(..).for_each(|(_, port)| self.wire.ledger.retire(port.entry));
     }
 
     /// Counts a datagram that came by the rings.
     #[inline]
-    pub(super) fn count_datagram(&self, socket: Udp, len: usize) {
-        if let Some(port) = self.udp.get(&socket.0) {
+    pub(super) fn count_datagram(&mut self, socket: Udp, len: usize) {
+        if let Some(port) = self.udp.find(socket.0) {
             self.wire.ledger.add(&port.entry, Counters::received(len));
         }
     }
@@ -83,10 +84,13 @@ impl Sockets {
     /// `WouldBlock` if the ring is full, `NotConnected` if the port was given up, or what the kernel says.
     #[inline]
     pub fn send_to(&mut self, socket: Udp, bytes: &[u8], to: SocketAddr) -> io::Result<()> {
-        self.send_datagram(socket, bytes.len(), to, |payload| {
-            payload.copy_from_slice(bytes);
-            Sum::of(bytes)
-        })
+        self.send_datagram(
+            socket,
+            bytes.len(),
+            to,
+            #[inline(always)]
+            |payload| Sum::copying(bytes, payload),
+        )
     }
 
     /// As [`send_to`](Self::send_to), for `len` bytes, all of which `fill` must write, in the frame itself.
@@ -113,8 +117,8 @@ impl Sockets {
         fill: impl FnOnce(&mut [u8]) -> Sum,
     ) -> io::Result<()> {
         loop {
-            let port = self.udp.get_mut(&socket.0).ok_or(io::ErrorKind::NotConnected)?;
-            match port.peers.get_mut(&to) {
+            let port = self.udp.find(socket.0).ok_or(io::ErrorKind::NotConnected)?;
+            match port.peers.find(to) {
                 Some(Ok(headers)) if len <= headers.max_payload() => {
                     let is_sent = headers.send_in_place(len, fill, &mut self.wire);
                     self.wire.kick();
@@ -157,7 +161,7 @@ impl Sockets {
 
     fn forget_peers(&mut self, socket: Udp) {
         let Some(port) = self.udp.get_mut(&socket.0) else { return };
-        let flows = port.peers.drain().map(|(peer, _)| Flow::new(Protocol::Udp, socket.0, peer)).collect();
+        let flows = port.peers.drain(..).map(|(peer, _)| Flow::new(Protocol::Udp, socket.0, peer)).collect();
         let _ = self.lease.call(&Request::Unroute(flows), &[]);
     }
 

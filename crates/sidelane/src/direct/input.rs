@@ -1,47 +1,79 @@
 //! Handing a frame to its socket. What can wait until the application has answered, waits.
 
 use std::io;
+use std::net::SocketAddr;
 
 use sidelane_flow::{Protocol, Reason};
-use sidelane_stack::{Body, Packet, parse};
+use sidelane_stack::{Body, Expected, Packet, Segment, parse};
 use slotmap::DefaultKey as Key;
 
 use super::sockets::{Holder, State};
 use super::{Event, Sockets, Stream, Udp};
 
+/// Whom the frames of a flow go to.
+#[derive(Clone, Copy)]
+pub(super) enum Recipient {
+    Stream(Key),
+    Port { socket: Udp, from: SocketAddr },
+}
+
 impl Sockets {
     /// Takes in a frame. Gives the event for a payload that can be lent from it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn input<'a>(&mut self, frame: &'a [u8]) -> Option<Event<'a>> {
-        let packet = parse(frame, self.checksums).ok()?;
-        match &packet.body {
-            Body::Tcp(segment) => {
-                let key = match self.last_flow {
-                    Some((flow, key)) if flow == packet.flow => Some(key),
-                    _ => self.flows.get(&packet.flow).map(|key| self.last_flow.insert((packet.flow, *key)).1),
-                };
-                if let Some(key) = key
-                    && let Some(tcp) = self.streams.get_mut(key)
-                    && let State::Open(connection) = &mut tcp.state
-                    && tcp.holder == Holder::Application
-                    && !(tcp.is_paused || tcp.is_new || tcp.closing.is_some() || segment.is_urgent())
-                {
-                    let is_lent = connection.input_lent(segment, self.now, &mut self.wire);
-                    tcp.touch(key, &mut self.dirty);
-                    return is_lent.then_some(Event::Data { stream: Stream(key), bytes: segment.payload });
-                }
-            }
-            &Body::Udp(bytes) if self.udp.contains_key(&packet.flow.local()) => {
-                return Some(Event::Datagram { socket: Udp(packet.flow.local()), from: packet.flow.remote(), bytes });
-            }
-            _ => {}
+        let (key, segment) = match &self.last_flow {
+            Some((flow, Recipient::Stream(key))) => match flow.segment(frame) {
+                Some(segment) => (*key, segment),
+                None => return self.input_unexpected(frame),
+            },
+            Some((flow, Recipient::Port { socket, from })) => match flow.datagram(frame) {
+                Some(bytes) => return Some(Event::Datagram { socket: *socket, from: *from, bytes }),
+                None => return self.input_unexpected(frame),
+            },
+            None => return self.input_unexpected(frame),
+        };
+        self.lend(key, &segment, frame).then_some(Event::Data { stream: Stream(key), bytes: segment.payload })
+    }
+
+    /// Takes in a frame that is not of the last flow, or is not plain.
+    #[inline(never)]
+    fn input_unexpected<'a>(&mut self, frame: &'a [u8]) -> Option<Event<'a>> {
+        let Packet { flow, body, .. } = parse(frame, self.checksums).ok()?;
+        let (expected, socket, from) = (Expected::new(&flow, self.checksums), Udp(flow.local()), flow.remote());
+        if let Body::Udp(bytes) = body
+            && self.udp.find(socket.0).is_some()
+        {
+            self.last_flow = Some((expected, Recipient::Port { socket, from }));
+            return Some(Event::Datagram { socket, from, bytes });
+        }
+        if let (Body::Tcp(segment), Some(&key)) = (body, self.flows.get(&flow)) {
+            self.last_flow = Some((expected, Recipient::Stream(key)));
+            return self
+                .lend(key, &segment, frame)
+                .then_some(Event::Data { stream: Stream(key), bytes: segment.payload });
         }
         self.input_unusual(frame);
         None
     }
 
+    /// Takes in a stream's segment. Returns whether its payload is the application's to take from the frame.
+    #[inline(always)]
+    fn lend(&mut self, key: Key, segment: &Segment<'_>, frame: &[u8]) -> bool {
+        if let Some(tcp) = self.streams.get_mut(key)
+            && let State::Open(connection) = &mut tcp.state
+            && tcp.holder == Holder::Application
+            && !(tcp.is_paused || tcp.is_new || tcp.closing.is_some())
+            && connection.input_lent(segment, self.now)
+        {
+            tcp.touch(key, &mut self.dirty);
+            return true;
+        }
+        self.input_unusual(frame);
+        false
+    }
+
     /// Parses the frame again, which keeps the usual path's packet in registers.
-    #[cold]
+    #[inline(never)]
     fn input_unusual(&mut self, frame: &[u8]) {
         let (Ok(packet), Some(&[.., a, b, c, d, e, f])) = (parse(frame, self.checksums), frame.first_chunk::<12>())
         else {

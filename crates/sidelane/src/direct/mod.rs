@@ -43,6 +43,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use sidelane_flow::Time;
 use sidelane_ring::{Receiver, Rings};
 use sidelane_runtime::now;
 
@@ -55,6 +56,8 @@ use crate::lease::Lease;
 
 /// The most frames in one poll, so that a flood cannot hold the caller.
 const BUDGET: usize = 64;
+/// How often polls that find no frame run the timers and look at the kernel's sockets.
+const IDLE_SETTLING: Duration = Duration::from_micros(2);
 /// How long dropping a stack waits for its peers to acknowledge what it has sent.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -66,6 +69,8 @@ pub struct Stack {
     sockets: Sockets,
     /// Holds what cannot be lent from its frame.
     scratch: Box<[u8]>,
+    /// When a poll that finds no frame next settles.
+    settle_at: Time,
 }
 
 impl Stack {
@@ -76,7 +81,7 @@ impl Stack {
     /// [`sidelane::Error`](crate::Error).
     pub fn open(interface: &str) -> io::Result<Self> {
         let (lease, Rings { rx, tx, .. }) = Lease::open(interface)?;
-        Ok(Self { rx, sockets: Sockets::new(lease, tx), scratch: vec![0; 1 << 16].into() })
+        Ok(Self { rx, sockets: Sockets::new(lease, tx), scratch: vec![0; 1 << 16].into(), settle_at: Time(0) })
     }
 
     /// Takes in the frames that have come, runs the timers, obeys the agent, and gives `handle` each event. Returns
@@ -90,10 +95,13 @@ impl Stack {
         let mut events = 0;
         // The last poll's bookkeeping has waited until now, when its answers are on their way.
         if self.sockets.is_unsettled {
-            events = self.settle(&mut handle)?;
+            events = self.settle(now(), &mut handle)?;
         }
         if !self.sockets.lease.has_frame() {
-            return Ok(events + self.settle(&mut handle)?);
+            let now = now();
+            // A frame that came during the settling would wait for it.
+            let is_due = now >= self.settle_at || self.sockets.has_news() || self.sockets.lease.ended.is_some();
+            return Ok(events + if is_due { self.settle(now, &mut handle)? } else { 0 });
         }
         self.sockets.is_unsettled = true;
         for _ in 0..BUDGET {
@@ -124,14 +132,19 @@ impl Stack {
             let limit = sockets.wire.sleep_limit(limit.min(sockets.next_duty().since(now())));
             sockets.lease.sleep(sockets.udp.values().map(datagrams::Port::kernel_fd), limit);
             // A poll takes in frames before it reads the clock or the sheet.
-            sockets.now = now();
+            (sockets.now, self.settle_at) = (now(), Time(0));
             sockets.wire.follow_capture();
         }
     }
 
-    fn settle(&mut self, handle: &mut impl FnMut(&mut Sockets, Event<'_>) -> io::Result<()>) -> io::Result<usize> {
+    fn settle(
+        &mut self,
+        now: Time,
+        handle: &mut impl FnMut(&mut Sockets, Event<'_>) -> io::Result<()>,
+    ) -> io::Result<usize> {
         self.rx.recycle();
-        self.sockets.settle(now());
+        self.sockets.settle(now);
+        self.settle_at = now + IDLE_SETTLING;
         let mut events = 0;
         while self.sockets.has_news()
             && events < BUDGET

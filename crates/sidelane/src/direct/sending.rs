@@ -60,10 +60,7 @@ impl Sockets {
     /// `NotConnected` before the stream is open and after it has ended, and `BrokenPipe` after a shutdown or a reset.
     #[inline]
     pub fn send(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<usize> {
-        let mut copy = |payload: &mut [u8]| {
-            payload.copy_from_slice(bytes);
-            Sum::of(bytes)
-        };
+        let mut copy = |payload: &mut [u8]| Sum::copying(bytes, payload);
         if self.send_at_once(stream, bytes.len(), &mut copy) { Ok(bytes.len()) } else { self.queue(stream, bytes) }
     }
 

@@ -11,11 +11,12 @@ use hashbrown::HashMap;
 use sidelane_control::{Packet, Request};
 use sidelane_flow::{Flow, Options, Path, Protocol, Time};
 use sidelane_ring::{Mode, Transmitter};
-use sidelane_runtime::now;
+use sidelane_runtime::{Recent, now};
 use sidelane_sheet::{Counters, Entry, Ledger, Level};
-use sidelane_stack::{Checksums, Closing, Connection, Handshake, Info, TIME_WAIT, TimeWait};
+use sidelane_stack::{Checksums, Closing, Connection, Expected, Handshake, Info, TIME_WAIT, TimeWait};
 use slotmap::{DefaultKey as Key, SlotMap};
 
+use super::input::Recipient;
 use super::{Event, Stream, datagrams, opening};
 use crate::lease::Lease;
 use crate::outlet::Outlet;
@@ -33,9 +34,9 @@ pub struct Sockets {
     pub(super) is_unsettled: bool,
     pub(super) streams: SlotMap<Key, Tcp>,
     pub(super) flows: HashMap<Flow, Key>,
-    pub(super) last_flow: Option<(Flow, Key)>,
+    pub(super) last_flow: Option<(Expected, Recipient)>,
     pub(super) ports: HashMap<SocketAddr, opening::Port>,
-    pub(super) udp: HashMap<SocketAddr, datagrams::Port>,
+    pub(super) udp: Recent<SocketAddr, datagrams::Port>,
     /// Streams that must be polled.
     pub(super) dirty: Vec<Key>,
     /// An entry that differs from its stream's `armed` is stale.
@@ -177,7 +178,7 @@ impl Sockets {
             flows: HashMap::new(),
             last_flow: None,
             ports: HashMap::new(),
-            udp: HashMap::new(),
+            udp: Recent::default(),
             dirty: Vec::new(),
             timers: BinaryHeap::new(),
             eventful: VecDeque::new(),

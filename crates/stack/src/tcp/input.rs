@@ -1,4 +1,6 @@
 //! Segments from the peer: the checks of RFC 9293, RFC 5961 and RFC 7323, and header prediction.
+//!
+//! The cold functions take a segment by value, so that the usual path can keep its own in registers.
 
 use sidelane_flow::{Ending, Time};
 
@@ -10,10 +12,10 @@ use crate::segment::{ACK, FIN, RST, SYN, Segment, URG};
 
 impl Connection {
     /// Takes a segment of this flow. Only an ACK that cannot wait goes out before the next poll.
-    #[inline]
+    #[inline(always)]
     pub fn input(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
         self.on_arrival(now);
-        let Some(acked) = self.predict(segment) else { return self.input_unusual(segment, wire) };
+        let Some(acked) = self.predict(segment) else { return self.input_unusual(*segment, wire) };
         self.take_header(segment, acked as isize);
         if !segment.payload.is_empty() {
             let (grown, _) = self.streams.receive(0, segment.payload);
@@ -21,34 +23,30 @@ impl Connection {
         }
     }
 
-    /// As [`Self::input`], but if nothing is unread and the segment is plain, in order and fits, its payload goes
-    /// straight to `buffer` and its length is returned. Otherwise returns zero.
+    /// [`Self::input_at_once`], which gives the payload's length, or else [`Self::input`], which gives zero.
     #[inline]
     pub fn input_into(&mut self, segment: &Segment<'_>, buffer: &mut [u8], now: Time, wire: &mut impl Wire) -> usize {
-        self.now = self.now.max(now);
-        let len = segment.payload.len();
-        if (1..=buffer.len()).contains(&len)
-            && self.unread() == 0
-            && let Some(acked) = self.predict(segment)
-        {
-            self.on_arrival(now);
-            buffer[..len].copy_from_slice(segment.payload);
-            self.take_header(segment, acked as isize);
-            self.advance(len);
-            self.consider_window_update();
-            // The caller need not poll after this, so what cannot wait goes out here.
-            if self.stirred {
-                self.flush_early(wire);
-            }
-            return len;
+        if self.input_at_once(segment, buffer, now, wire) {
+            return segment.payload.len();
         }
-        self.input_unpredicted(segment, now, wire);
+        self.input(segment, now, wire);
         0
     }
 
-    #[inline(never)]
-    pub(super) fn input_unpredicted(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
-        self.input(segment, now, wire);
+    /// Takes a segment if nothing is unread and it is plain, in order, and has a payload that fits `buffer`. The
+    /// payload goes straight there. Otherwise returns false, and the segment is for [`Self::input`].
+    #[inline(always)]
+    pub fn input_at_once(&mut self, segment: &Segment<'_>, buffer: &mut [u8], now: Time, wire: &mut impl Wire) -> bool {
+        let len = segment.payload.len();
+        if len > buffer.len() || !self.input_lent(segment, now) {
+            return false;
+        }
+        buffer[..len].copy_from_slice(segment.payload);
+        // The caller need not poll after this, so what cannot wait goes out here.
+        if self.stirred {
+            self.flush_early(wire);
+        }
+        true
     }
 
     #[inline(always)]
@@ -76,7 +74,8 @@ impl Connection {
     }
 
     #[cold]
-    fn input_unusual(&mut self, segment: &Segment<'_>, wire: &mut impl Wire) {
+    fn input_unusual(&mut self, segment: Segment<'_>, wire: &mut impl Wire) {
+        let segment = &segment;
         if self.is_dead() {
             return self.repeat_reset(segment, wire);
         }
@@ -171,13 +170,14 @@ impl Connection {
         let is_bare = segment.payload.is_empty() && segment.flags & FIN == 0;
         let is_duplicate = acked == 0 && is_bare && flight > 0 && window == self.sender.window;
         if is_duplicate || !segment.sack.is_empty() || self.recovery.is_alert() {
-            self.take_loss_signs(segment, acked, is_duplicate);
+            self.take_loss_signs(*segment, acked, is_duplicate);
         }
         self.stirred |= self.unsent() > 0;
     }
 
     #[cold]
-    fn take_loss_signs(&mut self, segment: &Segment<'_>, acked: usize, is_duplicate: bool) {
+    fn take_loss_signs(&mut self, segment: Segment<'_>, acked: usize, is_duplicate: bool) {
+        let segment = &segment;
         let reports_duplicate = segment.sack_blocks().next().is_some_and(|(_, end)| distance(segment.ack, end) <= 0);
         if reports_duplicate {
             self.round_trip.on_duplicate();

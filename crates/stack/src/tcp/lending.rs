@@ -9,10 +9,12 @@ use crate::segment::{ACK, PSH, Segment, TCP_LEN, TIMESTAMPS_LEN};
 use crate::{Sum, Wire, framing::Framing};
 
 impl Connection {
-    /// As [`Self::input`], but if nothing is unread and the segment is plain and in order, its payload counts as read
-    /// and true is returned: the caller takes it from the frame. A poll must follow.
-    #[inline]
-    pub fn input_lent(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) -> bool {
+    /// Takes a segment if nothing is unread and it is plain, in order and has a payload. That counts as read: the
+    /// caller takes it from the frame, and a poll must follow. Otherwise returns false, and the segment is for
+    /// [`Self::input`].
+    #[inline(always)]
+    pub fn input_lent(&mut self, segment: &Segment<'_>, now: Time) -> bool {
+        self.now = self.now.max(now);
         if !segment.payload.is_empty()
             && self.unread() == 0
             && let Some(acked) = self.predict(segment)
@@ -23,7 +25,6 @@ impl Connection {
             self.consider_window_update();
             return true;
         }
-        self.input_unpredicted(segment, now, wire);
         false
     }
 
@@ -45,16 +46,7 @@ impl Connection {
         in_earnest: bool,
         wire: &mut impl Wire,
     ) -> bool {
-        let flight = self.sender.flight;
-        let is_clear = (1..=self.room()).contains(&len)
-            && self.unsent() == 0
-            && !self.recovery.is_alert()
-            && self.sender.due(flight + len) == len
-            && self.recovery.admits(flight, len);
-        if !is_clear {
-            return false;
-        }
-        let header = Segment { flags: ACK | PSH, ..self.header(self.sender.next()) };
+        let Some(header) = self.header_if_clear(len) else { return false };
         let fill_and_keep = |payload: &mut [u8]| {
             let Sum(sum) = fill(payload);
             self.streams.enqueue(&payload[..if in_earnest { len } else { 0 }]);
@@ -62,11 +54,35 @@ impl Connection {
         };
         let sent = header.transmit_with(&mut self.framing, len, fill_and_keep, wire);
         if in_earnest && self.after_transmit(sent, header.window) {
-            self.sender.on_send(len, len);
-            self.round_trip.on_send(self.sender.flight);
-            self.timers.on_send(flight);
+            self.after_new(len, len);
         }
         sent
+    }
+
+    /// As [`Self::send`] without `more`, if all of `bytes` can leave now as one segment. Otherwise returns false. They
+    /// are queued only after `wire` has the frame, so a wire that sends at once waits for no bookkeeping.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, bytes: &[u8], now: Time, wire: &mut impl Wire) -> bool {
+        (self.now, self.sender.more) = (self.now.max(now), false);
+        let Some(header) = self.header_if_clear(bytes.len()) else { return false };
+        let sent = Segment { payload: bytes, ..header }.transmit(&mut self.framing, wire);
+        if self.after_transmit(sent, header.window) {
+            self.streams.enqueue(bytes);
+            self.after_new(bytes.len(), bytes.len());
+        }
+        sent
+    }
+
+    /// The header for `len` new bytes, if they can leave now as one segment.
+    #[inline(always)]
+    fn header_if_clear(&self, len: usize) -> Option<Segment<'static>> {
+        let flight = self.sender.flight;
+        let is_clear = (1..=self.room()).contains(&len)
+            && self.unsent() == 0
+            && !self.recovery.is_alert()
+            && self.sender.due(flight + len) == len
+            && self.recovery.admits(flight, len);
+        is_clear.then(|| Segment { flags: ACK | PSH, ..self.header(self.sender.next()) })
     }
 
     /// Whether `sequence`, as an ICMP error quotes it, is of a byte in flight (RFC 5927, section 4.1).

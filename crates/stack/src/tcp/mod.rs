@@ -130,7 +130,7 @@ impl Connection {
         len
     }
 
-    #[inline]
+    #[inline(always)]
     fn consider_window_update(&mut self) {
         if self.receiver.owes_update(self.unread()) && self.ending == Ending::Open {
             self.receiver.ack_now();

@@ -95,10 +95,16 @@ impl Connection {
                 return;
             }
             let Some(len) = self.send_data(flight, due, wire) else { return };
-            self.sender.on_send(len, due);
-            self.round_trip.on_send(self.sender.flight);
-            self.timers.on_send(flight);
+            self.after_new(len, due);
         }
+    }
+
+    /// Of the `due` new bytes, `len` have gone out.
+    #[inline(always)]
+    pub(super) fn after_new(&mut self, len: usize, due: usize) {
+        self.timers.on_send(self.sender.flight);
+        self.sender.on_send(len, due);
+        self.round_trip.on_send(self.sender.flight);
     }
 
     #[cold]

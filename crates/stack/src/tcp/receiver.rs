@@ -74,7 +74,7 @@ impl Receiver {
     }
 
     /// Whether the window has at least doubled since the peer heard of it.
-    #[inline]
+    #[inline(always)]
     pub fn owes_update(&self, unread: usize) -> bool {
         2 * self.promised <= self.limit
             && usize::from(self.window(unread)) >= (2 * (self.promised >> self.scale)).max(1)
@@ -88,7 +88,7 @@ impl Receiver {
     }
 
     /// The stream has grown by `len` bytes, within the window.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, len: usize, now: Time) {
         self.next = after(self.next, len);
         self.promised -= len;

@@ -74,7 +74,7 @@ impl RoundTrip {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn on_ack(&mut self, acked: usize, now: Time) {
         if (1..=acked).contains(&self.timed) && now > self.sent_at {
             let sample = (now.0 - self.sent_at.0).min(MAX_TIMEOUT);

@@ -97,7 +97,7 @@ impl Sender {
     }
 
     /// The length of the new segment that may go out now, congestion aside; zero if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn due(&self, queued: usize) -> usize {
         let wanted = self.mss.min(queued - self.flight);
         let room = self.window.saturating_sub(self.flight);
@@ -128,7 +128,7 @@ impl Sender {
     }
 
     /// Takes the acknowledgement and, by Linux's rules, the window of a segment whose ACK is not old.
-    #[inline]
+    #[inline(always)]
     pub fn on_ack(&mut self, segment: &Segment<'_>, acked: usize) {
         self.oldest = segment.ack;
         for position in [&mut self.flight, &mut self.inherited, &mut self.small, &mut self.pushed] {

@@ -64,7 +64,7 @@ impl Streams {
     }
 
     /// Drops `len` queued bytes.
-    #[inline]
+    #[inline(always)]
     pub fn acknowledge(&mut self, len: usize) {
         if self.engine_queued == 0 {
             self.outbox.consume(len);
@@ -94,7 +94,7 @@ impl Streams {
     }
 
     /// As [`Engine::receive`].
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, offset: usize, payload: &[u8]) -> (usize, Option<Range<u32>>) {
         if offset == 0 && self.engine_unread == 0 && !self.has_gap() && self.inbox.append(payload) {
             return (payload.len(), None);
@@ -106,7 +106,7 @@ impl Streams {
     }
 
     /// As [`Engine::consume`].
-    #[inline]
+    #[inline(always)]
     pub fn consume(&mut self, take: impl FnOnce(&[u8]) -> usize) -> usize {
         if self.inbox.len() > 0 || self.engine_unread == 0 {
             let len = take(self.inbox.bytes()).min(self.inbox.len());
@@ -122,6 +122,9 @@ impl Streams {
     #[inline]
     pub fn read(&mut self, parts: &mut [IoSliceMut<'_>]) -> usize {
         let before = self.unread();
+        if let ([buffer], 0) = (&mut *parts, self.engine_unread) {
+            return self.consume(|bytes| copy(bytes, buffer));
+        }
         for part in parts {
             let mut filled = 0;
             while filled < part.len() && self.unread() > 0 {
@@ -186,7 +189,7 @@ impl Short {
     }
 
     /// Takes all of `bytes` or nothing.
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, bytes: &[u8]) -> bool {
         if self.end + bytes.len() > self.limit {
             if self.len() + bytes.len() > self.limit {
@@ -200,7 +203,7 @@ impl Short {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn consume(&mut self, len: usize) {
         self.start += len;
         if self.start == self.end {

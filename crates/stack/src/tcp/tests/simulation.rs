@@ -195,7 +195,10 @@ impl World {
         self.with_wire(us, |end, now, wire| {
             let (first, second) = end.outgoing[end.written..][..len].split_at(cut);
             let (parts, stale) = ([IoSlice::new(first), IoSlice::new(second)], Time(now.0.saturating_sub(staleness)));
-            end.written += end.connection.as_mut().unwrap().send(&parts, more, stale, wire);
+            let connection = end.connection.as_mut().unwrap();
+            let is_sent =
+                !more && cut % 2 == 0 && connection.send_at_once(&end.outgoing[end.written..][..len], stale, wire);
+            end.written += if is_sent { len } else { connection.send(&parts, more, stale, wire) };
         });
         self.poll(us);
     }

@@ -1,0 +1,137 @@
+//! What a [held](super::held) receive does between its looks at the rings, and how it lets the lane go.
+
+use std::io::IoSliceMut;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sidelane_flow::Time;
+
+use super::transfer::{Begun, Blocked};
+use super::{Direction, Entry, Received, Socket, ready};
+use crate::lane::{Driver, Engine, Kind, Lane, LaneSet, Miss, SlotKey};
+use crate::os::clock::now;
+use crate::os::thread::Thread;
+use crate::switch::errands;
+use crate::wait::{Limit, Wait};
+use crate::{Stop, process};
+
+/// Looks at the rings between two pauses. A frame that comes during a pause waits for its end.
+const LOOKS: u32 = 256;
+/// How long a spin goes on without the lock, once another thread has asked for that.
+const ASIDE: Duration = Duration::from_millis(1);
+
+/// The course of one receive that has found nothing waiting.
+pub(super) struct Vigil {
+    lane: &'static Lane,
+    thread: &'static Thread,
+    flags: i32,
+    began: Time,
+    /// When the spin ends. `None` until it begins.
+    until: Option<Time>,
+    /// How often the next attempt looks at the rings.
+    pub(super) looks: u32,
+}
+
+pub(super) enum Next {
+    Attempt,
+    /// There is nothing to read, and no time to wait.
+    GiveUp,
+    /// Spin without the lock until this time, or else go on along the general path.
+    LetGo(Option<Time>),
+}
+
+/// What the general path made of a receive.
+pub(super) type Ended = (Arc<Socket>, Result<Received, Stop>);
+
+impl Vigil {
+    #[inline]
+    pub(super) fn begin(engine: &mut Engine, lane: &'static Lane, thread: &'static Thread, flags: i32) -> Self {
+        let began = now();
+        engine.keep_up(began);
+        lane.note_driven(began);
+        Self { lane, thread, flags, began, until: None, looks: 1 }
+    }
+
+    /// Does all that is due after an attempt.
+    #[inline(never)]
+    pub(super) fn pause(&mut self, engine: &mut Engine, key: SlotKey, miss: Miss) -> Next {
+        let now = if self.until.is_none() { self.began } else { now() };
+        let patience = engine.slots[key].socket.habits.patience(Direction::Receive, self.flags);
+        match miss {
+            Miss::Unusual => return Next::LetGo(None),
+            Miss::Other => _ = engine.drive(now, None),
+            // A frame that has come only since the attempt is left for the next.
+            Miss::Nothing => engine.do_duties(now),
+        }
+        if !self.is_quiet(engine, key, now) {
+            return Next::LetGo(None);
+        }
+        if patience == Some(Duration::ZERO) {
+            return Next::GiveUp;
+        }
+        let until = *self.until.get_or_insert_with(|| {
+            let until = self.thread.spinning.get().undivided_until(process::settings(), now);
+            until.min(Limit::counted_from(|| now, patience).deadline)
+        });
+        if now >= until || self.thread.is_interrupted(0) {
+            return Next::LetGo(None);
+        }
+        if !self.lane.is_undisturbed(now) || errands::are_posted() {
+            return Next::LetGo(Some(until.min(now + ASIDE)));
+        }
+        if now >= engine.due() {
+            engine.settle(now);
+        }
+        self.lane.note_driven(now);
+        self.lane.note_spin();
+        self.looks = LOOKS;
+        Next::Attempt
+    }
+
+    /// Whether the socket has nothing to say.
+    fn is_quiet(&self, engine: &mut Engine, key: SlotKey, now: Time) -> bool {
+        if let Kind::Udp(udp) = &engine.slots[key].kind {
+            if udp.is_latched(&engine.watch) {
+                return false;
+            }
+            if self.thread.touched_aside.take() {
+                engine.ask_kernel(key, now);
+            }
+        }
+        let slot = &engine.slots[key];
+        slot.socket.readiness() & ready::IN == 0 && slot.must_leave().is_none()
+    }
+
+    /// Follows [`Next::LetGo`]. Gives the lane again, with the socket at the same key, or the end of the call.
+    #[inline(never)]
+    pub(super) fn let_go(
+        &mut self,
+        engine: Driver,
+        key: SlotKey,
+        aside: Option<Time>,
+        buffer: &mut [u8],
+    ) -> ControlFlow<Ended, Driver> {
+        let socket = engine.slots[key].socket.clone();
+        let blocked = Blocked::on(&socket);
+        let entry = if let Some(deadline) = aside {
+            let mut wait = Wait::new(Limit { deadline, mask: None }, engine.now).since(self.began);
+            drop(engine);
+            wait.pause(LaneSet::of(self.lane), &blocked);
+            self.looks = 1;
+            match socket.enter() {
+                Entry::Lane(mut engine, at) if (engine.lane().index(), at) == (self.lane.index(), key) => {
+                    engine.now = engine.now.max(wait.now);
+                    return Continue(engine);
+                }
+                entry => entry,
+            }
+        } else {
+            Entry::Lane(engine, key)
+        };
+        let outcome =
+            socket.receive_anyhow(&mut [IoSliceMut::new(buffer)], self.flags, Some(Begun { entry, since: self.began }));
+        drop(blocked);
+        Break((socket, outcome))
+    }
+}
