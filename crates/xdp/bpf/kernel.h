@@ -21,7 +21,7 @@ typedef _Bool bool;
 
 // A map's attributes are written into its BTF as array lengths.
 #define ATTRIBUTE(name, value) int (*name)[value]
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_XSK = 17 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_XSK = 17 };
 enum { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 
 enum { XDP_DROP = 1, XDP_PASS = 2, XDP_REDIRECT = 4 };

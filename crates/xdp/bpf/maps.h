@@ -8,13 +8,13 @@ struct key4 {
     u32 remote, local;
     u16 remote_port, local_port;
     u32 protocol;
-};
+} __attribute__((aligned(8), may_alias));
 
 struct key6 {
     struct address6 remote, local;
     u16 remote_port, local_port;
     u32 protocol;
-};
+} __attribute__((aligned(8), may_alias));
 
 enum { MUTED = 1, RAW = 2, STAMPED = 4, DIVERTED = 8 };
 
@@ -40,6 +40,8 @@ struct board {
     struct lane lanes[LANES];
     struct gauge gauges[LANES][QUEUES];
     u32 latches[LATCHES];
+    u64 edition;
+    u32 apart[30], has_seen_large, rest[31];
 };
 
 enum { LEDGER_BYTES = 24704 };
@@ -55,6 +57,25 @@ enum { LEDGER_BYTES = 24704 };
 
 FLOW_MAP(flows4, struct key4);
 FLOW_MAP(flows6, struct key6);
+
+// What the flow maps said of a key in one edition of theirs.
+struct memo {
+    u64 edition;
+    // The key's words. One of IPv4 has two.
+    u64 key[5];
+    u16 words, is_steered;
+    struct route route;
+};
+
+// Each CPU has some for each queue, so no two runs of the program ever share one.
+enum { MEMOS_PER_QUEUE = 8 };
+
+struct {
+    ATTRIBUTE(type, MAP_PERCPU_ARRAY);
+    ATTRIBUTE(max_entries, QUEUES * MEMOS_PER_QUEUE);
+    ATTRIBUTE(key_size, 4);
+    ATTRIBUTE(value_size, sizeof(struct memo));
+} memos SECTION(".maps");
 
 // A lane's number plus one, or zero: for each EtherType, for each IP protocol, and for all frames. The last entry says
 // whether the flow maps may hold whole ports, whose peer is all zeros. `filters.rs` mirrors the indices.

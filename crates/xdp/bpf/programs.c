@@ -1,4 +1,4 @@
-// The two programs of an interface: `sidelane_steer` at XDP, and `sidelane_mute` at tcx egress.
+// The programs of an interface: `sidelane_steer` or `sidelane_linear` at XDP, and `sidelane_mute` at tcx egress.
 #include "maps.h"
 
 // The kernel lends `bpf_probe_read_kernel` only to programs whose licence is compatible with the GPL.
@@ -9,6 +9,9 @@ const volatile u32 detect_merging = 0;
 
 // The bytes that a frame takes of a packet, the longest packet that a client joins, and a full Ethernet frame.
 enum { FRAME_PAYLOAD = 2048 - 256, MAX_RECEIVE = 14 + 40 + 65535, FULL_FRAME = 1514 };
+
+// A longer packet is dear to make in one piece.
+enum { LARGE = 4096 };
 
 // A packet of a steered flow.
 struct packet {
@@ -69,14 +72,14 @@ INLINE u32 filter(u32 index) {
 }
 
 // The route of a flow, or else that of its local port. Both functions spoil the key's remote half.
-INLINE struct route *find4(struct key4 *key) {
+INLINE struct route *look_up4(struct key4 *key) {
     struct route *route = bpf_map_lookup_elem(&flows4, key);
     if (route || !filter(FILTER_PORTS)) return route;
     key->remote = key->remote_port = 0;
     return bpf_map_lookup_elem(&flows4, key);
 }
 
-INLINE struct route *find6(struct key6 *key) {
+INLINE struct route *look_up6(struct key6 *key) {
     struct route *route = bpf_map_lookup_elem(&flows6, key);
     if (route || !filter(FILTER_PORTS)) return route;
     key->remote = (struct address6){};
@@ -84,7 +87,28 @@ INLINE struct route *find6(struct key6 *key) {
     return bpf_map_lookup_elem(&flows6, key);
 }
 
-INLINE struct packet classify4(struct xdp_md *context, struct ipv4 *ip, void *end) {
+// As those, for a key of either size. Hashing takes 35 ns, so the answer is kept until the agent next edits the maps.
+INLINE struct route *find(struct xdp_md *context, struct board *board, void *key, u32 size, struct transport *ports) {
+    u64 *words = key, count = size / 8, edition = READ_ONCE(board->edition);
+    u32 mix = ports->source ^ ports->destination, queue = context->rx_queue_index;
+    u32 place = queue * MEMOS_PER_QUEUE + (mix ^ mix >> 8 ^ mix >> 11) % MEMOS_PER_QUEUE;
+    struct memo *memo = bpf_map_lookup_elem(&memos, &place);
+    if (memo) {
+        u64 difference = (memo->edition ^ edition) | (memo->words ^ count);
+        for (u32 i = 0; i < count; i++) difference |= memo->key[i] ^ words[i];
+        if (!unlikely(difference)) return memo->is_steered ? &memo->route : 0;
+        memo->edition = edition;
+        memo->words = count;
+        for (u32 i = 0; i < count; i++) memo->key[i] = words[i];
+    }
+    // This adds nothing. It makes the lookup depend on the edition, so that no processor can read that later.
+    words[0] += edition >> 63;
+    struct route *route = size == sizeof(struct key4) ? look_up4(key) : look_up6(key);
+    if (memo && (memo->is_steered = !!route)) memo->route = *route;
+    return route;
+}
+
+INLINE struct packet classify4(struct xdp_md *context, struct board *board, struct ipv4 *ip, void *end) {
     struct packet packet = {};
     struct transport *header = transport4(ip, end);
     if (!header) return packet;
@@ -93,7 +117,7 @@ INLINE struct packet classify4(struct xdp_md *context, struct ipv4 *ip, void *en
     packet.unusual = ip->version_and_length != IPV4_PLAIN || ip->fragment & net16(IPV4_MORE_FRAGMENTS) || !ip->length;
     if (packet.protocol == TCP || packet.protocol == UDP) {
         struct key4 key = {ip->source, ip->destination, header->source, header->destination, packet.protocol};
-        packet.route = find4(&key);
+        packet.route = find(context, board, &key, sizeof key, header);
         if (packet.route && packet.protocol == UDP && !packet.unusual)
             packet.unusual = net16(header->length) + sizeof *ip != net16(ip->length) ||
                              is_merged(context, header, (u64)ip->source + ip->destination);
@@ -105,19 +129,19 @@ INLINE struct packet classify4(struct xdp_md *context, struct ipv4 *ip, void *en
         packet.protocol = quoted->protocol;
         packet.error = 1;
         struct key4 key = {quoted->destination, quoted->source, header->destination, header->source, packet.protocol};
-        packet.route = find4(&key);
+        packet.route = find(context, board, &key, sizeof key, header);
     }
     return packet;
 }
 
-INLINE struct packet classify6(struct xdp_md *context, struct ipv6 *ip, void *end) {
+INLINE struct packet classify6(struct xdp_md *context, struct board *board, struct ipv6 *ip, void *end) {
     struct packet packet = {};
     struct transport *header = transport6(ip, end, &packet.protocol);
     if (!header) return packet;
     packet.unusual = ip->next != packet.protocol || !ip->payload_length;
     if (packet.protocol == TCP || packet.protocol == UDP) {
         struct key6 key = {ip->source, ip->destination, header->source, header->destination, packet.protocol};
-        packet.route = find6(&key);
+        packet.route = find(context, board, &key, sizeof key, header);
         if (packet.route && packet.protocol == UDP && !packet.unusual) {
             u64 sum = 0;
             for (int i = 0; i < 4; i++) sum += (u64)ip->source.words[i] + key.local.words[i];
@@ -128,15 +152,15 @@ INLINE struct packet classify6(struct xdp_md *context, struct ipv6 *ip, void *en
         if (!(header = transport6(quoted, end, &packet.protocol))) return packet;
         packet.error = 1;
         struct key6 key = {quoted->destination, quoted->source, header->destination, header->source, packet.protocol};
-        packet.route = find6(&key);
+        packet.route = find(context, board, &key, sizeof key, header);
     }
     return packet;
 }
 
 // Redirects a packet to its lane's socket on this queue. The kernel drops what a ring has no room for: TCP sends
 // that again, but nobody does a datagram.
-INLINE bool redirect(struct xdp_md *context, struct board *board, u32 lane, bool may_drop) {
-    u64 queue = context->rx_queue_index, len = bpf_xdp_get_buff_len(context);
+INLINE bool redirect(struct xdp_md *context, struct board *board, u64 len, u32 lane, bool may_drop) {
+    u64 queue = context->rx_queue_index;
     if (unlikely(queue >= QUEUES || len > MAX_RECEIVE)) return 0;
     struct gauge *gauge = &board->gauges[lane][queue];
     u32 descriptors = unlikely(len > FRAME_PAYLOAD) ? ((u32)len + FRAME_PAYLOAD - 1) / FRAME_PAYLOAD : 1;
@@ -170,29 +194,30 @@ INLINE int capture(struct xdp_md *context, struct ethernet *ethernet, void *end)
     return queue < QUEUES ? bpf_redirect_map(&sockets, (holder - 1) * QUEUES + queue, XDP_PASS) : XDP_PASS;
 }
 
-SECTION("xdp.frags")
-int sidelane_steer(struct xdp_md *context) {
+INLINE int steer(struct xdp_md *context, u64 len) {
     struct ethernet *ethernet = (void *)(long)context->data;
     void *end = (void *)(long)context->data_end, *ip = ethernet + 1;
-    if (ip > end) return XDP_PASS;
+    u32 first = 0;
+    struct board *board = bpf_map_lookup_elem(&boards, &first);
+    if (!board || ip > end) return XDP_PASS;
+    if (unlikely(len > LARGE) && !board->has_seen_large) board->has_seen_large = 1;
     struct packet packet = {};
     if (ethernet->type == net16(ETHERTYPE_IPV4))
-        packet = classify4(context, ip, end);
+        packet = classify4(context, board, ip, end);
     else if (ethernet->type == net16(ETHERTYPE_IPV6))
-        packet = classify6(context, ip, end);
+        packet = classify6(context, board, ip, end);
     if (!packet.route) return capture(context, ethernet, end);
 
-    u32 first = 0, lane = packet.route->lane % LANES;
-    struct board *board = bpf_map_lookup_elem(&boards, &first);
-    if (!board) return XDP_PASS;
+    u32 lane = packet.route->lane % LANES;
     u32 *latch = &board->latches[packet.route->latch % LATCHES];
     u16 *to = ethernet->destination, *mac = packet.route->mac;
     bool ours = !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
     // The kernel would answer a segment for a port that it only holds with a reset.
     u8 flags = packet.route->flags;
-    if (ours && flags & RAW) return redirect(context, board, lane, 1) ? XDP_REDIRECT : XDP_DROP;
+    if (ours && flags & RAW) return redirect(context, board, len, lane, 1) ? XDP_REDIRECT : XDP_DROP;
     bool latched = packet.protocol == UDP && !packet.error && (READ_ONCE(*latch) || flags & DIVERTED);
-    if (ours && !latched && !packet.unusual && redirect(context, board, lane, packet.protocol == TCP && !packet.error)) {
+    bool may_drop = packet.protocol == TCP && !packet.error;
+    if (ours && !latched && !packet.unusual && redirect(context, board, len, lane, may_drop)) {
         if (unlikely(flags & STAMPED)) stamp(ethernet);
         return XDP_REDIRECT;
     }
@@ -201,6 +226,18 @@ int sidelane_steer(struct xdp_md *context) {
     if (__sync_fetch_and_add(latch, 1) == ~0u) __sync_fetch_and_add(latch, 1);
     if (packet.protocol == TCP) __sync_fetch_and_add(&board->lanes[lane].missed, 1);
     return XDP_PASS;
+}
+
+SECTION("xdp.frags")
+int sidelane_steer(struct xdp_md *context) {
+    return steer(context, bpf_xdp_get_buff_len(context));
+}
+
+// The same for packets in one piece, as generic XDP makes them for a program that takes no others. `variants.rs` has
+// the reason.
+SECTION("xdp")
+int sidelane_linear(struct xdp_md *context) {
+    return steer(context, (u64)context->data_end - context->data);
 }
 
 // At egress the headers may lie outside the skb's linear part, so they are copied out.

@@ -16,6 +16,7 @@ mod programs;
 mod queue;
 mod release;
 mod steering;
+mod variants;
 
 pub use error::Error;
 pub use interface::{Frames, Health, Interface, Kind};

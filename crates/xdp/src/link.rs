@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 const LINK_CREATE: u32 = 28;
+const LINK_UPDATE: u32 = 29;
 const LINK_DETACH: u32 = 34;
 
 /// Where a program is attached.
@@ -41,6 +42,11 @@ impl Link {
         // SAFETY: the kernel has just opened it for us.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
+
+    /// Puts another program in its place, in one step.
+    pub fn replace(&self, program: BorrowedFd<'_>) -> io::Result<()> {
+        bpf(LINK_UPDATE, &[self.0.as_raw_fd(), program.as_raw_fd()].map(RawFd::cast_unsigned)).map(drop)
+    }
 }
 
 impl Drop for Link {
@@ -52,7 +58,7 @@ impl Drop for Link {
 
 /// Runs a command with the first words of its attributes. The kernel takes the others to be zero.
 fn bpf(command: u32, attributes: &[u32]) -> io::Result<RawFd> {
-    // SAFETY: both commands only read the attributes, which hold no pointers.
+    // SAFETY: these commands only read the attributes, which hold no pointers.
     match unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes)) } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result as RawFd),

@@ -1,12 +1,14 @@
 //! The steering maps: which flows go to which lanes, and which are muted.
 
 use std::net::IpAddr;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aya::Pod;
 use aya::maps::{HashMap, Map, MapData, MapError};
 use rustix::io::Errno;
-use sidelane_flow::Flow;
+use sidelane_flow::{Flow, mapped};
+use sidelane_ring::shared::SharedBoard;
 
 use crate::error::{Doing, Error};
 
@@ -50,7 +52,10 @@ type Table<const N: usize> = HashMap<MapData, Key<N>, Route>;
 
 /// IPv4 has a map of its own, because a short key is hashed faster.
 #[derive(Clone)]
-pub(crate) struct Steering(Arc<Mutex<(Table<4>, Table<16>)>>);
+pub(crate) struct Steering {
+    tables: Arc<Mutex<(Table<4>, Table<16>)>>,
+    board: Arc<SharedBoard>,
+}
 
 /// Diverts an interface's flows from any thread.
 #[derive(Clone)]
@@ -66,22 +71,20 @@ impl Diverter {
 }
 
 impl Steering {
-    pub fn new(v4: Map, v6: Map) -> Result<Self, Error> {
+    pub fn new(v4: Map, v6: Map, board: Arc<SharedBoard>) -> Result<Self, Error> {
         const ACTION: &str = "use the steering map";
-        Ok(Self(Arc::new(Mutex::new((v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?)))))
+        let tables = (v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?);
+        Ok(Self { tables: Arc::new(Mutex::new(tables)), board })
     }
 
     /// Replaces the flow's route, or the lack of one, with what `change` makes of it.
     pub fn edit(&self, flow: &Flow, change: impl FnOnce(Option<Route>) -> Option<Route>) -> Result<(), Error> {
-        let mapped = |ip| match ip {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-            IpAddr::V6(ip) => ip.octets(),
-        };
-        let (v4, v6) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (v4, v6) = &mut *self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         let outcome = match (flow.remote().ip(), flow.local().ip()) {
             (IpAddr::V4(remote), IpAddr::V4(local)) => edit(v4, flow, remote.octets(), local.octets(), change),
-            (remote, local) => edit(v6, flow, mapped(remote), mapped(local), change),
+            (remote, local) => edit(v6, flow, mapped(remote).octets(), mapped(local).octets(), change),
         };
+        self.board.edition.0.fetch_add(1, SeqCst);
         let outcome = outcome.doing("edit the steering map");
         outcome.map_err(|error| if error.errno() == Some(Errno::TOOBIG) { Error::MapFull } else { error })
     }

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::{LANES, LATCHES, Ledger, Mapping, QUEUES};
 use crate::Error;
@@ -17,9 +17,17 @@ pub struct Board {
     pub gauges: [[Gauge; QUEUES as usize]; LANES as usize],
     /// Each counts the packets that were passed to the kernel. Zero is open.
     pub latches: [AtomicU32; LATCHES as usize],
+    /// The agent counts it up after each edit of the flow maps, which ends what the XDP program remembers of them.
+    pub edition: Apart<AtomicU64>,
+    /// The XDP program sets it at a packet of over 4 KiB, and the agent clears it.
+    pub has_seen_large: Apart<AtomicU32>,
     /// By queue. The XDP program does not use them.
     pub ledgers: [Ledger; QUEUES as usize],
 }
+
+/// A word in cache lines of its own.
+#[repr(C, align(128))]
+pub struct Apart<T>(pub T);
 
 /// The words of a lane, all of them seldom written.
 #[repr(C, align(128))]

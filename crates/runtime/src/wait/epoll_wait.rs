@@ -100,7 +100,7 @@ impl Epoll {
             let lanes = self.lanes();
             lanes.iter().for_each(|lane| lane.drive(wait.now));
             waiting.seen = self.signal.count();
-            let count = match self.sleep_in_kernel(fd, events, &wait) {
+            let count = match self.sleep_in_kernel(fd, events, &mut wait) {
                 Some(count) => count?,
                 None => self.gather(fd, events, asks_kernel, wait.now)?,
             };
@@ -163,13 +163,14 @@ impl Epoll {
         &self,
         fd: RawFd,
         events: &mut [MaybeUninit<Event>],
-        wait: &Wait,
+        wait: &mut Wait,
     ) -> Option<Result<usize, Errno>> {
         let side = &self.kernel;
         let is_plain = || !self.mixed.load(SeqCst) && !side.knocking.load(SeqCst);
         if !is_plain() || NO_PWAIT2.load(Relaxed) || wait.limit.deadline == Time(0) {
             return None;
         }
+        wait.forget_lanes();
         side.waiters.fetch_add(1, SeqCst);
         let result = is_plain().then(|| {
             wait.block(wait.limit.deadline, |timeout, mask| {

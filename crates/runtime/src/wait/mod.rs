@@ -197,6 +197,12 @@ impl Wait {
         self.now = now();
     }
 
+    /// Lets go of the lanes' rings, which may be closed during a long sleep.
+    pub(crate) fn forget_lanes(&mut self) {
+        self.watched = LaneSet::EMPTY;
+        self.watches.clear();
+    }
+
     fn watch(&mut self, lanes: LaneSet) {
         if self.spin_until == Time(0) {
             let (settings, now) = (process::settings(), self.began);

@@ -241,9 +241,10 @@ impl Interface {
         }
     }
 
-    /// Tops up starving fill rings. Call it about every 100 ms; it makes no system call while all is well.
+    /// Tops up starving fill rings, and chooses the XDP program. Call it about every 100 ms; it seldom makes a system call.
     pub fn tend(&mut self) -> Health {
         self.collect_closed();
+        self.programs.follow_traffic();
         if self.budget.is_some() {
             // A lane that polls a NAPI which the driver has replaced cannot tell it of new frames.
             self.queues.iter().for_each(|queue| queue.pool.wake(queue.anchor.as_fd()));
