@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::capabilities;
 use sidelane_flow::{Path, Reason};
 use sidelane_linux::conntrack::Conntrack;
 use sidelane_linux::firewall::Firewall;
@@ -12,13 +12,10 @@ use sidelane_linux::ipsec::Ipsec;
 use sidelane_linux::repair::Repair;
 use sidelane_linux::routing::{LOOPBACK, Query, Route, Routing};
 use sidelane_linux::subscribers::Subscribers;
-use sidelane_xdp::Release;
 
 use crate::error::{Doing, Error, Refused};
 use crate::flows::Cast;
-
-/// The first release with tcx.
-const OLDEST_KERNEL: Release = Release(6, 6);
+use crate::needs;
 
 /// One network namespace.
 pub(crate) struct Host {
@@ -35,8 +32,7 @@ impl Host {
     /// Opens the calling thread's, if the kernel and the process's privilege will do.
     pub fn open() -> Result<Self, Error> {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        // A release that cannot be read is given the benefit of the doubt.
-        if Release::parse(&release).is_some_and(|release| release < OLDEST_KERNEL) {
+        if needs::is_too_old(&release) {
             return Err(Error::OldKernel { release });
         }
         check_capabilities()?;
@@ -77,14 +73,5 @@ impl Host {
 
 fn check_capabilities() -> Result<(), Error> {
     let held = capabilities(None).doing("read the capabilities")?.effective;
-    let needed = [
-        (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
-        (CapabilitySet::NET_RAW, "CAP_NET_RAW"),
-        // Rebuilding a socket binds it again. To fail at that would cost the connection.
-        (CapabilitySet::NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE"),
-        (CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN, "CAP_PERFMON"),
-        (CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, "CAP_BPF"),
-        (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
-    ];
-    needed.iter().find(|(any, _)| !held.intersects(*any)).map_or(Ok(()), |(_, name)| Err(Error::NoPrivilege(name)))
+    needs::missing_capabilities(held).next().map_or(Ok(()), |name| Err(Error::NoPrivilege(name)))
 }

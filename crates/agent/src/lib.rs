@@ -14,6 +14,7 @@ mod holders;
 mod host;
 mod interfaces;
 mod lobby;
+pub mod needs;
 mod news;
 mod process;
 mod recent;

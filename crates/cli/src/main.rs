@@ -21,8 +21,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// The name of the XDP program that an agent attaches.
-const OUR_PROGRAM: &str = "sidelane_steer";
+/// Whether this is the name of an XDP program that an agent attaches.
+fn is_our_program(name: &str) -> bool {
+    name.starts_with("sidelane_")
+}
 
 const EXAMPLE: &str = "\
 Example:

@@ -21,5 +21,6 @@ mod variants;
 pub use error::Error;
 pub use interface::{Frames, Health, Interface, Kind};
 pub use memory::Placement;
+pub use plan::locked_bytes;
 pub use release::Release;
 pub use steering::Diverter;

@@ -14,6 +14,12 @@ const RESERVE: u32 = 448;
 /// The largest NIC ring that is provided for.
 const MAX_NIC_RING: u32 = 32_768;
 
+/// About how much memory an interface with this many queues locks. Zero-copy adds the frames that the NIC holds.
+pub fn locked_bytes(queues: u32) -> u64 {
+    let queues = queues.max(1);
+    u64::from(queues) * Plan::new(queues, queues, 0).layout.bytes() as u64
+}
+
 /// The sizes of one interface's memory, for each queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {

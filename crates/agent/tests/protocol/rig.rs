@@ -15,8 +15,7 @@ use sidelane_control::{ADDRESS, Channel, Error, Hello, LaneId, Notice, Packet, R
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
 use sidelane_ring::Rings;
 use sidelane_testbed::{Host, Network, eventually};
-
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub use sidelane_testbed::{PATIENCE, patient};
 
 pub type Family = fn(&Host) -> IpAddr;
 pub const V4: Family = |host| host.ipv4().into();
@@ -100,13 +99,6 @@ impl Drop for Rig {
 /// Connects to the agent of the calling thread's namespace.
 pub fn dial() -> UnixStream {
     UnixStream::connect_addr(&net::SocketAddr::from_abstract_name(ADDRESS).unwrap()).unwrap()
-}
-
-pub fn patient(stream: TcpStream) -> TcpStream {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
-    stream.set_nodelay(true).unwrap();
-    stream
 }
 
 /// Asserts that the kernel carries a connection both ways.

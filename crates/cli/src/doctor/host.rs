@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use sidelane_agent::needs;
 use sidelane_control::{Channel, Hello, Reply, VERSION};
 use sidelane_flow::Reason;
 use sidelane_linux::routing::{LOOPBACK, Link};
@@ -30,8 +31,6 @@ const LOOPBACK_UP: Check =
     Check { name: "loopback", why: "a connection's unread bytes are handed back through the loopback interface" };
 const INTERFACES: Check = Check { name: "interfaces", why: "only flows that leave by plain Ethernet are accelerated" };
 
-const OLDEST_KERNEL: (u32, u32) = (6, 6);
-
 /// How this user gets an agent.
 pub struct Access {
     /// What the agent that runs says to this user, if one does.
@@ -45,19 +44,11 @@ pub struct Access {
 impl Access {
     pub fn read() -> Self {
         let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-        let needed = [
-            (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
-            (CapabilitySet::NET_RAW, "CAP_NET_RAW"),
-            (CapabilitySet::NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE"),
-            (CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN, "CAP_PERFMON"),
-            (CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, "CAP_BPF"),
-            (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
-        ];
         // The first lifts the limit, and with the second the agent raises it.
         let is_exempt = held.intersects(CapabilitySet::IPC_LOCK | CapabilitySet::SYS_RESOURCE);
         Self {
             agent: Some(greet()).filter(|answer| *answer != Err(Reason::AgentGone) || launch::connect().is_ok()),
-            missing: needed.into_iter().filter(|(any, _)| !held.intersects(*any)).map(|(_, name)| name).collect(),
+            missing: needs::missing_capabilities(held).collect(),
             memlock: getrlimit(Resource::Memlock).maximum.filter(|_| !is_exempt),
         }
     }
@@ -90,8 +81,7 @@ pub fn findings(root: &Root, access: &Access, links: &[Link], has_interface: boo
 fn kernel(root: &Root) -> Finding {
     let uname = || rustix::system::uname().release().to_string_lossy().into_owned();
     let release = root.text("proc/sys/kernel/osrelease").unwrap_or_else(uname);
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
-    if numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_KERNEL) {
+    if needs::is_too_old(&release) {
         return KERNEL.problem(format!("Linux {release}"), "upgrade to Linux 6.6 or later");
     }
     // Without privilege the call fails too, but only after the family has been found.

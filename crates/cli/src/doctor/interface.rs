@@ -5,7 +5,7 @@ use sidelane_linux::routing::{Link, LinkKind};
 
 use super::host::Access;
 use super::report::{Check, Finding, counted};
-use crate::OUR_PROGRAM;
+use crate::is_our_program;
 
 const LINK: Check = Check { name: "link", why: "a lane sends plain Ethernet frames straight to the device" };
 const DRIVER: Check = Check {
@@ -101,28 +101,22 @@ fn mtu(link: &Link, device: &Device) -> Finding {
 fn program(interface: &str, program: Option<&Program>, access: &Access) -> Finding {
     let Some(Program { id, name }) = program else { return XDP.ok("no program is attached") };
     let id = id.map_or(String::new(), |id| format!(" (id {id})"));
-    match (name.as_deref(), access.agent.is_some()) {
-        (Some(OUR_PROGRAM), true) => XDP.ok(format!("the agent's program is attached{id}")),
-        (Some(OUR_PROGRAM), false) => XDP.problem(
+    match (name.as_deref().map(is_our_program), access.agent.is_some()) {
+        (Some(true), true) => XDP.ok(format!("the agent's program is attached{id}")),
+        (Some(true), false) => XDP.problem(
             format!("one process's private agent holds the interface{id}"),
             "run `sidelane agent` and restart that process, so that they share it",
         ),
         (None, true) => XDP.note(format!("a program is attached{id}; only root can tell whether it is the agent's")),
-        (name, _) => XDP.problem(
-            format!("{} is attached{id}", name.filter(|name| !name.is_empty()).unwrap_or("another program")),
+        _ => XDP.problem(
+            format!("{} is attached{id}", name.as_deref().filter(|name| !name.is_empty()).unwrap_or("another program")),
             format!("stop its owner, or: ip link set {interface} xdp off; ip link set {interface} xdpgeneric off"),
         ),
     }
 }
 
 fn memlock(queues: u32, access: &Access) -> Finding {
-    // The largest UMEMs of `docs/driver.md`.
-    let each = match queues {
-        ..=4 => 41,
-        5..=16 => 19,
-        _ => 10,
-    };
-    let needed = each * u64::from(queues);
+    let needed = sidelane_agent::needs::locked_bytes(queues).div_ceil(1 << 20);
     match access.memlock.map(|bytes| bytes >> 20) {
         _ if access.agent.is_some() || !access.missing.is_empty() => {
             MEMLOCK.note(format!("about {needed} MiB, against the agent's limit and not this user's"))

@@ -14,7 +14,7 @@ use sidelane_sheet::{Counters, LANES, Level, Mode, Port, SocketState};
 
 use super::endpoints::{self, Endpoints};
 use super::unlisted;
-use crate::OUR_PROGRAM;
+use crate::is_our_program;
 use crate::sheets::{self, Found, Owner, Resident, Unseen};
 
 #[derive(Serialize)]
@@ -142,7 +142,7 @@ impl Interface {
             None if link.kind == LinkKind::Other => return None,
             None => {
                 let Device { program, xdp: offer, .. } = Device::read(link);
-                program?.name.filter(|name| name == OUR_PROGRAM)?;
+                program?.name.filter(|name| is_our_program(name))?;
                 let is_generic = link.kind == LinkKind::Veth;
                 let is_copied = is_generic || offer.is_some_and(|offer| !offer.zero_copy);
                 (is_generic.then_some("generic"), is_copied.then_some("copy"))

@@ -1,10 +1,8 @@
 //! A lane's way out, and the copies of its frames that `sidelane dump` asks for.
 
-use std::time::Duration;
-
 use sidelane_flow::Time;
 use sidelane_ring::Transmitter;
-use sidelane_sheet::{Captured, Mapped, Tap};
+use sidelane_sheet::{Mapped, Tap};
 use sidelane_stack::Wire;
 
 use super::stamp;
@@ -54,14 +52,8 @@ impl Outlet {
     #[cold]
     fn capture_unstamped(&self, tap: &Tap, frame: &[u8]) {
         let restored = stamp::is_stamped(frame).then(|| stamp::restore(frame, self.address));
-        capture(tap, self.interface, false, restored.as_deref().unwrap_or(frame));
+        tap.push_now(self.interface, false, restored.as_deref().unwrap_or(frame));
     }
-}
-
-#[cold]
-fn capture(tap: &Tap, interface: u32, outbound: bool, frame: &[u8]) {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
-    tap.push(Captured { interface, outbound, time: Duration::try_from(time).unwrap_or_default() }, frame);
 }
 
 struct Kicking<'a> {
@@ -89,7 +81,7 @@ impl Wire for Outlet {
             |frame| {
                 fill(frame);
                 if let Some(tap) = &self.tap {
-                    capture(tap, self.interface, true, frame);
+                    tap.push_now(self.interface, true, frame);
                 }
             },
         )

@@ -121,6 +121,7 @@ pub fn poll(
         {
             // The visits keep every socket in the kernel, so one system call does. The bell is for cancellation.
             polling.kernel.push(sys::readable(fd));
+            wait.forget_lanes();
             let asked = wait.block(limit.deadline, |timeout, mask| sys::ppoll(&mut polling.kernel, timeout, mask));
             if polling.kernel.pop().is_some_and(|fd| fd.revents != 0) {
                 bell.silence();

@@ -24,11 +24,40 @@ fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
+const LINEAR: &str = "sidelane_linear";
+const IN_PIECES: &str = "sidelane_steer";
+
+fn running_program(rig: &Rig) -> &'static str {
+    let server = &rig.network.server;
+    let link = server.ip(&format!("-details link show {}", server.interface()));
+    [LINEAR, IN_PIECES].into_iter().find(|name| link.contains(name)).unwrap_or_else(|| panic!("{link}"))
+}
+
+#[test]
+fn the_program_for_pieces_runs_only_for_a_while_after_a_large_packet() {
+    let mut rig = Rig::new();
+    let (_, mut ours, mut peer) = connect(&rig, V4);
+    for (len, program) in [(1000, LINEAR), (10_000, IN_PIECES)] {
+        peer.write_all(&noise(len)).unwrap();
+        ours.read_exact(&mut vec![0; len]).unwrap();
+        rig.interface.tend();
+        assert_eq!(running_program(&rig), program);
+    }
+    for (looks, program) in [(99, IN_PIECES), (1, LINEAR)] {
+        (0..looks).for_each(|_| _ = rig.interface.tend());
+        assert_eq!(running_program(&rig), program);
+    }
+}
+
 #[test]
 fn an_unsplit_packet_of_64_kb_arrives_as_one_frame() {
     let mut rig = Rig::new();
     let mut lane = rig.lane();
-    for family in [V4, V6] {
+    for (family, program) in [(V4, LINEAR), (V6, LINEAR), (V4, IN_PIECES), (V6, IN_PIECES)] {
+        if program == IN_PIECES {
+            rig.interface.tend();
+        }
+        assert_eq!(running_program(&rig), program);
         let (flow, mut ours, mut peer) = connect(&rig, family);
         // Only a connection that has opened its windows sends such packets.
         let bytes = noise(60_000);

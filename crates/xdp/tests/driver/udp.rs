@@ -161,3 +161,27 @@ fn a_frame_for_another_address_is_not_redirected() {
     assert!(eventually(PATIENCE, || lane.count(udp.latch) == 1));
     assert!(!lane.watch.pending());
 }
+
+#[test]
+fn each_packet_follows_the_latest_edit_among_more_flows_than_the_program_remembers() {
+    let mut rig = Rig::new();
+    let mut lanes = [rig.lane(), rig.lane()];
+    let mut flows: Vec<_> = (0..40).map(|number| (rig.udp([V4, V6][number % 2], &lanes[0]), Some(0))).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..1000 {
+        let (udp, lane) = &mut flows[random.usize(..40)];
+        for _ in 0..3 {
+            match *lane {
+                Some(lane) => _ = udp.deliver(&mut lanes[lane], b"steered"),
+                None => assert_eq!(udp.peer.send(b"passed").map(|_| read(&udp.ours)).unwrap(), b"passed"),
+            }
+            if random.u8(..10) == 0 {
+                *lane = [None, Some(0), Some(1)][random.usize(..3)];
+                match *lane {
+                    Some(lane) => rig.interface.steer(&udp.flow, lanes[lane].grant.lane, udp.latch).unwrap(),
+                    None => rig.interface.unsteer(&udp.flow),
+                }
+            }
+        }
+    }
+}
