@@ -134,3 +134,16 @@ fn an_idle_listener_costs_no_cpu_under_latency() {
     assert_idle(&rig.server);
     Share::assert_all_bypassed(&shares);
 }
+
+/// Under round robin a thread that is woken waits for the end of the other's time slice.
+#[test]
+fn a_spinning_reader_gives_way_to_a_writer_on_its_own_core() {
+    let rig = Rig::new();
+    rig.write("relay.py", include_str!("../programs/relay.py"));
+    let _server = rig.serve(&format!("{LATENCY} --cpu 0"), &format!("chrt --rr 1 python3 relay.py {PORT}"));
+    let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
+    client.exchange(1);
+    let before = rig.server.counters().get("TcpInSegs");
+    client.exchange(5);
+    assert_eq!(rig.server.counters().get("TcpInSegs"), before, "the kernel carried some");
+}

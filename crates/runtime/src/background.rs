@@ -23,7 +23,7 @@ use crate::{process, switch};
 /// The tick doubles between these. The longest is well within the 40 ms by which Linux itself delays an ACK.
 const TICKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(16));
 /// A lane that has not been driven for this long is taken over.
-const UNATTENDED: Duration = Duration::from_micros(500);
+pub(crate) const UNATTENDED: Duration = Duration::from_micros(500);
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 /// How long lanes are kept without a socket. Opening one takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
@@ -182,7 +182,7 @@ impl Keeper {
         if now >= self.next_sweep {
             let neglected = Time(now.0.saturating_sub(SWEEP_EVERY.as_nanos() as u64 / 2));
             (self.next_sweep, self.sweeps) = (now + SWEEP_EVERY, self.sweeps + 1);
-            for lane in LaneSet::open().iter() {
+            for lane in LaneSet::open().iter().filter(|lane| !lane.is_held_up(now)) {
                 is_neglected |= link.sweep(lane, self.sweeps, now, neglected);
             }
             // A process ends with its last thread, which must not be this one.
@@ -191,7 +191,10 @@ impl Keeper {
                 RUNNING.store(false, SeqCst);
                 return None;
             }
-            if LaneSet::open().iter().filter_map(Lane::lock).any(|engine| !engine.slots.is_empty()) {
+            let is_busy = |lane: &'static Lane| {
+                lane.is_held_up(now) || lane.lock().is_some_and(|engine| !engine.slots.is_empty())
+            };
+            if LaneSet::open().iter().any(is_busy) {
                 self.last_busy = now;
             } else if now.since(self.last_busy) > LINGER {
                 link.close_empty(LaneSet::open());
@@ -217,7 +220,7 @@ impl Keeper {
         let now = now();
         let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_sweep, false);
         for lane in LaneSet::open().iter() {
-            if now.since(lane.last_driven()) < UNATTENDED {
+            if now.since(lane.last_driven()) < UNATTENDED || lane.is_held_up(now) {
                 is_attended = true;
             } else if lane.has_sleepers() {
                 // The sleeper's alarm knows nothing of what other threads have sent since.

@@ -32,6 +32,8 @@ pub(crate) struct Peer {
     /// Present once the kernel has sent to this peer, so that the firewall has had its say.
     pub(crate) headers: Option<Datagrams>,
     pub(crate) inbound: bool,
+    /// Whether the kernel has yet to deliver a datagram that is known to be of this very flow.
+    pub(crate) is_unconfirmed: bool,
     /// A group's own, in place of the socket's.
     pub(crate) hop_limit: Option<u8>,
     pub(crate) last_used: Time,
@@ -61,8 +63,6 @@ pub(crate) struct Udp {
     pub(crate) used: bool,
     pub(crate) counters: Counters,
     pub(crate) kernel_readable: bool,
-    /// How many more of the kernel's datagrams are read with their destination.
-    pub(crate) destinations_wanted: u8,
     /// Set when a peer is let go: what the queue has of it is older than what the kernel gets.
     queue_first: bool,
     /// The steered peers' datagrams that were read from the kernel since the latch closed.
@@ -88,7 +88,6 @@ impl Udp {
             used: false,
             counters: Counters::default(),
             kernel_readable: false,
-            destinations_wanted: 0,
             queue_first: false,
             accounted: 0,
             short_since: Time::NEVER,

@@ -150,6 +150,7 @@ impl Lane {
     pub(crate) fn forget_inherited(&self) {
         drop(self.close());
         self.sleepers.store(0, Relaxed);
+        self.engine.raw.forget_contenders();
     }
 
     #[inline]
@@ -182,6 +183,11 @@ impl Lane {
     #[inline]
     pub(crate) fn note_spin(&self) {
         self.is_spun_on.store(true, Relaxed);
+    }
+
+    /// Whether a reader has lost its core in the middle of a spin, so that the lock may be long in coming.
+    pub(crate) fn is_held_up(&self, now: Time) -> bool {
+        self.is_spun_on.load(Relaxed) && now.since(self.last_driven()) >= background::UNATTENDED
     }
 
     /// Whether a reader may go on spinning with the lock held.

@@ -9,11 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
 
 use rustix::thread::futex;
 
-/// What other threads ask of the holder: to let go, and then also to wake them.
-const WANTED: u32 = 1;
-const AWAITED: u32 = 3;
-
-/// Letting go is a plain store, which the holder's look at the demand may overtake. A sleeper's system call takes far
+/// Letting go is a plain store, which the holder's look at `is_awaited` may overtake. A sleeper's system call takes far
 /// longer than a store stays hidden, but no rule says so: hence a timeout.
 const LONGEST_SLEEP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
@@ -22,14 +18,16 @@ const LONGEST_SLEEP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 10_
 #[repr(align(64))]
 pub struct RawLock {
     is_held: AtomicBool,
-    /// Each release clears it, and whoever still waits says so again.
-    demand: AtomicU32,
+    /// One if a thread may be asleep. Each release clears it, and whoever sleeps again says so again.
+    is_awaited: AtomicU32,
+    /// The threads that wait, whether they spin, sleep or have lost their core.
+    contenders: AtomicU32,
 }
 
 impl RawLock {
     /// A free lock.
     pub const fn new() -> Self {
-        Self { is_held: AtomicBool::new(false), demand: AtomicU32::new(0) }
+        Self { is_held: AtomicBool::new(false), is_awaited: AtomicU32::new(0), contenders: AtomicU32::new(0) }
     }
 
     #[inline]
@@ -47,29 +45,31 @@ impl RawLock {
 
     #[cold]
     fn contend(&self) {
+        self.contenders.fetch_add(1, Relaxed);
         // A holder is at most a kick or two away from letting go, unless it has lost its core.
-        for _ in 0..400 {
-            if !self.is_held.load(Relaxed) && self.try_acquire() {
-                return;
-            }
-            if !self.is_wanted() {
-                self.demand.fetch_or(WANTED, Relaxed);
-            }
+        let mut is_mine = (0..400).any(|_| {
             std::hint::spin_loop();
-        }
-        loop {
-            self.demand.store(AWAITED, SeqCst);
-            if self.try_acquire() {
-                return;
+            !self.is_held.load(Relaxed) && self.try_acquire()
+        });
+        while !is_mine {
+            self.is_awaited.store(1, SeqCst);
+            is_mine = self.try_acquire();
+            if !is_mine {
+                let _ = futex::wait(&self.is_awaited, futex::Flags::PRIVATE, 1, Some(&LONGEST_SLEEP));
             }
-            let _ = futex::wait(&self.demand, futex::Flags::PRIVATE, AWAITED, Some(&LONGEST_SLEEP));
         }
+        self.contenders.fetch_sub(1, Relaxed);
     }
 
-    /// Whether another thread has asked for the lock since it was last let go.
+    /// Whether another thread waits for the lock.
     #[inline]
     pub(crate) fn is_wanted(&self) -> bool {
-        self.demand.load(Relaxed) != 0
+        self.contenders.load(Relaxed) != 0
+    }
+
+    /// Forgets the parent's waiting threads, in the child of a fork.
+    pub(crate) fn forget_contenders(&self) {
+        self.contenders.store(0, Relaxed);
     }
 
     /// Lets the lock go.
@@ -80,16 +80,15 @@ impl RawLock {
     pub unsafe fn release(&self) {
         self.is_held.store(false, Release);
         compiler_fence(SeqCst);
-        if self.is_wanted() {
-            self.meet_demand();
+        if self.is_awaited.load(Relaxed) != 0 {
+            self.wake_sleepers();
         }
     }
 
     #[cold]
-    fn meet_demand(&self) {
-        if self.demand.swap(0, SeqCst) == AWAITED {
-            let _ = futex::wake(&self.demand, futex::Flags::PRIVATE, i32::MAX as u32);
-        }
+    fn wake_sleepers(&self) {
+        self.is_awaited.store(0, SeqCst);
+        let _ = futex::wake(&self.is_awaited, futex::Flags::PRIVATE, i32::MAX as u32);
     }
 }
 

@@ -170,8 +170,7 @@ impl Receive<'_, '_> {
         time: &mut Clock,
     ) -> Result<bool, Errno> {
         let udp = engine.slots[key].kind.udp();
-        let outcome = socket.receive_aside(self.parts, self.flags, udp.destinations_wanted > 0);
-        udp.destinations_wanted = udp.destinations_wanted.saturating_sub(1);
+        let outcome = socket.receive_aside(self.parts, self.flags, udp.peers.values().any(|peer| peer.is_unconfirmed));
         udp.used = true;
         if let Some(from) = outcome.as_ref().ok().and_then(Party::sender_of)
             && self.flags & MSG_PEEK == 0

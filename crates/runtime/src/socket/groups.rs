@@ -134,7 +134,7 @@ impl Socket {
             }
             process::prepare_for_promotion();
             self.read_habits();
-            self.transfer(&mut Readable, flags, Some(Begun::now(self)))?;
+            self.transfer(&mut Readable, flags, Some(Begun::now(self, Direction::Receive, flags)))?;
         }
         let peek = || {
             let (level, name) = self.packet_info_option();

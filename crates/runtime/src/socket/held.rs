@@ -145,7 +145,7 @@ impl Held {
             }
             self.receive_anyhow(buffer, flags)
         } else {
-            let mut vigil = Vigil::begin(&mut self.engine, lane, thread, flags);
+            let mut vigil = Vigil::begin(&mut self.engine, key, lane, thread, flags);
             loop {
                 let spin = Spin { looks: vigil.looks, goes_on: || !lane.engine.raw.is_wanted() };
                 let miss = match protocol {

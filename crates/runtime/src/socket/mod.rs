@@ -377,6 +377,10 @@ impl Socket {
     fn close(&self, fd: RawFd) {
         self.refuse(Reason::Closing);
         self.forget_registrations();
+        // A receive that spins with the lane locked counts as a waiter only once it has had to let go.
+        if let Place::Lane(lane, _) = self.place.get() {
+            drop(lane.lock());
+        }
         // Before the hand-back, which sends the blocked calls to the kernel with whatever number they find.
         self.keep_open_for_waiters(fd);
         self.hand_back(Reason::Closing);

@@ -110,8 +110,9 @@ pub(crate) struct Candidate {
     pub(crate) carried: Ways,
     /// The ways that the agent has been asked for and has not refused.
     pub(crate) steered: Ways,
-    /// The local address at which the kernel last delivered its datagram, if that is known.
-    pub(crate) admitted_at: Option<IpAddr>,
+    /// On a socket that is bound to the wildcard address: the flow's local address, once the agent has named it. The
+    /// firewall may admit the peer at others and not at this one, so from then on only datagrams to it count as carried.
+    pub(crate) local: Option<IpAddr>,
     refused: bool,
     tally: Tally,
     backoff: Backoff,
@@ -123,8 +124,9 @@ impl Candidate {
         let now = now();
         (self.steered, self.refused, self.tally) = (Ways::default(), reason.is_lasting(), Tally::starting(now));
         if !matches!(reason, Reason::Attaching | Reason::InUse) {
-            (self.carried, self.admitted_at) = (Ways::default(), None);
+            self.carried = Ways::default();
         }
+        self.local = self.local.filter(|_| self.carried.inbound);
         self.backoff.strike(reason, now);
     }
 }
@@ -213,15 +215,23 @@ impl Record {
         self.explain(verdict)
     }
 
-    /// Counts a datagram that the kernel carried. Returns whether its flow has earned a lane, or a further way in one.
-    pub(super) fn count_datagram(&mut self, direction: Direction, bytes: usize, peer: Party) -> bool {
+    /// Counts a datagram that the kernel carried, `to` this local address if that is known. Returns whether its flow has
+    /// earned a lane, or a further way in one.
+    pub(super) fn count_datagram(
+        &mut self,
+        direction: Direction,
+        bytes: usize,
+        peer: Party,
+        to: Option<IpAddr>,
+    ) -> bool {
         let candidates = self.candidates.get_or_insert_default();
         if candidates.len() >= CANDIDATES && !candidates.contains_key(&peer) {
             candidates.retain(|_, candidate| candidate.steered != Ways::default());
         }
         let fresh = || Candidate { tally: Tally::starting(now()), ..Candidate::default() };
         let candidate = candidates.entry(peer).or_insert_with(fresh);
-        candidate.carried.inbound |= direction == Direction::Receive;
+        candidate.carried.inbound |=
+            direction == Direction::Receive && (candidate.local.is_none() || candidate.local == to);
         candidate.carried.outbound |= direction == Direction::Send;
         if candidate.refused || candidate.carried == candidate.steered {
             return false;
@@ -236,15 +246,6 @@ impl Record {
         let verdict = judge(&mut candidate.tally, Protocol::Udp, direction, bytes);
         let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
         self.explain(verdict) && allowed
-    }
-
-    /// As [`Record::count_datagram`], for one that was received with its destination if that is known.
-    pub(super) fn count_received(&mut self, received: &Received, peer: Party) -> bool {
-        let is_ripe = self.count_datagram(Direction::Receive, received.len, peer);
-        if let (Some(arrival), Some(candidate)) = (received.arrival, self.candidate(&peer)) {
-            candidate.admitted_at = Some(arrival.to);
-        }
-        is_ripe
     }
 
     pub(crate) fn candidate(&mut self, peer: &Party) -> Option<&mut Candidate> {

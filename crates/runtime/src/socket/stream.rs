@@ -34,7 +34,7 @@ impl Socket {
     ) -> Result<usize, Stop> {
         let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let mut write = Write { parts, flags, wanted, done: 0, resumed };
-        self.transfer(&mut write, flags, resumed.then(|| Begun::now(self)))?;
+        self.transfer(&mut write, flags, resumed.then(|| Begun::now(self, Direction::Send, flags)))?;
         Ok(write.done)
     }
 }

@@ -43,13 +43,14 @@ impl Clock {
 /// A call that is already under way, and so is not left to the caller.
 pub(super) struct Begun {
     pub(super) entry: Entry,
-    /// What its timeout counts from.
     pub(super) since: Time,
+    /// How long it may wait from then, if not for ever.
+    pub(super) patience: Option<Duration>,
 }
 
 impl Begun {
-    pub(super) fn now(socket: &Arc<Socket>) -> Self {
-        Self { entry: socket.enter(), since: clock::now() }
+    pub(super) fn now(socket: &Arc<Socket>, direction: Direction, flags: i32) -> Self {
+        Self { entry: socket.enter(), since: clock::now(), patience: socket.habits.patience(direction, flags) }
     }
 }
 
@@ -107,9 +108,9 @@ impl Socket {
         flags: i32,
         begun: Option<Begun>,
     ) -> Result<(), Stop> {
-        let (mut time, since) = (Clock::default(), begun.as_ref().map(|begun| begun.since));
+        let (mut time, terms) = (Clock::default(), begun.as_ref().map(|begun| (begun.since, begun.patience)));
         let entry = match begun.map_or_else(|| self.enter(), |begun| begun.entry) {
-            Entry::Kernel(visit) if since.is_none() => return Err(Stop::Kernel(visit)),
+            Entry::Kernel(visit) if terms.is_none() => return Err(Stop::Kernel(visit)),
             Entry::Lane(mut engine, key) => {
                 if T::DIRECTION == Direction::Receive {
                     engine.note_reader(key, crate::thread::current().seat());
@@ -122,23 +123,17 @@ impl Socket {
             }
             entry => entry,
         };
-        match self.persist(transfer, entry, flags, since, time.now()) {
+        let (since, patience) = terms.unwrap_or_else(|| (time.now(), self.habits.patience(T::DIRECTION, flags)));
+        match self.persist(transfer, Begun { entry, since, patience }, time.now()) {
             Err(Stop::Errno(_) | Stop::Interrupted(_)) if transfer.has_progress() => Ok(()),
             outcome => outcome,
         }
     }
 
-    /// Goes on from `entry`, which has been tried if it is a lane's.
-    fn persist<T: Transfer>(
-        self: &Arc<Self>,
-        transfer: &mut T,
-        mut entry: Entry,
-        flags: i32,
-        since: Option<Time>,
-        now: Time,
-    ) -> Result<(), Stop> {
-        let patience = self.habits.patience(T::DIRECTION, flags);
-        let (mut blocked, since) = (Blocked::on(self), since.unwrap_or(now));
+    /// Goes on from an entry that has been tried if it is a lane's.
+    fn persist<T: Transfer>(self: &Arc<Self>, transfer: &mut T, begun: Begun, now: Time) -> Result<(), Stop> {
+        let Begun { mut entry, since, patience } = begun;
+        let mut blocked = Blocked::on(self);
         let mut wait = Wait::new(Limit::counted_from(|| since, patience), now).since(since);
         loop {
             blocked.seen = self.signal.count();

@@ -3,6 +3,7 @@
 use std::io::IoSliceMut;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sidelane_flow::Time;
@@ -27,6 +28,8 @@ pub(super) struct Vigil {
     thread: &'static Thread,
     flags: i32,
     began: Time,
+    /// As the socket was when the call began.
+    patience: Option<Duration>,
     /// When the spin ends. `None` until it begins.
     until: Option<Time>,
     /// How often the next attempt looks at the rings.
@@ -46,18 +49,23 @@ pub(super) type Ended = (Arc<Socket>, Result<Received, Stop>);
 
 impl Vigil {
     #[inline]
-    pub(super) fn begin(engine: &mut Engine, lane: &'static Lane, thread: &'static Thread, flags: i32) -> Self {
-        let began = now();
+    pub(super) fn begin(
+        engine: &mut Engine,
+        key: SlotKey,
+        lane: &'static Lane,
+        thread: &'static Thread,
+        flags: i32,
+    ) -> Self {
+        let (began, patience) = (now(), engine.slots[key].socket.habits.patience(Direction::Receive, flags));
         engine.keep_up(began);
         lane.note_driven(began);
-        Self { lane, thread, flags, began, until: None, looks: 1 }
+        Self { lane, thread, flags, began, patience, until: None, looks: 1 }
     }
 
     /// Does all that is due after an attempt.
     #[inline(never)]
     pub(super) fn pause(&mut self, engine: &mut Engine, key: SlotKey, miss: Miss) -> Next {
         let now = if self.until.is_none() { self.began } else { now() };
-        let patience = engine.slots[key].socket.habits.patience(Direction::Receive, self.flags);
         match miss {
             Miss::Unusual => return Next::LetGo(None),
             Miss::Other => _ = engine.drive(now, None),
@@ -67,12 +75,12 @@ impl Vigil {
         if !self.is_quiet(engine, key, now) {
             return Next::LetGo(None);
         }
-        if patience == Some(Duration::ZERO) {
+        if self.patience == Some(Duration::ZERO) {
             return Next::GiveUp;
         }
         let until = *self.until.get_or_insert_with(|| {
             let until = self.thread.spinning.get().undivided_until(process::settings(), now);
-            until.min(Limit::counted_from(|| now, patience).deadline)
+            until.min(Limit::counted_from(|| now, self.patience).deadline)
         });
         if now >= until || self.thread.is_interrupted(0) {
             return Next::LetGo(None);
@@ -120,7 +128,10 @@ impl Vigil {
             wait.pause(LaneSet::of(self.lane), &blocked);
             self.looks = 1;
             match socket.enter() {
-                Entry::Lane(mut engine, at) if (engine.lane().index(), at) == (self.lane.index(), key) => {
+                // The call must go on counting as a waiter of a socket that is being closed.
+                Entry::Lane(mut engine, at)
+                    if (engine.lane().index(), at) == (self.lane.index(), key) && !socket.pinned.load(SeqCst) =>
+                {
                     engine.now = engine.now.max(wait.now);
                     return Continue(engine);
                 }
@@ -129,8 +140,11 @@ impl Vigil {
         } else {
             Entry::Lane(engine, key)
         };
-        let outcome =
-            socket.receive_anyhow(&mut [IoSliceMut::new(buffer)], self.flags, Some(Begun { entry, since: self.began }));
+        let outcome = socket.receive_anyhow(
+            &mut [IoSliceMut::new(buffer)],
+            self.flags,
+            Some(Begun { entry, since: self.began, patience: self.patience }),
+        );
         drop(blocked);
         Break((socket, outcome))
     }

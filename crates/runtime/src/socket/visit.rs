@@ -58,7 +58,7 @@ impl Visit {
             }
             Protocol::Udp => {
                 let peer = peer.map(canonical).or(record.connected).map(|remote| Party { remote, group: None });
-                if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer)) {
+                if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer, None)) {
                     (self.ripe, self.peer) = (true, peer);
                 }
             }
@@ -67,7 +67,9 @@ impl Visit {
 
     /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
     pub(super) fn finish_with(mut self, received: &Received) {
-        let count = |peer: &Party| self.socket.record.lock().count_received(received, *peer);
+        let to = received.arrival.map(|arrival| arrival.to);
+        let count =
+            |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer, to);
         let peer = Party::sender_of(received).filter(count);
         (self.ripe, self.peer) = (peer.is_some(), peer);
         self.finish();

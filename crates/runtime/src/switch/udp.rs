@@ -1,6 +1,5 @@
 //! Steering the flows of a UDP socket, and ending that.
 
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use sidelane_control::{Refusal, Reply, Request};
@@ -16,50 +15,24 @@ use crate::socket::{Party, Place, Socket, Ways};
 
 /// The most steered flows of one socket. The others are served by the kernel.
 const PEERS: usize = 1024;
-/// How many of the kernel's datagrams are read with their destination, in the hope of one from a new peer.
-const DESTINATIONS_WANTED: u8 = 32;
-
-/// Whether the firewall has let a peer reach the very address at which it would be steered. A socket that is bound to
-/// the wildcard address may have got the peer's datagram at any other.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Admission {
-    Sure,
-    Elsewhere,
-    Unknown,
-}
-
-impl Admission {
-    fn of(socket: &Socket, remote: SocketAddr, admitted_at: Option<IpAddr>) -> Self {
-        let is_bound = socket.local_address().is_some_and(|local| !local.ip().to_canonical().is_unspecified());
-        if is_bound || remote.ip().is_multicast() {
-            return Self::Sure;
-        }
-        // The agent names the flow's local address when it takes the peer on.
-        let Place::Lane(lane, key) = socket.place.get() else { return Self::Unknown };
-        let local =
-            lane.lock().and_then(|mut engine| Some(engine.slots[key].kind.udp().peers.find(remote)?.flow.local().ip()));
-        match local.zip(admitted_at) {
-            Some((local, admitted_at)) if local == admitted_at => Self::Sure,
-            Some(_) => Self::Elsewhere,
-            None => Self::Unknown,
-        }
-    }
-}
 
 impl Link {
     /// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
     pub(super) fn steer(&mut self, socket: &Arc<Socket>, party: Party) -> Result<(), Refusal> {
         let Party { remote, group } = party;
-        let candidate =
-            socket.record.lock().candidate(&party).map(|candidate| (candidate.carried, candidate.admitted_at));
-        let (mut ways, admitted_at) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
+        let candidate = socket.record.lock().candidate(&party).map(|candidate| (candidate.carried, candidate.local));
+        let (mut ways, local) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
+        let is_unicast = group.is_none() && !remote.ip().is_multicast();
+        let is_wildcard =
+            is_unicast && socket.local_address().is_none_or(|local| local.ip().to_canonical().is_unspecified());
+        // The kernel may have delivered the peer's datagrams at another address than the one that would be steered.
+        ways.inbound &= !is_wildcard || local.is_some();
         let fd = sys::borrow(socket.fd());
-        let admission = if group.is_some() { Admission::Sure } else { Admission::of(socket, remote, admitted_at) };
         let (is_to_group, interface) = (remote.ip().is_multicast(), socket.record.lock().group_interface);
         let request = |latch, lanes| match group {
             Some(group) => Request::Subscribe { source: remote, group, latch, lanes },
             None if is_to_group => Request::Publish { group: remote, interface, latch, lanes },
-            None => Request::Steer { remote, inbound: ways.inbound && admission == Admission::Sure, latch, lanes },
+            None => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
         };
         let (reply, mut engine, key) = match socket.place.get() {
             Place::Lane(lane, key) => {
@@ -107,13 +80,14 @@ impl Link {
         } else {
             let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
             let hop_limit = is_to_group.then_some(options.hop_limit);
-            udp.peers.insert(remote, Peer { flow, path, headers, inbound, hop_limit, last_used: now });
-        }
-        if admission == Admission::Unknown {
-            (udp.destinations_wanted, ways.inbound) = (DESTINATIONS_WANTED, false);
+            let is_unconfirmed = is_wildcard && !ways.inbound;
+            udp.peers.insert(remote, Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
         }
         if let Some(candidate) = socket.record.lock().candidate(&party) {
             candidate.steered = ways;
+            if is_wildcard {
+                (candidate.local, candidate.carried.inbound) = (Some(flow.local().ip()), ways.inbound);
+            }
         }
         socket.place.set(Place::Lane(engine.lane(), key));
         socket.move_items(LaneSet::of(engine.lane()));

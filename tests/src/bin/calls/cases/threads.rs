@@ -12,6 +12,8 @@ cases![
     accept_here_serve_there,
     blocked_thread_holds_up_nobody,
     close_during_a_read,
+    replaced_during_a_read,
+    made_impatient_during_a_read,
     shutdown_during_a_read,
     shutdown_during_a_write,
     shutdown_during_a_poll,
@@ -93,6 +95,36 @@ fn close_during_a_read() {
         peer.send(b"last");
     };
     see!(during(|| s.read(9), close_then_send), peer.rest());
+}
+
+/// The call keeps to the socket that it began on.
+fn replaced_during_a_read() {
+    for _ in 0..5 {
+        let ((s, peer), (other, other_peer)) = (accepted(), accepted());
+        other_peer.send(b"other");
+        let replace_then_send = || {
+            other.dup2(s).unwrap();
+            peer.send(b"own");
+        };
+        see!(during(|| s.read(9), replace_then_send), s.read(9));
+        promoted(s, &other_peer);
+    }
+}
+
+/// A call reads the socket's flags and timeout once.
+fn made_impatient_during_a_read() {
+    let changes: [&(dyn Fn(Fd) + Sync); 2] =
+        [&|s| _ = s.fcntl(F_SETFL, O_NONBLOCK).unwrap(), &|s| s.set_timeout(SO_RCVTIMEO, 1).unwrap()];
+    for change in changes {
+        let (s, peer) = accepted();
+        let change_then_send = || {
+            change(s);
+            pause();
+            peer.send(b"late");
+        };
+        see!(during(|| s.read(9), change_then_send), s.read(9));
+    }
+    stayed();
 }
 
 fn shutdown_during_a_read() {
