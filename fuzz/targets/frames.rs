@@ -233,7 +233,8 @@ impl Session {
                 let bytes = stream(self.written, usize::from(len % 16_384));
                 let is_sent = !more && len % 2 == 0 && self.connection.send_at_once(&bytes, self.now, &mut self.wire);
                 let parts = [IoSlice::new(&bytes)];
-                let taken = if is_sent { bytes.len() } else { self.connection.send(&parts, more, self.now, &mut self.wire) };
+                let taken =
+                    if is_sent { bytes.len() } else { self.connection.send(&parts, more, self.now, &mut self.wire) };
                 self.written = self.written.wrapping_add(taken as u32);
             }
             Step::Read { len, peek } => {
