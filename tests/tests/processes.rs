@@ -147,3 +147,23 @@ fn a_spinning_reader_gives_way_to_a_writer_on_its_own_core() {
     client.exchange(5);
     assert_eq!(rig.server.counters().get("TcpInSegs"), before, "the kernel carried some");
 }
+
+#[test]
+fn waiters_that_crowd_a_core_go_to_the_kernel_until_the_crowd_has_left() {
+    let rig = rig();
+    let _server = rig.serve(&format!("{AUTO} --cpu 0"), &format!("./echo-server {PORT} --workers 8"));
+    let mut clients: Vec<_> = (0..8).map(|_| EchoClient::new(&rig.client, rig.server.address(PORT))).collect();
+    let is_bypassed = |client: &mut EchoClient| {
+        eventually(LIMIT, || Share::during(&rig.server, &rig.client, || client.exchange(5000)).is_bypassed())
+    };
+    assert!(is_bypassed(&mut clients[0]));
+
+    let is_handed_back = eventually(LIMIT, || {
+        let before = rig.server.counters().get("TcpInSegs");
+        thread::scope(|scope| clients.iter_mut().for_each(|client| _ = scope.spawn(|| client.exchange(2000))));
+        let carried = rig.server.counters().get("TcpInSegs") - before;
+        carried > 8000 && rig.status("").contains("Crowded")
+    });
+    assert!(is_handed_back, "{}", rig.status(""));
+    assert!(is_bypassed(&mut clients[0]), "{}", rig.status(""));
+}

@@ -111,6 +111,8 @@ reasons! {
     Quiet passing "the flow has not shown itself chatty" "use `--profile latency` to promote at once";
     Distant passing "the round trip is too long for the bypass to matter" "use `--profile latency` to promote regardless";
     Bulk passing "the flow carries bulk data, which the kernel's offloads move faster";
+    Crowded passing "more threads wait for messages than there are cores for them"
+        "use fewer threads or more cores, or wait for many sockets in one thread";
     InUse passing "another thread is inside the kernel on this socket";
     Forked passing "another process may hold the socket since a fork";
     Passed lasting "the socket was passed to or from another process";

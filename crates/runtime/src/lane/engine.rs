@@ -18,7 +18,7 @@ use slab::Slab;
 
 use super::outlet::Outlet;
 use super::timers::Timers;
-use super::{Kind, Slot, SlotKey, Watch};
+use super::{Kind, LANES, Slot, SlotKey, Watch};
 use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
 use crate::policy::Batching;
@@ -428,6 +428,10 @@ impl Engine {
                 slot.last_used = now;
             }
             match outcome {
+                Ok(deadline) if used && LANES[self.index].is_crowded(now) => {
+                    self.timers.set(key, deadline);
+                    self.evict(key, Reason::Crowded);
+                }
                 Ok(deadline) => self.timers.set(key, deadline),
                 Err(reason) => self.evict(key, reason),
             }

@@ -32,6 +32,7 @@ pub(crate) use stream::Tcp;
 use crate::os::lock::{Guard, Mutex};
 use crate::os::private::PrivateFd;
 use crate::os::sys;
+use crate::policy::crowding::CROWDED_FOR;
 use crate::{background, report, thread};
 
 /// The most lanes in one process.
@@ -57,6 +58,8 @@ pub(crate) struct Lane {
     shared_until: AtomicU64,
     /// Whether the holder of the lock is a reader that spins.
     is_spun_on: AtomicBool,
+    /// Until when a socket that is used here is handed back, because its thread has too little of a core.
+    crowded_until: AtomicU64,
 }
 
 pub(crate) static LANES: [Lane; MOST] = [const { Lane::new() }; MOST];
@@ -124,6 +127,7 @@ impl Lane {
             sleepers: AtomicU32::new(0),
             shared_until: AtomicU64::new(0),
             is_spun_on: AtomicBool::new(false),
+            crowded_until: AtomicU64::new(0),
         }
     }
 
@@ -194,6 +198,15 @@ impl Lane {
     #[inline]
     pub(crate) fn is_undisturbed(&self, now: Time) -> bool {
         !self.engine.raw.is_wanted() && now.0 >= self.shared_until.load(Relaxed)
+    }
+
+    pub(crate) fn note_crowded(&self, now: Time) {
+        self.crowded_until.store((now + CROWDED_FOR).0, Relaxed);
+    }
+
+    #[inline]
+    fn is_crowded(&self, now: Time) -> bool {
+        now.0 < self.crowded_until.load(Relaxed)
     }
 
     pub(crate) fn watch(&'static self) -> Option<Arc<Watch>> {

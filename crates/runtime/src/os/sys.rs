@@ -4,12 +4,14 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SocketAddrAny};
 use syscalls::{Sysno, syscall};
 
 use crate::lane::Stamp;
+use crate::policy::crowding::Usage;
 use crate::socket::{Arrival, Received};
 use crate::wait::epoll::Event;
 
@@ -45,6 +47,21 @@ pub(crate) fn ppoll(
 ) -> Result<usize, Errno> {
     // SAFETY: the pointers are to live values of the types and lengths that the call takes.
     unsafe { syscall!(Sysno::ppoll, fds.as_mut_ptr(), fds.len(), timeout.as_ptr(), pointer(mask), 8) }.map_err(errno)
+}
+
+/// What the calling thread has used so far.
+pub(crate) fn usage() -> Option<Usage> {
+    let mut usage = MaybeUninit::<libc::rusage>::uninit();
+    // SAFETY: the call takes a pointer to this type, and fills all of it if it succeeds.
+    let usage = unsafe {
+        syscall!(Sysno::getrusage, libc::RUSAGE_THREAD, usage.as_mut_ptr()).ok()?;
+        usage.assume_init()
+    };
+    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    Some(Usage {
+        cpu: time(usage.ru_utime) + time(usage.ru_stime),
+        switches: (usage.ru_nvcsw + usage.ru_nivcsw) as u64,
+    })
 }
 
 /// The events that `fd` has now.

@@ -4,8 +4,11 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use sidelane_flow::Time;
+
 use super::lock::Mutex;
 use super::sys::{NO_TIME, Signals};
+use crate::policy::crowding::Crowding;
 use crate::policy::{Batching, Spinning};
 
 /// The state of one thread. It has no destructor, so it is there at every moment of the thread's life.
@@ -24,6 +27,9 @@ pub struct Thread {
     pub(crate) touched_aside: Cell<bool>,
     pub(crate) is_background: Cell<bool>,
     pub(crate) spinning: Cell<Spinning>,
+    pub(crate) crowding: Cell<Crowding>,
+    /// When it may next promote a connection that has shown itself chatty.
+    pub(crate) next_promotion: Cell<Time>,
     pub(crate) batching: Cell<Batching>,
 }
 
@@ -39,6 +45,8 @@ thread_local! {
             touched_aside: Cell::new(false),
             is_background: Cell::new(false),
             spinning: Cell::new(Spinning::EAGER),
+            crowding: Cell::new(Crowding::NONE),
+            next_promotion: Cell::new(Time(0)),
             batching: Cell::new(Batching::after_wait(0)),
         }
     };

@@ -38,6 +38,8 @@ pub(crate) struct Record {
     pub(crate) deferred: bool,
     /// The attempts at promotion that have been skipped for that.
     skipped: u32,
+    /// Whether the connection has earned a lane, but its thread had only just promoted another.
+    pub(super) is_owed_a_try: bool,
     /// Whether a waiting call is to try a promotion.
     pub(super) is_awaited_in_lane: bool,
     /// Whether a `connect` has been begun and has not yet returned success.
@@ -145,6 +147,7 @@ impl Record {
             deferred: false,
             asymmetries: 0,
             skipped: 0,
+            is_owed_a_try: false,
             is_awaited_in_lane: false,
             connect_unreported: false,
             counts: Some(Counts::default()),
@@ -212,7 +215,8 @@ impl Record {
             (None, _) => {}
         }
         let verdict = judge(&mut self.tally, Protocol::Tcp, direction, bytes);
-        self.explain(verdict)
+        let is_owed = std::mem::take(&mut self.is_owed_a_try);
+        self.explain(verdict) || (is_owed && verdict.is_none())
     }
 
     /// Counts a datagram that the kernel carried, `to` this local address if that is known. Returns whether its flow has

@@ -8,8 +8,9 @@ use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason};
 
 use super::{Direction, Party, Received, Socket};
+use crate::os::clock::now;
 use crate::os::sys;
-use crate::{process, switch};
+use crate::{policy, process, switch, thread};
 
 /// Keeps a socket in the kernel. One that is leaked, as by a cancellation, keeps it there for good.
 pub struct Visit {
@@ -139,9 +140,18 @@ impl Socket {
     }
 
     pub(super) fn try_promotion(self: &Arc<Self>, peer: Option<Party>) {
-        if self.record.lock().may_try() {
-            let _ = switch::promote(self, peer);
+        let mut record = self.record.lock();
+        if !record.may_try() {
+            return;
         }
+        let (next, start) = (&thread::current().next_promotion, now());
+        if self.protocol == Protocol::Tcp && start < next.get() {
+            record.is_owed_a_try = true;
+            return;
+        }
+        drop(record);
+        let _ = switch::promote(self, peer);
+        next.set(policy::next_promotion(process::settings().profile, start, now()));
     }
 
     /// Looks up whom a UDP socket is connected to. Connecting may also have changed its own address.

@@ -5,11 +5,13 @@ pub(crate) mod epoll_wait;
 pub(crate) mod poll;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
-use sidelane_flow::Time;
+use sidelane_flow::{Profile, Time};
 
 use crate::lane::{self, Lane, LaneSet, Watch};
 use crate::os::bell::{Bell, Signal};
@@ -17,6 +19,7 @@ use crate::os::clock::{self, now};
 use crate::os::sys::{self, Signals};
 use crate::os::thread::{self, Thread};
 use crate::policy::Spinning;
+use crate::policy::crowding::VERDICT_STANDS;
 use crate::{process, switch};
 
 /// The longest that a spin goes without looking at the kernel's descriptors.
@@ -94,6 +97,8 @@ pub(crate) struct Wait {
     spin_until: Time,
     /// Whether the spin is a bet that has yet to be won or lost.
     betting: bool,
+    /// How often it has given way to other waiters.
+    turns: u32,
     kernel_due: Time,
     offer_due: Time,
     watched: LaneSet,
@@ -110,6 +115,7 @@ impl Wait {
             began: now,
             spin_until: Time(0),
             betting: false,
+            turns: 0,
             kernel_due: now + KERNEL_INTERVAL,
             offer_due: Time::NEVER,
             watched: LaneSet::EMPTY,
@@ -172,10 +178,24 @@ impl Wait {
     fn offer_core(&mut self) {
         rustix::thread::sched_yield();
         let start = std::mem::replace(&mut self.now, now());
+        self.turns = self.turns.saturating_add(Spinning::is_taken(start, self.now).into());
         if !self.learn(|spinning| spinning.offered(start, self.now)) {
             self.spin_until = self.now;
         }
         self.offer_due = self.thread.spinning.get().next_offer(process::settings(), self.now);
+    }
+
+    #[cold]
+    fn judge_crowding(&self) {
+        static STANDS_UNTIL: AtomicU64 = AtomicU64::new(0);
+        let mut crowding = self.thread.crowding.get();
+        if process::settings().profile == Profile::Auto && crowding.count(self.turns, sys::usage) {
+            STANDS_UNTIL.store((self.now + VERDICT_STANDS).0, Relaxed);
+        }
+        self.thread.crowding.set(crowding);
+        if self.now.0 < STANDS_UNTIL.load(Relaxed) {
+            self.watches.iter().for_each(|(lane, _)| lane.note_crowded(self.now));
+        }
     }
 
     #[inline]
@@ -219,6 +239,12 @@ impl Wait {
     fn sleep(&mut self, awaited: &impl Awaited) -> Woken {
         if std::mem::take(&mut self.betting) {
             self.learn(Spinning::fail);
+        }
+        if !self.watches.is_empty() {
+            // A sleep on the rings costs about twice what one on a socket does.
+            let is_shared = self.watches.iter().any(|(lane, _)| lane.has_sleepers());
+            let turns = if self.thread.spinning.get().is_displaced(self.now) { 2 } else { is_shared.into() };
+            self.turns = self.turns.saturating_add(turns);
         }
         let bell = Bell::borrow();
         let kernel = awaited.kernel_fds().len();
@@ -274,6 +300,9 @@ impl Drop for Wait {
     fn drop(&mut self) {
         if self.betting && self.now < self.limit.deadline {
             self.learn(Spinning::succeed);
+        }
+        if self.turns > 0 {
+            self.judge_crowding();
         }
     }
 }

@@ -1,5 +1,7 @@
 //! When to promote, when to hand back and how long to spin: pure functions of what has been counted.
 
+pub(crate) mod crowding;
+
 use std::time::Duration;
 
 use sidelane_flow::{Profile, Protocol, Reason, Settings, Time};
@@ -26,6 +28,8 @@ const OFFER_EVERY: Duration = Duration::from_micros(5);
 const TAKEN: Duration = Duration::from_nanos(1200);
 /// A thread that kept the core this long computes. One that sleeps gets the core back from it sooner than one that spins.
 const KEPT: Duration = Duration::from_micros(400);
+/// If that happens again this soon after a rest, the next rest is longer.
+const RELAPSE: Duration = Duration::from_millis(2);
 
 /// The transfers of one flow since its window began.
 #[derive(Clone, Copy, Debug, Default)]
@@ -85,6 +89,15 @@ pub(crate) fn judge_distance(profile: Profile, round_trip: Duration) -> Result<(
     if profile == Profile::Auto && round_trip > NEAR { Err(Reason::Distant) } else { Ok(()) }
 }
 
+/// When a thread that was promoting from `start` to `end` may do so again. The connections of an event loop earn their
+/// lanes together, and promoting them in a row would stall every request for milliseconds.
+pub(crate) fn next_promotion(profile: Profile, start: Time, end: Time) -> Time {
+    match profile {
+        Profile::Latency => Time(0),
+        Profile::Auto => end + (4 * end.since(start)).min(Duration::from_millis(2)),
+    }
+}
+
 /// Spaces out the attempts to promote a flow that keeps being refused or handed back.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Backoff {
@@ -106,6 +119,8 @@ impl Backoff {
             Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
             Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
             Reason::Bulk => (Duration::from_millis(20), Duration::from_secs(4)),
+            // Only another try can tell, and that slows every thread on the core.
+            Reason::Crowded => (Duration::from_secs(1), Duration::from_secs(16)),
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
         if now.since(self.not_before) > FORGIVEN_AFTER {
@@ -162,10 +177,12 @@ pub(crate) struct Spinning {
     /// even while other threads want it.
     shares_core: u8,
     rests_until: Time,
+    /// How many rests have followed closely on each other. One alone is some chore of the host's.
+    rests: u8,
 }
 
 impl Spinning {
-    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0, shares_core: 0, rests_until: Time(0) };
+    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0, shares_core: 0, rests_until: Time(0), rests: 0 };
 
     /// How long the wait that begins `now` spins.
     #[inline]
@@ -197,14 +214,25 @@ impl Spinning {
         }
     }
 
+    /// Whether another thread seems to have had the core from `start` to `end`.
+    pub(crate) fn is_taken(start: Time, end: Time) -> bool {
+        end.since(start) > TAKEN
+    }
+
     /// Learns from an offer that lasted from `start` to `end`. Returns whether the spin goes on.
     pub(crate) fn offered(&mut self, start: Time, end: Time) -> bool {
         let away = end.since(start);
-        self.shares_core = if away > TAKEN { 16 } else { self.shares_core.saturating_sub(1) };
+        self.shares_core = if Self::is_taken(start, end) { 16 } else { self.shares_core.saturating_sub(1) };
         if away > KEPT {
-            self.rests_until = end + (16 * away).min(Duration::from_millis(200));
+            self.rests = if start.since(self.rests_until) < RELAPSE { (self.rests + 1).min(3) } else { 0 };
+            self.rests_until = end + ([0, 1, 4, 16][usize::from(self.rests)] * away).min(Duration::from_millis(200));
         }
         away <= KEPT
+    }
+
+    /// Whether the thread sleeps because others keep wanting its core.
+    pub(crate) fn is_displaced(&self, now: Time) -> bool {
+        self.rests >= 3 && now < self.rests_until
     }
 
     #[inline]
@@ -278,6 +306,13 @@ mod tests {
     }
 
     #[test]
+    fn only_auto_pauses_between_promotions() {
+        assert_eq!(next_promotion(Profile::Auto, after(100), after(300)), after(1100));
+        assert_eq!(next_promotion(Profile::Auto, after(0), after(30_000)), after(32_000));
+        assert!(next_promotion(Profile::Latency, after(100), after(300)) < after(300));
+    }
+
+    #[test]
     fn backoff_doubles_and_is_forgiven() {
         let mut backoff = Backoff::default();
         backoff.strike(Reason::Loss, after(0));
@@ -302,9 +337,13 @@ mod tests {
         assert_eq!(spinning.next_offer(&settings, after(0)), after(5));
         assert!(spinning.offered(after(5), after(9)));
         assert_eq!(spinning.next_offer(&settings, after(9)), after(9));
-        assert!(!spinning.offered(after(1000), after(4000)));
-        assert!(spinning.budget(&settings, after(50_000)).is_zero());
-        assert_eq!(spinning.budget(&settings, after(52_000)), AUTO_SPIN);
+        // Each offer is kept for 3 ms, and made as soon as the last rest is over.
+        for (start, rests_until) in [(10, 13), (13, 19), (19, 34), (34, 85)] {
+            assert_eq!(spinning.budget(&settings, after(1000 * start)), AUTO_SPIN);
+            assert!(!spinning.offered(after(1000 * start), after(1000 * (start + 3))));
+            assert!(spinning.budget(&settings, after(1000 * rests_until - 1)).is_zero());
+            assert_eq!(spinning.is_displaced(after(1000 * (start + 3))), start == 34);
+        }
     }
 
     #[test]
