@@ -116,6 +116,32 @@ fn status_counts_each_socket_of_each_level() {
 }
 
 #[test]
+fn status_counts_what_a_stopped_reader_has_lost() {
+    const FLOOD: u64 = 5000;
+    let mut scene = Scene::new();
+    scene.exchange();
+    scene.server.signal(Signal::STOP);
+    let frame = [&[2, 0, 0, 0, 0, 1], &scene.port.address()[..], &[0x88, 0xb5], &[0; FRAME as usize - 14]].concat();
+    for _ in 0..FLOOD {
+        scene.datagrams.send(&[0; MESSAGE as usize]).unwrap();
+        assert!(scene.port.send(&frame));
+        scene.port.flush();
+    }
+    scene.server.signal(Signal::CONT);
+
+    let counters = |protocol: &str| {
+        let report = census(&scene.rig);
+        let mut sockets = only_process(&report)["sockets"].as_array().unwrap().iter();
+        let counters = &sockets.find(|socket| socket["protocol"] == protocol).unwrap()["counters"];
+        ["packets_out", "drops"].map(|name| counters[name].as_u64().unwrap())
+    };
+    for protocol in ["udp", "raw"] {
+        let adds_up = || matches!(counters(protocol), [echoed, drops] if drops > 0 && echoed + drops == ROUNDS + FLOOD);
+        assert!(eventually(PATIENCE, adds_up), "{protocol}: {:?}", counters(protocol));
+    }
+}
+
+#[test]
 fn dump_has_each_frame_once_and_no_rehearsal() {
     let mut scene = Scene::new();
     let capture = scene.rig.dump("-w levels.pcapng");

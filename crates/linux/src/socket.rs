@@ -52,6 +52,11 @@ pub fn may_be_member(fd: BorrowedFd<'_>) -> bool {
     opt::SO_MEMINFO.read(fd).is_ok_and(|[_, _, _, _, _, _, attached, ..]| attached > 0)
 }
 
+/// How many packets have reached this socket and been dropped there.
+pub fn drops(fd: BorrowedFd<'_>) -> u32 {
+    opt::SO_MEMINFO.read(fd).map_or(0, |[.., drops]| drops)
+}
+
 /// The options of this socket that a lane honours, but for its timestamps. A dual-stack socket has separate ones for
 /// each kind of peer.
 pub fn options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> io::Result<Options> {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
+use rustix::net::sockopt::xdp_statistics;
+
 use crate::shared::{Descriptor, LANES, LARGEST_PAGE, LaneWords, Mapping, Pool, QUEUES, Ring, SharedBoard, TX_FRAMES};
 use crate::{Error, Grant, Receiver, Transmitter};
 
@@ -125,6 +127,12 @@ impl<F: AsFd> Watch<F> {
     #[inline]
     pub fn pending(&self) -> bool {
         self.0.finds(|queue| queue.unread() != 0)
+    }
+
+    /// How many packets the kernel has dropped for want of room in the rings, or of a frame. It asks each queue.
+    pub fn dropped(&self) -> u64 {
+        let counts = self.0.sockets.iter().filter_map(|socket| xdp_statistics(socket).ok());
+        counts.map(|counts| counts.rx_dropped + counts.rx_ring_full.unwrap_or(0)).sum()
     }
 }
 

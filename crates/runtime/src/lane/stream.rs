@@ -159,7 +159,7 @@ impl Tcp {
     #[cold]
     pub(crate) fn is_missing_packets(&self, socket: &Socket) -> bool {
         // One may have been past the XDP program when the flow was steered.
-        sys::drops(socket.fd()).wrapping_sub(self.drops).cast_signed() >= 2
+        sidelane_linux::socket::drops(sys::borrow(socket.fd())).wrapping_sub(self.drops).cast_signed() >= 2
     }
 
     pub(super) fn has_missed(&self, watch: &Watch) -> bool {

@@ -113,14 +113,6 @@ pub(crate) fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Resu
     unsafe { syscall!(Sysno::setsockopt, fd, level, name, value.as_ptr(), value.len()) }.map(drop).map_err(errno)
 }
 
-/// How many packets have reached a socket and been dropped there.
-pub(crate) fn drops(fd: RawFd) -> u32 {
-    const DROPS: usize = 4 * libc::SK_MEMINFO_DROPS as usize;
-    let mut counts = [0; DROPS + 4];
-    let _ = option(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut counts);
-    counts.last_chunk().map_or(0, |drops| u32::from_ne_bytes(*drops))
-}
-
 /// Sends `SIGPIPE` to this thread, as the kernel does for a write to a broken connection.
 pub(crate) fn raise_broken_pipe() {
     let (process, thread) = (rustix::process::getpid().as_raw_pid(), rustix::thread::gettid().as_raw_pid());

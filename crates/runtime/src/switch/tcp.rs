@@ -33,7 +33,7 @@ impl Link {
         socket.set_timestamps(options.timestamps);
         let now = now();
         let adopted = Connection::adopt(flow, &path, &snapshot, &options, now).and_then(|connection| {
-            let drops = sys::drops(socket.fd());
+            let drops = sidelane_linux::socket::drops(sys::borrow(socket.fd()));
             let mut engine = offer.on(path.interface)?;
             let mut tcp = Tcp::new(flow, connection, path, options, latch, engine.checksums, now);
             tcp.drops = drops;

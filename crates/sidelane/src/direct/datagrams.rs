@@ -12,7 +12,7 @@ use std::time::Duration;
 use sidelane_control::Request;
 use sidelane_flow::{Flow, Options, Protocol, Reason, Time};
 use sidelane_runtime::{Recent, now};
-use sidelane_sheet::{Counters, Entry};
+use sidelane_sheet::{Counters, Entry, Ledger};
 use sidelane_stack::{Datagrams, Packet, Sum};
 
 use super::{Event, Sockets, Udp};
@@ -29,6 +29,9 @@ pub(super) struct Port {
     kernel: UdpSocket,
     latch: u32,
     entry: Entry,
+    /// The kernel socket's count of drops when it was last looked at, and how many datagrams it has given since.
+    drops: u32,
+    reads: u8,
     /// Each peer's prepared headers, or when to ask for its path again.
     peers: Recent<SocketAddr, Result<Datagrams, Time>>,
 }
@@ -36,6 +39,12 @@ pub(super) struct Port {
 impl Port {
     pub(super) fn kernel_fd(&self) -> BorrowedFd<'_> {
         self.kernel.as_fd()
+    }
+
+    fn count_drops(&mut self, ledger: &Ledger) {
+        let drops = sidelane_linux::socket::drops(self.kernel_fd());
+        ledger.add(&self.entry, Counters { drops: drops.wrapping_sub(self.drops).into(), ..Counters::default() });
+        (self.drops, self.reads) = (drops, 0);
     }
 }
 
@@ -48,7 +57,7 @@ impl Sockets {
         let (local, latch, socket) = self.reserve(Protocol::Udp, local)?;
         let kernel = socket.ok_or_else(fault)?.into();
         let entry = self.wire.ledger.enter(Some(Protocol::Udp), Some(local), None);
-        self.udp.insert(local, Port { kernel, latch, entry, peers: Recent::default() });
+        self.udp.insert(local, Port { kernel, latch, entry, drops: 0, reads: 0, peers: Recent::default() });
         Ok(Udp(local))
     }
 
@@ -191,14 +200,20 @@ impl Sockets {
     /// The next datagram that the kernel got. The latch of a socket that has no more is opened.
     fn read_kernel(&mut self, scratch: &mut [u8]) -> Option<(Udp, SocketAddr, usize)> {
         while let Some(&local) = self.kernel_due.last() {
-            if let Some(port) = self.udp.get(&local)
+            if let Some(port) = self.udp.get_mut(&local)
                 && let Some(latch) = self.lease.watch.latch(port.latch)
             {
                 let counted = latch.load(SeqCst);
                 if counted != 0 && self.lease.watch.pending() {
                     return None;
                 }
-                if let Ok((len, from)) = port.kernel.recv_from(scratch) {
+                let outcome = port.kernel.recv_from(scratch);
+                // A reader that stays behind never finds the socket empty.
+                if port.reads == u8::MAX || (outcome.is_err() && port.reads > 0) {
+                    port.count_drops(&self.wire.ledger);
+                }
+                if let Ok((len, from)) = outcome {
+                    port.reads += 1;
                     return Some((Udp(local), from, len));
                 }
                 let _ = latch.compare_exchange(counted, 0, SeqCst, SeqCst);

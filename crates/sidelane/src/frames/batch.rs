@@ -7,6 +7,7 @@ use sidelane_ring::{Lent, Receiver};
 use sidelane_sheet::{Counters, Entry};
 use sidelane_stack::Wire;
 
+use crate::lease::Lease;
 use crate::outlet::Outlet;
 
 /// The most frames in a batch, so that a flood cannot hold back what was queued.
@@ -16,11 +17,13 @@ const BATCH: u32 = 64;
 pub(super) struct Exit {
     pub(super) outlet: Outlet,
     counters: Counters,
+    /// The count of received frames at which the kernel is next asked for its drops.
+    drops_due: u64,
 }
 
 impl Exit {
     pub(super) fn new(outlet: Outlet) -> Self {
-        Self { outlet, counters: Counters::default() }
+        Self { outlet, counters: Counters::default(), drops_due: 0 }
     }
 
     #[inline]
@@ -35,6 +38,15 @@ impl Exit {
             self.counters += Counters::sent(len);
         }
         is_queued
+    }
+
+    /// A drop leaves a full ring behind it, so two looks for each ringful that is read find them all.
+    #[inline]
+    pub(super) fn count_drops(&mut self, lease: &Lease) {
+        if self.counters.packets_in >= self.drops_due {
+            self.counters.drops = lease.watch.dropped();
+            self.drops_due = self.counters.packets_in + u64::from(lease.grant.ring) / 2;
+        }
     }
 
     #[inline]

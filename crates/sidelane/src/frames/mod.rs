@@ -165,6 +165,7 @@ impl Port {
         self.is_untidy = false;
         self.exit.outlet.kick();
         self.rx.recycle();
+        self.exit.count_drops(&self.lease);
         self.exit.report(&self.entry);
         self.heed_agent()
     }
