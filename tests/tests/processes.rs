@@ -149,7 +149,7 @@ fn a_spinning_reader_gives_way_to_a_writer_on_its_own_core() {
 }
 
 #[test]
-fn waiters_that_crowd_a_core_go_to_the_kernel_until_the_crowd_has_left() {
+fn waiters_that_crowd_a_core_try_the_kernel_and_come_back() {
     let rig = rig();
     let _server = rig.serve(&format!("{AUTO} --cpu 0"), &format!("./echo-server {PORT} --workers 8"));
     let mut clients: Vec<_> = (0..8).map(|_| EchoClient::new(&rig.client, rig.server.address(PORT))).collect();
@@ -158,11 +158,15 @@ fn waiters_that_crowd_a_core_go_to_the_kernel_until_the_crowd_has_left() {
     };
     assert!(is_bypassed(&mut clients[0]));
 
+    // Which side wins is up to the machine, so the status has to be caught during a trial.
     let is_handed_back = eventually(LIMIT, || {
         let before = rig.server.counters().get("TcpInSegs");
-        thread::scope(|scope| clients.iter_mut().for_each(|client| _ = scope.spawn(|| client.exchange(2000))));
-        let carried = rig.server.counters().get("TcpInSegs") - before;
-        carried > 8000 && rig.status("").contains("Crowded")
+        let is_explained = thread::scope(|scope| {
+            let crowd: Vec<_> = clients.iter_mut().map(|client| scope.spawn(|| client.exchange(5000))).collect();
+            let is_busy = || !crowd.iter().all(|client| client.is_finished());
+            std::iter::from_fn(|| is_busy().then(|| rig.status(""))).any(|status| status.contains("Crowded"))
+        });
+        is_explained && rig.server.counters().get("TcpInSegs") - before > 100
     });
     assert!(is_handed_back, "{}", rig.status(""));
     assert!(is_bypassed(&mut clients[0]), "{}", rig.status(""));

@@ -7,6 +7,7 @@
 //! the agent's link, a lane, a socket's record, an epoll set, the sheet's free rows, the list of private descriptors, the allocator.
 
 mod background;
+mod crowd;
 mod lane;
 mod os;
 mod policy;

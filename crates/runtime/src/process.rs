@@ -17,7 +17,7 @@ use crate::os::lock::{Mutex, RawLock};
 use crate::os::{bell, private, thread};
 use crate::switch::link::LINK;
 use crate::wait::{epoll, epoll_wait};
-use crate::{background, report, socket};
+use crate::{background, crowd, report, socket};
 
 /// How the runtime calls on whoever installed it. No lock is held during any of these.
 #[derive(Clone, Copy)]
@@ -217,7 +217,8 @@ pub fn keep_thread() {
 
 /// Every lock but the link's, in their order.
 fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
-    let last = [&epoll_wait::KNOCKER.raw, &thread::CANCELLED.raw, &report::BOOK.raw, &private::NUMBERS.raw];
+    let last =
+        [&crowd::TRIAL.raw, &epoll_wait::KNOCKER.raw, &thread::CANCELLED.raw, &report::BOOK.raw, &private::NUMBERS.raw];
     LANES.iter().map(|lane| &lane.engine.raw).chain(&socket::LOCKS.locks).chain(&epoll::LOCKS.locks).chain(last)
 }
 
@@ -246,6 +247,7 @@ pub unsafe fn after_fork(is_child: bool) {
     *epoll_wait::KNOCKER.lock() = None;
     thread::CANCELLED.lock().clear();
     bell::forget_inherited();
+    crowd::forget_inherited();
     background::forget_inherited();
     private::close_inherited(&kept);
     HOLDS.store(0, SeqCst);

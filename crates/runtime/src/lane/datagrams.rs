@@ -18,9 +18,9 @@ use sidelane_stack::{Datagrams, Expected};
 
 use super::queue::Queue;
 use super::{Stamp, Watch};
-use crate::Recent;
 use crate::os::sys;
 use crate::socket::{Party, Socket, ready};
+use crate::{Recent, crowd};
 
 /// How long the latch waits for datagrams that were counted and that the kernel may have dropped.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -164,6 +164,7 @@ impl Udp {
     #[inline(always)]
     pub(super) fn count_in(&mut self, flow: &Flow, len: usize, now: Time) {
         self.used = true;
+        crowd::count_transfer();
         self.counters.packets_in += 1;
         self.counters.bytes_in += len as u64;
         // A sole flow never expires, which saves this lookup.
@@ -175,6 +176,7 @@ impl Udp {
     #[inline]
     pub(crate) fn count_out(&mut self, len: usize) {
         self.used = true;
+        crowd::count_transfer();
         self.counters.packets_out += 1;
         self.counters.bytes_out += len as u64;
     }

@@ -33,7 +33,7 @@ use crate::os::lock::{Guard, Mutex};
 use crate::os::private::PrivateFd;
 use crate::os::sys;
 use crate::policy::crowding::CROWDED_FOR;
-use crate::{background, report, thread};
+use crate::{background, crowd, report, thread};
 
 /// The most lanes in one process.
 pub(crate) const MOST: usize = sidelane_sheet::LANES;
@@ -206,7 +206,7 @@ impl Lane {
 
     #[inline]
     fn is_crowded(&self, now: Time) -> bool {
-        now.0 < self.crowded_until.load(Relaxed)
+        now.0 < self.crowded_until.load(Relaxed) && crowd::prefers_kernel(now)
     }
 
     pub(crate) fn watch(&'static self) -> Option<Arc<Watch>> {

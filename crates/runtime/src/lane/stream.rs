@@ -10,8 +10,8 @@ use super::Watch;
 use super::stamp::{Arrivals, Stamp};
 use crate::os::sys;
 use crate::policy::Tally;
-use crate::process;
 use crate::socket::{Direction, Socket, ready};
+use crate::{crowd, process};
 
 pub(crate) struct Tcp {
     pub(crate) flow: Flow,
@@ -105,6 +105,7 @@ impl Tcp {
     #[inline]
     pub(crate) fn count(&mut self, direction: Direction, bytes: usize) {
         self.tally.count(direction, bytes);
+        crowd::count_transfer();
         self.used = true;
         self.written += if direction == Direction::Send { bytes as u64 } else { 0 };
     }

@@ -1,7 +1,7 @@
-//! Whether a thread shares its core with so many other waiters that the kernel would serve it better.
+//! Whether a thread shares its core with so many other waiters that the kernel may serve it better.
 //!
 //! The kernel runs only the thread that a packet is for. Waiters that take turns at a core, or sleep on the same rings,
-//! also run when it is not for them. Two on a core lose nothing by that, and sixteen lose half their rate.
+//! also run when it is not for them. A [trial](super::trial) then finds out what that costs.
 
 use std::time::Duration;
 
@@ -9,9 +9,7 @@ use std::time::Duration;
 const TURNS: u32 = 256;
 /// A thread that works for longer in each turn hardly feels the switches.
 const BRIEF: Duration = Duration::from_micros(25);
-/// For this long, one thread's verdict holds for each other one of the process that has to give way.
-pub(crate) const VERDICT_STANDS: Duration = Duration::from_millis(500);
-/// The flows that are used on such a thread's lanes within this time are handed back.
+/// While the kernel is preferred, the flows that are used on a lane this soon after its thread gave way are handed back.
 pub(crate) const CROWDED_FOR: Duration = Duration::from_millis(5);
 
 /// The kernel's account of a thread.
@@ -33,7 +31,7 @@ pub(crate) struct Crowding {
 impl Crowding {
     pub(crate) const NONE: Self = Self { waits: 0, turns: 0, before: None };
 
-    /// Counts a wait that gave way `turns` times; all but the last were wasted. Returns whether the core is crowded.
+    /// Counts a wait that gave way `turns` times; all but the last were wasted. Returns whether the core seems crowded.
     /// The turns are a guess from timing, so `usage` has to bear them out.
     pub(crate) fn count(&mut self, turns: u32, usage: impl FnOnce() -> Option<Usage>) -> bool {
         (self.waits, self.turns) = (self.waits + 1, self.turns.saturating_add(turns));

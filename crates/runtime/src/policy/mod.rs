@@ -1,6 +1,7 @@
 //! When to promote, when to hand back and how long to spin: pure functions of what has been counted.
 
 pub(crate) mod crowding;
+pub(crate) mod trial;
 
 use std::time::Duration;
 
@@ -22,6 +23,9 @@ const NEAR: Duration = Duration::from_millis(1);
 /// Under `auto`, a flow that has carried nothing for this long is handed back.
 pub(crate) const IDLE: Duration = Duration::from_secs(1);
 const AUTO_SPIN: Duration = Duration::from_micros(100);
+/// The spin of a thread whose waits have just outlasted that. Threads that are asked in turn otherwise all fall asleep,
+/// and then each waits for the others to be woken.
+const STRETCHED_SPIN: Duration = Duration::from_micros(400);
 /// Under `auto`, a spin offers its core to other threads this often.
 const OFFER_EVERY: Duration = Duration::from_micros(5);
 /// An offer that took this long was taken.
@@ -114,13 +118,11 @@ impl Backoff {
         const FORGIVEN_AFTER: Duration = Duration::from_secs(2);
         let (first, longest) = match reason {
             // These are cheap to find out again, or another event says when they have passed.
-            Reason::NotConnected | Reason::InUse | Reason::Forked | Reason::Quiet => return,
+            Reason::NotConnected | Reason::InUse | Reason::Forked | Reason::Quiet | Reason::Crowded => return,
             // It is no fault of the flow's.
             Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
             Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
             Reason::Bulk => (Duration::from_millis(20), Duration::from_secs(4)),
-            // Only another try can tell, and that slows every thread on the core.
-            Reason::Crowded => (Duration::from_secs(1), Duration::from_secs(16)),
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
         if now.since(self.not_before) > FORGIVEN_AFTER {
@@ -173,6 +175,8 @@ impl Batching {
 pub(crate) struct Spinning {
     failures: u8,
     skip: u16,
+    /// How many more spins must fail before they are no longer stretched.
+    stretch: u8,
     /// How many more offers must be declined before the core counts as this thread's own. The scheduler declines some
     /// even while other threads want it.
     shares_core: u8,
@@ -182,7 +186,8 @@ pub(crate) struct Spinning {
 }
 
 impl Spinning {
-    pub(crate) const EAGER: Self = Self { failures: 0, skip: 0, shares_core: 0, rests_until: Time(0), rests: 0 };
+    pub(crate) const EAGER: Self =
+        Self { failures: 0, skip: 0, stretch: 0, shares_core: 0, rests_until: Time(0), rests: 0 };
 
     /// How long the wait that begins `now` spins.
     #[inline]
@@ -190,7 +195,13 @@ impl Spinning {
         match (settings.spin, settings.profile) {
             (Some(spin), _) => spin,
             (None, Profile::Latency) => Duration::MAX,
-            (None, Profile::Auto) if self.skip == 0 && now >= self.rests_until => AUTO_SPIN,
+            (None, Profile::Auto) if self.skip == 0 && now >= self.rests_until => {
+                if self.stretch > 0 {
+                    STRETCHED_SPIN
+                } else {
+                    AUTO_SPIN
+                }
+            }
             (None, Profile::Auto) => {
                 self.skip = self.skip.saturating_sub(1);
                 Duration::ZERO
@@ -235,15 +246,21 @@ impl Spinning {
         self.rests >= 3 && now < self.rests_until
     }
 
+    /// Learns from a wait that got what it `waited` for, and `was_spinning` then or not.
     #[inline]
-    pub(crate) fn succeed(&mut self) {
-        self.failures = 0;
+    pub(crate) fn succeed(&mut self, waited: Duration, was_spinning: bool) {
+        if (AUTO_SPIN..STRETCHED_SPIN).contains(&waited) {
+            (self.failures, self.skip, self.stretch) = (0, 0, 2);
+        } else if was_spinning {
+            self.failures = 0;
+        }
     }
 
     /// A spin ran out. After a few in a row, ever more waits sleep at once.
     pub(crate) fn fail(&mut self) {
         self.failures = (self.failures + 1).min(11);
         self.skip = (1 << self.failures) >> 3;
+        self.stretch = self.stretch.saturating_sub(1);
     }
 }
 
@@ -344,6 +361,20 @@ mod tests {
             assert!(spinning.budget(&settings, after(1000 * rests_until - 1)).is_zero());
             assert_eq!(spinning.is_displaced(after(1000 * (start + 3))), start == 34);
         }
+    }
+
+    #[test]
+    fn a_spin_is_stretched_only_while_that_would_catch_the_message() {
+        let (mut spinning, settings) = (Spinning::EAGER, Settings::default());
+        let budgets = [20, 250, 250, 5000, 20, 5000, 20].map(|micros| {
+            let (budget, waited) = (spinning.budget(&settings, after(0)), Duration::from_micros(micros));
+            if waited > budget {
+                spinning.fail();
+            }
+            spinning.succeed(waited, waited <= budget);
+            budget.as_micros()
+        });
+        assert_eq!(budgets, [100, 100, 400, 400, 400, 400, 100]);
     }
 
     #[test]

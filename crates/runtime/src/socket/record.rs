@@ -11,6 +11,7 @@ use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 use super::registrations::Registration;
 use super::visit::canonical;
 use super::{Direction, Received};
+use crate::crowd;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::policy::{Backoff, Tally};
@@ -164,6 +165,9 @@ impl Record {
     }
 
     pub(super) fn refuse(&mut self, mut reason: Reason) {
+        if reason == Reason::Crowded {
+            crowd::note_switch();
+        }
         // It may be a route in mid-change, but each try stalls the connection until it is found out.
         self.asymmetries += u8::from(reason == Reason::Asymmetric && !self.pinned);
         if reason == Reason::Asymmetric && self.asymmetries >= 3 {
@@ -203,7 +207,8 @@ impl Record {
         // A program that goes on without arming its one-shot again may never do so.
         self.skipped = if self.deferred { self.skipped.wrapping_add(1) } else { 0 };
         let waits = self.deferred && !(self.skipped >= 8 && self.skipped.is_power_of_two());
-        !(self.pinned || self.watched || waits) && self.backoff.allows(now())
+        let is_crowded_out = self.listing.reason() == Reason::Crowded && crowd::prefers_kernel(now());
+        !(self.pinned || self.watched || waits || is_crowded_out) && self.backoff.allows(now())
     }
 
     /// Counts a transfer that the kernel made on a connection. Returns whether the connection has earned a lane.

@@ -10,7 +10,7 @@ use sidelane_flow::{Profile, Protocol, Reason};
 use super::{Direction, Party, Received, Socket};
 use crate::os::clock::now;
 use crate::os::sys;
-use crate::{policy, process, switch, thread};
+use crate::{crowd, policy, process, switch, thread};
 
 /// Keeps a socket in the kernel. One that is leaked, as by a cancellation, keeps it there for good.
 pub struct Visit {
@@ -51,6 +51,7 @@ impl Visit {
         if self.socket.is_pinned() {
             return;
         }
+        crowd::count_transfer();
         let mut record = self.socket.record.lock();
         match self.socket.protocol {
             Protocol::Tcp => self.ripe |= bytes > 0 && record.count_stream(direction, bytes),
@@ -68,6 +69,7 @@ impl Visit {
 
     /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
     pub(super) fn finish_with(mut self, received: &Received) {
+        crowd::count_transfer();
         let to = received.arrival.map(|arrival| arrival.to);
         let count =
             |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer, to);

@@ -24,7 +24,7 @@ use crate::lane::{Lane, LaneSet};
 use crate::os::clock::now;
 use crate::socket::{Party, Place, Socket};
 use crate::wait::epoll_wait::{KNOCKER, knocker_of};
-use crate::{background, process, report, thread};
+use crate::{background, crowd, process, report, thread};
 use link::{LINK, Link};
 
 /// How long a flow under `latency` waits for its interface. Some drivers reset the link, which takes seconds.
@@ -118,7 +118,10 @@ impl Link {
             settle_in_kernel(socket);
         }
         self.return_strays();
-        outcome.inspect(|()| _ = report::sheet().inspect(|sheet| sheet.set_obstacle(None)))
+        outcome.inspect(|()| {
+            crowd::note_switch();
+            report::sheet().inspect(|sheet| sheet.set_obstacle(None));
+        })
     }
 
     /// What holds for either protocol. The socket is claimed, so a pin that comes after this look waits for the link.

@@ -5,8 +5,6 @@ pub(crate) mod epoll_wait;
 pub(crate) mod poll;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -19,8 +17,7 @@ use crate::os::clock::{self, now};
 use crate::os::sys::{self, Signals};
 use crate::os::thread::{self, Thread};
 use crate::policy::Spinning;
-use crate::policy::crowding::VERDICT_STANDS;
-use crate::{process, switch};
+use crate::{crowd, process, switch};
 
 /// The longest that a spin goes without looking at the kernel's descriptors.
 pub(crate) const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
@@ -187,13 +184,12 @@ impl Wait {
 
     #[cold]
     fn judge_crowding(&self) {
-        static STANDS_UNTIL: AtomicU64 = AtomicU64::new(0);
         let mut crowding = self.thread.crowding.get();
         if process::settings().profile == Profile::Auto && crowding.count(self.turns, sys::usage) {
-            STANDS_UNTIL.store((self.now + VERDICT_STANDS).0, Relaxed);
+            crowd::suspect(self.now);
         }
         self.thread.crowding.set(crowding);
-        if self.now.0 < STANDS_UNTIL.load(Relaxed) {
+        if crowd::prefers_kernel(self.now) {
             self.watches.iter().for_each(|(lane, _)| lane.note_crowded(self.now));
         }
     }
@@ -298,8 +294,8 @@ impl Wait {
 impl Drop for Wait {
     #[inline]
     fn drop(&mut self) {
-        if self.betting && self.now < self.limit.deadline {
-            self.learn(Spinning::succeed);
+        if self.spin_until != Time(0) && self.now < self.limit.deadline {
+            self.learn(|spinning| spinning.succeed(self.now.since(self.began), self.betting));
         }
         if self.turns > 0 {
             self.judge_crowding();
