@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::error::Error;
 
 use plotters::coord::Shift;
+use plotters::coord::combinators::WithKeyPoints;
 use plotters::prelude::*;
 
 use super::{Report, Row, are_peers};
@@ -76,7 +77,7 @@ fn by_size(area: &Area<'_>, rows: &[Row]) -> Drawn {
         for row in rows {
             curves.entry(row.level).or_default().push((row.size.into(), micros(row, quantile)));
         }
-        let mut chart = frame(area).build_cartesian_2d(0.0..widest, 0.0..extent(&curves).1 * 1.1)?;
+        let mut chart = frame(area).build_cartesian_2d(0.0..widest, latency_axis(&curves))?;
         chart
             .configure_mesh()
             .max_light_lines(0)
@@ -86,7 +87,7 @@ fn by_size(area: &Area<'_>, rows: &[Row]) -> Drawn {
             .x_label_formatter(&|bytes| format!("{bytes:.0}"))
             .y_label_formatter(&tick)
             .x_desc("payload bytes")
-            .y_desc(format!("{name} in µs"))
+            .y_desc(format!("{name} in µs, logarithmic"))
             .draw()?;
         for (level, points) in curves {
             chart.draw_series(points.iter().map(|&point| Circle::new(point, 3, colour(level).filled())))?;
@@ -104,11 +105,8 @@ fn by_percentile(area: &Area<'_>, rows: &[Row]) -> Drawn {
         steps.map(|nines| (nines, micros(row, 1.0 - 0.1f64.powf(nines)))).collect()
     };
     let curves: Curves = rows.iter().map(|row| (row.level, curve(row))).collect();
-    let (widest, (least, most)) = (rows.iter().map(reach).fold(1.0, f64::max).ceil(), extent(&curves));
-    let (least, most) = (least.max(0.001) / 1.3, most * 1.3);
-    let ticks = (-3..10).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power)));
-    let ticks: Vec<f64> = ticks.filter(|tick| (least..most).contains(tick)).collect();
-    let mut chart = frame(area).build_cartesian_2d(0.0..widest, (least..most).log_scale().with_key_points(ticks))?;
+    let widest = rows.iter().map(reach).fold(1.0, f64::max).ceil();
+    let mut chart = frame(area).build_cartesian_2d(0.0..widest, latency_axis(&curves))?;
     let percent = |nines: &f64| match nines.fract() {
         0.0 => format!("{:.*}%", (*nines as usize).saturating_sub(2), 100.0 - 100.0 * 0.1f64.powf(*nines)),
         _ => String::new(),
@@ -144,7 +142,11 @@ fn micros(row: &Row, quantile: f64) -> f64 {
     row.latencies.0.value_at_quantile(quantile) as f64 / 1000.0
 }
 
-/// The lowest and the highest of all points.
-fn extent(curves: &Curves) -> (f64, f64) {
-    curves.values().flatten().fold((f64::MAX, 0.001), |(least, most), &(_, y)| (least.min(y), f64::max(most, y)))
+/// Logarithmic, or the blocking kernel would press the other levels into one line.
+fn latency_axis(curves: &Curves) -> WithKeyPoints<LogCoord<f64>> {
+    let heights = || curves.values().flatten().map(|&(_, micros)| micros);
+    let range = heights().fold(f64::MAX, f64::min).max(0.001) / 1.3..heights().fold(0.001, f64::max) * 1.3;
+    let ticks = (-3..10).flat_map(|power| [1.0, 2.0, 3.0, 5.0].map(|digit| digit * 10f64.powi(power)));
+    let ticks = ticks.filter(|tick| range.contains(tick)).collect();
+    range.log_scale().with_key_points(ticks)
 }
