@@ -165,9 +165,6 @@ impl Record {
     }
 
     pub(super) fn refuse(&mut self, mut reason: Reason) {
-        if reason == Reason::Crowded {
-            crowd::note_switch();
-        }
         // It may be a route in mid-change, but each try stalls the connection until it is found out.
         self.asymmetries += u8::from(reason == Reason::Asymmetric && !self.pinned);
         if reason == Reason::Asymmetric && self.asymmetries >= 3 {

@@ -147,6 +147,9 @@ impl Link {
         let Place::Lane(lane, key) = socket.place.get() else { return };
         let Some(engine) = lane.lock() else { return };
         socket.refuse(reason);
+        if reason == Reason::Crowded {
+            crowd::note_switch();
+        }
         match socket.protocol() {
             Protocol::Tcp => self.thaw(engine, key, reason),
             Protocol::Udp => self.release(engine, key, reason),
