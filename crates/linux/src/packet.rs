@@ -40,10 +40,13 @@ impl Segment<'_> {
         let (from, to) = (flow.local(), flow.remote());
         let length = (TCP_HEADER + self.payload.len()) as u16;
         let mut packet = match (from.ip(), to.ip()) {
-            // The kernel fills in the header's checksum.
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let [high, low] = (20 + length).to_be_bytes();
-                [[0x45, 0, high, low], [0, 0, 0x40, 0], [64, TCP, 0, 0], from.octets(), to.octets()].concat()
+                let mut header =
+                    [[0x45, 0, high, low], [0, 0, 0x40, 0], [64, TCP, 0, 0], from.octets(), to.octets()].concat();
+                let checksum = !sum(0, &header);
+                header[10..12].copy_from_slice(&checksum.to_be_bytes());
+                header
             }
             (from, to) => [&[0x60, 0, 0, 0][..], &length.to_be_bytes(), &[TCP, 64], &widen(from), &widen(to)].concat(),
         };
@@ -200,6 +203,14 @@ mod tests {
             assert_eq!(finished[start + TCP_HEADER..], [&[1; 12][..], b"data!"].concat());
             assert_eq!(sum(pseudo, &finished[start..]), 0xffff);
         }
+    }
+
+    #[test]
+    fn a_segment_is_fit_for_the_wire_as_it_is() {
+        let flow = Flow::new(Protocol::Tcp, "198.18.0.2:7000".parse().unwrap(), "198.18.0.1:55148".parse().unwrap());
+        let packet = Segment { flags: ACK, ..Segment::default() }.packet(&flow);
+        // Both checksums, as tcpdump works them out.
+        assert_eq!((&packet[10..12], &packet[36..38]), (&[0xae, 0xa8][..], &[0x30, 0xe8][..]));
     }
 
     #[test]
