@@ -13,6 +13,7 @@ mod rig;
 mod share;
 mod stat;
 mod tools;
+mod tracer;
 
 pub use agent::{agent_pid, start_agent};
 pub use duplex::duplex;
@@ -24,3 +25,4 @@ pub use rig::{AS_NOBODY, AUTO, LATENCY, LIMIT, NOBODY, PORT, Rig, assert_explain
 pub use share::Share;
 pub use stat::Stat;
 pub use tools::stop_dump;
+pub use tracer::Tracer;

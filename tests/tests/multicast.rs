@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use sidelane_testbed::{Process, eventually};
-use sidelane_tests::{AUTO, LATENCY, PORT, Rig, agent_pid};
+use sidelane_tests::{AUTO, LATENCY, PORT, Rig, Tracer, agent_pid};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 /// The indices of the first link's ends, and of the second's: the client's, then the server's.
@@ -147,14 +147,9 @@ fn a_latecomer_is_noticed_while_the_agents_event_loop_is_held_up() {
     let (subscriber, mut feed) = (subscribe(&rig, Some(LATENCY), &[(group, FIRST)]), Feed::new(&rig, 0, group, FIRST));
     feed.await_bypass(&rig);
     // Unlike a signal, a tracer stops a single thread, as a wait for one of the kernel's locks does.
-    let agent = agent_pid(&rig.server).unwrap();
-    // SAFETY: these requests take no pointer.
-    let trace = |request| assert_eq!(unsafe { libc::ptrace(request, agent, 0usize, 0usize) }, 0);
-    [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT].into_iter().for_each(trace);
-    let is_stopped = || std::fs::read_to_string(format!("/proc/{agent}/status")).unwrap().contains("tracing stop");
-    assert!(eventually(PATIENCE, is_stopped));
+    let tracer = Tracer::seize(agent_pid(&rig.server).unwrap());
     let _latecomer = arrive_late(&rig, &mut feed, true);
-    trace(libc::PTRACE_DETACH);
+    drop(tracer);
     (0..BURST).for_each(|_| feed.send());
     Feed::finish(&[&feed], [subscriber]);
 }
