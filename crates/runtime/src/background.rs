@@ -135,6 +135,8 @@ fn spawn(cpus: Option<&libc::cpu_set_t>, bell: Bell) -> bool {
 struct Keeper {
     tick: Duration,
     next_sweep: Time,
+    /// When the chores are next due: at the sweep, or before.
+    next_chores: Time,
     sweeps: usize,
     /// When a lane last had a socket.
     last_busy: Time,
@@ -144,12 +146,18 @@ struct Keeper {
 
 fn run(bell: Bell) {
     let start = now();
-    let mut keeper =
-        Keeper { tick: TICKS.0, next_sweep: start, sweeps: 0, last_busy: start, suspicion: (start, SWEEP_EVERY) };
+    let mut keeper = Keeper {
+        tick: TICKS.0,
+        next_sweep: start,
+        next_chores: start,
+        sweeps: 0,
+        last_busy: start,
+        suspicion: (start, SWEEP_EVERY),
+    };
     let (mut fds, mut notices, mut has_news) = (Vec::new(), None, true);
     loop {
         let seen = SIGNAL.count();
-        if has_news || now() >= keeper.next_sweep {
+        if has_news || now() >= keeper.next_chores {
             let Some(fd) = keeper.do_chores() else { return };
             notices = fd;
         }
@@ -177,6 +185,7 @@ impl Keeper {
         let mut link = LINK.lock();
         link.read_notices();
         link.run_errands();
+        let next_probe = link.send_probes();
         let now = now();
         let mut is_neglected = false;
         if now >= self.next_sweep {
@@ -189,12 +198,14 @@ impl Keeper {
             if LaneSet::open().iter().all(|lane| lane.last_driven() < neglected) && proc::is_last_thread() {
                 link.hand_back_all(LaneSet::open(), Reason::Exiting);
                 RUNNING.store(false, SeqCst);
+                drop(link);
+                switch::salvage::await_probes();
                 return None;
             }
             let is_busy = |lane: &'static Lane| {
                 lane.is_held_up(now) || lane.lock().is_some_and(|engine| !engine.slots.is_empty())
             };
-            if LaneSet::open().iter().any(is_busy) {
+            if next_probe.is_some() || LaneSet::open().iter().any(is_busy) {
                 self.last_busy = now;
             } else if now.since(self.last_busy) > LINGER {
                 link.close_empty(LaneSet::open());
@@ -205,6 +216,7 @@ impl Keeper {
             RUNNING.store(false, SeqCst);
             return None;
         }
+        self.next_chores = self.next_sweep.min(next_probe.unwrap_or(Time::NEVER));
         let notices = link.notice_fd();
         drop(link);
         switch::restore_displaced();
@@ -218,7 +230,7 @@ impl Keeper {
     /// Drives the lanes that nobody else does. Returns them, and when to wake.
     fn tend_lanes(&mut self, fds: &mut Vec<libc::pollfd>) -> (LaneSet, Time) {
         let now = now();
-        let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_sweep, false);
+        let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_chores, false);
         for lane in LaneSet::open().iter() {
             if now.since(lane.last_driven()) < UNATTENDED || lane.is_held_up(now) {
                 is_attended = true;

@@ -16,6 +16,7 @@ use crate::os::clock::now;
 use crate::os::lock::{Mutex, RawLock};
 use crate::os::{bell, private, thread};
 use crate::switch::link::LINK;
+use crate::switch::salvage::await_probes;
 use crate::wait::{epoll, epoll_wait};
 use crate::{background, crowd, report, socket};
 
@@ -167,6 +168,7 @@ pub fn hold() {
     HOLDS.fetch_add(1, SeqCst);
     EPOCH.fetch_add(1, SeqCst);
     LINK.lock().displace_all();
+    await_probes();
 }
 
 /// Ends a [`hold`].
@@ -201,6 +203,8 @@ pub fn forbid(reason: Reason) {
     let mut link = LINK.lock();
     show_obstacle(*FORBIDDEN.lock().get_or_insert(reason));
     link.hand_back_all(LaneSet::open(), reason);
+    drop(link);
+    await_probes();
 }
 
 /// As [`forbid`], and returns only once the runtime has stopped making system calls of its own.

@@ -1,4 +1,6 @@
 //! Echoes one connection while it promotes it and hands it back without pause, on the runtime itself.
+//!
+//! If the agent dies, it prints whether the connection was `kept` or `reset`.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -12,7 +14,7 @@ use clap::Parser;
 use fastrand::Rng;
 use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason, Settings};
-use sidelane_runtime::process::{Epoch, Hooks, install, join};
+use sidelane_runtime::process::{Epoch, Hooks, forbid, install, join};
 use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, launch};
 
 #[derive(Parser)]
@@ -49,8 +51,18 @@ fn main() {
     let (mut switches, mut with_unread, mut with_unacknowledged) = (0, 0, 0);
     while switches < options.switches {
         echo.work();
-        // The kernel keeps a connection while it recovers from a loss.
-        let outcome = echo.socket.promote();
+        // The kernel keeps a connection while it recovers from a loss, and after one while anything is unread.
+        let mut outcome = echo.socket.promote();
+        if outcome == Err(Reason::Loss) {
+            echo.read(1 << 16);
+            outcome = echo.socket.promote();
+        }
+        if outcome == Err(Reason::AgentGone) {
+            // The error comes after the bytes that had arrived.
+            (0..2).for_each(|_| echo.read(1 << 16));
+            println!("kept");
+            break;
+        }
         assert!(!outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
         echo.work();
         let was_promoted = matches!(echo.socket.status(), Status::Accelerated(_));
@@ -61,7 +73,7 @@ fn main() {
         }
         let in_flight = matches!(echo.socket.queue_length(QueueLength::Unacknowledged), Ok(1..));
         echo.socket.hand_back(Reason::UnusualCall);
-        if was_promoted {
+        if was_promoted && echo.socket.status() != Status::InKernel(Reason::AgentGone) {
             assert_eq!(echo.socket.status(), Status::InKernel(Reason::UnusualCall));
             switches += 1;
             with_unread += usize::from(echo.kernel_queue(libc::FIONREAD) > 0);
@@ -129,6 +141,11 @@ fn complete(
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             Err(error) => panic!("{direction:?} failed: {error}"),
         },
+        Err(Stop::Errno(Errno::CONNRESET)) => {
+            println!("reset");
+            forbid(Reason::Exiting);
+            process::exit(1)
+        }
         Err(stop) => panic!("{direction:?} failed: {stop:?}"),
     }
 }

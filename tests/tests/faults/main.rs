@@ -1,5 +1,6 @@
 //! Processes that die or stop, and limits that are reached.
 
+mod instants;
 mod kills;
 mod limits;
 mod switching;

@@ -88,7 +88,7 @@ impl Link {
             engine.drain(now());
             for key in engine.slots.iter().map(|(key, _)| key).collect::<Vec<_>>() {
                 match engine.slots[key].socket.protocol() {
-                    Protocol::Tcp => _ = super::tcp::wreck(&mut engine, key, Errno::CONNRESET, Reason::AgentGone),
+                    Protocol::Tcp => _ = self.wreck(&mut engine, key, Errno::CONNRESET, Reason::AgentGone),
                     Protocol::Udp => {
                         let flows: Vec<_> = engine.slots[key].kind.udp().flows().collect();
                         super::udp::dismiss(&mut engine, key, &flows, Reason::AgentGone);

@@ -9,6 +9,7 @@ use sidelane_control::{Channel, Error, Hello, Notice, Refusal, Reply, Request, V
 use sidelane_flow::{Reason, Time};
 
 use super::launch;
+use super::salvage::Probe;
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::os::private::PrivateFd;
@@ -30,6 +31,7 @@ pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
     watches: Vec::new(),
     tickets: 0,
     displaced: Vec::new(),
+    probes: Vec::new(),
     bequest: None,
 });
 
@@ -42,6 +44,7 @@ pub(crate) struct Link {
     tickets: u64,
     /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
     pub(super) displaced: Vec<(Weak<Socket>, u32)>,
+    pub(super) probes: Vec<Probe>,
     /// The channel for the child of the fork that is under way.
     bequest: Option<PrivateFd>,
 }
@@ -201,6 +204,7 @@ impl Link {
         (self.requests, self.notices) = (self.bequest.take().map(Channel::new), None);
         self.watches.clear();
         self.displaced.clear();
+        self.probes.clear();
         fd
     }
 }

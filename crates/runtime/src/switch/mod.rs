@@ -8,7 +8,7 @@ pub(crate) mod groups;
 mod lanes;
 pub mod launch;
 pub(crate) mod link;
-mod salvage;
+pub(crate) mod salvage;
 mod tcp;
 mod udp;
 

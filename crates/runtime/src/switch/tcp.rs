@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use sidelane_control::{Refusal, Reply, Request};
-use sidelane_flow::{Flow, Options, Reason, Snapshot};
+use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
 use sidelane_linux::socket::{Progress, progress};
 use sidelane_stack::{Connection, Trouble};
 
@@ -24,7 +24,7 @@ impl Link {
         socket.leave_kernel_sets()?;
         let answer = self.call_with_lanes(|lanes| Request::Freeze { lanes }, sys::borrow(socket.fd()));
         if answer.is_err() && !self.is_up() {
-            salvage::after_broken_freeze(socket, flow);
+            self.mend_broken_freeze(socket, flow);
         }
         let (Reply::Frozen { flow, path, latch, snapshot, options }, offer) = answer? else {
             return Err(Reason::Fault.into());
@@ -50,7 +50,7 @@ impl Link {
             Ok(())
         });
         if let Err(reason) = adopted {
-            let _ = self.give_to_kernel(socket, flow, snapshot, options, reason);
+            let _ = self.give_to_kernel(socket, flow, &path, snapshot, options, reason);
         }
         Ok(adopted?)
     }
@@ -60,7 +60,7 @@ impl Link {
         let now = now();
         engine.drain(now);
         if engine.slots[key].kind.tcp().connection.trouble() == Some(Trouble::TimedOut) {
-            let flow = wreck(&mut engine, key, Errno::TIMEDOUT, reason);
+            let flow = self.wreck(&mut engine, key, Errno::TIMEDOUT, reason);
             drop(engine);
             let _ = self.call(&Request::Abandon(flow), &[]);
             return;
@@ -71,7 +71,7 @@ impl Link {
         let lane = engine.lane();
         drop(engine);
         // If the agent has died, the TX ring is the only way left to tell the peer.
-        if let Err(snapshot) = self.give_to_kernel(&socket, flow, snapshot, options, reason)
+        if let Err(snapshot) = self.give_to_kernel(&socket, flow, &path, snapshot, options, reason)
             && let Ok(mut connection) = Connection::adopt(flow, &path, &snapshot, &options, now)
             && let Some(mut engine) = lane.lock()
         {
@@ -80,11 +80,25 @@ impl Link {
         }
     }
 
+    /// Resets a connection that cannot go back to the kernel. Its unread bytes stay readable, and then comes `error`.
+    pub(super) fn wreck(&mut self, engine: &mut Engine, key: SlotKey, error: Errno, reason: Reason) -> Flow {
+        let (socket, mut tcp) = take_out(engine, key);
+        tcp.connection.reset(&mut engine.wire);
+        engine.kick();
+        let snapshot = tcp.connection.export(now(), &mut engine.wire);
+        if !self.is_up() {
+            self.disown(&socket, tcp.flow, Some(&tcp.path), Some(&snapshot));
+        }
+        leave_wrecked(&socket, snapshot.unread, error, reason);
+        tcp.flow
+    }
+
     /// Ends a switch by a thaw. If that fails the socket is wrecked, and what the peer needs to know is returned.
     fn give_to_kernel(
         &mut self,
         socket: &Socket,
         flow: Flow,
+        path: &Path,
         snapshot: Snapshot,
         options: Options,
         reason: Reason,
@@ -94,6 +108,9 @@ impl Link {
         let Request::Thaw { mut snapshot, .. } = request else { unreachable!("it was made above") };
         if let Err(refusal) = answer {
             process::explain(&refusal);
+            if !self.is_up() {
+                self.disown(socket, flow, Some(path), Some(&snapshot));
+            }
             leave_wrecked(socket, std::mem::take(&mut snapshot.unread), Errno::CONNRESET, refusal.reason);
             return Err(Box::new(snapshot));
         }
@@ -135,15 +152,6 @@ fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) {
         Slot { socket, kind: Kind::Tcp(tcp), .. } => (socket, *tcp),
         _ => unreachable!("a TCP socket has a TCP slot"),
     }
-}
-
-/// Resets a connection that cannot go back to the kernel. Its unread bytes stay readable, and then comes `error`.
-pub(super) fn wreck(engine: &mut Engine, key: SlotKey, error: Errno, reason: Reason) -> Flow {
-    let (socket, mut tcp) = take_out(engine, key);
-    tcp.connection.reset(&mut engine.wire);
-    engine.kick();
-    leave_wrecked(&socket, tcp.connection.export(now(), &mut engine.wire).unread, error, reason);
-    tcp.flow
 }
 
 pub(super) fn leave_wrecked(socket: &Socket, unread: Vec<u8>, error: Errno, reason: Reason) {
