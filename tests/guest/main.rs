@@ -1,5 +1,6 @@
 //! Zero-copy mode, between the two virtio NICs of the guest that `cargo xtask qemu` boots.
 
+mod kills;
 mod levels;
 mod memory;
 

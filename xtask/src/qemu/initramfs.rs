@@ -24,7 +24,8 @@ pub fn build(workspace: &Workspace, folder: &Path, kernel: &Kernel, product: &Pa
         Ok(shell.copy_file(from, to)?)
     };
 
-    let mut executables = vec![("guest-test", test.to_owned())];
+    let programs = test.ancestors().nth(2).context("the test is in no target folder")?;
+    let mut executables = vec![("guest-test", test.to_owned()), ("mirror", programs.join("mirror"))];
     executables.extend(PRODUCT.map(|name| (name, product.join(name))));
     for name in TOOLS {
         executables.push((name, workspace.find(name).with_context(|| format!("{name} is not installed"))?));

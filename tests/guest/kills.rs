@@ -1,0 +1,51 @@
+//! `kill -9` of either side, where the driver itself holds the frames and owns the TX ring.
+
+use std::io::{ErrorKind, Read};
+use std::thread;
+use std::time::Duration;
+
+use sidelane_testbed::Process;
+use sidelane_tests::{Echoes, LATENCY, PATIENCE, PORT, Pair, Rig};
+
+use crate::{Agent, ZERO_COPY, rig};
+
+/// An accelerated echo server, and its peer, which has nothing more to send.
+fn converse(rig: &Rig, port: u16) -> (Process, Pair) {
+    let mut server = rig.launch(&rig.server, LATENCY, &format!("mirror {port}"));
+    server.await_output("ready");
+    let pair = rig.bypassing(port);
+    // Its delayed ACK would draw a reset.
+    thread::sleep(Duration::from_millis(300));
+    (server, pair)
+}
+
+#[track_caller]
+fn assert_reset(pair: &mut Pair) {
+    pair.tcp.stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(pair.tcp.stream.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+}
+
+#[test]
+fn a_silent_peer_is_reset_when_the_program_is_killed() {
+    let rig = &rig();
+    let _agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
+    for port in [PORT + 1, PORT + 2] {
+        let (server, mut pair) = converse(rig, port);
+        drop(server);
+        assert_reset(&mut pair);
+    }
+}
+
+#[test]
+fn a_silent_peer_is_reset_when_the_agent_is_killed_and_the_next_agent_takes_over() {
+    let (rig, port) = (&rig(), PORT + 3);
+    let mut agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
+    let (_server, mut pair) = converse(rig, port);
+    drop(agent.0.take());
+    assert_reset(&mut pair);
+    pair.udp.recover();
+    pair.udp.echo(50);
+
+    let _agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
+    rig.bypassing(port).tcp.finish();
+}
