@@ -364,10 +364,12 @@ impl Socket {
         let mut record = self.record.lock();
         record.fds.retain(|other| *other != fd);
         let heir = record.fds.first().copied().inspect(|heir| record.listing.set_fd(*heir));
+        // Under the lock, or the heir could be closed before it has inherited.
+        let was_ours = heir.is_some_and(|heir| self.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok());
         drop(record);
-        let Some(heir) = heir else { return self.close(fd) };
-        let was_ours = self.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok();
-        if was_ours && self.protocol == Protocol::Udp {
+        if heir.is_none() {
+            self.close(fd);
+        } else if was_ours && self.protocol == Protocol::Udp {
             self.hand_back(Reason::InUse);
         } else if matches!(self.place.get(), Place::Switching) {
             switch::await_end();
