@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
@@ -114,6 +115,11 @@ impl Client {
     /// Whether it may take frames that the host has a use for.
     pub fn is_privileged(&self) -> bool {
         self.user == 0 || self.user == rustix::process::geteuid().as_raw()
+    }
+
+    /// Whether it is still there to take an answer, at this very moment.
+    pub fn is_waiting(&self) -> bool {
+        poll(&mut [PollFd::new(&self.requests.channel, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
     }
 
     /// The next message, unless the last one's answer is still to be given or taken.

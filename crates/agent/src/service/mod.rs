@@ -126,8 +126,6 @@ impl Service {
             match client.receive() {
                 Ok(None) => break,
                 Ok(Some(Message::Hello(hello))) => self.greet(id, hello),
-                // A client that has given up on us goes on with the connection in the kernel.
-                Ok(Some(Message::Request(Request::Freeze { .. }, _))) if hung_up => {}
                 Ok(Some(Message::Request(request, fds))) => self.answer(id, request, fds),
                 Err(Error::Descriptors) => client.reply(&Reply::Refused(Reason::NoDescriptors.into()), &[]),
                 Err(Error::Malformed) => return self.turn_away(id, Refused::misuse("the message was malformed")),

@@ -26,13 +26,18 @@ impl Service {
             return Err(Refused::new(Reason::NoDescriptors, "in the agent"));
         }
         let Some(lane) = lane else { return Ok(Reply::NeedLane { interface: way.path.interface }) };
+        // A client that has given up on us goes on with the connection in the kernel.
+        let client = &self.clients[id];
+        if !client.is_waiting() {
+            return Err(Reason::AgentGone.into());
+        }
 
         let interface = self.interfaces.ready(lane.interface)?;
         let latch = interface.new_latch(false)?;
         let stamped = connection.options.timestamps.any();
         interface.steer_stamping(&flow, lane.number, latch, stamped).inspect_err(|_| interface.free_latch(latch))?;
         let place = Some(Place { lane, latch });
-        match self.host.repair.freeze(socket, &connection, || interface.unmute(&flow)) {
+        match self.host.repair.freeze(socket, &connection, || interface.unmute(&flow), || client.is_waiting()) {
             Ok((frozen, snapshot)) => {
                 let kind = Kind::Tcp(frozen, (&snapshot).into());
                 self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });
@@ -62,7 +67,7 @@ impl Service {
         let (frozen, place, way) = self.take_frozen(id, flow)?;
         let interface = place.and_then(|place| self.interfaces.get(place.lane.interface));
         let unmute = || interface.map_or((), |interface| interface.unmute(flow));
-        let outcome = self.host.repair.thaw(frozen, snapshot, options, unmute);
+        let outcome = self.host.repair.thaw(frozen, snapshot, options, unmute, || self.clients[id].is_waiting());
         // Until now the ring has kept the peer's packets, which may acknowledge bytes that were still to be written.
         self.vacate(id, flow, place);
         if let Err(cause) = outcome {

@@ -29,11 +29,15 @@ const ACKNOWLEDGED_SLACK: usize = 64 << 10;
 impl Repair {
     /// Takes the connection out of the socket that it was examined on. On failure it is still there, unless `lost`,
     /// and `unmute` may have been called to let the kernel send.
+    ///
+    /// An owner that stops waiting goes on using a socket that it finds outside repair mode. So `is_awaited` is asked
+    /// just after that is entered.
     pub fn freeze(
         &self,
         socket: Foreign,
         connection: &Connection,
         unmute: impl FnOnce(),
+        is_awaited: impl FnOnce() -> bool,
     ) -> Result<(Frozen, Snapshot), FreezeError> {
         let intact = |cause| FreezeError { cause, lost: None };
         let fd = socket.as_fd();
@@ -41,7 +45,8 @@ impl Repair {
         let window_clamp = TCP_WINDOW_CLAMP.get(fd).map_err(intact)?;
         let timers = TIMERS.map(|timer| timer.read(fd).ok());
         SO_ATTACH_BPF.set(fd, self.drop_all.as_raw_fd()).map_err(intact)?;
-        let (snapshot, max_window) = match TCP_REPAIR.set(fd, ON).and_then(|()| capture(fd)) {
+        let entered = TCP_REPAIR.set(fd, ON).and_then(|()| check_awaited(is_awaited()));
+        let (snapshot, max_window) = match entered.and_then(|()| capture(fd)) {
             Ok(captured) => captured,
             Err(cause) => {
                 unmute();
@@ -57,7 +62,7 @@ impl Repair {
         match scrub(&frozen, reuse) {
             Ok(()) => Ok((frozen, snapshot)),
             Err(cause) => {
-                let lost = self.thaw(frozen, &snapshot, &connection.options, unmute).is_err();
+                let lost = self.thaw(frozen, &snapshot, &connection.options, unmute, || true).is_err();
                 Err(FreezeError { cause, lost: lost.then(|| snapshot.into()) })
             }
         }

@@ -17,10 +17,10 @@ use linux_raw_sys::net;
 use rustix::net::Shutdown;
 use sidelane_flow::Snapshot;
 
-use crate::Error;
 use crate::foreign::Foreign;
 use crate::inject::Injector;
 use crate::sockopt::*;
+use crate::{Error, Step};
 
 /// Options that a disconnect resets and newer kernels have.
 const TIMERS: [Opt; 2] = [TCP_RTO_MIN_US, TCP_DELACK_MAX_US];
@@ -90,6 +90,10 @@ impl Frozen {
         // It reports `ENOTCONN`, and takes effect all the same.
         let _ = rustix::net::shutdown(fd, Shutdown::Both);
     }
+}
+
+fn check_awaited(is_awaited: bool) -> Result<(), Error> {
+    if is_awaited { Ok(()) } else { Err(rustix::io::Errno::PIPE).step("keeping the socket's owner waiting") }
 }
 
 /// Each step is tried whatever became of the one before: nothing is left to fall back on.

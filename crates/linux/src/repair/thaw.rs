@@ -22,19 +22,22 @@ impl Repair {
     /// Gives the connection back to the kernel. `unmute` is called once the kernel may send. Of the options,
     /// `no_delay`, `cork` and `keep_alive.enabled` are written.
     ///
-    /// On failure the socket is left as by [`Frozen::abort`].
+    /// On failure the socket is left as by [`Frozen::abort`]. So it is if `is_awaited`, which is asked last, says no:
+    /// an owner that has stopped waiting has told its application that the connection is lost.
     pub fn thaw(
         &self,
         frozen: Frozen,
         snapshot: &Snapshot,
         options: &Options,
         unmute: impl FnOnce(),
+        is_awaited: impl FnOnce() -> bool,
     ) -> Result<(), Error> {
         let outcome = Room::save(frozen.socket.as_fd()).and_then(|mut room| {
             let resumed = self.resume(&frozen, &mut room, snapshot, options, unmute);
             room.restore(snapshot.unread.len() + snapshot.rcv_wnd as usize).and(resumed)
         });
-        outcome.and_then(|()| finish(&frozen, options)).inspect_err(|_| frozen.abort())
+        let finished = outcome.and_then(|()| finish(&frozen, options));
+        finished.and_then(|()| check_awaited(is_awaited())).inspect_err(|_| frozen.abort())
     }
 
     fn resume(
