@@ -93,6 +93,13 @@ pub fn prepare(packet: &mut Vec<u8>) -> Option<Flow> {
     header.flow(body).map(|flow| flow.reversed())
 }
 
+/// What the sender of a TCP packet expects next, unless the packet is a reset or has no ACK.
+pub fn acknowledgement(packet: &[u8]) -> Option<u32> {
+    let header = Header::parse(packet).filter(|header| header.protocol == TCP)?;
+    let body = packet.get(header.start..)?;
+    field(body, 8).map(u32::from_be_bytes).filter(|_| body.get(13).is_some_and(|flags| flags & (ACK | RST) == ACK))
+}
+
 struct Header {
     source: IpAddr,
     destination: IpAddr,
@@ -214,6 +221,15 @@ mod tests {
     }
 
     #[test]
+    fn a_reset_acknowledges_nothing() {
+        for (flow, ..) in ENDS.map(arriving) {
+            let read =
+                |flags| acknowledgement(&Segment { acknowledgement: 7, flags, ..Segment::default() }.packet(&flow));
+            assert_eq!([ACK, ACK | FIN, ACK | RST, 0].map(read), [Some(7), Some(7), None, None]);
+        }
+    }
+
+    #[test]
     fn a_damaged_packet_is_not_given_a_good_checksum() {
         for (_, mut packet, _) in ENDS.map(arriving) {
             *packet.last_mut().unwrap() ^= 1;
@@ -246,6 +262,7 @@ mod tests {
                     packet[start + 16..][..2].copy_from_slice(&header.pseudo_sum().to_be_bytes());
                 }
                 packet.truncate(random.usize(..2 * packet.len()));
+                acknowledgement(&packet);
                 prepare(&mut packet);
             }
         }

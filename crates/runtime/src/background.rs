@@ -185,7 +185,7 @@ impl Keeper {
         let mut link = LINK.lock();
         link.read_notices();
         link.run_errands();
-        let next_probe = link.send_probes();
+        let next_probe = link.probes.tend();
         let now = now();
         let mut is_neglected = false;
         if now >= self.next_sweep {
@@ -199,7 +199,7 @@ impl Keeper {
                 link.hand_back_all(LaneSet::open(), Reason::Exiting);
                 RUNNING.store(false, SeqCst);
                 drop(link);
-                switch::salvage::await_probes();
+                switch::probes::await_probes();
                 return None;
             }
             let is_busy = |lane: &'static Lane| {

@@ -16,7 +16,7 @@ use crate::os::clock::now;
 use crate::os::lock::{Mutex, RawLock};
 use crate::os::{bell, private, thread};
 use crate::switch::link::LINK;
-use crate::switch::salvage::await_probes;
+use crate::switch::probes::await_probes;
 use crate::wait::{epoll, epoll_wait};
 use crate::{background, crowd, report, socket};
 

@@ -1,4 +1,5 @@
-//! `kill -9` of either side before each system call that the agent makes in a promotion and a hand-back.
+//! `kill -9` of either side, or a stall of the agent, before each system call that the agent makes in a promotion and a
+//! hand-back.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -7,12 +8,21 @@ use std::thread;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
+const WAITS_FOR_WORK: [libc::c_long; 2] = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2];
+
 /// Lets the agent run up to the first change that a freeze makes to a socket. Returns how many calls that took.
 fn run_to_freeze(agent: &Tracer) -> usize {
     let begins_freeze = |(call, arguments): (_, [u64; 6])| {
         call == libc::SYS_setsockopt && arguments[1..3] == [libc::SOL_SOCKET as u64, libc::SO_ATTACH_BPF as u64]
     };
     (1..).find(|_| begins_freeze(agent.step())).unwrap()
+}
+
+/// Stops the agent at the start of a freeze, once the switches have found their pace.
+fn seize_at_freeze(agent: u32) -> Tracer {
+    let tracer = Tracer::seize(agent);
+    (0..3).for_each(|_| _ = run_to_freeze(&tracer));
+    tracer
 }
 
 /// What the peer does meanwhile. A silent one learns of an end only if it is told, having nothing to send again.
@@ -45,11 +55,7 @@ impl Trial {
     fn trace(&self, work: impl FnOnce(Tracer) + Send) -> io::Result<usize> {
         let agent = self.agent.id();
         thread::scope(|scope| {
-            let tracing = scope.spawn(move || {
-                let tracer = Tracer::seize(agent);
-                (0..3).for_each(|_| _ = run_to_freeze(&tracer));
-                work(tracer);
-            });
+            let tracing = scope.spawn(move || work(seize_at_freeze(agent)));
             duplex(&self.stream, 30_000, |_| self.peer == Peer::Busy && !tracing.is_finished())
         })
     }
@@ -60,6 +66,13 @@ impl Trial {
             (0..calls).for_each(|_| _ = tracer.step());
             victim.signal(Signal::KILL);
         })
+    }
+
+    /// Waits for the program to find its agent gone. Returns whether it has kept the connection.
+    fn await_verdict(&self, call: usize) -> bool {
+        let has_verdict = || ["kept", "reset"].iter().any(|verdict| self.server.stdout().contains(verdict));
+        assert!(eventually(PATIENCE, has_verdict), "the program hangs after call {call}");
+        self.server.stdout().contains("kept")
     }
 
     /// Waits for the end of the connection, without sending.
@@ -88,9 +101,7 @@ fn kill_the_agent_at_each_call(peer: Peer) {
         assert!(eventually(PATIENCE, || !rig.server.has_xdp()));
         let trial = Trial::new(&rig, start_agent(&rig, &rig.server, ""), call, peer);
         let outcome = trial.kill(&trial.agent, call);
-        let has_verdict = || ["kept", "reset"].iter().any(|verdict| trial.server.stdout().contains(verdict));
-        assert!(eventually(PATIENCE, has_verdict), "the program hangs after call {call}");
-        if trial.server.stdout().contains("kept") {
+        if trial.await_verdict(call) {
             outcome.and_then(|_| duplex(&trial.stream, 1000, |read| read < 10_000)).unwrap();
             survivors += 1;
         } else {
@@ -112,6 +123,37 @@ fn kill_the_program_at_each_call(peer: Peer) {
         assert!(matches!(ending, ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof), "{ending} after call {call}");
         agent = trial.agent;
     }
+    assert!(eventually(PATIENCE, || rig.server.tool("ss", "-H --tcp state established").is_empty()));
+    assert!(agent.is_running());
+}
+
+/// Each stall lasts until the program gives up, which takes 5 s. So only some calls are tried, unless `STALL_STRIDE` is 1.
+#[test]
+fn a_peer_is_reset_or_served_whenever_the_agent_stalls() {
+    let stride = std::env::var("STALL_STRIDE").map_or(16, |stride| stride.parse().unwrap());
+    let rig = Rig::new().with_program("switcher");
+    let (calls, mut agent) = measure_cycle(&rig, Peer::Silent);
+    let mut verdicts = Vec::new();
+    for (number, call) in (0..calls).step_by(stride).enumerate() {
+        let mut trial = Trial::new(&rig, agent, number, Peer::Silent);
+        let tracer = seize_at_freeze(trial.agent.id());
+        (0..call).for_each(|_| _ = tracer.step());
+        let is_kept = trial.await_verdict(call);
+        if is_kept {
+            // A call would fail in the microseconds that it takes the agent to back out.
+            trial.server.signal(Signal::STOP);
+            while !WAITS_FOR_WORK.contains(&tracer.step().0) {}
+            trial.server.signal(Signal::CONT);
+            drop(tracer);
+            let outcome = duplex(&trial.stream, 1000, |read| read < 100_000);
+            assert!(outcome.is_ok() && trial.server.is_running(), "{outcome:?} after call {call}");
+        } else {
+            assert_eq!(trial.await_end(), ErrorKind::ConnectionReset, "after call {call}");
+        }
+        verdicts.push(is_kept);
+        agent = trial.agent;
+    }
+    assert!(verdicts.contains(&true) && verdicts.contains(&false), "{verdicts:?}");
     assert!(eventually(PATIENCE, || rig.server.tool("ss", "-H --tcp state established").is_empty()));
     assert!(agent.is_running());
 }

@@ -1,14 +1,13 @@
 //! `kill -9` of the application and of the agent, and a process that is stopped.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{
-    EAGER, EchoClient, Echoes, Footprint, Frames, LATENCY, PATIENCE, PORT, Pair, connect, duplex, random_bytes,
-    start_agent,
+    EAGER, EchoClient, Echoes, Footprint, Frames, PATIENCE, PORT, Pair, connect, duplex, random_bytes, start_agent,
 };
 
 use crate::{WAITS, rig};
@@ -131,38 +130,6 @@ fn an_agent_that_is_killed_in_mid_switch_leaves_no_hang_and_no_wrong_data() {
         let (ending, _) = kill_under_traffic(&agent, &stream, Duration::from_millis(100));
         assert!(ending.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::ConnectionReset), "{ending:?}");
     }
-}
-
-/// The reset from the lane is void unless it has just the number that the peer expects, and it may be lost.
-#[test]
-fn a_silent_peer_that_misses_the_first_reset_gets_another() {
-    let rig = rig();
-    rig.write("echo.c", include_str!("../../programs/echo.c"));
-    rig.start(&rig.server, "gcc -o echo echo.c").wait().success();
-    // The kernel's answer to a stray ACK has no ACK of its own.
-    rig.client.nft(
-        "add table inet test; add chain inet test input { type filter hook input priority 0; }; \
-         add rule inet test input tcp flags rst,ack / rst,ack counter drop",
-    );
-    // One program goes on after the error, and the other exits at once.
-    let cases = [
-        ("mirror", rig.server.ipv4().into()),
-        ("mirror", rig.server.ipv6().into()),
-        ("echo", rig.server.ipv4().into()),
-    ];
-    for (port, (program, address)) in (PORT..).zip(cases) {
-        let agent = start_agent(&rig, &rig.server, "");
-        let _server = rig.launch(&rig.server, LATENCY, &format!("./{program} {port}"));
-        rig.server.await_port(port);
-        let mut client = EchoClient::new(&rig.client, SocketAddr::new(address, port));
-        client.await_bypass(&rig.server);
-        // Its delayed ACK would draw a reset too.
-        thread::sleep(Duration::from_millis(250));
-        drop(agent);
-        let ending = client.stream.read(&mut [0]).map_err(|error| error.kind());
-        assert_eq!(ending, Err(ErrorKind::ConnectionReset), "{program} at {address}");
-    }
-    assert!(!rig.client.nft("list ruleset").contains("packets 0 "));
 }
 
 #[test]

@@ -3,13 +3,12 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidelane_flow::Reason;
 use sidelane_ring::shared::LANES;
 use sidelane_testbed::Process;
 use sidelane_tests::{EAGER, EchoClient, Echoes, Footprint, PATIENCE, PORT, Pair, Rig, Share, start_agent};
 
-use crate::rig;
+use crate::{allow_files, rig};
 
 /// `mirror`, whose launcher is started by `confinement`.
 fn confined(rig: &Rig, confinement: &str, port: u16) -> Process {
@@ -92,8 +91,7 @@ fn a_low_limit_on_locked_memory_leaves_flows_in_the_kernel() {
 #[test]
 fn ten_thousand_connections_cost_at_most_32_kb_each() {
     const CONNECTIONS: usize = 10_000;
-    let enough = getrlimit(Resource::Nofile).maximum.map(|most| most.max(2 * CONNECTIONS as u64));
-    setrlimit(Resource::Nofile, Rlimit { current: enough, maximum: enough }).unwrap();
+    allow_files(2 * CONNECTIONS);
     let rig = rig();
     let agent = start_agent(&rig, &rig.server, "");
     let server = rig.mirror(EAGER, PORT, "--epoll");

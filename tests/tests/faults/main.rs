@@ -3,8 +3,10 @@
 mod instants;
 mod kills;
 mod limits;
+mod probes;
 mod switching;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidelane_tests::Rig;
 
 /// The options of `mirror` for each way to wait.
@@ -12,4 +14,10 @@ const WAITS: [&str; 2] = ["", "--epoll"];
 
 fn rig() -> Rig {
     Rig::new().with_program("mirror")
+}
+
+/// Raises the limit on open files, for the test and what it starts.
+fn allow_files(count: usize) {
+    let enough = getrlimit(Resource::Nofile).maximum.map(|most| most.max(count as u64));
+    setrlimit(Resource::Nofile, Rlimit { current: enough, maximum: enough }).unwrap();
 }

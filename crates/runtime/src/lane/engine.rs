@@ -281,9 +281,9 @@ impl Engine {
     }
 
     /// The packets of flows that are no longer here.
-    pub(crate) fn take_strays(&mut self) -> Vec<Packet> {
+    pub(crate) fn take_strays(&mut self) -> Vec<(Flow, Packet)> {
         let strays = self.strays.extract_if(.., |(flow, _)| !self.flows.contains_key(flow));
-        strays.map(|(_, packet)| packet).inspect(|packet| self.stray_bytes -= packet.len()).collect()
+        strays.inspect(|(_, packet)| self.stray_bytes -= packet.len()).collect()
     }
 
     /// Hands the frames that have come to their flows. It stops at one whose payload went to `sink`, and then

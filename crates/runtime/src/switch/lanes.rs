@@ -2,7 +2,6 @@
 
 use std::os::fd::BorrowedFd;
 
-use rustix::io::Errno;
 use sidelane_control::{LaneId, Refusal, Reply, Request};
 use sidelane_flow::{Protocol, Reason};
 
@@ -59,10 +58,12 @@ impl Link {
         Ok((id, opened?))
     }
 
-    /// Closes those of `lanes` that have no sockets.
+    /// Closes those of `lanes` that have no sockets, and no probes to send.
     pub(crate) fn close_empty(&mut self, lanes: LaneSet) {
         self.return_strays();
-        for lane in lanes.iter().filter(|lane| lane.lock().is_some_and(|engine| engine.slots.is_empty())) {
+        let is_probing = !self.probes.is_empty();
+        let is_done = |engine: Driver| engine.slots.is_empty() && !(engine.orphaned && is_probing);
+        for lane in lanes.iter().filter(|lane| lane.lock().is_some_and(is_done)) {
             if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {
                 let _ = self.call(&Request::CloseLane(engine.id), &[]);
             }
@@ -74,21 +75,21 @@ impl Link {
         let mut strays = Vec::new();
         for mut engine in live() {
             engine.drain(now());
-            strays.append(&mut engine.take_strays());
+            strays.extend(engine.take_strays().into_iter().map(|(_, packet)| packet));
         }
         if !strays.is_empty() {
             let _ = self.call(&Request::Reinject(strays), &[]);
         }
     }
 
-    /// Follows the loss of the agent, and with it of the XDP program: no frame will come any more.
+    /// Follows the loss of the agent, without which no connection can go back to the kernel.
     pub(super) fn orphan_lanes(&mut self) {
         for mut engine in live() {
             engine.orphaned = true;
             engine.drain(now());
             for key in engine.slots.iter().map(|(key, _)| key).collect::<Vec<_>>() {
                 match engine.slots[key].socket.protocol() {
-                    Protocol::Tcp => _ = self.wreck(&mut engine, key, Errno::CONNRESET, Reason::AgentGone),
+                    Protocol::Tcp => self.wreck(&mut engine, key),
                     Protocol::Udp => {
                         let flows: Vec<_> = engine.slots[key].kind.udp().flows().collect();
                         super::udp::dismiss(&mut engine, key, &flows, Reason::AgentGone);

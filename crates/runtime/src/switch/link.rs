@@ -9,7 +9,7 @@ use sidelane_control::{Channel, Error, Hello, Notice, Refusal, Reply, Request, V
 use sidelane_flow::{Reason, Time};
 
 use super::launch;
-use super::salvage::Probe;
+use super::probes::Probes;
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::os::private::PrivateFd;
@@ -31,7 +31,7 @@ pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
     watches: Vec::new(),
     tickets: 0,
     displaced: Vec::new(),
-    probes: Vec::new(),
+    probes: Probes::NONE,
     bequest: None,
 });
 
@@ -44,7 +44,7 @@ pub(crate) struct Link {
     tickets: u64,
     /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
     pub(super) displaced: Vec<(Weak<Socket>, u32)>,
-    pub(super) probes: Vec<Probe>,
+    pub(crate) probes: Probes,
     /// The channel for the child of the fork that is under way.
     bequest: Option<PrivateFd>,
 }
@@ -204,7 +204,7 @@ impl Link {
         (self.requests, self.notices) = (self.bequest.take().map(Channel::new), None);
         self.watches.clear();
         self.displaced.clear();
-        self.probes.clear();
+        self.probes = Probes::NONE;
         fd
     }
 }

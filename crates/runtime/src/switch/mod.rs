@@ -8,7 +8,8 @@ pub(crate) mod groups;
 mod lanes;
 pub mod launch;
 pub(crate) mod link;
-pub(crate) mod salvage;
+pub(crate) mod probes;
+mod salvage;
 mod tcp;
 mod udp;
 

@@ -1,38 +1,33 @@
-//! Sees to it that the peers hear of the connections that the agent's death has ended.
-//!
-//! A peer takes only a reset with just the number that it expects (RFC 5961, section 3.2). The lane has to guess
-//! that, and an agent that dies in a freeze takes the numbers with it. But a stale segment draws an ACK from the peer,
-//! which the kernel answers with an exact reset once the socket is disconnected.
-
-use std::time::Duration;
+//! Ends the connections that cannot go back to the kernel.
 
 use rustix::io::Errno;
 use rustix::net::connect_unspec;
-use rustix::time::Timespec;
-use sidelane_flow::{Flow, Path, Protocol, Reason, Snapshot, Time};
+use sidelane_flow::{Flow, Path, Protocol, Reason, Snapshot};
 use sidelane_linux::packet::{ACK, Segment};
 use sidelane_linux::routing::{Query, Routing};
-use sidelane_stack::{Wire, framed};
 
-use super::link::{LINK, Link};
-use super::tcp::leave_wrecked;
-use crate::background;
-use crate::lane::{Lane, LaneSet};
-use crate::os::clock::now;
+use super::link::Link;
+use crate::lane::LaneSet;
 use crate::os::sys;
-use crate::socket::Socket;
+use crate::socket::{Place, Socket, Wreck, ready};
 
-/// The pause before each probe. The first lets the dead agent's programs detach, and Linux answers two a second.
-const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(550)];
-/// A probe that finds the TX ring full is tried again at the first interval, for as long as the second.
-const RETRY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+/// What is known of a connection that is lost.
+pub(super) struct Remains {
+    pub flow: Flow,
+    path: Option<Path>,
+    /// A segment that the peer will answer and not accept.
+    stale: Segment<'static>,
+    unread: Vec<u8>,
+}
 
-/// A stale segment for the peer of a connection that has ended.
-pub(super) struct Probe {
-    interface: u32,
-    frame: Vec<u8>,
-    round: usize,
-    due: Time,
+impl Remains {
+    /// Takes the unread bytes out of `last`.
+    pub(super) fn new(flow: Flow, path: Path, last: &mut Snapshot) -> Self {
+        // With these numbers it is a keep-alive, which a firewall on the way lets through.
+        let (sequence, acknowledgement) = (last.snd_una.wrapping_sub(1), last.rcv_nxt);
+        let stale = Segment { sequence, acknowledgement, flags: ACK, ..Segment::default() };
+        Self { flow, path: Some(path), stale, unread: std::mem::take(&mut last.unread) }
+    }
 }
 
 /// The flow of a connected socket.
@@ -48,61 +43,30 @@ impl Link {
             let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
             return;
         }
-        self.disown(socket, flow, path_of(flow).as_ref(), None);
-        leave_wrecked(socket, Vec::new(), Errno::CONNRESET, Reason::AgentGone);
+        let stale = Segment { flags: ACK, ..Segment::default() };
+        let remains = Remains { flow, path: path_of(flow), stale, unread: Vec::new() };
+        self.bury(socket, remains, Errno::CONNRESET, Reason::AgentGone);
     }
 
-    /// Has the kernel reset the peer of a frozen or half thawed socket. This comes before the application is told,
-    /// since that may close the descriptor.
-    pub(super) fn disown(&mut self, socket: &Socket, flow: Flow, path: Option<&Path>, last: Option<&Snapshot>) {
-        // Frozen, it would swallow the peer's ACK. Half thawed, it would close in order after part of the data.
-        let _ = connect_unspec(sys::borrow(socket.fd()));
-        let Some(path) = path else { return };
-        // Where the numbers are known it is a keep-alive, which a firewall on the way lets through.
-        let segment = last.map_or_else(Segment::default, |last| Segment {
-            sequence: last.snd_una.wrapping_sub(1),
-            acknowledgement: last.rcv_nxt,
-            ..Segment::default()
-        });
-        let frame = framed([path.next_hop, path.source], &Segment { flags: ACK, ..segment }.packet(&flow));
-        self.probes.push(Probe { interface: path.interface, frame, round: 0, due: now() + PAUSES[0] });
-        background::wake();
-    }
-
-    /// Sends the probes that are due. Returns when to call again.
-    pub(crate) fn send_probes(&mut self) -> Option<Time> {
-        self.probes.retain_mut(Probe::tend);
-        let due = self.probes.iter().map(|probe| probe.due).min()?;
-        Some(due.max(now() + RETRY.0))
-    }
-}
-
-/// Returns once every probe is out. For a process that is about to lose its lanes.
-pub(crate) fn await_probes() {
-    loop {
-        let Some(due) = LINK.lock().send_probes() else { return };
-        let _ = Timespec::try_from(due.since(now())).map(|pause| rustix::thread::nanosleep(&pause));
-    }
-}
-
-impl Probe {
-    /// Sends it if it is due. Returns whether it is to be sent again.
-    fn tend(&mut self) -> bool {
-        let now = now();
-        if now < self.due || (!self.send() && now < self.due + RETRY.1) {
-            return true;
+    /// Leaves the application the unread bytes and then `error`. If no agent is left to tell the peer, that is seen to
+    /// first, since the application may close the descriptor.
+    pub(super) fn bury(&mut self, socket: &Socket, remains: Remains, error: Errno, reason: Reason) {
+        let Remains { flow, path, stale, unread } = remains;
+        if !self.is_up() {
+            // The descriptor may have been closed behind our back, and its number taken by another socket.
+            if flow_of(socket) == Some(flow) {
+                // Frozen, it would swallow the peer's ACK. Half thawed, it would close in order after part of the data.
+                let _ = connect_unspec(sys::borrow(socket.fd()));
+            }
+            if let Some(path) = path {
+                self.probes.add(flow, path, stale);
+            }
         }
-        self.round += 1;
-        PAUSES.get(self.round).map(|&pause| self.due = now + pause).is_some()
-    }
-
-    fn send(&self) -> bool {
-        let engines = LaneSet::open().iter().filter_map(Lane::lock);
-        engines.filter(|engine| engine.id.interface == self.interface).any(|mut engine| {
-            let is_queued = engine.wire.transmit(self.frame.len(), |room| room.copy_from_slice(&self.frame));
-            engine.kick();
-            is_queued
-        })
+        socket.refuse(reason);
+        socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
+        socket.move_items(LaneSet::EMPTY);
+        socket.place.set(Place::Wrecked);
+        socket.publish(ready::BROKEN, ready::BROKEN);
     }
 }
 

@@ -9,18 +9,19 @@ use sidelane_linux::socket::{Progress, progress};
 use sidelane_stack::{Connection, Trouble};
 
 use super::link::Link;
-use super::{salvage, settle_in_kernel};
+use super::salvage::{Remains, flow_of};
+use super::settle_in_kernel;
 use crate::lane::{Driver, Engine, Kind, LaneSet, Slot, SlotKey, Tcp};
 use crate::os::clock::now;
 use crate::os::sys;
-use crate::socket::{Counts, Place, Socket, Wreck, ready};
+use crate::socket::{Counts, Place, Socket};
 use crate::{policy, process};
 
 impl Link {
     /// Promotes a connection that has been claimed.
     pub(super) fn freeze(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
         let progress = examine(socket)?;
-        let flow = salvage::flow_of(socket).ok_or(Reason::Closing)?;
+        let flow = flow_of(socket).ok_or(Reason::Closing)?;
         socket.leave_kernel_sets()?;
         let answer = self.call_with_lanes(|lanes| Request::Freeze { lanes }, sys::borrow(socket.fd()));
         if answer.is_err() && !self.is_up() {
@@ -60,10 +61,10 @@ impl Link {
         let now = now();
         engine.drain(now);
         if engine.slots[key].kind.tcp().connection.trouble() == Some(Trouble::TimedOut) {
-            let flow = self.wreck(&mut engine, key, Errno::TIMEDOUT, reason);
+            let (socket, remains) = reset(&mut engine, key);
             drop(engine);
-            let _ = self.call(&Request::Abandon(flow), &[]);
-            return;
+            let _ = self.call(&Request::Abandon(remains.flow), &[]);
+            return self.bury(&socket, remains, Errno::TIMEDOUT, reason);
         }
         let (socket, Tcp { flow, connection, path, options, .. }) = take_out(&mut engine, key);
         let snapshot = connection.export(now, &mut engine.wire);
@@ -80,17 +81,10 @@ impl Link {
         }
     }
 
-    /// Resets a connection that cannot go back to the kernel. Its unread bytes stay readable, and then comes `error`.
-    pub(super) fn wreck(&mut self, engine: &mut Engine, key: SlotKey, error: Errno, reason: Reason) -> Flow {
-        let (socket, mut tcp) = take_out(engine, key);
-        tcp.connection.reset(&mut engine.wire);
-        engine.kick();
-        let snapshot = tcp.connection.export(now(), &mut engine.wire);
-        if !self.is_up() {
-            self.disown(&socket, tcp.flow, Some(&tcp.path), Some(&snapshot));
-        }
-        leave_wrecked(&socket, snapshot.unread, error, reason);
-        tcp.flow
+    /// Ends a connection that has lost its agent.
+    pub(super) fn wreck(&mut self, engine: &mut Engine, key: SlotKey) {
+        let (socket, remains) = reset(engine, key);
+        self.bury(&socket, remains, Errno::CONNRESET, Reason::AgentGone);
     }
 
     /// Ends a switch by a thaw. If that fails the socket is wrecked, and what the peer needs to know is returned.
@@ -108,10 +102,7 @@ impl Link {
         let Request::Thaw { mut snapshot, .. } = request else { unreachable!("it was made above") };
         if let Err(refusal) = answer {
             process::explain(&refusal);
-            if !self.is_up() {
-                self.disown(socket, flow, Some(path), Some(&snapshot));
-            }
-            leave_wrecked(socket, std::mem::take(&mut snapshot.unread), Errno::CONNRESET, refusal.reason);
+            self.bury(socket, Remains::new(flow, *path, &mut snapshot), Errno::CONNRESET, refusal.reason);
             return Err(Box::new(snapshot));
         }
         // The kernel's counts start anew, from what was queued.
@@ -154,10 +145,10 @@ fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) {
     }
 }
 
-pub(super) fn leave_wrecked(socket: &Socket, unread: Vec<u8>, error: Errno, reason: Reason) {
-    socket.refuse(reason);
-    socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
-    socket.move_items(LaneSet::EMPTY);
-    socket.place.set(Place::Wrecked);
-    socket.publish(ready::BROKEN, ready::BROKEN);
+/// Takes a connection out of its lane, with a reset for the peer.
+fn reset(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Remains) {
+    let (socket, mut tcp) = take_out(engine, key);
+    tcp.connection.reset(&mut engine.wire);
+    engine.kick();
+    (socket, Remains::new(tcp.flow, tcp.path, &mut tcp.connection.export(now(), &mut engine.wire)))
 }
