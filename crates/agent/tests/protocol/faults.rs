@@ -79,11 +79,14 @@ fn death_in_the_middle_of_a_switch_leaves_the_kernel_a_connection_or_the_peer_a_
         (client, frozen, ours, peer)
     };
     let thaw = |Frozen { flow, snapshot, options, .. }| Request::Thaw { flow, snapshot, options };
+    // The agent backs out of a switch if the client has gone already. This one goes just after.
+    let die_next = |client: &Client| rustix::net::shutdown(&client.requests, rustix::net::Shutdown::Write).unwrap();
 
     let (mut client, frozen, ours, peer) = prepared();
     client.thaw(frozen);
     client.requests.send(&Request::Freeze { lanes: client.lane_ids() }, &[ours.as_fd()]).unwrap();
-    drop((client, ours));
+    drop(ours);
+    die_next(&client);
     assert_reset(&peer);
 
     let (client, frozen, _ours, peer) = prepared();
@@ -95,7 +98,8 @@ fn death_in_the_middle_of_a_switch_leaves_the_kernel_a_connection_or_the_peer_a_
     let (mut client, mut frozen, ours, mut peer) = prepared();
     frozen.snapshot.unsent = b"last words".into();
     client.requests.send(&thaw(frozen), &[]).unwrap();
-    drop((client, ours));
+    drop(ours);
+    die_next(&client);
     let mut text = String::new();
     peer.read_to_string(&mut text).unwrap();
     assert_eq!(text, "last words");
