@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
-/// The variables that a command keeps when it goes through sudo, besides `PATH`.
-const KEPT_PREFIXES: [&str; 2] = ["RUST_", "PROPTEST_"];
+/// The variables that a command keeps when it goes through sudo, besides `PATH`. The tests read them.
+const KEPT_PREFIXES: [&str; 7] = ["RUST_", "PROPTEST_", "PRODUCT_DIR", "DIFFERENTIAL_", "STACK_", "STALL_", "SOAK_"];
 
 pub struct Workspace {
     pub shell: Shell,
@@ -56,7 +56,7 @@ impl Workspace {
             return Ok(vec!["env".into()]);
         }
         ensure!(self.find("sudo").is_some(), "this step needs root, and sudo is not installed");
-        let kept = variables().filter(|(name, _)| KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+        let kept = variables().filter(|(name, _)| survives_sudo(name));
         let assignments = kept.chain([("PATH".into(), self.shell.var("PATH")?)]);
         let assignments = assignments.map(|(name, value)| format!("{name}={value}"));
         Ok(["sudo".into(), "env".into()].into_iter().chain(assignments).collect())
@@ -69,6 +69,27 @@ impl Workspace {
     }
 }
 
+fn survives_sudo(name: &str) -> bool {
+    KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
 fn variables() -> impl Iterator<Item = (String, String)> {
     env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::survives_sudo;
+
+    #[test]
+    fn only_the_variables_that_steer_the_tests_go_through_sudo() {
+        for name in
+            ["PRODUCT_DIR", "DIFFERENTIAL_SEEDS", "STACK_SEEDS", "STALL_STRIDE", "SOAK_SECONDS", "RUST_BACKTRACE"]
+        {
+            assert!(survives_sudo(name), "{name}");
+        }
+        for name in ["LD_PRELOAD", "HOME", "SIDELANE_PROFILE"] {
+            assert!(!survives_sudo(name), "{name}");
+        }
+    }
 }
