@@ -31,6 +31,7 @@ pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups"
 pub struct Rig {
     network: Network,
     folder: TempDir,
+    limit: Duration,
     _turn: File,
 }
 
@@ -62,7 +63,8 @@ impl Rig {
         turn.lock().unwrap();
 
         // A copy, because the checkout may be closed to the users that the tests become.
-        let rig = Self { network: network(), folder: TempDir::with_prefix("sidelane-").unwrap(), _turn: turn };
+        let folder = TempDir::with_prefix("sidelane-").unwrap();
+        let rig = Self { network: network(), folder, limit: LIMIT, _turn: turn };
         fs::set_permissions(&rig.folder, Permissions::from_mode(0o755)).unwrap();
         for name in ["sidelane", "libsidelane_preload.so"] {
             rig.install(&product.join(name)).map_err(unbuilt).unwrap();
@@ -79,6 +81,12 @@ impl Rig {
     /// Copies one of this package's executables into the folder, to be run as `./NAME`.
     pub fn with_program(self, name: &str) -> Self {
         self.install(&built().join(name)).unwrap_or_else(|error| panic!("{name} is not built: {error}"));
+        self
+    }
+
+    /// Lets the programs that it starts run for `limit` instead of [`LIMIT`].
+    pub fn with_limit(mut self, limit: Duration) -> Self {
+        self.limit = limit;
         self
     }
 
@@ -108,7 +116,7 @@ impl Rig {
 
     /// Starts [`command`](Self::command).
     pub fn start(&self, host: &Host, line: &str) -> Process {
-        Process::spawn(&mut self.command(host, line), LIMIT)
+        Process::spawn(&mut self.command(host, line), self.limit)
     }
 
     /// Starts `line` under `sidelane run FLAGS`.

@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
+use sidelane_tests::{LIMIT, PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
 const WAITS_FOR_WORK: [libc::c_long; 2] = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2];
 
@@ -131,7 +131,8 @@ fn kill_the_program_at_each_call(peer: Peer) {
 #[test]
 fn a_peer_is_reset_or_served_whenever_the_agent_stalls() {
     let stride = std::env::var("STALL_STRIDE").map_or(16, |stride| stride.parse().unwrap());
-    let rig = Rig::new().with_program("switcher");
+    // One agent lives through all the stalls.
+    let rig = Rig::new().with_program("switcher").with_limit(LIMIT + LIMIT * 16 / stride as u32);
     let (calls, mut agent) = measure_cycle(&rig, Peer::Silent);
     let mut verdicts = Vec::new();
     for (number, call) in (0..calls).step_by(stride).enumerate() {
