@@ -143,6 +143,16 @@ impl<F> Watch<F> {
         &self.0.sockets
     }
 
+    /// Rings to take the place of this lane's, which have no queue or socket, receive nothing and refuse to send.
+    ///
+    /// A queue cannot be bound anew while any process has one of its sockets open or mapped.
+    pub fn vacant(&self) -> Result<Rings<F>, Error> {
+        let tx = Ring::anonymous(1).map_err(|errno| Error::Map("a TX ring", errno))?;
+        let grant = Grant { queues: 0, busy_polls: false, ..self.0.grant.clone() };
+        let (queues, sockets, board) = (Box::default(), Box::default(), self.0.board.clone());
+        Ok(Rings::new(Lane { queues, board, sockets, grant, read_at_last_look: 0.into() }, tx))
+    }
+
     /// A latch: the count of packets passed to the kernel. While it is not zero, datagrams are not redirected.
     #[inline]
     pub fn latch(&self, index: u32) -> Option<&AtomicU32> {

@@ -55,7 +55,7 @@ impl<F: AsFd> Transmitter<F> {
         if self.forwards && !self.has_slot() {
             return false;
         }
-        let queue = &self.lane.queues[self.queue];
+        let Some(queue) = self.lane.queues.get(self.queue) else { return false };
         let frame = self.first_frame + self.free.trailing_zeros();
         let address = u64::from(frame) * FRAME as u64;
         let Some(mut bytes) = queue.umem.bytes(address, len) else { return false };

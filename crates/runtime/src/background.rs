@@ -186,6 +186,7 @@ impl Keeper {
         link.read_notices();
         link.run_errands();
         let next_probe = link.probes.tend();
+        link.release_orphans();
         let now = now();
         let mut is_neglected = false;
         if now >= self.next_sweep {

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use aya::maps::{Map, MapData, XskMap};
 use aya::programs::{SchedClassifier, Xdp};
@@ -22,6 +23,9 @@ use crate::variants::Variants;
 const STEER: &str = "sidelane_steer";
 const LINEAR: &str = "sidelane_linear";
 const MUTE: &str = "sidelane_mute";
+
+/// How long to wait for a hook that its last user is still letting go of. That takes about 20 ms.
+const PATIENCE: Duration = Duration::from_millis(300);
 
 /// The attached programs of one interface, and their maps.
 pub(crate) struct Programs {
@@ -69,7 +73,7 @@ impl Programs {
         let program = |name| object.program(name).expect("programs.c defines the program").fd().doing("find a program");
         let attach = |name, hook, action| {
             let program = program(name)?;
-            while_busy(|| Link::new(program.as_fd(), interface, hook).doing(action))
+            while_busy(PATIENCE, || Link::new(program.as_fd(), interface, hook).doing(action))
         };
         let mute = attach(MUTE, Hook::Egress, "attach the egress program").map_err(|error| match error {
             // A kernel from before tcx does not know the attach type.

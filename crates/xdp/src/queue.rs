@@ -18,8 +18,9 @@ use crate::error::{Doing, Error};
 use crate::memory::{Memory, Placement};
 use crate::plan::Plan;
 
-/// How long to wait for a queue or a hook that its last user is still letting go of. That takes about 20 ms.
-const PATIENCE: Duration = Duration::from_millis(300);
+/// How long to wait for a queue that is bound. The clients of a dead agent keep its sockets for under 2 s. A queue
+/// that is in use has an XDP program too, which has got us refused before this.
+const PATIENCE: Duration = Duration::from_secs(4);
 
 /// A bound queue.
 pub(crate) struct Queue {
@@ -59,7 +60,7 @@ impl Queue {
         let Memory { umem, file: memory, is_huge } = Memory::new(layout, placement, gave_up_huge.take())?;
         // SAFETY: the first socket of a UMEM, with no program to be loaded for it.
         let (_tx, rx, _rings) =
-            while_busy(|| unsafe { Socket::new(config, &umem, &name, number) }.doing("bind a queue"))
+            while_busy(PATIENCE, || unsafe { Socket::new(config, &umem, &name, number) }.doing("bind a queue"))
                 .inspect_err(|_| gave_up_huge.set(is_huge))?;
         // SAFETY: `rx` keeps the descriptor open until this function returns.
         let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
@@ -101,9 +102,9 @@ pub(crate) fn ring_size(slots: u32) -> QueueSize {
     QueueSize::new(slots).expect("ring sizes are powers of two")
 }
 
-/// Repeats `attempt` for a short while as long as it finds its object busy.
-pub(crate) fn while_busy<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    let deadline = Instant::now() + PATIENCE;
+/// Repeats `attempt` as long as it finds its object busy, for at most `patience`.
+pub(crate) fn while_busy<T>(patience: Duration, mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    let deadline = Instant::now() + patience;
     loop {
         match attempt() {
             Err(error) if error.errno() == Some(Errno::BUSY) && Instant::now() < deadline => {

@@ -1,4 +1,6 @@
 //! An echo server for TCP and UDP on one port, over IPv4 and IPv6, that outlives any fault of one flow.
+//!
+//! With `--epoll`, the datagram `doze` has it leave the next ones unread until it accepts a connection.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -63,15 +65,16 @@ fn serve_by_threads(listener: &TcpListener, udp: UdpSocket, options: &Options) -
 fn serve_by_epoll(listener: &TcpListener, udp: &UdpSocket) -> io::Result<()> {
     // SAFETY: the call takes no pointer.
     let set = check(unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) })?;
-    let add = |fd: RawFd| {
-        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: fd as u64 };
+    let control = |operation: i32, fd: RawFd, flags: i32| {
+        let mut event = libc::epoll_event { events: (libc::EPOLLIN | flags) as u32, u64: fd as u64 };
         // SAFETY: the event outlives the call.
-        check(unsafe { libc::epoll_ctl(set, libc::EPOLL_CTL_ADD, fd, &raw mut event) })
+        check(unsafe { libc::epoll_ctl(set, operation, fd, &raw mut event) })
     };
+    let add = |fd: RawFd| control(libc::EPOLL_CTL_ADD, fd, 0);
     udp.set_nonblocking(true)?;
     add(listener.as_raw_fd()).and(add(udp.as_raw_fd()))?;
     println!("ready");
-    let (mut streams, mut buffer) = (HashMap::new(), vec![0; 1 << 16]);
+    let (mut streams, mut buffer, mut is_dozing) = (HashMap::new(), vec![0; 1 << 16], false);
     loop {
         let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
         // SAFETY: there is room for as many events as are asked for.
@@ -84,8 +87,14 @@ fn serve_by_epoll(listener: &TcpListener, udp: &UdpSocket) -> io::Result<()> {
                 let stream = accept(listener)?;
                 add(stream.as_raw_fd())?;
                 streams.insert(stream.as_raw_fd(), stream);
+                if std::mem::take(&mut is_dozing) {
+                    control(libc::EPOLL_CTL_MOD, udp.as_raw_fd(), 0)?;
+                }
             } else if fd == udp.as_raw_fd() {
-                echo_datagram(udp, &mut buffer);
+                if !is_dozing && echo_datagram(udp, &mut buffer) == Some(b"doze") {
+                    control(libc::EPOLL_CTL_MOD, fd, libc::EPOLLET)?;
+                    is_dozing = true;
+                }
             } else if !echo_bytes(&streams[&fd], &mut buffer) {
                 // A forked child may hold the socket, so closing it would not take it out of the set.
                 // SAFETY: a deletion reads no event.
@@ -111,9 +120,10 @@ fn echo_bytes(mut stream: &TcpStream, buffer: &mut [u8]) -> bool {
     false
 }
 
-/// An error, such as a firewall's refusal, concerns one datagram.
-fn echo_datagram(socket: &UdpSocket, buffer: &mut [u8]) {
-    let _ = socket.recv_from(buffer).and_then(|(length, peer)| socket.send_to(&buffer[..length], peer));
+/// Returns what was echoed. An error, such as a firewall's refusal, concerns one datagram.
+fn echo_datagram<'a>(socket: &UdpSocket, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    let length = socket.recv_from(buffer).and_then(|(length, peer)| socket.send_to(&buffer[..length], peer)).ok()?;
+    Some(&buffer[..length])
 }
 
 /// Waits for one socket by inline system calls, as programs on rustix do.

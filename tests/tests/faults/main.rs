@@ -4,6 +4,7 @@ mod instants;
 mod kills;
 mod limits;
 mod probes;
+mod succession;
 mod switching;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

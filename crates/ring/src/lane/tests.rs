@@ -162,3 +162,19 @@ fn a_bad_grant_is_refused() {
     assert!(refusal(grant(2), 3).contains("number of descriptors"));
     assert!(refusal(grant(1), 3).contains("cannot map the board"));
 }
+
+#[test]
+fn vacant_rings_are_inert_and_hold_nothing_of_their_lane() {
+    let (old, lane) = plain(2, 0);
+    arrive(&lane.queues[1], b"unread");
+    let Rings { mut rx, mut tx, watch } = old.watch.vacant().unwrap();
+    drop(old);
+    assert!(Arc::into_inner(lane).is_some());
+
+    assert!(!watch.pending() && watch.sockets().is_empty() && !rx.has_frame() && rx.receive().is_none());
+    assert!(!tx.push(60, |_| unreachable!()));
+    tx.kick();
+    tx.reap();
+    rx.recycle();
+    assert!(!tx.unsent());
+}

@@ -50,13 +50,17 @@ impl Mapping {
         prefetch(self.start.as_ptr().wrapping_add(offset));
     }
 
-    /// Zeroed memory that the kernel does not use.
-    #[cfg(test)]
-    pub fn plain(len: usize) -> Self {
+    /// Zeroed memory that the kernel does not use. A forked child keeps an unused copy.
+    pub fn anonymous(len: usize) -> Result<Self> {
         // SAFETY: the kernel chooses the address. This is the one kind of mapping that Miri has too.
         let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) };
-        Self { start: NonNull::new(start.unwrap().cast()).unwrap(), len, owner: getpid() }
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, owner: getpid() })
+    }
+
+    #[cfg(test)]
+    pub fn plain(len: usize) -> Self {
+        Self::anonymous(len).unwrap()
     }
 }
 

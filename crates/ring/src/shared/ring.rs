@@ -97,11 +97,16 @@ impl<T> Ring<T> {
         })
     }
 
+    /// An empty ring that no socket is behind.
+    pub(crate) fn anonymous(size: u32) -> SystemResult<Self> {
+        let offsets = XdpRingOffset { producer: 0, consumer: 64, flags: Some(128), desc: 192 };
+        Self::over(Mapping::anonymous(192 + size as usize * size_of::<T>())?, offsets, size)
+    }
+
     /// A ring in plain memory, whose indices start at `start`.
     #[cfg(test)]
     pub(crate) fn plain(size: u32, start: u32) -> Self {
-        let offsets = XdpRingOffset { producer: 0, consumer: 64, flags: Some(128), desc: 192 };
-        let ring = Self::over(Mapping::plain(192 + size as usize * size_of::<T>()), offsets, size).unwrap();
+        let ring = Self::anonymous(size).unwrap();
         ring.producer().store(start, Relaxed);
         ring.consumer().store(start, Relaxed);
         ring

@@ -175,6 +175,16 @@ impl Engine {
         slot
     }
 
+    /// Puts vacant rings in the place of an orphan's, and returns the last handle on those. Dropping it may block.
+    pub(super) fn vacate(&mut self) -> Option<Arc<Watch>> {
+        if self.watch.sockets().is_empty() {
+            return None;
+        }
+        let Rings { rx, tx, watch } = self.watch.vacant().ok()?;
+        (self.rx, self.wire.tx) = (rx, tx);
+        Some(std::mem::replace(&mut self.watch, Arc::new(watch)))
+    }
+
     pub(crate) fn side(&self) -> Option<&PrivateFd> {
         self.side.as_ref()
     }

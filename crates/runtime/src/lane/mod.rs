@@ -60,6 +60,8 @@ pub(crate) struct Lane {
     is_spun_on: AtomicBool,
     /// Until when a socket that is used here is handed back, because its thread has too little of a core.
     crowded_until: AtomicU64,
+    /// Counts the times that it has let go of its rings, so that waiters let go of them too.
+    departures: AtomicU32,
 }
 
 pub(crate) static LANES: [Lane; MOST] = [const { Lane::new() }; MOST];
@@ -128,6 +130,7 @@ impl Lane {
             shared_until: AtomicU64::new(0),
             is_spun_on: AtomicBool::new(false),
             crowded_until: AtomicU64::new(0),
+            departures: AtomicU32::new(0),
         }
     }
 
@@ -147,7 +150,22 @@ impl Lane {
         OPEN.fetch_and(!(1 << self.index()), Relaxed);
         self.due.store(u64::MAX, Relaxed);
         report::sheet().inspect(|sheet| sheet.set_port(self.index(), None));
-        self.engine.lock().take()
+        let mut engine = self.engine.lock();
+        self.departures.fetch_add(1, Relaxed);
+        engine.take()
+    }
+
+    /// Lets go of an orphan's rings, and keeps its sockets.
+    pub(crate) fn vacate(&'static self) {
+        let Some(mut engine) = self.lock() else { return };
+        let rings = engine.vacate();
+        self.departures.fetch_add(rings.is_some().into(), Relaxed);
+        drop(engine);
+    }
+
+    #[inline]
+    pub(crate) fn departures(&self) -> u32 {
+        self.departures.load(Relaxed)
     }
 
     /// Forgets the parent's engine and threads, in the child of a fork.
@@ -209,8 +227,10 @@ impl Lane {
         now.0 < self.crowded_until.load(Relaxed) && crowd::prefers_kernel(now)
     }
 
-    pub(crate) fn watch(&'static self) -> Option<Arc<Watch>> {
-        Some(self.lock()?.watch.clone())
+    /// Its rings, which hold for as long as [`Lane::departures`] gives the same count.
+    pub(crate) fn watch(&'static self) -> Option<(Arc<Watch>, u32)> {
+        let engine = self.lock()?;
+        Some((engine.watch.clone(), self.departures()))
     }
 
     /// Takes in the frames that have come.
@@ -293,6 +313,10 @@ impl LaneSet {
     #[inline]
     pub(crate) fn of(lane: &Lane) -> Self {
         Self(1 << lane.index())
+    }
+
+    pub(crate) fn without(self, lane: &Lane) -> Self {
+        Self(self.0 & !Self::of(lane).0)
     }
 
     pub(crate) fn from_bits(bits: u64) -> Self {

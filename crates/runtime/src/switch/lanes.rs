@@ -64,9 +64,29 @@ impl Link {
         let is_probing = !self.probes.is_empty();
         let is_done = |engine: Driver| engine.slots.is_empty() && !(engine.orphaned && is_probing);
         for lane in lanes.iter().filter(|lane| lane.lock().is_some_and(is_done)) {
-            if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {
-                let _ = self.call(&Request::CloseLane(engine.id), &[]);
+            self.close(lane);
+        }
+    }
+
+    /// Lets go of a lost agent's rings once the probes are out, so that the next agent can bind their queues.
+    pub(crate) fn release_orphans(&mut self) {
+        if !self.probes.is_empty() {
+            return;
+        }
+        // The lock of a lane that is not an orphan may be long in coming, so it is not asked for.
+        for lane in self.orphans.iter() {
+            if lane.lock().is_some_and(|engine| !engine.slots.is_empty()) {
+                lane.vacate();
+            } else {
+                self.close(lane);
             }
+        }
+    }
+
+    fn close(&mut self, lane: &Lane) {
+        self.orphans = self.orphans.without(lane);
+        if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {
+            let _ = self.call(&Request::CloseLane(engine.id), &[]);
         }
     }
 
@@ -86,6 +106,7 @@ impl Link {
     pub(super) fn orphan_lanes(&mut self) {
         for mut engine in live() {
             engine.orphaned = true;
+            self.orphans |= LaneSet::of(engine.lane());
             engine.drain(now());
             for key in engine.slots.iter().map(|(key, _)| key).collect::<Vec<_>>() {
                 match engine.slots[key].socket.protocol() {

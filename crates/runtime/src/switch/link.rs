@@ -10,6 +10,7 @@ use sidelane_flow::{Reason, Time};
 
 use super::launch;
 use super::probes::Probes;
+use crate::lane::LaneSet;
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::os::private::PrivateFd;
@@ -32,6 +33,7 @@ pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
     tickets: 0,
     displaced: Vec::new(),
     probes: Probes::NONE,
+    orphans: LaneSet::EMPTY,
     bequest: None,
 });
 
@@ -45,6 +47,8 @@ pub(crate) struct Link {
     /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
     pub(super) displaced: Vec<(Weak<Socket>, u32)>,
     pub(crate) probes: Probes,
+    /// The open lanes whose agent has gone.
+    pub(super) orphans: LaneSet,
     /// The channel for the child of the fork that is under way.
     bequest: Option<PrivateFd>,
 }
@@ -96,9 +100,11 @@ impl Link {
         if self.notices.is_some() || self.greet().is_ok() {
             return Ok(());
         }
-        if now() < self.retry_at {
+        // The greeting may wait for an interface, which cannot be attached while the probes need its old rings.
+        if now() < self.retry_at || !self.probes.is_empty() {
             return Err(Reason::AgentGone.into());
         }
+        self.release_orphans();
         self.retry_at = now() + RECONNECT_EVERY;
         launch::connect().and_then(|stream| self.open(stream)).map(drop).map_err(|_| Reason::AgentGone.into())
     }
@@ -204,7 +210,7 @@ impl Link {
         (self.requests, self.notices) = (self.bequest.take().map(Channel::new), None);
         self.watches.clear();
         self.displaced.clear();
-        self.probes = Probes::NONE;
+        (self.probes, self.orphans) = (Probes::NONE, LaneSet::EMPTY);
         fd
     }
 }

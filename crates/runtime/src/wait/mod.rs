@@ -99,7 +99,13 @@ pub(crate) struct Wait {
     kernel_due: Time,
     offer_due: Time,
     watched: LaneSet,
-    watches: ArrayVec<(&'static Lane, Arc<Watch>), { lane::MOST }>,
+    watches: ArrayVec<Watched, { lane::MOST }>,
+}
+
+struct Watched {
+    lane: &'static Lane,
+    rings: Arc<Watch>,
+    departures: u32,
 }
 
 impl Wait {
@@ -141,8 +147,11 @@ impl Wait {
             if self.is_over() {
                 return Woken::TimedOut;
             }
-            for (lane, _) in &self.watches {
+            for Watched { lane, .. } in &self.watches {
                 lane.tend(self.now);
+            }
+            if self.forget_departed() {
+                return Woken::Lane;
             }
             switch::errands::run_if_any();
             if lanes.is_empty() || self.now >= self.spin_until {
@@ -159,7 +168,7 @@ impl Wait {
                 }
             }
             for _ in 0..if self.now >= self.offer_due { 1 } else { BURST } {
-                if self.watches.iter().any(|(_, watch)| watch.pending()) || awaited.has_changed() {
+                if self.watches.iter().any(|watched| watched.rings.pending()) || awaited.has_changed() {
                     return Woken::Lane;
                 }
             }
@@ -190,7 +199,7 @@ impl Wait {
         }
         self.thread.crowding.set(crowding);
         if crowd::prefers_kernel(self.now) {
-            self.watches.iter().for_each(|(lane, _)| lane.note_crowded(self.now));
+            self.watches.iter().for_each(|watched| watched.lane.note_crowded(self.now));
         }
     }
 
@@ -219,6 +228,16 @@ impl Wait {
         self.watches.clear();
     }
 
+    /// Lets go of the rings if a lane has, since they would keep the next agent from binding their queues.
+    #[inline]
+    fn forget_departed(&mut self) -> bool {
+        let has_departed = self.watches.iter().any(|watched| watched.lane.departures() != watched.departures);
+        if has_departed {
+            self.forget_lanes();
+        }
+        has_departed
+    }
+
     fn watch(&mut self, lanes: LaneSet) {
         if self.spin_until == Time(0) {
             let (settings, now) = (process::settings(), self.began);
@@ -228,7 +247,8 @@ impl Wait {
         }
         self.watched = lanes;
         self.watches.clear();
-        self.watches.extend(lanes.iter().filter_map(|lane| Some((lane, lane.watch()?))));
+        let watched = |lane: &'static Lane| lane.watch().map(|(rings, departures)| Watched { lane, rings, departures });
+        self.watches.extend(lanes.iter().filter_map(watched));
     }
 
     #[cold]
@@ -238,7 +258,7 @@ impl Wait {
         }
         if !self.watches.is_empty() {
             // A sleep on the rings costs about twice what one on a socket does.
-            let is_shared = self.watches.iter().any(|(lane, _)| lane.has_sleepers());
+            let is_shared = self.watches.iter().any(|watched| watched.lane.has_sleepers());
             let turns = if self.thread.spinning.get().is_displaced(self.now) { 2 } else { is_shared.into() };
             self.turns = self.turns.saturating_add(turns);
         }
@@ -247,7 +267,7 @@ impl Wait {
         let mut fds = Vec::with_capacity(kernel + 8);
         fds.extend(awaited.kernel_fds());
         let mut alarm = self.limit.deadline.min(self.now + LONGEST_SLEEP);
-        for (lane, _) in &self.watches {
+        for Watched { lane, .. } in &self.watches {
             alarm = alarm.min(lane.prepare_sleep(&mut fds, self.now));
         }
         match &bell {
@@ -268,9 +288,10 @@ impl Wait {
             }
         }
         self.now = now();
-        for (lane, _) in &self.watches {
+        for Watched { lane, .. } in &self.watches {
             lane.after_sleep(&fds[kernel..], self.now);
         }
+        self.forget_departed();
         // A failed `ppoll` is the caller's to report, from its own look at the kernel.
         let failed = slept.is_err_and(|errno| errno != Errno::INTR);
         if failed || fds[..kernel].iter().any(|fd| fd.revents != 0) { Woken::Kernel } else { Woken::Lane }
