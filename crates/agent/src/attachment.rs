@@ -1,5 +1,7 @@
 //! Attaches one interface, and gets from its NIC what the settings ask for. It blocks, so it runs on a helper.
 
+use std::time::Duration;
+
 use sidelane_flow::settings::Tuning;
 use sidelane_linux::routing::Link;
 use sidelane_linux::topology::{Nic, Root};
@@ -25,14 +27,19 @@ pub(crate) struct Attachment {
 }
 
 impl Attachment {
-    pub fn new(link: &Link, kind: Kind, Terms { tuning, namespace, log }: Terms) -> Result<Self, Error> {
+    pub fn new(
+        link: &Link,
+        kind: Kind,
+        grace: Duration,
+        Terms { tuning, namespace, log }: Terms,
+    ) -> Result<Self, Error> {
         let root = Root::default();
         // `/sys` shows the namespace that mounted it, where the name may be another device's.
         let sysfs = (root.number(format!("sys/class/net/{}/ifindex", link.name)) == Some(link.index)).then_some(&root);
         let has_nodes = root.numbered("sys/devices/system/node", "node").len() > 1;
         let node = sysfs.filter(|_| has_nodes).and_then(|root| Nic::read(root, &link.name)?.node);
         let placement = Placement { node, huge_pages: !tuning.small_pages };
-        let interface = Interface::attach_placed(link.index, &link.name, kind, placement)?;
+        let interface = Interface::attach_placed(link.index, &link.name, kind, placement, grace)?;
 
         let mut this = Self { rules: None, interface, notes: Vec::new() };
         this.describe_memory(placement, root.number("proc/sys/vm/nr_hugepages").is_some_and(|pages: u64| pages > 0));

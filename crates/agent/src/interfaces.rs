@@ -20,6 +20,10 @@ const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs
 /// How long clients get to leave an interface. A stopped one cannot, and a starved queue drops the host's packets.
 const NOTICE: Duration = Duration::from_millis(500);
 
+/// How long the first attempt waits for a dead agent's clients to close its sockets, which takes them under 2 s.
+/// Later attempts do not: a stopped client never does, and the others wait for each outcome.
+const GRACE: Duration = Duration::from_secs(4);
+
 enum State {
     Attaching(JoinHandle<()>),
     Attached(Box<Attachment>),
@@ -101,15 +105,15 @@ impl Interfaces {
 
     fn attach(&mut self, link: &Link, kind: Kind) -> Result<(), Refused> {
         let (index, subject, mailbox, terms) = (link.index, link.clone(), self.mailbox.clone(), self.terms);
-        let (before, pause) = match self.slots.remove(&index) {
-            Some(Slot { state: State::Detaching(thread), .. }) => (Some(thread), RETRY.0),
-            Some(Slot { pause, .. }) => (None, (2 * pause).min(RETRY.1)),
-            None => (None, RETRY.0),
+        let (before, pause, grace) = match self.slots.remove(&index) {
+            Some(Slot { state: State::Detaching(thread), .. }) => (Some(thread), RETRY.0, Duration::ZERO),
+            Some(Slot { pause, .. }) => (None, (2 * pause).min(RETRY.1), Duration::ZERO),
+            None => (None, RETRY.0, GRACE),
         };
         let work = move || {
             let _ = before.map(JoinHandle::join);
             let name = &subject.name;
-            let outcome = match panic::catch_unwind(|| Attachment::new(&subject, kind, terms)) {
+            let outcome = match panic::catch_unwind(|| Attachment::new(&subject, kind, grace, terms)) {
                 Ok(Ok(attachment)) => Ok(Box::new(attachment)),
                 Ok(Err(error)) => Err(Refused::new(error.reason(), format_args!("{name}: {error}"))),
                 Err(_) => Err(Refused::new(Reason::DriverRefused, format_args!("{name}: the loader panicked"))),

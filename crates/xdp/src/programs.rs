@@ -4,7 +4,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use aya::maps::{Map, MapData, XskMap};
 use aya::programs::{SchedClassifier, Xdp};
@@ -16,16 +15,13 @@ use sidelane_ring::shared::{Board, SharedBoard};
 use crate::error::{Doing, Error};
 use crate::filters::Filters;
 use crate::link::{Hook, Link};
-use crate::queue::while_busy;
+use crate::queue::{PATIENCE, while_busy};
 use crate::steering::Steering;
 use crate::variants::Variants;
 
 const STEER: &str = "sidelane_steer";
 const LINEAR: &str = "sidelane_linear";
 const MUTE: &str = "sidelane_mute";
-
-/// How long to wait for a hook that its last user is still letting go of. That takes about 20 ms.
-const PATIENCE: Duration = Duration::from_millis(300);
 
 /// The attached programs of one interface, and their maps.
 pub(crate) struct Programs {

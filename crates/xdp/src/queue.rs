@@ -18,9 +18,8 @@ use crate::error::{Doing, Error};
 use crate::memory::{Memory, Placement};
 use crate::plan::Plan;
 
-/// How long to wait for a queue that is bound. The clients of a dead agent keep its sockets for under 2 s. A queue
-/// that is in use has an XDP program too, which has got us refused before this.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// How long to wait for a queue or a hook that its last user is still letting go of. That takes about 20 ms.
+pub(crate) const PATIENCE: Duration = Duration::from_millis(300);
 
 /// A bound queue.
 pub(crate) struct Queue {
@@ -40,6 +39,8 @@ pub(crate) struct Binding<'a> {
     pub flags: BindFlags,
     pub plan: Plan,
     pub placement: Placement,
+    /// How long another process may take to close its sockets on a queue.
+    pub grace: Duration,
     /// Whether the last attempt to bind had huge pages and failed, as it does for each mode that the driver lacks.
     pub gave_up_huge: &'a Cell<bool>,
     pub board: &'a Arc<SharedBoard>,
@@ -47,7 +48,7 @@ pub(crate) struct Binding<'a> {
 
 impl Queue {
     pub fn bind(number: u32, binding: Binding<'_>) -> Result<Self, Error> {
-        let Binding { index, name, flags, plan, placement, gave_up_huge, board } = binding;
+        let Binding { index, name, flags, plan, placement, grace, gave_up_huge, board } = binding;
         let layout = plan.layout;
         let name = name.parse().doing("use the interface's name")?;
         let config = SocketConfig::builder()
@@ -60,7 +61,7 @@ impl Queue {
         let Memory { umem, file: memory, is_huge } = Memory::new(layout, placement, gave_up_huge.take())?;
         // SAFETY: the first socket of a UMEM, with no program to be loaded for it.
         let (_tx, rx, _rings) =
-            while_busy(PATIENCE, || unsafe { Socket::new(config, &umem, &name, number) }.doing("bind a queue"))
+            while_busy(PATIENCE + grace, || unsafe { Socket::new(config, &umem, &name, number) }.doing("bind a queue"))
                 .inspect_err(|_| gave_up_huge.set(is_huge))?;
         // SAFETY: `rx` keeps the descriptor open until this function returns.
         let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };

@@ -1,7 +1,8 @@
 //! An agent that starts just after another has ended, while the programs still hold the old one's sockets.
 
+use sidelane_flow::Reason;
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{EAGER, EchoClient, Echoes, LATENCY, PATIENCE, PORT, Rig, start_agent};
+use sidelane_tests::{EAGER, EchoClient, Echoes, LATENCY, PATIENCE, PORT, Pair, Rig, start_agent};
 
 use crate::{WAITS, rig};
 
@@ -66,4 +67,22 @@ fn unread_datagrams_neither_keep_the_next_agent_out_nor_are_lost() {
         tcp.await_bypass(&rig.server);
         pair.udp.await_bypass(&rig.server);
     }
+}
+
+#[test]
+fn a_stopped_program_keeps_the_others_in_the_kernel_until_it_wakes() {
+    let rig = rig();
+    let agent = attached_agent(&rig);
+    let (stopped, _other) = (rig.mirror(EAGER, PORT, ""), rig.mirror(EAGER, PORT + 1, ""));
+    let _held = rig.bypassing(PORT);
+    stopped.signal(Signal::STOP);
+    drop(agent);
+    let mut agent = start_agent(&rig, &rig.server, &format!("--interface {}", rig.server.interface()));
+    agent.await_output(Reason::OtherXdpProgram.cause());
+    let mut going = Pair::new(&rig.client, rig.server.address(PORT + 1));
+    going.assert_in_kernel(&rig.server);
+
+    stopped.signal(Signal::CONT);
+    going.await_bypass(&rig.server);
+    rig.bypassing(PORT).tcp.finish();
 }

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Release};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 use std::{iter, mem};
 
 use sidelane_flow::Reason;
@@ -87,11 +88,17 @@ pub struct Interface {
 impl Interface {
     /// Attaches to an interface of the calling thread's network namespace. It takes over a tenth of a second.
     pub fn attach(index: u32, name: &str, kind: Kind) -> Result<Self, Error> {
-        Self::attach_placed(index, name, kind, Placement::default())
+        Self::attach_placed(index, name, kind, Placement::default(), Duration::ZERO)
     }
 
-    /// As [`Interface::attach`], with a choice of memory.
-    pub fn attach_placed(index: u32, name: &str, kind: Kind, placement: Placement) -> Result<Self, Error> {
+    /// As [`Interface::attach`], with a choice of memory, and with `grace` for others to close their sockets on a queue.
+    pub fn attach_placed(
+        index: u32,
+        name: &str,
+        kind: Kind,
+        placement: Placement,
+        grace: Duration,
+    ) -> Result<Self, Error> {
         // The kernel's rings and the board follow this too.
         let near = placement.node.and_then(Policy::prefer);
         let node = placement.node.filter(|_| near.is_some());
@@ -104,7 +111,7 @@ impl Interface {
         let gave_up_huge = &Cell::new(false);
         let bind = |mode, flags, nic_ring| {
             let plan = Plan::new(count, tx_count, nic_ring);
-            let binding = Binding { index, name, flags, plan, placement, gave_up_huge, board: &programs.board };
+            let binding = Binding { index, name, flags, plan, placement, grace, gave_up_huge, board: &programs.board };
             let queues = (0..count).map(|number| Queue::bind(number, binding)).collect::<Result<Arc<[_]>, _>>();
             queues.map(|queues| (mode, plan, queues))
         };
