@@ -20,7 +20,7 @@ const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs
 /// How long clients get to leave an interface. A stopped one cannot, and a starved queue drops the host's packets.
 const NOTICE: Duration = Duration::from_millis(500);
 
-/// How long the first attempt waits for a dead agent's clients to close its sockets, which takes them under 2 s.
+/// How long the first attempt waits for a dead agent's clients to close its sockets: about a second, on a few queues.
 /// Later attempts do not: a stopped client never does, and the others wait for each outcome.
 const GRACE: Duration = Duration::from_secs(4);
 

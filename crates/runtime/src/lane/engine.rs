@@ -175,14 +175,19 @@ impl Engine {
         slot
     }
 
-    /// Puts vacant rings in the place of an orphan's, and returns the last handle on those. Dropping it may block.
+    /// Puts vacant rings in the place of an orphan's, and returns a handle on those, unless that was done before.
     pub(super) fn vacate(&mut self) -> Option<Arc<Watch>> {
-        if self.watch.sockets().is_empty() {
+        if self.is_vacant() {
             return None;
         }
         let Rings { rx, tx, watch } = self.watch.vacant().ok()?;
+        self.kick();
         (self.rx, self.wire.tx) = (rx, tx);
         Some(std::mem::replace(&mut self.watch, Arc::new(watch)))
+    }
+
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.watch.sockets().is_empty()
     }
 
     pub(crate) fn side(&self) -> Option<&PrivateFd> {

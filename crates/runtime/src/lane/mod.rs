@@ -155,12 +155,10 @@ impl Lane {
         engine.take()
     }
 
-    /// Lets go of an orphan's rings, and keeps its sockets.
-    pub(crate) fn vacate(&'static self) {
-        let Some(mut engine) = self.lock() else { return };
-        let rings = engine.vacate();
-        self.departures.fetch_add(rings.is_some().into(), Relaxed);
-        drop(engine);
+    /// Gives up an orphan's rings, and keeps its sockets.
+    pub(crate) fn vacate(&'static self) -> Option<Arc<Watch>> {
+        let mut engine = self.lock()?;
+        engine.vacate().inspect(|_| _ = self.departures.fetch_add(1, Relaxed))
     }
 
     #[inline]

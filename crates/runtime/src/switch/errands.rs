@@ -99,7 +99,7 @@ impl Link {
 
     /// Whether the background thread has anything to look after.
     pub(crate) fn needs_tending(&mut self) -> bool {
-        !LaneSet::open().is_empty() || self.has_watches()
+        !LaneSet::open().is_empty() || self.has_watches() || self.has_old_rings()
     }
 
     /// Lets go of what has been idle. Returns whether a socket has had something to read since before `neglected`.

@@ -1,12 +1,14 @@
 //! Opening, choosing and closing lanes.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use sidelane_control::{LaneId, Refusal, Reply, Request};
 use sidelane_flow::{Protocol, Reason};
 
 use super::link::Link;
 use crate::lane::{Driver, Engine, Lane, LaneSet};
+use crate::os::bell;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::thread;
@@ -73,14 +75,16 @@ impl Link {
         if !self.probes.is_empty() {
             return;
         }
-        // The lock of a lane that is not an orphan may be long in coming, so it is not asked for.
         for lane in self.orphans.iter() {
-            if lane.lock().is_some_and(|engine| !engine.slots.is_empty()) {
-                lane.vacate();
-            } else {
+            if let Some(rings) = lane.vacate() {
+                self.vacated.push(rings);
+                bell::ring_all();
+            }
+            if lane.lock().is_none_or(|engine| engine.slots.is_empty()) {
                 self.close(lane);
             }
         }
+        self.vacated.retain(|rings| Arc::strong_count(rings) > 1);
     }
 
     fn close(&mut self, lane: &Lane) {

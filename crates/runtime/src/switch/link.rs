@@ -10,7 +10,7 @@ use sidelane_flow::{Reason, Time};
 
 use super::launch;
 use super::probes::Probes;
-use crate::lane::LaneSet;
+use crate::lane::{self, LaneSet};
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::os::private::PrivateFd;
@@ -34,6 +34,7 @@ pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
     displaced: Vec::new(),
     probes: Probes::NONE,
     orphans: LaneSet::EMPTY,
+    vacated: Vec::new(),
     bequest: None,
 });
 
@@ -49,6 +50,9 @@ pub(crate) struct Link {
     pub(crate) probes: Probes,
     /// The open lanes whose agent has gone.
     pub(super) orphans: LaneSet,
+    /// Their rings, until no waiter has them. The last close of each socket takes milliseconds, which a waiter must
+    /// not spend.
+    pub(super) vacated: Vec<Arc<lane::Watch>>,
     /// The channel for the child of the fork that is under way.
     bequest: Option<PrivateFd>,
 }
@@ -100,13 +104,18 @@ impl Link {
         if self.notices.is_some() || self.greet().is_ok() {
             return Ok(());
         }
-        // The greeting may wait for an interface, which cannot be attached while the probes need its old rings.
-        if now() < self.retry_at || !self.probes.is_empty() {
+        // The greeting may wait for an interface, which cannot be attached while this process has its old rings.
+        if now() < self.retry_at || self.has_old_rings() {
             return Err(Reason::AgentGone.into());
         }
-        self.release_orphans();
         self.retry_at = now() + RECONNECT_EVERY;
         launch::connect().and_then(|stream| self.open(stream)).map(drop).map_err(|_| Reason::AgentGone.into())
+    }
+
+    /// Whether [`Link::release_orphans`] has rings to let go of, or probes to wait for.
+    pub(super) fn has_old_rings(&self) -> bool {
+        let has_rings = |lane: &'static lane::Lane| lane.lock().is_some_and(|engine| !engine.is_vacant());
+        !self.probes.is_empty() || !self.vacated.is_empty() || self.orphans.iter().any(has_rings)
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -210,6 +219,7 @@ impl Link {
         (self.requests, self.notices) = (self.bequest.take().map(Channel::new), None);
         self.watches.clear();
         self.displaced.clear();
+        self.vacated.clear();
         (self.probes, self.orphans) = (Probes::NONE, LaneSet::EMPTY);
         fd
     }
