@@ -1,5 +1,7 @@
 //! An agent that starts just after another has ended, while the programs still hold the old one's sockets.
 
+use std::time::Instant;
+
 use sidelane_flow::Reason;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{EAGER, EchoClient, Echoes, LATENCY, PATIENCE, PORT, Pair, Rig, start_agent};
@@ -18,9 +20,12 @@ fn attached_agent(rig: &Rig) -> Process {
 
 #[track_caller]
 fn replace(rig: &Rig, agent: Process, signal: Signal) -> Process {
+    let start = Instant::now();
     agent.signal(signal);
     agent.wait();
-    attached_agent(rig)
+    let next = attached_agent(rig);
+    eprintln!("from {signal:?} to the next attachment: {} ms", start.elapsed().as_millis());
+    next
 }
 
 #[test]
