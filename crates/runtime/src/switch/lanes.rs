@@ -87,6 +87,12 @@ impl Link {
         self.vacated.retain(|rings| Arc::strong_count(rings) > 1);
     }
 
+    /// Whether [`Link::release_orphans`] has rings to let go of, or probes to wait for.
+    pub(super) fn has_old_rings(&self) -> bool {
+        let has_rings = |lane: &'static Lane| lane.lock().is_some_and(|engine| !engine.is_vacant());
+        !self.probes.is_empty() || !self.vacated.is_empty() || self.orphans.iter().any(has_rings)
+    }
+
     fn close(&mut self, lane: &Lane) {
         self.orphans = self.orphans.without(lane);
         if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {

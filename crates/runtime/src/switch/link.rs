@@ -48,7 +48,7 @@ pub(crate) struct Link {
     /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
     pub(super) displaced: Vec<(Weak<Socket>, u32)>,
     pub(crate) probes: Probes,
-    /// The open lanes whose agent has gone.
+    /// The open lanes whose agent has gone. Asking the engines would take the locks of live lanes from their readers.
     pub(super) orphans: LaneSet,
     /// Their rings, until no waiter has them. The last close of each socket takes milliseconds, which a waiter must
     /// not spend.
@@ -110,12 +110,6 @@ impl Link {
         }
         self.retry_at = now() + RECONNECT_EVERY;
         launch::connect().and_then(|stream| self.open(stream)).map(drop).map_err(|_| Reason::AgentGone.into())
-    }
-
-    /// Whether [`Link::release_orphans`] has rings to let go of, or probes to wait for.
-    pub(super) fn has_old_rings(&self) -> bool {
-        let has_rings = |lane: &'static lane::Lane| lane.lock().is_some_and(|engine| !engine.is_vacant());
-        !self.probes.is_empty() || !self.vacated.is_empty() || self.orphans.iter().any(has_rings)
     }
 
     pub(super) fn is_up(&self) -> bool {
