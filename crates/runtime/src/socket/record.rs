@@ -39,7 +39,7 @@ pub(crate) struct Record {
     pub(crate) deferred: bool,
     /// The attempts at promotion that have been skipped for that.
     skipped: u32,
-    /// Whether the connection has earned a lane, but its thread had only just promoted another.
+    /// Whether the connection has earned a lane, and the attempt was put off.
     pub(super) is_owed_a_try: bool,
     /// Whether a waiting call is to try a promotion.
     pub(super) is_awaited_in_lane: bool,
@@ -218,7 +218,14 @@ impl Record {
         }
         let verdict = judge(&mut self.tally, Protocol::Tcp, direction, bytes);
         let is_owed = std::mem::take(&mut self.is_owed_a_try);
-        self.explain(verdict) || (is_owed && verdict.is_none())
+        let has_earned = self.explain(verdict) || (is_owed && verdict.is_none());
+        // A socket that has seen reordering is refused while it holds anything, as it does soon after each request.
+        // So the next attempt waits for a receive, but only until the next verdict.
+        self.is_owed_a_try = has_earned
+            && direction == Direction::Send
+            && self.listing.reason() == Reason::Loss
+            && !(is_owed && verdict.is_some());
+        has_earned && !self.is_owed_a_try
     }
 
     /// Counts a datagram that the kernel carried, `to` this local address if that is known. Returns whether its flow has
@@ -283,4 +290,31 @@ fn judge(tally: &mut Tally, protocol: Protocol, direction: Direction, bytes: usi
     }
     tally.count(direction, bytes);
     tally.is_full().then(|| tally.judge_in_kernel(protocol, now()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Direction::{Receive, Send};
+
+    /// The transfers after which promotion is tried, on a connection that was refused for `reason`.
+    fn attempts(reason: Reason, pattern: &[Direction]) -> Vec<Direction> {
+        process::install(sidelane_flow::Settings::default(), process::Hooks::default());
+        let mut record = Record::new(-1, Protocol::Tcp, Epoch::current());
+        record.refuse(reason);
+        let is_tried = |direction: &Direction| {
+            // Any faster, and sends alone would be bulk.
+            std::thread::sleep(std::time::Duration::from_micros(30));
+            record.count_stream(*direction, 100)
+        };
+        pattern.iter().copied().cycle().take(200).filter(is_tried).collect()
+    }
+
+    #[test]
+    fn an_attempt_after_loss_follows_a_receive_if_there_is_one() {
+        assert_eq!(attempts(Reason::Quiet, &[Receive, Send]), [Send; 3]);
+        assert_eq!(attempts(Reason::Loss, &[Receive, Send]), [Receive; 3]);
+        assert_eq!(attempts(Reason::Loss, &[Send, Send, Receive, Send]), [Receive; 3]);
+        assert_eq!(attempts(Reason::Loss, &[Send]), [Send]);
+    }
 }
