@@ -1,5 +1,6 @@
 //! One kernel socket, wherever its state is.
 
+mod candidates;
 mod datagram;
 mod file;
 mod groups;
@@ -23,10 +24,11 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use sidelane_flow::{Protocol, Reason};
 use sidelane_ring::Mode;
 
+pub(crate) use candidates::{Party, Ways};
 pub use held::Hint;
 pub use options::{PacketInfo, QueueLength};
 pub(crate) use place::Place;
-pub(crate) use record::{Counts, Party, Record, Ways, Wreck};
+pub(crate) use record::{Counts, Record, Wreck};
 pub use visit::Visit;
 
 use self::held::Held;

@@ -4,22 +4,18 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use hashbrown::HashMap;
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
+use sidelane_flow::{Profile, Protocol, Reason, Time};
 
+use super::Direction;
+use super::candidates::{Candidate, Candidates, Party};
 use super::registrations::Registration;
-use super::visit::canonical;
-use super::{Direction, Received};
 use crate::crowd;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::policy::{Backoff, Tally};
 use crate::process::{self, Epoch};
 use crate::report::Listing;
-
-/// The most peers of one UDP socket that are counted, steered ones included.
-const CANDIDATES: usize = 4096;
 
 pub(crate) struct Record {
     pub(super) fds: Vec<RawFd>,
@@ -50,7 +46,7 @@ pub(crate) struct Record {
     pub(crate) wreck: Wreck,
     /// The peer of a connected UDP socket.
     pub(crate) connected: Option<SocketAddr>,
-    pub(crate) candidates: Option<HashMap<Party, Candidate>>,
+    pub(crate) candidates: Option<Candidates>,
     /// The peer whose promotion is deferred.
     pub(crate) ripe: Option<Party>,
     /// The index that `IP_MULTICAST_IF` was given, or zero, if that is known.
@@ -78,60 +74,6 @@ pub(crate) struct Wreck {
     pub(crate) unread: VecDeque<u8>,
     /// Reported once, after the unread bytes.
     pub(crate) error: Option<Errno>,
-}
-
-/// The directions of a UDP flow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ways {
-    pub(crate) inbound: bool,
-    pub(crate) outbound: bool,
-}
-
-/// What tells the flows of one UDP socket apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Party {
-    pub(crate) remote: SocketAddr,
-    /// The group to which `remote` sends, unless it sends to this host.
-    pub(crate) group: Option<IpAddr>,
-}
-
-impl Party {
-    pub(crate) fn of(flow: &Flow) -> Self {
-        Self { remote: flow.remote(), group: Some(flow.local().ip()).filter(IpAddr::is_multicast) }
-    }
-
-    pub(super) fn sender_of(received: &Received) -> Option<Self> {
-        let group = received.arrival.map(|arrival| arrival.to).filter(IpAddr::is_multicast);
-        Some(Self { remote: canonical(received.from?), group })
-    }
-}
-
-/// A peer of a UDP socket.
-#[derive(Default)]
-pub(crate) struct Candidate {
-    /// The ways in which the kernel has carried a datagram, so that the firewall has had its say.
-    pub(crate) carried: Ways,
-    /// The ways that the agent has been asked for and has not refused.
-    pub(crate) steered: Ways,
-    /// On a socket that is bound to the wildcard address: the flow's local address, once the agent has named it. The
-    /// firewall may admit the peer at others and not at this one, so from then on only datagrams to it count as carried.
-    pub(crate) local: Option<IpAddr>,
-    refused: bool,
-    tally: Tally,
-    backoff: Backoff,
-}
-
-impl Candidate {
-    /// Starts over, after a refusal or the end of its steering.
-    pub(crate) fn refuse(&mut self, reason: Reason) {
-        let now = now();
-        (self.steered, self.refused, self.tally) = (Ways::default(), reason.is_lasting(), Tally::starting(now));
-        if !matches!(reason, Reason::Attaching | Reason::InUse) {
-            self.carried = Ways::default();
-        }
-        self.local = self.local.filter(|_| self.carried.inbound);
-        self.backoff.strike(reason, now);
-    }
 }
 
 impl Record {
@@ -237,19 +179,14 @@ impl Record {
         peer: Party,
         to: Option<IpAddr>,
     ) -> bool {
-        let candidates = self.candidates.get_or_insert_default();
-        if candidates.len() >= CANDIDATES && !candidates.contains_key(&peer) {
-            candidates.retain(|_, candidate| candidate.steered != Ways::default());
-        }
-        let fresh = || Candidate { tally: Tally::starting(now()), ..Candidate::default() };
-        let candidate = candidates.entry(peer).or_insert_with(fresh);
+        let candidate = self.candidates.get_or_insert_default().meet(peer, now);
         candidate.carried.inbound |=
             direction == Direction::Receive && (candidate.local.is_none() || candidate.local == to);
         candidate.carried.outbound |= direction == Direction::Send;
         if candidate.refused || candidate.carried == candidate.steered {
             return false;
         }
-        if candidate.steered != Ways::default() {
+        if candidate.is_steered() {
             return true;
         }
         // A group's datagrams are told apart only once the socket as a whole has earned a lane.

@@ -24,7 +24,7 @@ pub(crate) fn revise<R>(socket: &Socket, is_affected: impl Fn(&Party) -> bool, c
         }
     }
     if let Some(candidates) = &mut socket.record.lock().candidates {
-        candidates.retain(|party, _| !is_affected(party));
+        candidates.forget(is_affected);
     }
     change()
 }
