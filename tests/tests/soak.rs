@@ -16,7 +16,9 @@ const WAITS: [&str; 2] = ["", "--epoll"];
 /// Long enough for `auto` to hand idle flows back and close its lanes.
 const REST: Duration = Duration::from_millis(3500);
 /// What allocators may keep beyond the most that they had in the first half, in KiB.
-const SLACK: usize = 1024;
+const SLACK: usize = 128;
+/// The same for a soak of under ten minutes, whose first half may end before the heaps have reached their working size.
+const SHORT_SLACK: usize = 1024;
 
 struct Server {
     name: String,
@@ -141,9 +143,10 @@ fn churn_forks_and_kills_lose_no_byte_and_leave_nothing() {
     }
 
     let early = &history[..history.len() / 2];
+    let slack = if seconds >= 600 { SLACK } else { SHORT_SLACK };
     // A fork under way holds a socket pair for a moment, so the last look may be repeated.
     let has_not_grown = |(index, now): (usize, &Footprint)| {
-        early.iter().any(|then| now.anonymous <= then[index].anonymous + SLACK)
+        early.iter().any(|then| now.anonymous <= then[index].anonymous + slack)
             && early.iter().any(|then| now.fds <= then[index].fds)
     };
     let is_steady = eventually(PATIENCE, || measure().iter().enumerate().all(has_not_grown));
