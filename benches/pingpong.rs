@@ -1,9 +1,10 @@
-//! Ping-pong on the kernel and on each level of sidelane. `sidelane bench` is the same with options.
+//! Ping-pong on the kernel and on each level of sidelane, in each mode that a veth has. `sidelane bench` is the same with options.
 
 use std::env;
 use std::error::Error;
 use std::process::ExitCode;
 
+use sidelane_flow::Mode;
 use sidelane_measure::{Level, Payload, Plan, Protocol, Site};
 
 fn main() -> Result<ExitCode, Box<dyn Error>> {
@@ -23,13 +24,18 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
         millis: 100,
     };
     let cpus = Site::two_cpus().ok_or("both ends spin, so they need two CPUs")?;
-    let report = sidelane_measure::on_veth(&plan, &sidelane, cpus).map_err(|error| error.to_string())?;
-    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/pingpong");
-    match report.save(folder.as_ref()) {
-        Ok(()) => eprintln!("JSON, the log and the charts are in {folder}\n"),
-        Err(error) => eprintln!("{error}\n"),
+    let mut has_failed = false;
+    for mode in [Mode::Tc, Mode::Copy] {
+        let report =
+            sidelane_measure::on_veth(&plan, &sidelane, cpus, Some(mode)).map_err(|error| error.to_string())?;
+        let folder = format!("{}/pingpong/{mode}", env!("CARGO_TARGET_TMPDIR"));
+        match report.save(folder.as_ref()) {
+            Ok(()) => eprintln!("JSON, the log and the charts are in {folder}\n"),
+            Err(error) => eprintln!("{error}\n"),
+        }
+        report.failures.iter().for_each(|failure| eprintln!("{failure}"));
+        println!("{report}");
+        has_failed |= !report.failures.is_empty();
     }
-    report.failures.iter().for_each(|failure| eprintln!("{failure}"));
-    print!("{report}");
-    Ok(if report.failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
-use sidelane_flow::{Flow, Options, Path, Protocol};
+use sidelane_flow::{Flow, Mode, Options, Path, Protocol};
 use sidelane_ring::Rings;
 use sidelane_stack::Datagrams;
 use sidelane_testbed::{Host, Network};
-use sidelane_xdp::{Interface, Kind};
+use sidelane_xdp::Interface;
 
 use crate::stack::Slot;
 
@@ -18,17 +18,23 @@ use crate::stack::Slot;
 const BATCH: u32 = 32;
 
 pub fn bench(criterion: &mut Criterion) {
+    [Mode::Tc, Mode::Copy].into_iter().for_each(|mode| bench_in(criterion, mode));
+}
+
+fn bench_in(criterion: &mut Criterion, mode: Mode) {
     let Network { client, server } = &Network::new();
     let flow = Flow::new(Protocol::Udp, client.address(1), server.address(2));
-    let (_attached, mut from) = lane(client, &flow);
-    let (_attached, mut to) = lane(server, &flow.reversed());
+    let (_attached, mut from) = lane(client, &flow, mode);
+    let (_attached, mut to) = lane(server, &flow.reversed(), mode);
     let path = Path { interface: index(client), source: mac(client), next_hop: mac(server), mtu: 1500 };
     let mut slot = Slot::new();
     assert!(Datagrams::new(flow, &path, &Options::default()).send(&[IoSlice::new(&[7; 32])], &mut slot));
     let frame = slot.frame();
 
-    criterion.bench_function("rings/poll while empty", |bencher| bencher.iter(|| assert!(to.rx.receive().is_none())));
-    criterion.bench_function("rings/one frame across", |bencher| {
+    criterion.bench_function(&format!("rings/{mode}/poll while empty"), |bencher| {
+        bencher.iter(|| assert!(to.rx.receive().is_none()))
+    });
+    criterion.bench_function(&format!("rings/{mode}/one frame across"), |bencher| {
         bencher.iter(|| {
             push(&mut from, frame, 1);
             kick(&mut from);
@@ -36,7 +42,7 @@ pub fn bench(criterion: &mut Criterion) {
         });
     });
     for (step, name) in ["push", "kick", "receive and recycle"].into_iter().enumerate() {
-        criterion.bench_function(&format!("rings/{name}, per frame of {BATCH}"), |bencher| {
+        criterion.bench_function(&format!("rings/{mode}/{name}, per frame of {BATCH}"), |bencher| {
             bencher.iter_custom(|batches| {
                 let batch = |_| {
                     let steps = [
@@ -81,10 +87,10 @@ fn receive(rings: &mut Rings<OwnedFd>, count: u32) {
 }
 
 /// Attaches to the host's interface, and steers `flow` to a new lane.
-fn lane(host: &Host, flow: &Flow) -> (Interface, Rings<OwnedFd>) {
+fn lane(host: &Host, flow: &Flow, mode: Mode) -> (Interface, Rings<OwnedFd>) {
     let index = index(host);
     host.run(|| {
-        let mut interface = Interface::attach(index, host.interface(), Kind::Veth).expect("attaching");
+        let mut interface = Interface::attach(index, mode.into()).expect("attaching");
         let (grant, fds) = interface.open_lane().expect("opening a lane");
         let latch = interface.new_latch(false).expect("a free latch");
         interface.steer(flow, grant.lane, latch).expect("steering");

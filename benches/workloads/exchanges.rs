@@ -2,10 +2,11 @@
 
 use std::thread;
 
+use sidelane_flow::Mode;
 use sidelane_measure::{Level, Payload, Plan, Protocol, Site};
 use sidelane_testbed::{Host, Network};
 
-use crate::rig::{AUTO, KERNEL, LATENCY, LATENCY_CLIENT, OURS, PORT, Profiles, Rig, Setup};
+use crate::rig::{AUTO, AUTO_SERVER, KERNEL, LATENCY, LATENCY_CLIENT, OURS, PORT, Profiles, Rig, Setup};
 use crate::row::{Row, Turn};
 use crate::servers;
 
@@ -30,7 +31,16 @@ pub const ROWS: &[Row] = &[
     Row {
         name: "bystander",
         about: "plain programs on a link to which sidelane has attached",
-        contenders: &[("kernel", |setup| bystander(setup, false)), ("attached", |setup| bystander(setup, true))],
+        contenders: &[("kernel", |setup| bystander(setup, None)), ("tc", |setup| bystander(setup, Some(Mode::Tc))), ("copy", |setup| bystander(setup, Some(Mode::Copy)))],
+    },
+    Row {
+        name: "segments",
+        about: "a receiver with a buffer of 4 MiB, and a plain sender of 32 datagrams of 32 bytes a call, flat out",
+        contenders: &[
+            ("kernel", |setup| segments(setup, KERNEL)),
+            ("auto", |setup| segments(setup, AUTO_SERVER)),
+            ("latency", |setup| segments(setup, Profiles { client: None, ..LATENCY })),
+        ],
     },
     Row {
         name: "crowded",
@@ -62,7 +72,7 @@ fn raw_frames(setup: &Setup) -> Turn {
     };
     // The same two as the hosts of the other contenders have.
     let cpus = *Site::cpus().first_chunk().expect("two CPUs");
-    let report = sidelane_measure::on_veth(&plan, &setup.sidelane, cpus);
+    let report = sidelane_measure::on_veth(&plan, &setup.sidelane, cpus, None);
     let report = report.unwrap_or_else(|error| panic!("{error}"));
     let row = report.rows.first().unwrap_or_else(|| panic!("{}", report.failures.concat()));
     let [p50, p99] = [row.nanoseconds.p50, row.nanoseconds.p99].map(|nanos| nanos as f64 / 1000.0);
@@ -81,9 +91,9 @@ fn among_idle(setup: &Setup, profiles: Profiles, idle: u32) -> Turn {
     Turn { figures, bypassed }
 }
 
-fn bystander(setup: &Setup, attached: bool) -> Turn {
+fn bystander(setup: &Setup, mode: Option<Mode>) -> Turn {
     let rig = Rig::new(setup, KERNEL);
-    let _holders = attached.then(|| rig.attach());
+    let _holders = mode.map(|mode| rig.attach(mode));
     let mut turn = servers::iperf3(&rig);
     let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
     for (heading, connections) in [("exchanges/s on 1", 1), ("exchanges/s on 50", 50)] {
@@ -92,6 +102,17 @@ fn bystander(setup: &Setup, attached: bool) -> Turn {
         turn.bypassed = turn.bypassed.max(bypassed);
     }
     turn
+}
+
+fn segments(setup: &Setup, profiles: Profiles) -> Turn {
+    let rig = Rig::new(setup, profiles);
+    let _counter = rig.serve(&format!("{OURS} count-datagrams {PORT}"));
+    let (output, _) = rig.ask(&format!("{OURS} send-segments {} {}", rig.server_address(), setup.turn.as_millis()));
+    let [sent, read]: [f64; 2] = serde_json::from_str(&output).expect("two counts");
+    // A frame on this link is many datagrams, so the share is taken of those.
+    let bypassed = (1.0 - rig.network.server.counters().kernel_packets() as f64 / read).max(0.0);
+    let figures = vec![("datagrams/s read", read / setup.turn.as_secs_f64()), ("% lost", 100.0 * (1.0 - read / sent))];
+    Turn { figures, bypassed }
 }
 
 fn crowded(setup: &Setup, profiles: Profiles) -> Turn {

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
+use sidelane_flow::Mode;
 use sidelane_testbed::{Bypass, Host, Network, Process, eventually};
 use tempfile::TempDir;
 
@@ -118,11 +119,11 @@ impl<'a> Rig<'a> {
     }
 
     /// Has sidelane attach to both ends of the link, for as long as the results live.
-    pub fn attach(&self) -> [Process; 2] {
+    pub fn attach(&self, mode: Mode) -> [Process; 2] {
         [&self.network.client, &self.network.server].map(|host| {
             let mut command = self.command(host, Some("auto"), "sleep infinity");
-            let holder = self.spawn(command.env("SIDELANE_INTERFACE", host.interface()));
-            assert!(eventually(Duration::from_secs(10), || host.has_xdp()), "sidelane did not attach");
+            let holder = self.spawn(command.env("SIDELANE_INTERFACE", host.interface()).env("SIDELANE_MODE", mode.name()));
+            assert!(eventually(Duration::from_secs(10), || host.is_attached() && host.has_xdp() == (mode != Mode::Tc)), "sidelane did not attach");
             holder
         })
     }

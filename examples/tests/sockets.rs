@@ -25,7 +25,7 @@ fn the_echo_client_and_server_bypass_both_kernels() {
     let serving = listen(server, SERVER);
     let bypasses = [Bypass::start(client, server), Bypass::start(server, client)];
     let run = Process::spawn(client.pinned_command(CLIENT).args([&server.address(PORT).to_string(), "1000"]), LIMIT);
-    assert!(run.wait().success().stdout.starts_with("1000 round trips in Generic mode"));
+    assert!(run.wait().success().stdout.starts_with("1000 round trips in Tc mode"));
     assert!(serving.stdout().contains(": accelerated"), "{}", serving.stdout());
     let shares = bypasses.map(|bypass| bypass.share());
     assert!(shares.iter().all(|share| *share > 0.95), "{shares:?}");
@@ -62,7 +62,7 @@ fn the_feed_handler_reports_the_gaps_and_no_others() {
     let send = |bytes: &[u8]| _ = socket.send_to(bytes, server.address(PORT)).unwrap();
     // The first datagram has the interface attached. The pauses keep a handler that shares its core from overflowing.
     send(&0_u64.to_be_bytes());
-    assert!(sidelane_testbed::eventually(LIMIT, || server.has_xdp()));
+    assert!(sidelane_testbed::eventually(LIMIT, || server.is_attached()));
     thread::sleep(Duration::from_millis(500));
     let bypass = Bypass::start(server, client);
     for number in (1..100).chain(103..700).chain([650]).chain(701..1000_u64) {

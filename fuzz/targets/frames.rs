@@ -163,11 +163,12 @@ fn flow() -> Flow {
 
 /// What the short way takes for a frame of `flow`, `parse` must take as the same.
 fn check_expected(frame: &[u8], flow: Flow) {
-    for checksums in [Checksums::Finished, Checksums::MaybeUnfinished] {
-        let expected = Expected::new(&flow, checksums);
+    for checksums in [Checksums::Finished, Checksums::MaybeUnfinished, Checksums::Verified] {
+        let (expected, is_verified) = (Expected::new(&flow, checksums), checksums == Checksums::Verified);
+        sidelane_stack::alleged_flow(frame);
         let body = match flow.protocol() {
-            Protocol::Tcp => expected.segment(frame).map(Body::Tcp),
-            Protocol::Udp => expected.datagram(frame).map(Body::Udp),
+            Protocol::Tcp => expected.segment(frame, is_verified).map(Body::Tcp),
+            Protocol::Udp => expected.datagram(frame, is_verified).map(Body::Udp),
         };
         if let Some(body) = body {
             assert_eq!(parse(frame, checksums).map(|packet| (packet.flow, packet.body)), Ok((flow, body)));

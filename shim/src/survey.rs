@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use rustix::fs::{readlink, stat};
+use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
 use sidelane_runtime::{Epoll, Pollable, Socket, private};
 
@@ -16,8 +17,11 @@ const IO_URING: &[u8] = b"anon_inode:[io_uring]";
 /// The folder is not opened. From the background thread, that would take a number that the program has just closed.
 fn strangers(end: RawFd) -> Option<Vec<(RawFd, Vec<u8>)>> {
     let ours = private::within(0, RawFd::MAX);
-    // The folder's size is the count of open descriptors.
-    let theirs = (stat(c"/proc/self/fd").ok()?.st_size as usize).saturating_sub(ours.len());
+    // The folder's size is the count of open descriptors, on a kernel that gives it one.
+    let (end, theirs) = match stat(c"/proc/self/fd").ok()?.st_size as usize {
+        0 => (getrlimit(Resource::Nofile).current.map_or(end, |limit| limit.min(end as u64) as RawFd), usize::MAX),
+        count => (end, count.saturating_sub(ours.len())),
+    };
     let look = |fd| match table::is_followed(fd) {
         true => Some(None),
         false => Some(Some((fd, readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?.into_bytes()))),
@@ -46,7 +50,7 @@ pub fn adopt_inherited() {
 pub fn find_unseen_use() -> Option<Reason> {
     let look = || {
         strangers(table::end() + 1024)?.into_iter().find_map(|(fd, name)| match &name[..] {
-            EPOLL => Some((fd, Reason::UnusualEpoll)),
+            EPOLL if !private::is_lane_epoll(fd) => Some((fd, Reason::UnusualEpoll)),
             IO_URING => Some((fd, Reason::UnseenUse)),
             _ => None,
         })

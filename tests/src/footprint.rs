@@ -4,10 +4,9 @@ use std::fs;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
-use std::sync::Arc;
 
-use sidelane_control::{ADDRESS, Channel, Hello, Reply, Request, VERSION};
-use sidelane_ring::shared::{Pool, SharedBoard};
+use sidelane_control::{ADDRESS, Channel, Hello, Reply, Request};
+use sidelane_ring::shared::Pool;
 use sidelane_testbed::Host;
 
 use crate::PATIENCE;
@@ -37,7 +36,7 @@ impl Footprint {
     }
 }
 
-/// A view of the RX frames of an interface's first queue, through a lane that carries nothing.
+/// A view of the RX frames of an interface's one queue, through a lane that carries nothing. `tc` mode has none.
 pub struct Frames {
     pool: Pool,
     total: u32,
@@ -50,7 +49,7 @@ impl Frames {
     pub fn watch(host: &Host) -> Self {
         let address = SocketAddr::from_abstract_name(ADDRESS).unwrap();
         let mut agent = Channel::new(host.run(|| UnixStream::connect_addr(&address)).unwrap());
-        let hello = Hello { version: VERSION, interfaces: vec![host.interface().into()], excluded: Vec::new() };
+        let hello = Hello { interfaces: vec![host.interface().into()], ..Hello::default() };
         agent.send(&hello, &[]).unwrap();
         let (welcome, _) = agent.wait(PATIENCE).unwrap();
         assert!(matches!(welcome, Reply::Welcome { obstacle: None }), "{welcome:?}");
@@ -59,8 +58,7 @@ impl Frames {
         agent.send(&Request::OpenLane { interface: index.unwrap().trim().parse().unwrap() }, &[]).unwrap();
         let (reply, fds) = agent.wait(PATIENCE).unwrap();
         let Reply::Lane(grant) = reply else { panic!("no lane: {reply:?}") };
-        let board = Arc::new(SharedBoard::map(fds[0].as_fd()).unwrap());
-        let pool = Pool::map(fds[2].as_fd(), board, 0, grant.layout).unwrap();
+        let pool = Pool::map(fds[fds.len() - 1].as_fd(), fds[1].as_fd(), 0, grant.layout).unwrap();
         Self { pool, total: grant.layout.rx_frames, _agent: agent }
     }
 

@@ -167,6 +167,8 @@ impl Rig {
     /// [`Pair::bypassing`], to the server's `port` over IPv4.
     #[track_caller]
     pub fn bypassing(&self, port: u16) -> Pair {
-        Pair::bypassing(&self.client, &self.server, self.server.address(port))
+        let pair = Pair::bypassing(&self.client, &self.server, self.server.address(port));
+        self.assert_mode();
+        pair
     }
 }

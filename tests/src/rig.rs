@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, ops};
 
+use sidelane::Mode;
 use sidelane_testbed::{Host, Link, Network, Process};
 use tempfile::TempDir;
 
@@ -32,6 +33,7 @@ pub struct Rig {
     network: Network,
     folder: TempDir,
     limit: Duration,
+    mode: Option<Mode>,
     _turn: File,
 }
 
@@ -64,7 +66,7 @@ impl Rig {
 
         // A copy, because the checkout may be closed to the users that the tests become.
         let folder = TempDir::with_prefix("sidelane-").unwrap();
-        let rig = Self { network: network(), folder, limit: LIMIT, _turn: turn };
+        let rig = Self { network: network(), folder, limit: LIMIT, mode: None, _turn: turn };
         fs::set_permissions(&rig.folder, Permissions::from_mode(0o755)).unwrap();
         for name in ["sidelane", "libsidelane_preload.so"] {
             rig.install(&product.join(name)).map_err(unbuilt).unwrap();
@@ -90,6 +92,18 @@ impl Rig {
         self
     }
 
+    /// Has every agent and program that it starts ask for `mode`.
+    pub fn in_mode(mut self, mode: Mode) -> Self {
+        self.mode = Some(mode);
+        self
+    }
+
+    /// Asserts that the server's frames arrive as [`in_mode`](Self::in_mode) asked, if it did.
+    #[track_caller]
+    pub fn assert_mode(&self) {
+        self.mode.inspect(|mode| assert_eq!(self.server.has_xdp(), *mode != Mode::Tc, "the mode is not {mode}"));
+    }
+
     /// The path of `name` in the folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
@@ -111,6 +125,7 @@ impl Rig {
     pub fn command(&self, host: &Host, line: &str) -> Command {
         let mut command = host.command("env");
         command.args(line.split_whitespace()).current_dir(&self.folder);
+        command.envs(self.mode.map(|mode| ("SIDELANE_MODE", mode.name())));
         command
     }
 

@@ -46,10 +46,10 @@ fn it_starts_on_demand_apart_from_the_program() {
 fn it_is_gone_within_three_seconds_of_its_last_client() {
     let rig = rig();
     let (server, client) = promoted_echo(&rig);
-    assert!(rig.server.has_xdp());
+    assert!(rig.server.is_attached());
     client.finish();
     drop(server);
-    let is_clean = || rig.server.pids().is_empty() && !rig.server.has_xdp();
+    let is_clean = || rig.server.pids().is_empty() && !rig.server.is_attached();
     assert!(eventually(Duration::from_secs(3), is_clean), "left behind: {:?}", rig.server.pids());
 
     // The next program starts another.

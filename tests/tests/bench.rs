@@ -41,7 +41,7 @@ fn every_level_is_measured_on_a_veth_pair() {
     for chart in ["tcp-by-size.svg", "udp-1400-by-percentile.svg"] {
         assert!(LEVELS.iter().all(|level| read(chart).contains(level)), "{chart}");
     }
-    assert!(!rig.client.has_xdp(), "it attached outside its own namespaces");
+    assert!(!rig.client.is_attached(), "it attached outside its own namespaces");
 }
 
 #[test]

@@ -1,5 +1,5 @@
 //! Runs each case of `src/bin/calls` on the kernel and under sidelane. The two transcripts must agree, and the kernel's
-//! counters must show the bypass.
+//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP.
 //!
 //! - `--nocapture` prints the transcripts.
 //! - `--ignored` runs each case twice on the kernel instead, which shows that it does not depend on timing.
@@ -13,6 +13,7 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use libtest_mimic::{Arguments, Failed, Trial};
+use sidelane::Mode;
 use sidelane_testbed::{Host, Process};
 use sidelane_tests::{LATENCY, Rig};
 
@@ -28,7 +29,7 @@ const FAMILIES: [(&str, Family); 3] = [
 ];
 
 /// The cases share a network and its agent, until one fails and may have spoilt them.
-static RIG: Mutex<Option<Rig>> = Mutex::new(None);
+static RIG: Mutex<Option<(Mode, Rig)>> = Mutex::new(None);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
@@ -41,6 +42,7 @@ struct Case {
     name: String,
     family: Family,
     seed: u64,
+    mode: Mode,
     verbose: bool,
 }
 
@@ -66,14 +68,17 @@ impl Case {
     }
 
     fn compare(&self, side: Side) -> Result<(), Failed> {
-        let kept = RIG.lock().unwrap().take();
-        let rig = kept.unwrap_or_else(new_rig);
+        let kept = RIG.lock().unwrap().take().filter(|(mode, _)| *mode == self.mode);
+        let rig = kept.map_or_else(|| new_rig(self.mode), |(_, rig)| rig);
         let (expected, actual) = (self.run(&rig, Side::Kernel)?, self.run(&rig, side)?);
         let faults = [actual.differences_from(&expected), expected.wrong_readings(), actual.wrong_readings()].concat();
         if !faults.is_empty() {
             return Err(format!("{}\n{}", faults.join("\n"), actual.stderr).into());
         }
-        *RIG.lock().unwrap() = Some(rig);
+        if side == Side::Sidelane {
+            rig.assert_mode();
+        }
+        *RIG.lock().unwrap() = Some((self.mode, rig));
         Ok(())
     }
 }
@@ -109,8 +114,8 @@ impl fmt::Display for Side {
     }
 }
 
-fn new_rig() -> Rig {
-    let rig = Rig::new().with_program("calls");
+fn new_rig(mode: Mode) -> Rig {
+    let rig = Rig::new().in_mode(mode).with_program("calls");
     rig.write("unsound.c", include_str!("../programs/unsound.c"));
     rig.start(&rig.server, "cc -Wall -Wextra -Werror -shared -fPIC -pthread -o unsound.so unsound.c").wait().success();
     // The errors that one case provokes must not use up those of the next.
@@ -131,14 +136,18 @@ fn main() -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let names = Process::spawn(Command::new(env!("CARGO_BIN_EXE_calls")).arg("list"), LIMIT).wait().success().stdout;
     let mut trials = Vec::new();
-    for name in names.lines() {
+    for (mode, name) in [Mode::Tc, Mode::Copy].into_iter().flat_map(|mode| names.lines().map(move |name| (mode, name)))
+    {
         let is_random = name.starts_with("random::");
         for seed in if is_random { seeds() } else { 0..1 } {
             for (label, family) in FAMILIES {
                 let title = if is_random { format!("{name}::{seed}::{label}") } else { format!("{name}::{label}") };
-                let case = Case { name: name.to_owned(), family, seed, verbose: arguments.nocapture };
+                let case = Case { name: name.to_owned(), family, seed, mode, verbose: arguments.nocapture };
                 let side = if arguments.ignored { Side::Kernel } else { Side::Sidelane };
-                trials.push(Trial::test(title, move || case.compare(side)).with_ignored_flag(arguments.ignored));
+                trials.push(
+                    Trial::test(format!("{mode}::{title}"), move || case.compare(side))
+                        .with_ignored_flag(arguments.ignored),
+                );
             }
         }
     }

@@ -10,7 +10,7 @@ use sidelane_tests::{AS_NOBODY, EchoClient, LATENCY, PORT, Rig, assert_explained
 fn assert_falls_back(rig: &Rig, line: &str, parts: &[&str]) {
     let server = rig.start(&rig.server, &format!("{line} {PORT}"));
     rig.echo_session(PORT).assert_in_kernel();
-    assert!(!rig.server.has_xdp());
+    assert!(!rig.server.is_attached());
     assert_explained(&server.stderr(), parts);
 }
 

@@ -86,7 +86,7 @@ fn an_excluded_interface_is_never_attached_even_if_it_is_named() {
     for launcher in ["./sidelane run --exclude-interface server0".into(), format!("{both} ./sidelane run")] {
         let _server = rig.start(&rig.server, &format!("{launcher} {LATENCY} ./echo-server {PORT}"));
         rig.echo_session(PORT).assert_in_kernel();
-        assert!(!rig.server.has_xdp());
+        assert!(!rig.server.is_attached());
     }
 }
 

@@ -99,7 +99,7 @@ fn status_counts_each_socket_of_each_level() {
     let text = rig.status("");
     let has =
         |words: &str| text.lines().any(|line| line.split_whitespace().collect::<Vec<_>>().join(" ").contains(words));
-    assert!(has("server0 generic copy 3") && has("lane: server0") && has(&format!("{peer} direct: server0")), "{text}");
+    assert!(has("server0 none tc 3") && has("lane: server0") && has(&format!("{peer} direct: server0")), "{text}");
     assert!(has("raw * * frames: server0 100 100 6400 6400") && has("* direct: server0 100 100 10000 10000"), "{text}");
     assert!(has(&format!("{next} * kernel: Listening")), "{text}");
     let metrics = rig.status("--prometheus");

@@ -240,6 +240,6 @@ fn an_excluded_interface_is_neither_attached_nor_used() {
     let (mut a, mut b) = (Feed::new(&rig, 0, a, FIRST), Feed::new(&rig, 1, b, SECOND));
     assert!((0..10).all(|_| !a.is_bypassed(&rig)));
     b.await_bypass(&rig);
-    assert!(!a.is_bypassed(&rig) && !rig.server.has_xdp());
+    assert!(!a.is_bypassed(&rig) && !rig.server.is_attached());
     Feed::finish(&[&a, &b], [subscriber]);
 }

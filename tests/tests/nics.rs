@@ -182,7 +182,7 @@ fn a_veth_is_bypassed_without_either_and_the_agent_says_why() {
     let mut agent = start_agent(&rig, &rig.server, "--busy-poll 64 --hardware-queue 0");
     let _server = rig.mirror(EAGER, PORT, "");
     rig.bypassing(PORT).tcp.echo(10);
-    agent.await_output("server0: no busy polling: its driver names no NAPI");
+    agent.await_output("server0: no busy polling: only the `zero-copy` and `copy` modes");
     agent.await_output("server0: no hardware steering: its driver has no n-tuple rules");
 }
 

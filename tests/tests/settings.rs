@@ -18,7 +18,7 @@ fn a_named_interface_is_attached_before_any_flow() {
     let rig = Rig::new().with_program("echo-server");
     let flags = format!("{LATENCY} --interface {}", rig.server.interface());
     let _server = rig.serve(&flags, &format!("./echo-server {PORT}"));
-    let was_attached = rig.server.has_xdp();
+    let was_attached = rig.server.is_attached();
     rig.echo_session(PORT).assert_bypassed();
     assert!(was_attached);
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
+use sidelane::Mode;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{EAGER, Echoes, Footprint, Frames, PATIENCE, PORT, Pair, Rig, duplex};
 
@@ -108,12 +109,17 @@ impl Soak {
 
 #[test]
 fn churn_forks_and_kills_lose_no_byte_and_leave_nothing() {
+    [Mode::Tc, Mode::Copy].into_iter().for_each(soak_in);
+}
+
+fn soak_in(mode: Mode) {
     let seconds: u32 = env::var("SOAK_SECONDS").map_or(6, |seconds| seconds.parse().expect("SOAK_SECONDS"));
     let (rounds, length) = ((seconds / 60).max(2), Duration::from_secs(seconds.into()));
     let life = 2 * length + 10 * PATIENCE;
-    let mut soak = Soak { rig: Rig::new().with_program("mirror"), life, rng: Rng::new(), totals: Totals::default() };
+    let rig = Rig::new().in_mode(mode).with_program("mirror");
+    let mut soak = Soak { rig, life, rng: Rng::new(), totals: Totals::default() };
     let mut agent = soak.start(&format!("./sidelane agent --interface {}", soak.rig.server.interface()));
-    agent.await_output("attached");
+    agent.await_output(&format!("in {mode} mode"));
     let frames = Frames::watch(&soak.rig.server);
     let kinds = PROFILES.into_iter().flat_map(|flags| WAITS.map(|options| (flags, options)));
     let serve = |((flags, options), port)| {

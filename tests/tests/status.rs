@@ -69,7 +69,7 @@ fn it_starts_no_agent_and_shows_an_interface_without_lanes() {
     let mut agent = start_agent(&rig, &rig.client, "--interface client0");
     agent.await_output("attached");
     let text = rig.start(&rig.client, "./sidelane status").wait().success().stdout;
-    assert!(text.lines().any(|line| line.split_whitespace().eq(["client0", "generic", "copy", "0"])), "{text}");
+    assert!(text.lines().any(|line| line.split_whitespace().eq(["client0", "none", "tc", "0"])), "{text}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use sidelane_testbed::sockperf::{PingPong, Report};
 use crate::packages::{self, BUILD, DEMO};
 use crate::workspace::Workspace;
 
-/// Below this share, the figures in sidelane's column are not sidelane's.
+/// Below this share, the figures in sidelane's columns are not sidelane's.
 const LEAST_BYPASS: f64 = 0.9;
 
 /// A row of the table: its label, how to read it from a run, and its unit.
@@ -58,18 +58,21 @@ impl Demo {
     fn measure(&self, sidelane: &Path) -> Result<()> {
         let cpus = rustix::thread::sched_getaffinity(None)?.count();
         ensure!(cpus >= 2, "the demo needs two CPUs, one for each end to spin on");
-        let mut launcher = vec![OsString::from(sidelane)];
-        launcher.extend(["run", "--profile", "latency", "--"].map(OsString::from));
+        let [tc, copy] = ["tc", "copy"].map(|mode| {
+            let words = ["run", "--profile", "latency", "--mode", mode, "--"].map(OsString::from);
+            [&[sidelane.into()], &words[..]].concat()
+        });
         let size = self.size.to_string();
         let kernel = PingPong { options: &["--msg-size", &size], ..PingPong::default() };
         let contenders = [
             ("kernel", kernel),
             ("spinning kernel", PingPong { spin: true, ..kernel }),
-            ("sidelane", PingPong { client_launcher: &launcher, server_launcher: &launcher, ..kernel }),
+            ("sidelane, tc", PingPong { client_launcher: &tc, server_launcher: &tc, ..kernel }),
+            ("sidelane, copy", PingPong { client_launcher: &copy, server_launcher: &copy, ..kernel }),
         ];
 
         // The contenders take turns, so that a noisy moment cannot favour one.
-        let mut protocols = [("TCP", true), ("UDP", false)].map(|(name, tcp)| (name, tcp, <[Vec<_>; 3]>::default()));
+        let mut protocols = [("TCP", true), ("UDP", false)].map(|(name, tcp)| (name, tcp, <[Vec<_>; 4]>::default()));
         for round in 1..=self.rounds {
             for (protocol, tcp, columns) in &mut protocols {
                 for ((name, contender), column) in contenders.iter().zip(columns) {
@@ -93,14 +96,14 @@ impl Demo {
             }
         }
         println!(
-            "\nThe link is a veth pair between two network namespaces, in copy mode: there is no NIC or wire in these"
-        );
-        println!(
-            "figures. \"bypassed\" is the share of frames that the kernel's stack never saw, by its own counters."
+            "\nThe link is a veth pair between two network namespaces: there is no NIC or wire in these figures.\n\
+             Frames arrive by a tc ingress program, the default, or by native XDP and an AF_XDP socket in copy mode.\n\
+             \"bypassed\" is the share of frames that the kernel's stack never saw, by its own counters."
         );
 
-        let accelerated = protocols.iter().all(|(_, _, [.., sidelane])| median(sidelane, bypass) >= LEAST_BYPASS);
-        ensure!(accelerated, "sidelane did not bypass the kernel, so its column shows the kernel's latency");
+        let mut ours = protocols.iter().flat_map(|(_, _, [_, _, ours @ ..])| ours);
+        let accelerated = ours.all(|column| median(column, bypass) >= LEAST_BYPASS);
+        ensure!(accelerated, "sidelane did not bypass the kernel, so a column of its shows the kernel's latency");
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod echo;
 mod foreign;
 pub mod load;
+mod segments;
 
 use std::io;
 use std::net::SocketAddr;
@@ -23,6 +24,10 @@ pub enum Program {
     Load(load::Load),
     #[command(hide = true)]
     TimeCalls { server: SocketAddr, millis: u64 },
+    #[command(hide = true)]
+    CountDatagrams { port: u16 },
+    #[command(hide = true)]
+    SendSegments { server: SocketAddr, millis: u64 },
 }
 
 impl Program {
@@ -33,6 +38,8 @@ impl Program {
             Self::Echo { port, threads: false } => echo::in_one_loop(port),
             Self::Echo { port, threads: true } => echo::in_threads(port),
             Self::Load(load) => load.run(),
+            Self::CountDatagrams { port } => segments::count(port),
+            Self::SendSegments { server, millis } => segments::send(server, Duration::from_millis(millis)),
             Self::TimeCalls { server, millis } => foreign::run(server, Duration::from_millis(millis)),
         }
     }

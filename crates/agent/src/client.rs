@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
+use sidelane_flow::Mode;
 use sidelane_linux::foreign::{Foreign, drop_aside};
 use slotmap::Key;
 
@@ -53,6 +54,8 @@ pub(crate) struct Client {
     pub interfaces: Vec<String>,
     /// The interfaces that it never uses.
     pub excluded: Vec<String>,
+    /// Its `--mode`.
+    pub mode: Option<Mode>,
     pub lanes: Vec<LaneId>,
     pub former_flows: Recent,
     /// How many of its watches are open.
@@ -102,6 +105,7 @@ impl Client {
             user,
             interfaces: Vec::new(),
             excluded: Vec::new(),
+            mode: None,
             lanes: Vec::new(),
             former_flows: Recent::default(),
             watches: 0,
@@ -214,7 +218,7 @@ impl<'de> Visitor<'de> for Greeting {
     fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
         match fields.next_element()? {
             Some(VERSION) => {
-                let hello = |(interfaces, excluded)| Hello { version: VERSION, interfaces, excluded };
+                let hello = |(interfaces, excluded, mode)| Hello { version: VERSION, interfaces, excluded, mode };
                 Ok(Self(fields.next_element()?.map(hello)))
             }
             Some(_) => Ok(Self(None)),

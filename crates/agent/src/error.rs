@@ -13,12 +13,9 @@ pub enum Error {
     /// The process lacks the named capability.
     #[error("the agent needs {0}; run it as root")]
     NoPrivilege(&'static str),
-    /// The kernel, of this release, cannot run sidelane.
-    #[error("{} (Linux {release})", Reason::OldKernel)]
-    OldKernel {
-        /// As `uname -r` prints it.
-        release: String,
-    },
+    /// The kernel lacks the named feature.
+    #[error("{reason} (this one has no {0})", reason = Reason::OldKernel)]
+    OldKernel(&'static str),
     /// The address is taken.
     #[error("an agent is already running in this network namespace")]
     AlreadyRunning,
@@ -43,7 +40,7 @@ impl Error {
     pub fn reason(&self) -> Option<Reason> {
         match self {
             Self::NoPrivilege(_) => Some(Reason::NoPrivilege),
-            Self::OldKernel { .. } => Some(Reason::OldKernel),
+            Self::OldKernel(_) => Some(Reason::OldKernel),
             Self::UnknownInterface(_) => Some(Reason::UnknownInterface),
             Self::AlreadyRunning | Self::Host(_) => None,
             Self::System { cause, .. } => match Errno::from_io_error(cause)? {

@@ -8,9 +8,9 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
-use sidelane_flow::settings::Tuning;
 use slotmap::KeyData;
 
+use crate::config::Config;
 use crate::door::Door;
 use crate::error::{Doing, Error};
 use crate::holders::Family;
@@ -66,8 +66,7 @@ pub(crate) struct EventLoop {
 impl EventLoop {
     pub fn new(
         host: Host,
-        interfaces: Vec<String>,
-        tuning: Tuning,
+        config: Config,
         life: Life,
         public: Option<(Door, StopSignals)>,
         log: Log,
@@ -88,7 +87,7 @@ impl EventLoop {
             let events = if token == DOOR { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
-        let service = Service::new(host, interfaces, tuning, poller.clone(), mailbox.clone(), log);
+        let service = Service::new(host, config, poller.clone(), mailbox.clone(), log);
         Ok(Self {
             service,
             poller,

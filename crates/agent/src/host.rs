@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 
-use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::capabilities;
 use sidelane_flow::{Path, Reason};
@@ -31,15 +30,12 @@ pub(crate) struct Host {
 impl Host {
     /// Opens the calling thread's, if the kernel and the process's privilege will do.
     pub fn open() -> Result<Self, Error> {
-        let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        if needs::is_too_old(&release) {
-            return Err(Error::OldKernel { release });
+        if let Some(feature) = needs::missing_feature() {
+            return Err(Error::OldKernel(feature));
         }
         check_capabilities()?;
-        let probe = match socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None) {
-            Err(Errno::AFNOSUPPORT) => return Err(Error::OldKernel { release }),
-            probe => probe.doing("open an AF_XDP socket")?,
-        };
+        let probe = socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None);
+        let probe = probe.doing("open an AF_XDP socket")?;
         let namespace = sidelane_linux::socket::namespace(probe.as_fd()).doing("identify the network namespace")?;
         Ok(Self {
             namespace,

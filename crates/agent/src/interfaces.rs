@@ -1,17 +1,19 @@
 //! The interfaces that are attached or on their way. Attaching and detaching are slow, so each has a thread.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_control::Attached;
+use sidelane_flow::{Flow, Mode, Protocol, Reason};
+use sidelane_linux::netdev::{Device, hides_vlans};
 use sidelane_linux::routing::{Link, LinkKind};
-use sidelane_ring::Mode;
-use sidelane_xdp::{Health, Interface, Kind};
+use sidelane_xdp::{Health, Interface, Setup};
 
-use crate::attachment::{Attachment, Terms};
+use crate::attachment::{Attachment, Attempt, Terms};
 use crate::error::Refused;
+use crate::modes::{Wish, choose};
 use crate::news::{Mailbox, News};
 
 /// The first and the longest pause after a failure. An attempt may interrupt the link, so they double.
@@ -37,23 +39,36 @@ struct Slot {
     state: State,
     /// As it was when the attempt began.
     link: Link,
+    wish: Wish,
     pause: Duration,
 }
 
 pub(crate) struct Interfaces {
     slots: HashMap<u32, Slot>,
+    /// Those that have lost frames under native XDP.
+    lossy: HashSet<u32>,
     mailbox: Mailbox,
     terms: Terms,
 }
 
 impl Interfaces {
     pub fn new(mailbox: Mailbox, terms: Terms) -> Self {
-        Self { slots: HashMap::new(), mailbox, terms }
+        Self { slots: HashMap::new(), lossy: HashSet::new(), mailbox, terms }
     }
 
     /// Whether any interface needs [`Interfaces::tend`].
     pub fn any_attached(&self) -> bool {
         self.slots.values().any(|slot| matches!(slot.state, State::Attached(_) | State::Retiring(..)))
+    }
+
+    /// The interfaces that take new lanes.
+    pub fn attached(&self) -> Vec<Attached> {
+        let describe = |(&interface, slot): (&u32, &Slot)| {
+            let State::Attached(attachment) = &slot.state else { return None };
+            let Setup { mode, why, .. } = attachment.interface.setup();
+            Some(Attached { interface, mode, why })
+        };
+        self.slots.iter().filter_map(describe).collect()
     }
 
     /// An interface that has lanes, whether or not it takes new flows.
@@ -86,34 +101,48 @@ impl Interfaces {
     }
 
     /// Like [`Interfaces::ready`], and begins to attach if that is due.
-    pub fn demand(&mut self, link: &Link) -> Result<&mut Interface, Refused> {
-        let kind = match link.kind {
-            LinkKind::Nic => Kind::Nic,
-            LinkKind::Veth => Kind::Veth,
-            LinkKind::Other => return Err(Refused::new(Reason::NotEthernet, &link.name)),
-        };
+    pub fn demand(&mut self, link: &Link, wish: Wish) -> Result<&mut Interface, Refused> {
+        if link.kind == LinkKind::Other {
+            return Err(Refused::new(Reason::NotEthernet, &link.name));
+        }
         let is_due = self.slots.get(&link.index).is_none_or(|slot| match slot.state {
             State::Failed(_, retry) => retry <= Instant::now(),
             State::Detaching(_) => true,
             _ => false,
         });
         if is_due {
-            self.attach(link, kind)?;
+            self.attach(link, wish)?;
         }
         self.ready(link.index)
     }
 
-    fn attach(&mut self, link: &Link, kind: Kind) -> Result<(), Refused> {
+    /// Attaches an interface without lanes anew, if `wish` would give it another mode.
+    pub fn reconsider(&mut self, link: &Link, wish: Wish) {
+        if let Some(Slot { state: State::Attached(attachment), wish: before, .. }) = self.slots.get(&link.index)
+            && *before != wish
+            && !self.lossy.contains(&link.index)
+            && choose(wish, link, &Device::read(link)).0 != attachment.interface.setup().mode
+        {
+            // If no thread can be had, the next demand tries again.
+            let _ = self.attach(link, wish);
+        }
+    }
+
+    fn attach(&mut self, link: &Link, wish: Wish) -> Result<(), Refused> {
         let (index, subject, mailbox, terms) = (link.index, link.clone(), self.mailbox.clone(), self.terms);
-        let (before, pause, grace) = match self.slots.remove(&index) {
-            Some(Slot { state: State::Detaching(thread), .. }) => (Some(thread), RETRY.0, Duration::ZERO),
-            Some(Slot { pause, .. }) => (None, (2 * pause).min(RETRY.1), Duration::ZERO),
-            None => (None, RETRY.0, GRACE),
+        let before = self.slots.remove(&index);
+        let (pause, grace) = match before {
+            Some(Slot { state: State::Failed(..), pause, .. }) => ((2 * pause).min(RETRY.1), Duration::ZERO),
+            Some(_) => (RETRY.0, Duration::ZERO),
+            None => (RETRY.0, GRACE),
         };
+        let attempt = Attempt { wish, is_lossy: self.lossy.contains(&index), grace };
         let work = move || {
-            let _ = before.map(JoinHandle::join);
+            if let Some(State::Detaching(thread)) = before.map(|slot| slot.state) {
+                let _ = thread.join();
+            }
             let name = &subject.name;
-            let outcome = match panic::catch_unwind(|| Attachment::new(&subject, kind, grace, terms)) {
+            let outcome = match panic::catch_unwind(|| Attachment::new(&subject, attempt, terms)) {
                 Ok(Ok(attachment)) => Ok(Box::new(attachment)),
                 Ok(Err(error)) => Err(Refused::new(error.reason(), format_args!("{name}: {error}"))),
                 Err(_) => Err(Refused::new(Reason::DriverRefused, format_args!("{name}: the loader panicked"))),
@@ -122,7 +151,7 @@ impl Interfaces {
         };
         let thread = thread::Builder::new().name("sidelane-attach".into()).spawn(work);
         let thread = thread.map_err(|error| Refused::new(Reason::NoMemory, error))?;
-        self.slots.insert(index, Slot { state: State::Attaching(thread), link: link.clone(), pause });
+        self.slots.insert(index, Slot { state: State::Attaching(thread), link: link.clone(), wish, pause });
         Ok(())
     }
 
@@ -132,9 +161,10 @@ impl Interfaces {
         slot.state = match outcome {
             Ok(attachment) => {
                 let Attachment { interface, notes, .. } = &*attachment;
-                let (name, mode, queues) = (&slot.link.name, interface.mode(), interface.queues());
+                let (name, Setup { mode, why, .. }, queues) = (&slot.link.name, interface.setup(), interface.queues());
                 let plural = if queues == 1 { "" } else { "s" };
                 self.terms.log.say(format_args!("attached {name} in {mode} mode, with {queues} queue{plural}"));
+                why.inspect(|why| self.terms.log.say(format_args!("{name}: no faster mode: {why}")));
                 notes.iter().for_each(|note| self.terms.log.say(format_args!("{name}: {note}")));
                 State::Attached(attachment)
             }
@@ -155,15 +185,25 @@ impl Interfaces {
         self.retire(|interface, before| match link(before.index) {
             None => Some("it has gone"),
             Some(now) if now.kind != before.kind => Some("it has become a port of another device"),
-            // A zero-copy queue may have been bound without descriptor chains.
-            Some(now) if now.mtu > before.mtu && interface.mode() == Mode::ZeroCopy => Some("its MTU has grown"),
+            Some(now) if !interface.suits_mtu(now.mtu) => Some("its MTU has grown"),
+            Some(now) if interface.setup().mode != Mode::Tc && hides_vlans(now.index) => Some("it has got a VLAN"),
             Some(_) => None,
         })
     }
 
-    /// Keeps the fill rings stocked. Retires the interfaces that starve all the same, and returns their indices.
+    /// Keeps the fill rings stocked. Retires the interfaces whose frames fail to arrive, and returns their indices.
     pub fn tend(&mut self) -> Vec<u32> {
-        self.retire(|interface, _| (interface.tend() == Health::Starved).then_some("a queue has lost its frames"))
+        let mut lossy = Vec::new();
+        let retired = self.retire(|interface, link| match interface.tend() {
+            Health::Sound => None,
+            Health::Starved => Some("a queue has lost its frames"),
+            Health::Lossy => {
+                lossy.push(link.index);
+                Some("frames that XDP redirects never arrive")
+            }
+        });
+        self.lossy.extend(lossy);
+        retired
     }
 
     fn retire(&mut self, mut cause: impl FnMut(&mut Interface, &Link) -> Option<&'static str>) -> Vec<u32> {
@@ -177,9 +217,9 @@ impl Interfaces {
             }
         }
         for index in &retired {
-            if let Some(Slot { state: State::Attached(attachment), link, pause }) = self.slots.remove(index) {
+            if let Some(Slot { state: State::Attached(attachment), link, wish, pause }) = self.slots.remove(index) {
                 let state = State::Retiring(attachment, Instant::now() + NOTICE);
-                self.slots.insert(*index, Slot { state, link, pause });
+                self.slots.insert(*index, Slot { state, link, wish, pause });
             }
         }
         retired
@@ -192,10 +232,10 @@ impl Interfaces {
             _ => false,
         };
         let over: Vec<_> = self.slots.extract_if(is_over).collect();
-        let detach = |(index, Slot { state, link, pause })| {
+        let detach = |(index, Slot { state, link, wish, pause })| {
             // If no thread can be had, it is dropped here.
             if let Ok(thread) = thread::Builder::new().name("sidelane-detach".into()).spawn(move || drop(state)) {
-                self.slots.insert(index, Slot { state: State::Detaching(thread), link, pause });
+                self.slots.insert(index, Slot { state: State::Detaching(thread), link, wish, pause });
             }
             index
         };

@@ -6,6 +6,7 @@
 
 mod attachment;
 mod client;
+mod config;
 mod door;
 mod error;
 mod event_loop;
@@ -14,6 +15,7 @@ mod holders;
 mod host;
 mod interfaces;
 mod lobby;
+pub mod modes;
 pub mod needs;
 mod news;
 mod process;
@@ -27,6 +29,7 @@ mod watcher;
 use std::os::fd::OwnedFd;
 use std::thread;
 
+pub use config::Config;
 pub use error::Error;
 use sidelane_flow::settings::Tuning;
 
@@ -35,21 +38,6 @@ use crate::error::Doing;
 use crate::event_loop::{EventLoop, Life};
 use crate::host::Host;
 use crate::process::{Log, StopSignals};
-
-/// Whom an agent serves, where, and for how long.
-#[derive(Clone, Debug, Default)]
-pub struct Config {
-    /// Users to admit, beside root and the agent's own.
-    pub allowed_users: Vec<u32>,
-    /// Groups whose members are admitted.
-    pub allowed_groups: Vec<u32>,
-    /// Interfaces to attach at start-up, and to keep to. If empty, any may be attached on demand.
-    pub interfaces: Vec<String>,
-    /// Whether to exit after the last client.
-    pub on_demand: bool,
-    /// What it asks of the NICs.
-    pub tuning: Tuning,
-}
 
 /// An agent that holds its namespace's address. Clients can connect, and are served once it [runs](Agent::run).
 pub struct Agent(EventLoop);
@@ -67,9 +55,9 @@ impl Agent {
         }
         process::raise_limits();
         let signals = StopSignals::block().doing("take over the signals")?;
-        let door = Door::open(config.allowed_users, config.allowed_groups)?;
+        let door = Door::open(config.allowed_users.clone(), config.allowed_groups.clone())?;
         let life = if config.on_demand { Life::OnDemand } else { Life::Service };
-        EventLoop::new(host, config.interfaces, config.tuning, life, Some((door, signals)), Log::Stderr).map(Self)
+        EventLoop::new(host, config, life, Some((door, signals)), Log::Stderr).map(Self)
     }
 
     /// Serves until one of those signals comes or, on demand, the last client has gone. It leaves nothing attached.
@@ -86,7 +74,7 @@ impl Agent {
 pub fn spawn_private(tuning: Tuning) -> Result<OwnedFd, Error> {
     let host = Host::open()?;
     let namespace = host.namespace;
-    let mut agent = EventLoop::new(host, Vec::new(), tuning, Life::Private, None, Log::Nowhere)?;
+    let mut agent = EventLoop::new(host, Config { tuning, ..Config::default() }, Life::Private, None, Log::Nowhere)?;
     let (ours, theirs) = client::socket_pair().doing("make a socket pair")?;
     if !agent.open_lobby(namespace, ours) {
         return Ok(theirs);

@@ -1,15 +1,18 @@
 //! What an agent needs of the host, for the agent itself and for `sidelane doctor`.
 
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::CapabilitySet;
-use sidelane_xdp::Release;
+use sidelane_linux::netdev::has_tcx;
 pub use sidelane_xdp::locked_bytes;
 
-/// The first release with tcx.
-const OLDEST_KERNEL: Release = Release(6, 6);
-
-/// Whether the kernel that `uname -r` names so is too old. One that cannot be read has the benefit of the doubt.
-pub fn is_too_old(release: &str) -> bool {
-    Release::parse(release).is_some_and(|release| release < OLDEST_KERNEL)
+/// What the kernel is seen to lack. It is asked, since a release's number says little: RHEL 9 has tcx in its 5.14.
+pub fn missing_feature() -> Option<&'static str> {
+    // Without privilege the call fails too, but only after the family has been found.
+    match socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None) {
+        Err(Errno::AFNOSUPPORT) => Some("AF_XDP"),
+        _ => (has_tcx() == Some(false)).then_some("tcx"),
+    }
 }
 
 /// The capabilities that a process lacks if it has these.
@@ -21,7 +24,6 @@ pub fn missing_capabilities(held: CapabilitySet) -> impl Iterator<Item = &'stati
         (CapabilitySet::NET_BIND_SERVICE, "CAP_NET_BIND_SERVICE"),
         (CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN, "CAP_PERFMON"),
         (CapabilitySet::BPF | CapabilitySet::SYS_ADMIN, "CAP_BPF"),
-        (CapabilitySet::CHECKPOINT_RESTORE | CapabilitySet::SYS_ADMIN, "CAP_CHECKPOINT_RESTORE"),
     ];
     needed.into_iter().filter(move |(any, _)| !held.intersects(*any)).map(|(_, name)| name)
 }

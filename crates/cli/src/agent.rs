@@ -10,8 +10,8 @@ use clap::{Arg, ArgMatches, Command};
 use rustix::process::Pid;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use sidelane_agent::{Config, Error};
-use sidelane_flow::Reason;
-use sidelane_flow::settings::{SWITCH, Tuning};
+use sidelane_flow::settings::{SWITCH, Setting, TABLE, Tuning};
+use sidelane_flow::{Reason, Settings};
 
 use crate::say;
 
@@ -25,7 +25,7 @@ Example:
   sudo sidelane agent --allow-group trading --interface eth1
 
 Root's programs start an agent by themselves. Run one to serve other users, or to attach ahead of time.
-Admission is as strong as CAP_NET_RAW on the interface: clients can read and forge each other's frames.
+Admission is as strong as CAP_NET_RAW on the interface: clients can forge frames, and under native XDP read each other's.
 The exit status is 0 after SIGTERM, 77 without privilege, 78 on too old a kernel and 1 for any other failure.";
 
 /// Run the privileged agent in the foreground, for users who are not root
@@ -40,7 +40,7 @@ pub struct Agent {
     #[arg(long, value_name = "GROUP", value_parser = group_id)]
     allow_group: Vec<u32>,
 
-    /// Attach to this interface at start-up; may be repeated
+    /// Attach to this interface at start-up, by native XDP where that is safe; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     interface: Vec<String>,
 
@@ -49,15 +49,19 @@ pub struct Agent {
     on_demand: bool,
 
     #[command(flatten)]
-    tuning: TuningFlags,
+    settings: OwnSettings,
 }
 
 /// The settings that are the agent's own.
-struct TuningFlags(Tuning);
+struct OwnSettings(Settings);
 
-impl clap::Args for TuningFlags {
+fn own_rows() -> impl Iterator<Item = &'static Setting> {
+    TABLE.iter().filter(|row| row.flag == "mode").chain(Tuning::rows())
+}
+
+impl clap::Args for OwnSettings {
     fn augment_args(command: Command) -> Command {
-        command.args(Tuning::rows().map(|row| {
+        command.args(own_rows().map(|row| {
             let flag = Arg::new(row.flag).long(row.flag).env(row.variable).value_name(row.value).help(row.help);
             match row.value {
                 SWITCH => flag.num_args(0..=1).require_equals(true).default_missing_value("1"),
@@ -71,10 +75,10 @@ impl clap::Args for TuningFlags {
     }
 }
 
-impl clap::FromArgMatches for TuningFlags {
+impl clap::FromArgMatches for OwnSettings {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let tuning = Tuning::read(|row| matches.get_one(row.flag).cloned());
-        tuning.map(Self).map_err(|bad| clap::Error::raw(ErrorKind::InvalidValue, bad))
+        let given = |row: &Setting| matches.get_one(own_rows().find(|own| own.flag == row.flag)?.flag).cloned();
+        Settings::default().with(given).map(Self).map_err(|bad| clap::Error::raw(ErrorKind::InvalidValue, bad))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -89,7 +93,8 @@ impl Agent {
             allowed_groups: self.allow_group,
             interfaces: self.interface,
             on_demand: self.on_demand,
-            tuning: self.tuning.0,
+            mode: self.settings.0.mode,
+            tuning: self.settings.0.tuning,
         };
         ExitCode::from(if config.on_demand {
             daemonise(config).unwrap_or_else(|error| {

@@ -6,6 +6,7 @@ mod bounce;
 mod doctor;
 mod dump;
 mod generate;
+mod inquiry;
 mod interrupt;
 mod preload;
 mod program;
@@ -20,11 +21,6 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-
-/// Whether this is the name of an XDP program that an agent attaches.
-fn is_our_program(name: &str) -> bool {
-    name.starts_with("sidelane_")
-}
 
 const EXAMPLE: &str = "\
 Example:

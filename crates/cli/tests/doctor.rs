@@ -163,12 +163,12 @@ fn a_tuned_epyc_gets_no_advice_and_a_core_beside_its_interrupts() {
 }
 
 #[test]
-fn an_old_kernel_is_a_problem() {
+fn a_kernel_is_judged_by_what_it_has_and_not_by_its_name() {
     let epyc = Epyc::new(1);
-    epyc.put("proc/sys/kernel/osrelease", "5.15.0-91-generic");
+    epyc.put("proc/sys/kernel/osrelease", "5.14.0-427.13.1.el9_4.x86_64");
     let report = epyc.report();
-    assert_eq!(report.status, Some(1));
-    report.expect("kernel", "problem", "6.6");
+    assert_eq!(report.status, Some(0));
+    report.expect("kernel", "ok", "el9_4.x86_64, with AF_XDP and tcx");
 }
 
 #[test]
@@ -178,9 +178,8 @@ fn this_machine_is_ready_and_is_left_as_it_was() {
     let before = host.ip("-details link show");
     let report = Report::of(host, "\"$S\" doctor");
     assert_eq!(report.status, Some(0));
-    report.expect("driver", "ok", "veth");
-    report.expect("queues", "ok", "2 receive queues");
-    report.expect("mtu", "ok", "9000");
+    report.expect("link", "ok", "veth");
+    report.expect("mode", "ok", "tc, named or not");
     report.expect("xdp", "ok", "no program");
     let text = run(host, "\"$S\" doctor client0").success().stdout;
     assert!(text.contains("interface client0\n") && text.contains("Flows can be accelerated: 0 problems"), "{text}");
@@ -199,12 +198,15 @@ fn the_driver_is_asked_for_its_xdp_features() {
 
 #[test]
 fn what_prevents_acceleration_fails() {
-    let network = Network::with(Link { queues: 65, mtu: 1500 });
+    let network = Network::new();
     let host = &network.client;
     let unknown = run(host, "\"$S\" doctor eth9");
     assert!(unknown.status.code() == Some(2) && unknown.stderr.contains("client0"), "{unknown}");
-    Report::of(host, "\"$S\" doctor lo").expect("link", "problem", "not a plain Ethernet");
-    Report::of(host, "\"$S\" doctor").expect("queues", "problem", "ethtool -L client0");
+    Report::of(host, "\"$S\" doctor lo").expect("link", "problem", "not an Ethernet");
+    host.ip("link add br0 type bridge");
+    host.ip("link set client0 master br0");
+    Report::of(host, "\"$S\" doctor client0").expect("link", "problem", "a port of br0");
+    host.ip("link delete br0");
     host.ip("link set client0 down");
     host.ip("link set lo down");
     Report::of(host, "\"$S\" doctor client0").expect("link", "problem", "ip link set client0 up");
@@ -227,23 +229,26 @@ fn a_user_is_told_whether_an_agent_admits_them() {
     let _agent = Process::spawn(host.command(SIDELANE).args(["agent", "--allow-user", "65534"]), LIMIT);
     assert!(eventually(LIMIT, || as_user(65534).status == Some(0)));
     as_user(65533).expect("privilege", "problem", "does not admit");
-    assert!(!host.has_xdp());
+    assert!(!host.is_attached());
 }
 
 #[test]
 fn the_agents_program_is_told_from_another() {
     let (network, folder) = (Network::new(), tempfile::tempdir().unwrap());
-    let _agent = Process::spawn(network.client.command(SIDELANE).args(["agent", "--interface", "client0"]), LIMIT);
-    assert!(eventually(LIMIT, || network.client.has_xdp()));
-    Report::of(&network.client, "\"$S\" doctor").expect("xdp", "ok", "the agent's program");
+    let words = ["agent", "--interface", "client0", "--mode", "copy"];
+    let mut agent = Process::spawn(network.client.command(SIDELANE).args(words), LIMIT);
+    agent.await_output("attached");
+    let report = Report::of(&network.client, "\"$S\" doctor");
+    report.expect("xdp", "ok", "the agent's program");
+    report.expect("mode", "ok", "attached in copy mode");
 
     let (host, source) = (&network.server, folder.path().join("pass.c"));
     fs::write(&source, r#"__attribute__((section("xdp"))) int pass_all(void *frame) { return 2; }"#).unwrap();
     host.tool("clang", &format!("-target bpf -O2 -c {0} -o {0}.o", source.display()));
     host.ip(&format!("link set server0 xdpgeneric obj {}.o sec xdp", source.display()));
     let report = Report::of(host, "\"$S\" doctor");
-    report.expect("xdp", "problem", "pass_all is attached");
-    assert_eq!(report.status, Some(1));
+    report.expect("xdp", "note", "pass_all is attached");
+    assert_eq!(report.status, Some(0));
 }
 
 #[test]
@@ -268,7 +273,7 @@ fn the_launcher_pins_the_command() {
 #[test]
 fn it_asks_for_the_capabilities_that_the_agent_does() {
     let host = &Network::new().client;
-    let needed = ["net_admin", "net_raw", "net_bind_service", "perfmon", "bpf", "checkpoint_restore"];
+    let needed = ["net_admin", "net_raw", "net_bind_service", "perfmon", "bpf"];
     let only = |held: &[&str]| format!("setpriv --inh-caps -all --bounding-set -all,+{} $S", held.join(",+"));
     for lacking in needed {
         let command = only(&Vec::from_iter(needed.into_iter().filter(|name| *name != lacking)));

@@ -5,4 +5,4 @@ mod channel;
 mod message;
 
 pub use channel::{Channel, Error, MAX_FDS, MAX_MESSAGE};
-pub use message::{ADDRESS, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, VERSION};
+pub use message::{ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, VERSION};

@@ -7,14 +7,14 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-use sidelane_flow::{Flow, Options, Path, Protocol, Reason, Snapshot};
+use sidelane_flow::{Flow, Mode, ModeReason, Options, Path, Protocol, Reason, Snapshot};
 use sidelane_ring::{Class, Grant};
 
 /// The agent's abstract Unix address. Each network namespace has its own.
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +25,25 @@ pub struct Hello {
     pub interfaces: Vec<String>,
     /// Interfaces that are never attached or used for this client.
     pub excluded: Vec<String>,
+    /// The mode to attach them in, if the agent leaves that to its clients.
+    pub mode: Option<Mode>,
+}
+
+impl Default for Hello {
+    fn default() -> Self {
+        Self { version: VERSION, interfaces: Vec::new(), excluded: Vec::new(), mode: None }
+    }
+}
+
+/// An attached interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attached {
+    /// Its index.
+    pub interface: u32,
+    /// How its frames arrive.
+    pub mode: Mode,
+    /// Why they do not arrive faster.
+    pub why: Option<ModeReason>,
 }
 
 /// A lane, among all of the agent's.
@@ -149,6 +168,8 @@ pub enum Request {
         /// The lanes to choose from, at most one for each interface.
         lanes: Vec<LaneId>,
     },
+    /// Asks what is attached. Answered by [`Reply::Interfaces`].
+    Interfaces,
 }
 
 /// What the agent answers.
@@ -209,6 +230,8 @@ pub enum Reply {
     },
     /// The client may not have the port or the frames.
     Denied(Denial),
+    /// The attached interfaces.
+    Interfaces(Vec<Attached>),
 }
 
 /// Why a client may not have a port or a class of frames.

@@ -3,14 +3,18 @@
 //! It does no I/O and reads no clock.
 #![forbid(unsafe_code)]
 
+mod bad_frames;
 mod flow;
+mod mode;
 mod options;
 mod reason;
 pub mod settings;
 mod snapshot;
 mod time;
 
+pub use bad_frames::BadFrames;
 pub use flow::{Flow, Path, Protocol, canonical, group_address, mapped};
+pub use mode::{Mode, ModeReason};
 pub use options::{KeepAlive, Options, Timestamps};
 pub use reason::Reason;
 pub use settings::{Profile, Settings};

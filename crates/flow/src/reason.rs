@@ -54,7 +54,7 @@ reasons! {
     UntrustedAgent lasting "another user's process holds the agent's address" "stop it, and run the agent as root";
     AgentVersion lasting "the running agent is of another release" "restart the agent from this release";
     AgentGone passing "the agent has stopped or does not answer" "start `sidelane agent` again";
-    OldKernel lasting "the kernel is older than Linux 6.6 or lacks AF_XDP" "upgrade the kernel";
+    OldKernel lasting "the kernel lacks tcx or AF_XDP" "use Linux 6.6 or later, or RHEL 9.4 or later";
     NoThread lasting "the process may not start the background thread" "raise its limit on processes";
     Sandboxed lasting "the program has installed a seccomp filter, which might kill it for sidelane's system calls"
         "turn the program's sandbox off";
@@ -65,15 +65,15 @@ reasons! {
     // The interface.
     NoInterface passing "there is no usable Ethernet interface" "bring one up, or name one with `--interface`";
     UnknownInterface lasting "a named interface does not exist" "check `--interface` against `ip link`";
-    NotEthernet lasting "the route does not leave by a plain Ethernet interface"
-        "route the peer over a NIC or veth, not a tunnel, bridge, bond or VLAN";
+    NotEthernet lasting "the route does not leave by an Ethernet interface of its own"
+        "use a NIC, veth, VLAN, bond, bridge or macvlan, and not a tunnel or a port of another device";
     InterfaceExcluded lasting "the route leaves by an interface that was not named, or was excluded"
         "see `--interface` and `--exclude-interface`";
     Attaching passing "the interface is being attached" "name it with `--interface` to attach at start-up";
-    OtherXdpProgram passing "another XDP program or AF_XDP socket holds the interface" "detach it, or use another interface";
-    DriverRefused passing "the kernel refused the XDP program or the AF_XDP sockets"
+    OtherXdpProgram passing "another agent or AF_XDP socket holds the interface's queues"
+        "stop its owner, or use another interface";
+    DriverRefused passing "the kernel refused the BPF programs or the AF_XDP sockets"
         "run `sidelane agent` in a terminal to see its error";
-    NoBtf lasting "without BTF, generic XDP cannot tell merged datagrams apart" "use a kernel with CONFIG_DEBUG_INFO_BTF";
 
     // The path.
     Loopback lasting "the peer is on this host";
@@ -91,6 +91,7 @@ reasons! {
     FirewallChanged passing "the firewall has changed and has not seen this flow since";
     IcmpError passing "an ICMP error arrived for the flow";
     Unsteerable passing "a packet of the flow was fragmented or came on a queue without a ring";
+    BadFrames passing "the flow's frames keep arriving damaged" "check the link and the driver, or use `--mode tc`";
     Asymmetric passing "the peer's packets arrive on another interface than the one that the route leaves by"
         "route both directions over one interface";
     AlwaysAsymmetric lasting "the peer's packets keep arriving on another interface than the one that the route leaves by"

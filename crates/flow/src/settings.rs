@@ -7,6 +7,8 @@ use std::time::Duration;
 
 pub use environment::{BadEnvironment, EXPLAINED, Environment, FIRST_PID, ONLOAD, OnloadSetting};
 
+use crate::Mode;
+
 /// The [`Setting::value`] of a flag that needs none.
 pub const SWITCH: &str = "0|1";
 /// The exit status of a launch that [`Settings::strict`] has stopped. `env` and `timeout` fail with it too.
@@ -75,6 +77,8 @@ pub struct Settings {
     pub profile: Profile,
     /// The interfaces to attach at start-up and to keep to. If empty, each is attached at its first flow.
     pub interfaces: Vec<String>,
+    /// The mode to attach interfaces in, unless that is left to the agent.
+    pub mode: Option<Mode>,
     /// How long a wait spins before it sleeps, in place of the profile's choice.
     pub spin: Option<Duration>,
     /// The CPUs to pin the process to, if any.
@@ -134,8 +138,21 @@ pub const TABLE: &[Setting] = &[
         flag: "interface",
         variable: "SIDELANE_INTERFACE",
         value: "NAME[,NAME...]",
-        help: "Attach to these interfaces at start-up and use no others; by default each is attached at its first flow",
+        help: "Attach to these interfaces at start-up, by native XDP where that is safe, and use no others; by default each is attached at its first flow, in `tc` mode",
         apply: |settings, value| interface_names(value).map(|names| settings.interfaces = names),
+    },
+    Setting {
+        flag: "mode",
+        variable: "SIDELANE_MODE",
+        value: "auto|zero-copy|copy|tc",
+        help: "How frames arrive; `auto`, the default, is `tc` unless the interface is named; `zero-copy` and `copy` reset the link on most drivers",
+        apply: |settings, value| {
+            let bare = |name: &str| name.replace(['-', '_', ' '], "").to_ascii_lowercase();
+            settings.mode = Mode::ALL.into_iter().find(|mode| bare(mode.name()) == bare(value));
+            (settings.mode.is_some() || bare(value) == "auto")
+                .then_some(())
+                .ok_or("`auto`, `zero-copy`, `copy` or `tc`")
+        },
     },
     Setting {
         flag: "exclude-interface",
@@ -301,6 +318,10 @@ mod tests {
         assert_eq!(parse("profile", " latency\r").unwrap().profile, Profile::Latency);
         assert_eq!(parse("profile", "").unwrap().profile, Profile::Auto);
         assert_eq!(parse("interface", "eth0, eth1").unwrap().interfaces, ["eth0", "eth1"]);
+        for typed in ["zero-copy", "zerocopy", "Zero_Copy"] {
+            assert_eq!(parse("mode", typed).unwrap().mode, Some(Mode::ZeroCopy));
+        }
+        assert_eq!((parse("mode", "TC").unwrap().mode, parse("mode", "auto").unwrap().mode), (Some(Mode::Tc), None));
         assert_eq!(parse("spin", "250").unwrap().spin, Some(Duration::from_micros(250)));
         assert_eq!(parse("cpu", "auto").unwrap().cpus, Some(Cpus::Auto));
         assert_eq!(parse("cpu", "8, 2-4,3").unwrap().cpus, Some(Cpus::List(vec![2, 3, 4, 8])));
@@ -321,7 +342,7 @@ mod tests {
     fn a_bad_value_is_named_with_its_setting() {
         let error = parse("profile", "fast").unwrap_err().to_string();
         assert_eq!(error, "--profile (SIDELANE_PROFILE) is \"fast\", but must be `auto` or `latency`");
-        assert!(parse("spin", "-1").is_err() && parse("strict", "maybe").is_err());
+        assert!(parse("mode", "generic").is_err() && parse("spin", "-1").is_err() && parse("strict", "maybe").is_err());
         for list in ["65536", "90-80", "http", "80-"] {
             assert!(parse("exclude-port", list).is_err(), "{list}");
         }

@@ -48,5 +48,6 @@ pub(crate) enum Reading {
     Driver = 0x03,
     Coalescing = 0x0e,
     Flags = 0x25,
+    Rings = 0x2d,
     Channels = 0x3c,
 }

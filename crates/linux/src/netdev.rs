@@ -1,13 +1,16 @@
-//! What a network device's driver offers and how it is set. Asking changes nothing, and needs no privilege.
+//! What a network device's driver offers and how it is set. Asking changes nothing.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use linux_raw_sys::netlink::IFLA_XDP;
+use libc::{IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, RTM_GETLINK};
+use linux_raw_sys::netlink::{IFLA_XDP, NLM_F_DUMP};
+use rustix::io::Errno;
 use rustix::net::netlink;
 
 use crate::ethtool::{Ethtool, Reading};
 use crate::netlink::{Attributes, Netlink, Request};
-use crate::routing::{LINK_HEADER, Link, link_request};
+use crate::routing::{LINK_HEADER, LOOPBACK, Link, link_request};
+use crate::sockopt::check;
 
 const GENERIC_HEADER: usize = 4;
 
@@ -22,6 +25,10 @@ pub struct Device {
     pub xdp: Option<XdpFeatures>,
     /// The XDP program that is attached to it.
     pub program: Option<Program>,
+    /// See [`is_attached`].
+    pub is_attached: bool,
+    /// See [`hides_vlans`].
+    pub hides_vlans: bool,
     /// How it delays the interrupt for a received frame.
     pub coalescing: Option<Coalescing>,
 }
@@ -33,17 +40,26 @@ pub struct XdpFeatures {
     pub redirect: bool,
     /// Whether AF_XDP works without a copy.
     pub zero_copy: bool,
-    /// Whether it does so for a packet that takes several frames.
-    pub zero_copy_chains: bool,
 }
 
-/// An attached XDP program.
+/// An attached BPF program.
 #[derive(Clone, Debug)]
 pub struct Program {
     /// Its id, unless several are attached in different modes.
     pub id: Option<u32>,
     /// Its name, which only `CAP_SYS_ADMIN` may read.
     pub name: Option<String>,
+}
+
+impl Program {
+    /// Whether it is known to be one of sidelane's.
+    pub fn is_ours(&self) -> bool {
+        self.name.as_deref().is_some_and(|name| name.starts_with("sidelane_"))
+    }
+
+    fn of(id: Option<u32>) -> Self {
+        Self { id, name: id.and_then(program_name) }
+    }
 }
 
 /// The receive side of `ethtool -c`.
@@ -62,13 +78,69 @@ impl Device {
         let ask = |command| ethtool.as_ref()?.read(command).ok();
         Self {
             driver: ask(Reading::Driver).map(|words| c_string(words.map(u32::to_ne_bytes)[1..9].as_flattened())),
-            queues: ask(Reading::Channels).map_or(1, |[_, _, _, _, _, rx, _, _, combined, ..]| (rx + combined).max(1)),
+            queues: (ask(Reading::Channels).map(|[_, _, _, _, _, rx, _, _, combined, ..]| rx + combined))
+                // sfc and ixgbevf have no channels.
+                .or_else(|| ask(Reading::Rings).map(|[_, _, one, other, ..]| one | other))
+                .map_or(1, |count| count.max(1)),
             xdp: xdp_features(link.index),
             program: program(link.index),
+            is_attached: is_attached(link.index),
+            hides_vlans: hides_vlans(link.index),
             coalescing: ask(Reading::Coalescing)
                 .map(|words| Coalescing { microseconds: words[1], adaptive: words[10] != 0 }),
         }
     }
+}
+
+/// Whether a device has VLANs on it and strips their tags, so that XDP takes their frames for its own.
+pub fn hides_vlans(index: u32) -> bool {
+    const RXVLAN: u32 = 1 << 8;
+    let flags = Ethtool::open(index).and_then(|ethtool| ethtool.read(Reading::Flags));
+    let mut has_vlan = false;
+    if flags.is_ok_and(|[_, flags, ..]| flags & RXVLAN != 0)
+        && let Ok(mut socket) = Netlink::open(None, &[])
+    {
+        // A list that cannot be had shows none.
+        let _ = socket.ask_all(Request::new(RTM_GETLINK, NLM_F_DUMP, &[0; LINK_HEADER]), |body| {
+            let link = Attributes::after(LINK_HEADER, body);
+            has_vlan |= (link.number(IFLA_LINK), link.get(IFLA_LINK_NETNSID)) == (Some(index), None)
+                && link.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).as_deref() == Some("vlan");
+        });
+    }
+    has_vlan
+}
+
+/// Whether an agent is attached to a device, in any mode. Only root is told.
+pub fn is_attached(index: u32) -> bool {
+    egress_programs(index).is_ok_and(|ids| ids.into_iter().any(|id| Program::of(Some(id)).is_ours()))
+}
+
+/// Whether the kernel has tcx, whatever its release is called. Only `CAP_NET_ADMIN` is told.
+pub fn has_tcx() -> Option<bool> {
+    match egress_programs(LOOPBACK) {
+        Err(Errno::PERM | Errno::ACCESS) => None,
+        outcome => Some(!matches!(outcome, Err(Errno::INVAL | Errno::NOSYS))),
+    }
+}
+
+/// The ids of the programs at a device's tcx egress.
+fn egress_programs(index: u32) -> Result<Vec<u32>, Errno> {
+    const PROG_QUERY: i32 = 16;
+    const TCX_EGRESS: u32 = 47;
+    #[repr(C)]
+    struct Query {
+        target: [u32; 4],
+        ids: u64,
+        count: [u32; 2],
+        /// The kernel writes a revision here, whatever size it is told.
+        rest: [u64; 4],
+    }
+    let mut ids = [0u32; 64];
+    let (target, count) = ([index, TCX_EGRESS, 0, 0], [ids.len() as u32, 0]);
+    let mut query = Query { target, ids: ids.as_mut_ptr() as u64, count, rest: [0; 4] };
+    // SAFETY: this is the command's part of `bpf_attr`, and it points to room for as many ids as it says.
+    check(unsafe { libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of_val(&query)) } as i32)?;
+    Ok(ids.into_iter().take(query.count[0] as usize).collect())
 }
 
 /// The numbers are those of `linux/netdev.h`.
@@ -76,7 +148,6 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
     const DEV_GET: u8 = 1;
     const IFINDEX: u16 = 1;
     const FEATURES: u16 = 3;
-    const ZC_MAX_SEGS: u16 = 4;
     const REDIRECT: u64 = 2;
     const XSK_ZEROCOPY: u64 = 8;
     let mut socket = Netlink::open(Some(netlink::GENERIC), &[]).ok()?;
@@ -88,11 +159,7 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
     let parse = |body: &[u8]| {
         let attributes = Attributes::after(GENERIC_HEADER, body);
         let features = u64::from_ne_bytes(attributes.array(FEATURES)?);
-        Some(XdpFeatures {
-            redirect: features & REDIRECT != 0,
-            zero_copy: features & XSK_ZEROCOPY != 0,
-            zero_copy_chains: attributes.number(ZC_MAX_SEGS).is_some_and(|segments| segments > 1),
-        })
+        Some(XdpFeatures { redirect: features & REDIRECT != 0, zero_copy: features & XSK_ZEROCOPY != 0 })
     };
     socket.ask(request, parse).ok()
 }
@@ -104,7 +171,7 @@ fn program(index: u32) -> Option<Program> {
         let xdp = Attributes::after(LINK_HEADER, body).nested(IFLA_XDP as u16);
         (xdp.array(ATTACHED)? != [0]).then(|| xdp.number(PROG_ID))
     });
-    id.ok().map(|id| Program { id, name: id.and_then(program_name) })
+    id.ok().map(Program::of)
 }
 
 fn program_name(id: u32) -> Option<String> {

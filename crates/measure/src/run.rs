@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use rustix::thread::{CapabilitySet, capabilities};
+use sidelane_flow::Mode;
 use sidelane_testbed::Network;
 
 use crate::control::{Count, Lines, Opening, PATIENCE, VERSION};
@@ -25,8 +26,8 @@ pub fn with_peer(plan: &Plan, site: &Site, server: SocketAddr) -> Result<Report,
 
 /// Runs `plan` on a veth pair, in namespaces that last for one turn each, with the ends on `cpus`.
 ///
-/// `command` is as for a [`Site`].
-pub fn on_veth(plan: &Plan, command: &Path, cpus: [usize; 2]) -> Result<Report, Error> {
+/// `command` and `mode` are as for a [`Site`].
+pub fn on_veth(plan: &Plan, command: &Path, cpus: [usize; 2], mode: Option<Mode>) -> Result<Report, Error> {
     const PORT: u16 = 7000;
     let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     if !capabilities(None).is_ok_and(|held| held.effective.contains(needed)) {
@@ -38,8 +39,9 @@ pub fn on_veth(plan: &Plan, command: &Path, cpus: [usize; 2]) -> Result<Report, 
     let has_ip = ["ip", "/usr/sbin/ip", "/sbin/ip"].iter().any(|ip| Command::new(ip).arg("-V").output().is_ok());
     has_ip.then_some(()).ok_or_else(|| Error::Said("making a veth pair needs `ip`; install iproute2".into()))?;
 
-    let [client_site, server_site] = cpus.map(|cpu| Site { command: command.into(), cpu });
-    run(plan, "on a veth pair".into(), |turn, bursts| {
+    let [client_site, server_site] = cpus.map(|cpu| Site { command: command.into(), cpu, mode });
+    let place = mode.map_or("on a veth pair".into(), |mode| format!("on a veth pair in {mode} mode"));
+    run(plan, place, |turn, bursts| {
         let Network { client, server } = &Network::new();
         let listener = server.run(|| TcpListener::bind(server.address(PORT))).step("listen")?;
         let asking = client.run(|| connect(server.address(PORT)))?;

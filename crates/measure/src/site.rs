@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rustix::process::{Signal, getuid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use sidelane_flow::{Flow, Path};
-use sidelane_linux::netdev::Device;
+use sidelane_flow::{Flow, Mode, Path};
+use sidelane_linux::netdev::is_attached;
 use sidelane_linux::routing::{Link, Query, Routing};
 use sidelane_linux::topology::{Root, Topology};
 use sidelane_testbed::{Counters, eventually};
@@ -32,6 +32,8 @@ pub struct Site {
     pub command: PathBuf,
     /// The CPU to pin them to.
     pub cpu: usize,
+    /// The mode that they ask for, in place of `SIDELANE_MODE`.
+    pub mode: Option<Mode>,
 }
 
 impl Site {
@@ -66,6 +68,7 @@ impl Site {
         for variable in ["SIDELANE_CPU", "SIDELANE_PROFILE", "SIDELANE_SPIN"] {
             command.env_remove(variable);
         }
+        command.envs(self.mode.map(|mode| ("SIDELANE_MODE", mode.name())));
         // SAFETY: it is one system call.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         let child = command.spawn().step(format!("run {}", self.command.display()))?;
@@ -104,11 +107,11 @@ pub(crate) fn way(local: SocketAddr, peer: SocketAddr) -> io::Result<(Link, Path
     Ok((routing.link(path.interface).ok_or(io::ErrorKind::NotFound)?.clone(), path))
 }
 
-/// An XDP program slows the kernel's own path, so the kernel's turn waits for that of an earlier turn to go.
+/// Native XDP slows the kernel's own path, so the kernel's turn waits for an earlier turn's agent to go.
 fn await_detach(local: SocketAddr, peer: SocketAddr) {
     // Nothing is attached to a link that cannot be accelerated.
     let Ok((link, _)) = way(local, peer) else { return };
-    if !eventually(DETACHING, || Device::read(&link).program.is_none()) {
-        eprintln!("sidelane: an XDP program stays attached to {}, and slows the kernel's turn", link.name);
+    if !eventually(DETACHING, || !is_attached(link.index)) {
+        eprintln!("sidelane: an agent stays attached to {}, and may slow the kernel's turn", link.name);
     }
 }

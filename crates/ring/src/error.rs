@@ -12,13 +12,17 @@ pub enum Error {
     /// The kernel refused a mapping.
     #[error("cannot map {0}: {1}")]
     Map(&'static str, Errno),
+    /// It refused the epoll set of the lane's sockets.
+    #[error("cannot watch the lane's sockets: {0}")]
+    Epoll(Errno),
 }
 
 impl Error {
     /// What to tell the operator.
     pub fn reason(&self) -> Reason {
         match self {
-            Self::Map(_, Errno::NOMEM | Errno::AGAIN) => Reason::NoMemory,
+            Self::Map(_, Errno::NOMEM | Errno::AGAIN) | Self::Epoll(Errno::NOMEM) => Reason::NoMemory,
+            Self::Epoll(_) => Reason::NoDescriptors,
             _ => Reason::Fault,
         }
     }

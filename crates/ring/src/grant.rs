@@ -1,21 +1,9 @@
 //! What the agent tells a client about the lane whose descriptors it passes.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
+use sidelane_flow::{Mode, ModeReason};
 
 use crate::shared::Layout;
-
-/// How frames get between the interface and the rings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Mode {
-    /// Native XDP; the NIC reads and writes our frames itself.
-    ZeroCopy,
-    /// Native XDP; the kernel copies each frame.
-    Copy,
-    /// Generic XDP; the kernel copies each frame, and large packets arrive unsplit.
-    Generic,
-}
 
 /// Frames that a lane can take beside those of its steered flows. A narrower class goes before a wider one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,33 +16,26 @@ pub enum Class {
     All,
 }
 
-/// Describes a lane's descriptors: the board, then each queue's UMEM and socket.
+/// Describes a lane's descriptors. The board and the ledgers come first. In `tc` mode the mapped ring, its bell, and the
+/// UMEM and socket to send from follow; in the others, the gauges, and then each queue's UMEM and socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// The lane's number on its interface.
     pub lane: u32,
-    /// How many queues the interface has.
+    /// How many queues the lane receives on: none in `tc` mode.
     pub queues: u32,
     /// See [`Mode`].
     pub mode: Mode,
-    /// Whether the link delivers packets whose sender left the checksum unfinished, as a veth does.
+    /// Why that is not a faster one.
+    pub why: Option<ModeReason>,
+    /// Whether XDP gets packets whose sender left the checksum unfinished, as it does on a veth.
     pub unfinished_checksums: bool,
     /// Whether the sockets prefer busy polling, so that a look at empty rings must run the driver.
     pub busy_polls: bool,
-    /// How many descriptors each RX ring holds. A frame takes one for every 1,792 bytes.
+    /// How many frames each RX ring holds.
     pub ring: u32,
     /// How each queue's UMEM is divided.
     pub layout: Layout,
     /// The lane is this client's for as long as the board shows this number.
     pub tenancy: u32,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::ZeroCopy => "zero-copy",
-            Self::Copy => "copy",
-            Self::Generic => "generic",
-        })
-    }
 }

@@ -1,21 +1,29 @@
-//! The data path: AF_XDP rings and frames over file descriptors that the agent made.
+//! The data path: a lane's rings and frames, over file descriptors that the agent made.
 //!
-//! It knows nothing of TCP, needs no privilege, and makes its system calls without the C library, so that the shim
-//! never sees them.
+//! Frames arrive in a mapped ring in `tc` mode, and in an AF_XDP socket for each queue in the others. One AF_XDP socket
+//! sends them. The crate knows nothing of TCP, needs no privilege, and makes its system calls without the C library, so
+//! that the shim never sees them.
 
-mod busy;
+mod bell;
 mod error;
 mod grant;
 mod lane;
+mod mapped;
+mod open;
+mod queues;
 mod receive;
 pub mod shared;
 mod transmit;
+mod watch;
 
 pub use error::Error;
-pub use grant::{Class, Grant, Mode};
-pub use lane::{Rings, Watch, open};
-pub use receive::{Lent, Peeked, Receiver};
+pub use grant::{Class, Grant};
+pub use mapped::MAPPED_RING_BYTES;
+pub use open::{Rings, open};
+pub use queues::is_lane_epoll;
+pub use receive::{Frame, Lent, Peeked, Receiver};
 pub use transmit::Transmitter;
+pub use watch::Watch;
 
 /// The longest frame that [`Transmitter::push`] takes, Ethernet header included.
 pub const MAX_TRANSMIT: usize = shared::FRAME;

@@ -4,12 +4,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
+use sidelane_flow::Mode;
 
+use crate::MAX_TRANSMIT;
 use crate::lane::Lane;
-use crate::shared::{Descriptor, FRAME, Ring};
-use crate::{MAX_TRANSMIT, Mode, busy};
+use crate::queues::Port;
+use crate::shared::{Descriptor, Ring, TX_FRAMES};
 
 /// How many frames the kernel copies in one system call.
 const COPY_BATCH: usize = 32;
@@ -19,20 +22,22 @@ pub struct Transmitter<F> {
     lane: Arc<Lane<F>>,
     /// It has a slot for each frame, so it has room whenever a frame is free, unless received ones are sent too.
     ring: Ring<Descriptor>,
-    queue: usize,
     first_frame: u32,
     produced: u32,
     /// A bit for each free frame. The lowest is used first, so that few frames are in use and stay in the cache.
     free: u128,
+    /// A bit for each frame that it has.
+    own: u128,
     /// Whether it has ever sent a received frame.
     forwards: bool,
 }
 
 impl<F> Transmitter<F> {
     pub(crate) fn new(lane: Arc<Lane<F>>, ring: Ring<Descriptor>) -> Self {
-        let (queue, first_frame) = lane.grant.layout.tx_place(lane.grant.lane);
+        let frames = lane.grant.layout.tx_place(lane.grant.lane).1;
+        let own = u128::MAX >> (TX_FRAMES - frames.len() as u32);
         let produced = ring.producer().load(Acquire);
-        Self { lane, ring, queue: queue as usize, first_frame, produced, free: u128::MAX, forwards: false }
+        Self { lane, ring, first_frame: frames.start, produced, free: own, own, forwards: false }
     }
 }
 
@@ -55,10 +60,10 @@ impl<F: AsFd> Transmitter<F> {
         if self.forwards && !self.has_slot() {
             return false;
         }
-        let Some(queue) = self.lane.queues.get(self.queue) else { return false };
+        let Some(port) = self.lane.ports.get(self.lane.tx_port) else { return false };
         let frame = self.first_frame + self.free.trailing_zeros();
-        let address = u64::from(frame) * FRAME as u64;
-        let Some(mut bytes) = queue.umem.bytes(address, len) else { return false };
+        let address = port.pool.address(frame);
+        let Some(mut bytes) = port.umem.bytes(address, len) else { return false };
         // SAFETY: the frame is this lane's and free, so nothing else reads or writes it.
         fill(unsafe { bytes.as_mut() });
         if is_rehearsal {
@@ -68,14 +73,14 @@ impl<F: AsFd> Transmitter<F> {
             return true;
         }
         self.free &= self.free - 1;
-        queue.pool.launch(frame);
+        port.pool.launch(frame);
         self.produce(address, len);
         true
     }
 
     #[inline]
     pub(crate) fn sends_from(&self, lane: &Arc<Lane<F>>, queue: usize) -> bool {
-        Arc::ptr_eq(&self.lane, lane) && self.queue == queue
+        Arc::ptr_eq(&self.lane, lane) && self.lane.tx_port == queue
     }
 
     /// Whether the ring is open and has a free slot, after a kick if need be.
@@ -83,7 +88,7 @@ impl<F: AsFd> Transmitter<F> {
     pub(crate) fn has_slot(&self) -> bool {
         let has_slot = || self.produced.wrapping_sub(self.ring.consumer().load(Acquire)) < self.ring.size();
         if !has_slot() {
-            self.lane.queues[self.queue].pool.complete();
+            self.port().pool.complete();
             self.insist();
         }
         has_slot() && !self.lane.is_closed()
@@ -125,7 +130,7 @@ impl<F: AsFd> Transmitter<F> {
     fn kick_by_polling(&self) {
         let _ = wake(self.socket());
         if self.unsent() && self.ring.needs_wakeup() {
-            busy::rouse(self.socket());
+            rouse(self.socket());
         }
     }
 
@@ -134,15 +139,15 @@ impl<F: AsFd> Transmitter<F> {
     fn insist(&self) {
         self.ring.flush(self.socket());
         if self.lane.grant.busy_polls {
-            busy::rouse(self.socket());
+            rouse(self.socket());
         }
     }
 
     /// Frees the frames that the kernel has finished with. Call it after a kick.
     #[inline]
     pub fn reap(&mut self) {
-        if self.free != u128::MAX || self.forwards {
-            self.free = !self.lane.queues[self.queue].pool.reap(self.first_frame, !self.free);
+        if self.free != self.own || self.forwards {
+            self.free = self.own & !self.port().pool.reap(self.first_frame, self.own & !self.free);
         }
     }
 
@@ -159,8 +164,13 @@ impl<F: AsFd> Transmitter<F> {
     }
 
     #[inline]
+    fn port(&self) -> &Port<F> {
+        &self.lane.ports[self.lane.tx_port]
+    }
+
+    #[inline]
     fn socket(&self) -> BorrowedFd<'_> {
-        self.lane.sockets[self.queue].as_fd()
+        self.port().socket.as_fd()
     }
 
     #[cold]
@@ -198,4 +208,13 @@ impl Ring<Descriptor> {
 #[inline]
 fn wake(socket: BorrowedFd<'_>) -> rustix::io::Result<usize> {
     send(socket, &[], SendFlags::DONTWAIT)
+}
+
+/// Wakes a zero-copy driver for a socket that prefers busy polling.
+///
+/// A send on such a socket wakes nothing: it runs the NAPI that the socket was bound with. That sends no frame if the
+/// driver transmits from another NAPI, as virtio-net does, or has since replaced it. A poll always wakes the driver.
+#[inline(never)]
+fn rouse(socket: BorrowedFd<'_>) {
+    let _ = poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&Timespec::default()));
 }

@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use serde::Serialize;
-use sidelane_flow::{Profile, Reason, Time};
-use sidelane_ring::Mode;
+use sidelane_flow::{Mode, ModeReason, Profile, Reason, Time};
 
 use crate::row::{LabelWords, decode, encode};
 use crate::{Counters, Label, Row, SocketState, Totals};
@@ -15,8 +14,7 @@ pub const ROWS: usize = 1 << 16;
 /// The most lanes in a process.
 pub const LANES: usize = 64;
 /// Changes with the layout. The reasons are numbered by their order, so their count is part of it.
-const VERSION: u32 = 0x5e02_0000 + Reason::ALL.len() as u32;
-const MODES: [Mode; 3] = [Mode::ZeroCopy, Mode::Copy, Mode::Generic];
+const VERSION: u32 = 0x5e03_0000 + ((ModeReason::ALL.len() << 8) + Reason::ALL.len()) as u32;
 
 /// Where a lane's frames come and go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +23,8 @@ pub struct Port {
     pub interface: u32,
     /// How it is attached.
     pub mode: Mode,
+    /// Why that is not a faster way.
+    pub why: Option<ModeReason>,
 }
 
 /// Which interface of sidelane a sheet is written by.
@@ -112,13 +112,17 @@ impl Sheet {
     /// The interface of a lane that is open.
     pub fn port(&self, lane: usize) -> Option<Port> {
         let word = self.ports.get(lane)?.load(Relaxed);
-        Some(Port { interface: word as u32, mode: *MODES.get((word >> 32).checked_sub(1)? as usize)? })
+        let place = |shift: u32| usize::from((word >> shift) as u8).checked_sub(1);
+        let why = place(40).and_then(|place| ModeReason::ALL.get(place)).copied();
+        Some(Port { interface: word as u32, mode: *Mode::ALL.get(place(32)?)?, why })
     }
 
     /// See [`Sheet::port`].
     pub fn set_port(&self, lane: usize, port: Option<Port>) {
-        let mode = |port: Port| MODES.iter().position(|mode| *mode == port.mode).map_or(0, |at| at as u64 + 1);
-        self.ports[lane].store(port.map_or(0, |port| mode(port) << 32 | u64::from(port.interface)), Relaxed);
+        let word = |Port { interface, mode, why }| {
+            why.map_or(0, |why| why as u64 + 1) << 40 | (mode as u64 + 1) << 32 | u64::from(interface)
+        };
+        self.ports[lane].store(port.map_or(0, word), Relaxed);
     }
 
     /// The row at `index`, for its owner to write.

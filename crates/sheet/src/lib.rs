@@ -16,6 +16,6 @@ pub use layout::{LANES, Level, Port, ROWS, Sheet};
 pub use ledger::{Entry, Ledger};
 pub use mapping::{Mapped, NAME, Taps, create, map_fresh_over};
 pub use row::{Counters, Label, Row, SocketState};
-pub use sidelane_ring::Mode;
+pub use sidelane_flow::Mode;
 pub use tap::{Captured, Tap};
 pub use totals::Totals;

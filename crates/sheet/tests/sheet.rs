@@ -71,7 +71,7 @@ fn a_tap_gives_every_frame_in_order_or_counts_it() {
 
 #[test]
 fn a_ledger_tells_a_rows_sockets_apart_and_keeps_their_sum() {
-    let mut ledger = Ledger::open(Level::Direct, Port { interface: 2, mode: Mode::Copy }, 9);
+    let mut ledger = Ledger::open(Level::Direct, Port { interface: 2, mode: Mode::Copy, why: None }, 9);
     let files = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| {
         let link = entry.ok()?.path();
         fs::read_link(&link).ok()?.to_str()?.contains(sidelane_sheet::NAME).then_some(())?;

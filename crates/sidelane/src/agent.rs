@@ -26,7 +26,7 @@ fn explain(error: sidelane_agent::Error) -> Refusal {
     let reason = error.reason().unwrap_or(Reason::Fault);
     let detail = match error {
         NoPrivilege(capability) => format!("it lacks {capability}"),
-        OldKernel { release } => format!("Linux {release}"),
+        OldKernel(feature) => format!("it has no {feature}"),
         error => error.to_string(),
     };
     Refusal { reason, detail }

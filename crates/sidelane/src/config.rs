@@ -4,7 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use sidelane_flow::settings::Environment;
-use sidelane_flow::{Profile, Settings};
+use sidelane_flow::{Mode, Profile, Settings};
 
 use crate::error::{Cause, Error};
 use crate::process;
@@ -43,9 +43,15 @@ impl Config {
 
     /// Adds an interface to attach at the start and to keep to. The variable is `SIDELANE_INTERFACE`.
     ///
-    /// Attaching pauses the link on many drivers, so name a real NIC rather than wait for its first flow.
+    /// A NIC that is named gets native XDP where its driver is known to bear it, which resets the link on most.
     pub fn interface(mut self, name: impl Into<String>) -> Self {
         self.0.interfaces.push(name.into());
+        self
+    }
+
+    /// Sets how frames arrive, in place of the agent's choice. The variable is `SIDELANE_MODE`.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.0.mode = Some(mode);
         self
     }
 

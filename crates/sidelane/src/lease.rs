@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, netdevice, shutdown};
 use sidelane_control::{Channel, Denial, Hello, LaneId, Notice, Refusal, Reply, Request, VERSION};
-use sidelane_flow::{Path, Reason, Time};
-use sidelane_ring::{Grant, Rings, Watch};
+use sidelane_flow::{Path, Reason, Settings, Time};
+use sidelane_ring::{Grant, Receiver, Rings, Watch};
 
 use crate::error::{Cause, Error};
 use crate::{Config, affinity, agent};
@@ -38,10 +38,10 @@ pub(crate) struct Lease {
 
 impl Lease {
     pub(crate) fn open(interface: &str) -> io::Result<(Self, Rings<OwnedFd>)> {
-        let excluded = Config::new().settings()?.excluded_interfaces;
+        let Settings { excluded_interfaces: excluded, mode, .. } = Config::new().settings()?;
         let mut requests = Channel::new(affinity::unpinned(agent::connect).map_err(refused)?);
         // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-        let _ = requests.send(&Hello { version: VERSION, interfaces: vec![interface.into()], excluded }, &[]);
+        let _ = requests.send(&Hello { version: VERSION, interfaces: vec![interface.into()], excluded, mode }, &[]);
         let notices = match interpret(requests.wait(GREETING_DEADLINE))? {
             (Reply::Welcome { obstacle: Some(refusal) }, _) => return Err(refused(refusal)),
             (_, mut fds) => Channel::new(fds.pop().ok_or_else(|| refused(Reason::AgentVersion))?),
@@ -108,15 +108,21 @@ impl Lease {
     }
 
     /// Sleeps until a frame, a notice or a signal comes, one of `others` is readable, or `limit` has passed.
-    pub(crate) fn sleep<'a>(&mut self, others: impl Iterator<Item = BorrowedFd<'a>>, limit: Duration) {
-        let own = self.watch.sockets().iter().map(AsFd::as_fd).chain([self.notices.as_fd()]);
+    pub(crate) fn sleep<'a>(
+        &mut self,
+        rx: &mut Receiver<OwnedFd>,
+        others: impl Iterator<Item = BorrowedFd<'a>>,
+        limit: Duration,
+    ) {
+        let limit = if rx.arm() { limit } else { Duration::ZERO };
+        let own = self.watch.waker().into_iter().map(AsFd::as_fd).chain([self.notices.as_fd()]);
         let mut fds: Vec<_> = own.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         for fd in others {
             fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
         }
         // The caller looks again whatever ended the sleep.
         let _ = poll(&mut fds, Timespec::try_from(limit).ok().as_ref());
-        if fds[self.watch.sockets().len()..].iter().any(|fd| !fd.revents().is_empty()) {
+        if fds[1..].iter().any(|fd| !fd.revents().is_empty()) {
             self.look_at = Time(0);
         }
     }

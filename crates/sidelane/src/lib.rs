@@ -42,5 +42,5 @@ pub use config::Config;
 pub use error::Error;
 pub use poller::{Event, Events, Interest, Poller, Source};
 pub use process::hand_back_all;
+pub use sidelane_flow::Mode;
 pub use sidelane_flow::{Profile, Reason};
-pub use sidelane_ring::Mode;

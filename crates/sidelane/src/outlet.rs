@@ -21,8 +21,8 @@ pub(crate) struct Outlet {
 
 impl Outlet {
     pub(crate) fn new(level: Level, lease: &Lease, tx: Transmitter<OwnedFd>) -> Self {
-        let port = Port { interface: lease.lane.interface, mode: lease.grant.mode };
-        let fd = lease.watch.sockets().first().map_or(-1, AsRawFd::as_raw_fd);
+        let port = Port { interface: lease.lane.interface, mode: lease.grant.mode, why: lease.grant.why };
+        let fd = lease.watch.socket().map_or(-1, AsRawFd::as_raw_fd);
         Self { tx, is_rehearsal: false, ledger: Ledger::open(level, port, fd) }
     }
 

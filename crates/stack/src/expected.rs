@@ -40,20 +40,25 @@ impl Expected {
         Self { is_ipv4: to.is_ipv4(), checksums, ports, pseudo, addresses }
     }
 
-    /// The segment in `frame`, if it is sound and of this TCP flow.
+    /// The segment in `frame`, if it is sound and of this TCP flow. A verified checksum is not looked at.
     #[inline(always)]
-    pub fn segment<'a>(&self, frame: &'a [u8]) -> Option<Segment<'a>> {
+    pub fn segment<'a>(&self, frame: &'a [u8], is_verified: bool) -> Option<Segment<'a>> {
         let transport = self.transport(frame, Protocol::Tcp)?;
-        if transport.len() >= TCP_LEN && self.verify(transport, 16) { Segment::read_plain(transport) } else { None }
+        if transport.len() >= TCP_LEN && (is_verified || self.verify(transport, 16)) {
+            Segment::read_plain(transport)
+        } else {
+            None
+        }
     }
 
     /// The payload in `frame`, if it is sound and of this UDP flow.
     #[inline(always)]
-    pub fn datagram<'a>(&self, frame: &'a [u8]) -> Option<&'a [u8]> {
+    pub fn datagram<'a>(&self, frame: &'a [u8], is_verified: bool) -> Option<&'a [u8]> {
         let transport = self.transport(frame, Protocol::Udp)?;
         let (header, payload) = transport.split_first_chunk::<UDP_LEN>()?;
         let is_whole = usize::from(u16::from_be_bytes(get(header, 4))) == transport.len();
-        (is_whole && if get(header, 6) == [0, 0] { self.is_ipv4 } else { self.verify(transport, 6) }).then_some(payload)
+        (is_whole && if get(header, 6) == [0, 0] { self.is_ipv4 } else { is_verified || self.verify(transport, 6) })
+            .then_some(payload)
     }
 
     #[inline(always)]

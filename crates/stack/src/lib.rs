@@ -13,7 +13,7 @@ mod udp;
 pub use checksum::Sum;
 pub use expected::Expected;
 pub use framing::framed;
-pub use packet::{Body, Checksums, Malformed, Packet, parse};
+pub use packet::{Body, Checksums, Malformed, Packet, alleged_flow, parse};
 pub use segment::Segment;
 pub use tcp::{Closing, Connection, Handshake, Info, Opening, TIME_WAIT, TimeWait, Trouble, refuse};
 pub use udp::{Datagrams, udp_packet};

@@ -17,20 +17,29 @@ const ICMP_LEN: usize = 8;
 const MORE_FRAGMENTS: u16 = 0x2000;
 const FRAGMENT_OFFSET: u16 = 0x1fff;
 
-/// What to expect of the TCP and UDP checksums on an interface.
+/// What to expect of TCP and UDP checksums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Checksums {
     /// They must be right.
     Finished,
     /// They may also hold only the sum of the pseudo-header, as the other end of a veth leaves them.
     MaybeUnfinished,
+    /// The kernel or the NIC has vouched for them, and the fields may hold anything.
+    Verified,
 }
 
 impl Checksums {
+    /// What to expect of one frame on such an interface.
+    #[inline(always)]
+    pub fn unless_verified(self, is_verified: bool) -> Self {
+        if is_verified { Self::Verified } else { self }
+    }
+
     /// Whether the checksum at `field` will do. `pseudo` is the sum of the pseudo-header.
     #[inline(always)]
     pub(crate) fn accept(self, transport: &[u8], field: usize, pseudo: u32) -> bool {
-        (self == Self::MaybeUnfinished && get(transport, field) == fold_short(pseudo).to_be_bytes())
+        self == Self::Verified
+            || (self == Self::MaybeUnfinished && get(transport, field) == fold_short(pseudo).to_be_bytes())
             || is_valid(transport, pseudo)
     }
 }
@@ -108,6 +117,16 @@ pub fn parse(frame: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed
         ETHERTYPE_IPV6 => parse_ipv6(ip, checksums),
         _ => Err(Malformed::Unsupported),
     }
+}
+
+/// The flow that a frame names, for one that [`parse`] refuses.
+#[cold]
+pub fn alleged_flow(frame: &[u8]) -> Option<Flow> {
+    let ip = frame.get(ETHERNET_LEN..)?;
+    let header = Header::ipv4(ip).or_else(|_| Header::ipv6(ip)).ok()?;
+    let protocol = [Protocol::Tcp, Protocol::Udp].into_iter().find(|protocol| *protocol as u8 == header.protocol)?;
+    let (source, destination) = header.endpoints(*ip.get(header.len..)?.first_chunk()?);
+    Some(Flow::new(protocol, destination, source))
 }
 
 fn parse_ipv6(ip: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed> {

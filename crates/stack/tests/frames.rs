@@ -262,17 +262,18 @@ fn an_expected_frame_is_taken_as_parse_takes_it_and_a_changed_one_never_otherwis
             }
             frame.resize(frame.len() + 2 - random.usize(..4), 0);
         }
+        let is_verified = random.u8(..8) == 0;
         let expected = Expected::new(&sent.reversed(), checksums);
         let body = match protocol {
-            Protocol::Tcp => expected.segment(&frame).map(Body::Tcp),
-            Protocol::Udp => expected.datagram(&frame).map(Body::Udp),
+            Protocol::Tcp => expected.segment(&frame, is_verified).map(Body::Tcp),
+            Protocol::Udp => expected.datagram(&frame, is_verified).map(Body::Udp),
         };
         let Some(body) = body else {
             assert!(is_changed, "a sound frame was refused: {frame:02x?}");
             refused += 1;
             continue;
         };
-        let parsed = parse(&frame, checksums).map(|packet| (packet.flow, packet.body));
+        let parsed = parse(&frame, checksums.unless_verified(is_verified)).map(|packet| (packet.flow, packet.body));
         assert_eq!(parsed, Ok((sent.reversed(), body)), "{frame:02x?}");
         taken += u32::from(is_changed);
     }

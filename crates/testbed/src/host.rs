@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::{env, fs, io, panic, thread};
 
+use aya::programs::{SchedClassifier, TcAttachType};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::namespace::Namespace;
@@ -164,6 +165,25 @@ impl Host {
     /// Whether an XDP program is attached to the interface, in any mode.
     pub fn has_xdp(&self) -> bool {
         self.ip(&format!("link show {}", self.interface)).contains("prog/xdp")
+    }
+
+    /// The names of the interfaces that have a program at tcx egress, as each has that sidelane is attached to.
+    pub fn attached(&self) -> Vec<String> {
+        let links = self.ip("-brief link show");
+        let names = links.lines().filter_map(|line| line.split(['@', ' ']).next());
+        let has_program = |name: &&str| {
+            // An interface may go while this looks.
+            SchedClassifier::query_tcx(name, TcAttachType::Egress).is_ok_and(|(_, programs)| !programs.is_empty())
+        };
+        self.run(|| names.filter(has_program).map(Into::into).collect())
+    }
+
+    /// Whether sidelane has any program on the interface, in any mode.
+    pub fn is_attached(&self) -> bool {
+        let ingress = || SchedClassifier::query_tcx(self.interface, TcAttachType::Ingress).expect("listing programs").1;
+        self.attached().iter().any(|name| name == self.interface)
+            || self.run(|| !ingress().is_empty())
+            || self.has_xdp()
     }
 
     /// The live processes inside, daemons included.

@@ -31,6 +31,8 @@ pub mod sockperf;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 pub use counters::{Bypass, Counters};
 pub use host::Host;
 pub use network::{Link, Network};
@@ -60,4 +62,10 @@ pub fn eventually(limit: Duration, mut condition: impl FnMut() -> bool) -> bool 
         std::thread::sleep(Duration::from_millis(10));
     }
     true
+}
+
+/// Raises the limit on open files to at least `count`, for the test and what it starts.
+pub fn allow_files(count: usize) {
+    let enough = getrlimit(Resource::Nofile).maximum.map(|most| most.max(count as u64));
+    setrlimit(Resource::Nofile, Rlimit { current: enough, maximum: enough }).expect("raising the limit on open files");
 }

@@ -24,7 +24,7 @@ fn start_daemon(host: &Host) -> u32 {
 #[test]
 fn the_kernel_is_seen_to_carry_plain_tcp_over_both_families() {
     let Network { client, server } = &Network::new();
-    assert!(!server.has_port(7) && !server.has_xdp());
+    assert!(!server.has_port(7) && !server.is_attached());
     let listener = server.run(|| TcpListener::bind("[::]:7").unwrap());
     server.await_port(7);
     for address in [server.address(7), (server.ipv6(), 7).into()] {

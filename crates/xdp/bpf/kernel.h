@@ -19,37 +19,53 @@ typedef _Bool bool;
 #define net16(value) ((u16)(value))
 #endif
 
+// Hides a value from the compiler, so that the verifier sees the check of its bounds where it is written.
+#define OPAQUE(value) asm volatile("" : "+r"(value))
+#define BARRIER() asm volatile("" ::: "memory")
+
 // A map's attributes are written into its BTF as array lengths.
 #define ATTRIBUTE(name, value) int (*name)[value]
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_XSK = 17 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_XSK = 17, MAP_RINGBUF = 27 };
 enum { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
+
+#define MAP(kind, flags, entries, key, value) \
+    ATTRIBUTE(type, kind);                    \
+    ATTRIBUTE(map_flags, flags);              \
+    ATTRIBUTE(max_entries, entries);          \
+    ATTRIBUTE(key_size, sizeof(key));         \
+    ATTRIBUTE(value_size, sizeof(value))
 
 enum { XDP_DROP = 1, XDP_PASS = 2, XDP_REDIRECT = 4 };
 enum { TCX_NEXT = -1, TCX_DROP = 2 };
+enum { PACKET_HOST = 0, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
+enum { AF_INET = 2, AF_INET6 = 10 };
+enum { ENOTSUPP = 524, CSUM_LEVEL_QUERY = 0, ADJ_ROOM_NET = 0, ADJ_ROOM_NO_CSUM_RESET = 1 << 5, RB_FORCE_WAKEUP = 2 };
 
 struct xdp_md {
     u32 data, data_end, data_meta, ingress_ifindex, rx_queue_index;
 };
 
-struct __sk_buff {
-    u32 len, pkt_type, mark, queue_mapping, protocol, vlan_present, vlan_tci, vlan_proto, priority;
+struct bpf_sock {
+    u32 bound_dev_if, family;
 };
 
-// The loader takes the offsets and sizes of these two from the running kernel's BTF.
-struct xdp_buff {
-    void *data_hard_start;
-    u32 frame_sz;
-} __attribute__((preserve_access_index));
-
-struct skb_shared_info {
-    u16 gso_size;
-} __attribute__((preserve_access_index));
-
-#define kernel_sizeof(type) __builtin_preserve_type_info(*(type *)0, 1)
+struct __sk_buff {
+    u32 len, pkt_type, mark, queue_mapping, protocol, vlan_present, vlan_tci, vlan_proto, priority;
+    u32 ingress_ifindex, ifindex, tc_index, cb[5], hash, tc_classid, data, data_end, napi_id;
+    u32 family, addresses_and_ports[12], data_meta;
+    u64 flow_keys, tstamp;
+    u32 wire_len, gso_segs;
+    struct bpf_sock *sk;
+    u32 gso_size;
+};
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
+static long (*const bpf_skb_store_bytes)(void *skb, u32 offset, const void *from, u32 len, u64 flags) = (void *)9;
+static long (*const bpf_l4_csum_replace)(void *skb, u32 offset, u64 from, u64 to, u64 size) = (void *)11;
 static long (*const bpf_skb_load_bytes)(const void *skb, u32 offset, void *to, u32 len) = (void *)26;
+static long (*const bpf_skb_pull_data)(void *skb, u32 len) = (void *)39;
+static long (*const bpf_skb_adjust_room)(void *skb, int growth, u32 mode, u64 flags) = (void *)50;
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 otherwise) = (void *)51;
-static long (*const bpf_probe_read_kernel)(void *to, u32 len, const void *from) = (void *)113;
-static u64 (*const bpf_xdp_get_buff_len)(struct xdp_md *context) = (void *)188;
+static long (*const bpf_ringbuf_output)(void *ring, const void *from, u64 len, u64 flags) = (void *)130;
+static long (*const bpf_csum_level)(void *skb, u64 level) = (void *)135;
 static u64 (*const bpf_ktime_get_tai_ns)(void) = (void *)208;

@@ -1,8 +1,8 @@
-// What the programs share with user space: `steering.rs` mirrors the keys and the route, and sidelane-ring the board.
+// The maps of every mode: `steering.rs` mirrors the keys and the route, and sidelane-ring the board.
 #pragma once
 #include "wire.h"
 
-enum { LANES = 32, QUEUES = 64, LATCHES = 65536, FLOWS = 65536 };
+enum { LANES = 512, QUEUES = 256, LATCHES = 65536, FLOWS = 65536 };
 
 struct key4 {
     u32 remote, local;
@@ -18,48 +18,42 @@ struct key6 {
 
 enum { MUTED = 1, RAW = 2, STAMPED = 4, DIVERTED = 8 };
 
-// The priority of the datagrams that the agent loops back to a group's subscribers. sidelane-linux mirrors it.
-enum { LOOP_ONLY = 0x51de1a9e };
-
 struct route {
-    u32 latch;
-    u8 lane, flags;
-    u16 mac[3];
-};
+    u16 latch, lane, flags, mac[3];
+} __attribute__((aligned(4)));
 
 struct lane {
-    u32 missed, refused, rest[30];
+    u32 missed, refused, tenancy, dropped;
+    u64 busy[QUEUES / 64], recent[QUEUES / 64], rest[6];
 };
 
-struct gauge {
-    u32 redirected, apart[31], limit, rest[31];
-};
-
-// The start of the board. A ledger for each queue follows, which only user space reads.
 struct board {
     struct lane lanes[LANES];
-    struct gauge gauges[LANES][QUEUES];
     u32 latches[LATCHES];
-    u64 edition;
-    u32 apart[30], has_seen_large, rest[31];
 };
 
-enum { LEDGER_BYTES = 24704 };
+struct {
+    MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct board);
+} boards SECTION(".maps");
 
-#define FLOW_MAP(name, key)                       \
-    struct {                                      \
-        ATTRIBUTE(type, MAP_HASH);                \
-        ATTRIBUTE(map_flags, NO_PREALLOC);        \
-        ATTRIBUTE(max_entries, FLOWS);            \
-        ATTRIBUTE(key_size, sizeof(key));         \
-        ATTRIBUTE(value_size, sizeof(struct route)); \
-    } name SECTION(".maps")
+struct {
+    MAP(MAP_HASH, NO_PREALLOC, FLOWS, struct key4, struct route);
+} flows4 SECTION(".maps");
 
-FLOW_MAP(flows4, struct key4);
-FLOW_MAP(flows6, struct key6);
+struct {
+    MAP(MAP_HASH, NO_PREALLOC, FLOWS, struct key6, struct route);
+} flows6 SECTION(".maps");
+
+// The agent counts it up after each edit of the flow maps. It is not on the board, where a client could hold it back
+// and go on getting the frames of a flow that has become another's.
+struct {
+    MAP(MAP_ARRAY, 0, 1, u32, u64);
+} editions SECTION(".maps");
 
 // What the flow maps said of a key in one edition of theirs.
 struct memo {
+    // Odd while the rest is written. On a real-time kernel, one run of a program can preempt another on its CPU.
+    u64 sequence;
     u64 edition;
     // The key's words. One of IPv4 has two.
     u64 key[5];
@@ -67,39 +61,19 @@ struct memo {
     struct route route;
 };
 
-// Each CPU has some for each queue, so no two runs of the program ever share one.
-enum { MEMOS_PER_QUEUE = 8 };
+enum { MEMOS = 64 };
 
 struct {
-    ATTRIBUTE(type, MAP_PERCPU_ARRAY);
-    ATTRIBUTE(max_entries, QUEUES * MEMOS_PER_QUEUE);
-    ATTRIBUTE(key_size, 4);
-    ATTRIBUTE(value_size, sizeof(struct memo));
+    MAP(MAP_PERCPU_ARRAY, 0, MEMOS, u32, struct memo);
 } memos SECTION(".maps");
 
-// A lane's number plus one, or zero: for each EtherType, for each IP protocol, and for all frames. The last entry says
-// whether the flow maps may hold whole ports, whose peer is all zeros. `filters.rs` mirrors the indices.
-enum { FILTER_PROTOCOLS = 65536, FILTER_ALL = FILTER_PROTOCOLS + 256, FILTER_PORTS };
+// A lane's number plus one, or zero: for each EtherType, for each IP protocol, and for all frames. The last two entries
+// say whether any of those has ever been set, and whether the flow maps may hold whole ports, whose peer is all zeros.
+// `filters.rs` mirrors the indices.
+enum { FILTER_PROTOCOLS = 65536, FILTER_ALL = FILTER_PROTOCOLS + 256, FILTER_ANY, FILTER_PORTS };
 
 struct {
-    ATTRIBUTE(type, MAP_ARRAY);
-    ATTRIBUTE(max_entries, FILTER_PORTS + 1);
-    ATTRIBUTE(key_size, 4);
-    ATTRIBUTE(value_size, 4);
+    MAP(MAP_ARRAY, 0, FILTER_PORTS + 1, u32, u32);
 } filters SECTION(".maps");
 
-// Indexed by lane * QUEUES + queue.
-struct {
-    ATTRIBUTE(type, MAP_XSK);
-    ATTRIBUTE(max_entries, LANES * QUEUES);
-    ATTRIBUTE(key_size, 4);
-    ATTRIBUTE(value_size, 4);
-} sockets SECTION(".maps");
-
-struct {
-    ATTRIBUTE(type, MAP_ARRAY);
-    ATTRIBUTE(map_flags, MMAPABLE);
-    ATTRIBUTE(max_entries, 1);
-    ATTRIBUTE(key_size, 4);
-    ATTRIBUTE(value_size, sizeof(struct board) + QUEUES * LEDGER_BYTES);
-} boards SECTION(".maps");
+INLINE void *entry(void *array, u32 index) { return bpf_map_lookup_elem(array, &index); }

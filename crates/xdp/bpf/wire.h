@@ -7,6 +7,8 @@ enum { HOP_BY_HOP = 0, ICMP = 1, TCP = 6, UDP = 17, ROUTING = 43, FRAGMENT = 44,
 enum { ICMP_UNREACHABLE = 3, ICMP_TIME_EXCEEDED = 11, ICMP_PARAMETER_PROBLEM = 12, ICMPV6_FIRST_INFORMATIONAL = 128 };
 enum { IPV4_PLAIN = 0x45, IPV4_MORE_FRAGMENTS = 0x2000, IPV4_OFFSET = 0x1fff, IPV6_OFFSET = 0xfff8 };
 
+enum { VLAN_ID = 0xfff, TCP_HEADER = 20, TCP_CHECKSUM = 16, UDP_CHECKSUM = 6 };
+
 // How many IPv6 extension headers are searched for the ports.
 enum { EXTENSIONS = 6 };
 
@@ -51,4 +53,32 @@ INLINE bool is_extension(u8 protocol) {
 
 INLINE u32 extension_length(u8 protocol, const struct extension *header) {
     return protocol == FRAGMENT ? 8 : (header->length + 1) * 8;
+}
+
+INLINE u16 fold(u64 sum) {
+    sum = (sum & 0xffffffff) + (sum >> 32);
+    for (int i = 0; i < 3; i++) sum = (sum & 0xffff) + (sum >> 16);
+    return sum;
+}
+
+// The transport header after an IPv4 header. A later fragment has none.
+INLINE struct transport *transport4(struct ipv4 *ip, void *end) {
+    if ((void *)(ip + 1) > end || ip->fragment & net16(IPV4_OFFSET)) return 0;
+    struct transport *header = (void *)ip + ipv4_header_length(ip);
+    return (void *)(header + 1) > end ? 0 : header;
+}
+
+// The transport header after an IPv6 header and its extensions. A later fragment has none.
+INLINE struct transport *transport6(struct ipv6 *ip, void *end, u32 *protocol) {
+    if ((void *)(ip + 1) > end) return 0;
+    void *at = ip + 1;
+    u8 next = ip->next;
+    for (int i = 0; i < EXTENSIONS && unlikely(is_extension(next)); i++) {
+        struct extension *header = at;
+        if ((void *)(header + 1) > end || (next == FRAGMENT && header->fragment & net16(IPV6_OFFSET))) return 0;
+        at += extension_length(next, header);
+        next = header->next;
+    }
+    *protocol = next;
+    return at + sizeof(struct transport) > end ? 0 : at;
 }

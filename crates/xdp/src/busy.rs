@@ -4,25 +4,17 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::{SO_BUSY_POLL, SO_BUSY_POLL_BUDGET, SO_INCOMING_NAPI_ID, SO_PREFER_BUSY_POLL, SOL_SOCKET, c_int};
-use sidelane_ring::Mode;
 
 use crate::error::{Doing, Error};
-use crate::release::Release;
 
-/// From this release a socket gets its NAPI when it is bound, or never. Before, it got it from its first frame.
-const NAPI_AT_BIND: Release = Release(6, 13);
-
-/// Whether a system call on this bound socket can run the driver, now or after its first frame.
-pub(crate) fn check(socket: BorrowedFd<'_>, mode: Mode) -> Result<(), Error> {
+/// Whether a bound socket knows its NAPI. Some kernels tell it only with its first frame, and some drivers never.
+pub(crate) fn has_napi(socket: BorrowedFd<'_>) -> Result<bool, Error> {
     let (mut napi, mut len) = (0u32, size_of::<u32>() as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes.
     let status = unsafe {
         libc::getsockopt(socket.as_raw_fd(), SOL_SOCKET, SO_INCOMING_NAPI_ID, (&raw mut napi).cast(), &mut len)
     };
-    outcome(status).doing("read a queue's NAPI, which needs CONFIG_NET_RX_BUSY_POLL")?;
-    let release = Release::parse(&rustix::system::uname().release().to_string_lossy());
-    let learns_later = mode != Mode::Generic && release.is_some_and(|release| release < NAPI_AT_BIND);
-    if napi != 0 || learns_later { Ok(()) } else { Err(Error::NoNapi) }
+    outcome(status).doing("read a queue's NAPI, which needs CONFIG_NET_RX_BUSY_POLL").map(|()| napi != 0)
 }
 
 /// Has each system call on the socket run the driver for up to `budget` frames.

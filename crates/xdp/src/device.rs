@@ -8,6 +8,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with
 use crate::error::{Doing, Error};
 
 const ETHTOOL_GRINGPARAM: u32 = 0x10;
+const ETHTOOL_GRXRINGS: u32 = 0x2d;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
 /// A device, known by its index because its name may change.
@@ -25,13 +26,16 @@ impl Device {
 
     /// How many queues it receives on, and how many it transmits on.
     pub fn queues(&self) -> (u32, u32) {
-        let Some([.., rx, tx, _, combined]) = self.ethtool(ETHTOOL_GCHANNELS) else { return (1, 1) };
-        ((rx + combined).max(1), (tx + combined).max(1))
+        match self.ethtool(ETHTOOL_GCHANNELS) {
+            Some([_, _, _, _, _, rx, tx, _, combined, ..]) => ((rx + combined).max(1), (tx + combined).max(1)),
+            // sfc and ixgbevf have no channels, yet many rings. The count is one word of 64 bits.
+            None => (self.ethtool(ETHTOOL_GRXRINGS).map_or(1, |[_, _, one, other, ..]| (one | other).max(1)), 1),
+        }
     }
 
     /// How many buffers each of its own RX rings holds.
     pub fn ring(&self) -> Option<u32> {
-        self.ethtool(ETHTOOL_GRINGPARAM).map(|[.., rx, _, _, _]| rx).filter(|&rx| rx != 0)
+        self.ethtool(ETHTOOL_GRINGPARAM).map(|[_, _, _, _, _, rx, ..]| rx).filter(|&rx| rx != 0)
     }
 
     pub fn mtu(&self) -> Result<u32, Error> {
@@ -47,9 +51,9 @@ impl Device {
         Ok(std::array::from_fn(|i| address.sa_data[i].to_ne_bytes()[0]))
     }
 
-    /// Runs one of the two commands whose structure is nine words: the command, four maxima and four settings.
-    fn ethtool(&self, command: u32) -> Option<[u32; 9]> {
-        let mut words = [0; 9];
+    /// Runs a command that reads a structure of at most 256 bytes.
+    fn ethtool(&self, command: u32) -> Option<[u32; 64]> {
+        let mut words = [0; 64];
         words[0] = command;
         self.ask(libc::SIOCETHTOOL as _, |request| request.ifr_ifru.ifru_data = words.as_mut_ptr().cast()).ok()?;
         Some(words)

@@ -4,7 +4,7 @@ use std::{io, iter};
 
 use rustix::io::Errno;
 use sidelane_flow::Reason;
-use sidelane_ring::shared::{LANES, LATCHES, QUEUES};
+use sidelane_ring::shared::{LATCHES, QUEUES};
 
 type Cause = dyn std::error::Error + 'static;
 
@@ -29,7 +29,7 @@ pub enum Error {
     #[error("the interface has {0} queues and at most {QUEUES} can be used; lower that with `ethtool -L`")]
     Queues(u32),
     /// Every lane is open or still closing.
-    #[error("all {LANES} lanes are in use")]
+    #[error("all lanes are in use")]
     NoLane,
     /// Every latch is in use.
     #[error("all {LATCHES} latches are in use")]
@@ -40,12 +40,12 @@ pub enum Error {
     /// The caller named a lane or a latch that is not open.
     #[error("there is no {0} {1}")]
     Unknown(&'static str, u32),
-    /// See [`Interface::steers_udp`](crate::Interface::steers_udp).
-    #[error("merged datagrams cannot be detected, so UDP cannot be steered")]
-    NoBtf,
+    /// The interface's frames would not fit the UMEM's.
+    #[error("an MTU of {0} is too large for native XDP")]
+    Mtu(u32),
     /// Busy polling would run nothing.
-    #[error("its driver names no NAPI for the queue, or the link is down")]
-    NoNapi,
+    #[error("only the `zero-copy` and `copy` modes run the driver")]
+    NotNative,
 }
 
 impl Error {
@@ -61,12 +61,11 @@ impl Error {
                 Errno::AFNOSUPPORT | Errno::NOSYS => Reason::OldKernel,
                 _ => Reason::DriverRefused,
             },
-            Self::System { .. } | Self::Queues(_) | Self::NoNapi => Reason::DriverRefused,
+            Self::System { .. } | Self::Queues(_) | Self::Mtu(_) | Self::NotNative => Reason::DriverRefused,
             Self::Memory(error) => error.reason(),
             Self::NoLane => Reason::TooManyLanes,
             Self::NoLatch | Self::MapFull => Reason::TooManyFlows,
             Self::Unknown(..) => Reason::Fault,
-            Self::NoBtf => Reason::NoBtf,
         }
     }
 
@@ -81,7 +80,7 @@ pub(crate) trait Doing<T> {
 }
 
 impl<T, E: std::error::Error + 'static> Doing<T> for Result<T, E> {
-    /// aya and xsk-rs keep the error number at the end of a chain of sources.
+    /// aya keeps the error number at the end of a chain of sources.
     fn doing(self, action: &'static str) -> Result<T, Error> {
         self.map_err(|error| {
             let chain = || iter::successors(Some(&error as &Cause), |cause| (*cause).source());

@@ -10,7 +10,8 @@ use crate::error::{Doing, Error};
 // The indices of `maps.h`, after one for each EtherType.
 const PROTOCOLS: u32 = 1 << 16;
 const ALL: u32 = PROTOCOLS + 256;
-const PORTS: u32 = ALL + 1;
+const ANY: u32 = ALL + 1;
+const PORTS: u32 = ANY + 1;
 
 const ACTION: &str = "edit the table of filters";
 
@@ -35,7 +36,8 @@ impl Filters {
         if *self.holders.entry(index).or_insert(lane) != lane {
             return Ok(false);
         }
-        self.table.set(index, lane + 1, 0).doing(ACTION).map(|()| true)
+        // Until the first claim, the program spares the host's packets these lookups.
+        self.table.set(ANY, 1, 0).and_then(|()| self.table.set(index, lane + 1, 0)).doing(ACTION).map(|()| true)
     }
 
     /// Leaves a lane's classes to the kernel.

@@ -1,7 +1,9 @@
-//! The AF_XDP driver of sidelane: UMEMs, sockets and BPF programs.
+//! The driver of sidelane: UMEMs, sockets, mapped rings and BPF programs.
 //!
-//! It runs in the agent, needs privilege and is never on the data path. It knows nothing of TCP beyond its ports.
+//! It runs in the agent, needs privilege and is never on the data path. It knows nothing of TCP beyond its ports, and
+//! attaches in the mode that it is told.
 
+mod bpf;
 mod busy;
 mod device;
 mod error;
@@ -10,17 +12,15 @@ mod interface;
 mod lane;
 mod latches;
 mod link;
+mod mapped;
 mod memory;
 mod plan;
 mod programs;
 mod queue;
-mod release;
 mod steering;
-mod variants;
 
 pub use error::Error;
-pub use interface::{Frames, Health, Interface, Kind};
+pub use interface::{Frames, Health, Interface, Setup};
 pub use memory::Placement;
-pub use plan::locked_bytes;
-pub use release::Release;
+pub use plan::{LARGEST_XDP_MTU, locked_bytes};
 pub use steering::Diverter;

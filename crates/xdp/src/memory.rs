@@ -1,21 +1,17 @@
 //! A queue's UMEM: in huge pages where there are enough, and on the NIC's NUMA node.
 
-use std::fs::{self, File};
-use std::num::NonZeroU32;
-use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr;
 
 use libc::{MPOL_BIND, MPOL_PREFERRED, c_int, c_ulong};
-use sidelane_ring::shared::{FRAME, LARGEST_PAGE, Layout};
-use xsk_rs::Umem;
-use xsk_rs::config::{FrameSize, UmemConfig};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::net::sockopt::set_xdp_umem_reg;
+use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
+use sidelane_ring::shared::{LARGEST_PAGE, Layout};
 
 use crate::error::{Doing, Error};
-use crate::queue::ring_size;
-
-/// How long the kernel gets to free the pages of a UMEM that was closed. It does so after an RCU grace period.
-const RELEASE: Duration = Duration::from_secs(1);
 
 /// Where an interface's memory should be, as far as it can be had.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,57 +22,54 @@ pub struct Placement {
     pub huge_pages: bool,
 }
 
-/// A UMEM whose pages are all present.
+/// A file of at least `len` bytes that no client can resize.
+pub(crate) fn sealed_file(name: &str, len: usize, flags: MemfdFlags) -> Result<OwnedFd, Errno> {
+    let file = memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let page = fstat(&file)?.st_blksize as usize;
+    // A UMEM would waste most of a larger one.
+    if flags.contains(MemfdFlags::HUGETLB) && page > LARGEST_PAGE {
+        return Err(Errno::NOMEM);
+    }
+    ftruncate(&file, len.next_multiple_of(page) as u64)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// The file behind a UMEM. The kernel holds its pages, and the agent never touches them.
 pub(crate) struct Memory {
-    pub umem: Umem,
-    /// The file behind it.
     pub file: OwnedFd,
     pub is_huge: bool,
 }
 
 impl Memory {
-    /// Small pages on the node go before huge ones elsewhere. `expects_huge` is for when some have just been given up.
-    pub fn new(layout: Layout, Placement { node, huge_pages }: Placement, expects_huge: bool) -> Result<Self, Error> {
-        if let Some(page) = huge_pages.then(huge_page_size).flatten() {
+    /// Makes the UMEM of `socket`. Small pages on the node go before huge ones elsewhere.
+    pub fn new(
+        socket: BorrowedFd<'_>,
+        layout: Layout,
+        Placement { node, huge_pages }: Placement,
+    ) -> Result<Self, Error> {
+        if huge_pages {
             // Under this policy the kernel refuses the mapping unless the node itself has enough of them.
             let _bound = node.and_then(|node| Policy::set(MPOL_BIND, node));
-            let deadline = Instant::now() + RELEASE;
-            loop {
-                match Self::in_pages(layout, page, true) {
-                    Ok(memory) => return Ok(memory),
-                    Err(_) if expects_huge && Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
-                    Err(_) => break,
-                }
+            if let Ok(file) = register(socket, layout, MemfdFlags::HUGETLB) {
+                return Ok(Self { file, is_huge: true });
             }
         }
-        Self::in_pages(layout, rustix::param::page_size(), false)
-    }
-
-    fn in_pages(layout: Layout, page: usize, is_huge: bool) -> Result<Self, Error> {
-        const ACTION: &str = "create a UMEM";
-        let config = UmemConfig::builder()
-            .frame_size(FrameSize::new(FRAME as u32).doing(ACTION)?)
-            .fill_queue_size(ring_size(layout.fill_slots()))
-            .comp_queue_size(ring_size(layout.completion_slots()))
-            .build()
-            .doing(ACTION)?;
-        let len = layout.bytes().next_multiple_of(page);
-        let count = NonZeroU32::new((len / FRAME) as u32).expect("a layout has frames");
-        let (umem, frames) = Umem::new(config, count, is_huge).doing(ACTION)?;
-        // SAFETY: the frame is of this UMEM, and neither the kernel nor anyone else has it yet.
-        let start = unsafe { umem.data(&frames[0]) }.contents().as_ptr().addr() - frames[0].addr();
-        // xsk-rs maps anonymous memory, and this is the only name that it has.
-        let path = format!("/proc/self/map_files/{start:x}-{:x}", start + len);
-        let file = File::options().read(true).write(true).open(path).doing("share a UMEM through /proc")?.into();
-        Ok(Self { umem, file, is_huge })
+        Ok(Self { file: register(socket, layout, MemfdFlags::empty()).doing("create a UMEM")?, is_huge: false })
     }
 }
 
-/// The default size, which is the only one that xsk-rs asks for, unless a UMEM would waste most of such a page.
-fn huge_page_size() -> Option<usize> {
-    let table = fs::read_to_string("/proc/meminfo").ok()?;
-    let size = table.lines().find_map(|line| line.strip_prefix("Hugepagesize:")?.strip_suffix("kB"))?;
-    Some(size.trim().parse::<usize>().ok()? * 1024).filter(|size| (1..=LARGEST_PAGE).contains(size))
+fn register(socket: BorrowedFd<'_>, layout: Layout, flags: MemfdFlags) -> Result<OwnedFd, Errno> {
+    let file = sealed_file("sidelane-umem", layout.bytes(), flags)?;
+    let len = fstat(&file)?.st_size as usize;
+    // SAFETY: the kernel chooses the address, and nothing but the kernel uses the mapping before it is unmapped.
+    unsafe {
+        let start = mmap(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, &file, 0)?;
+        let (addr, flags) = (start.addr() as u64, XdpUmemRegFlags::empty());
+        let region =
+            XdpUmemReg { addr, len: len as u64, chunk_size: layout.frame, headroom: 0, flags, tx_metadata_len: 0 };
+        set_xdp_umem_reg(socket, region).and(munmap(start, len)).map(|()| file)
+    }
 }
 
 /// A bit for each node. No kernel has more than 1,024.

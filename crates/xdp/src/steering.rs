@@ -1,14 +1,12 @@
 //! The steering maps: which flows go to which lanes, and which are muted.
 
 use std::net::IpAddr;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aya::Pod;
-use aya::maps::{HashMap, Map, MapData, MapError};
+use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, mapped};
-use sidelane_ring::shared::SharedBoard;
 
 use crate::error::{Doing, Error};
 
@@ -24,22 +22,22 @@ struct Key<const N: usize> {
 }
 
 /// What the kernel sends on the flow is dropped.
-pub(crate) const MUTED: u8 = 1;
+pub(crate) const MUTED: u16 = 1;
 /// The kernel gets none of the flow's packets, however unusual.
-pub(crate) const RAW: u8 = 2;
+pub(crate) const RAW: u16 = 2;
 /// The time of arrival is written over each frame's destination address.
-pub(crate) const STAMPED: u8 = 4;
+pub(crate) const STAMPED: u16 = 4;
 /// The flow's datagrams go to the kernel, and its latch counts them.
-const DIVERTED: u8 = 8;
+const DIVERTED: u16 = 8;
 
 /// `struct route`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Route {
-    pub latch: u32,
-    pub lane: u8,
-    pub flags: u8,
-    /// Frames to any other address are left to the kernel.
+    pub latch: u16,
+    pub lane: u16,
+    pub flags: u16,
+    /// Under XDP, frames to any other address are left to the kernel.
     pub mac: [u8; 6],
 }
 
@@ -50,12 +48,17 @@ unsafe impl Pod for Route {}
 
 type Table<const N: usize> = HashMap<MapData, Key<N>, Route>;
 
-/// IPv4 has a map of its own, because a short key is hashed faster.
-#[derive(Clone)]
-pub(crate) struct Steering {
-    tables: Arc<Mutex<(Table<4>, Table<16>)>>,
-    board: Arc<SharedBoard>,
+struct Tables {
+    /// IPv4 has a map of its own, because a short key is hashed faster.
+    v4: Table<4>,
+    v6: Table<16>,
+    /// Its one value counts the edits, each of which ends what the programs remember of the maps.
+    editions: Array<MapData, u64>,
+    edition: u64,
 }
+
+#[derive(Clone)]
+pub(crate) struct Steering(Arc<Mutex<Tables>>);
 
 /// Diverts an interface's flows from any thread.
 #[derive(Clone)]
@@ -71,21 +74,21 @@ impl Diverter {
 }
 
 impl Steering {
-    pub fn new(v4: Map, v6: Map, board: Arc<SharedBoard>) -> Result<Self, Error> {
+    pub fn new(v4: Map, v6: Map, editions: Map) -> Result<Self, Error> {
         const ACTION: &str = "use the steering map";
-        let tables = (v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?);
-        Ok(Self { tables: Arc::new(Mutex::new(tables)), board })
+        let (v4, v6) = (v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?);
+        Ok(Self(Arc::new(Mutex::new(Tables { v4, v6, editions: editions.try_into().doing(ACTION)?, edition: 0 }))))
     }
 
     /// Replaces the flow's route, or the lack of one, with what `change` makes of it.
     pub fn edit(&self, flow: &Flow, change: impl FnOnce(Option<Route>) -> Option<Route>) -> Result<(), Error> {
-        let (v4, v6) = &mut *self.tables.lock().unwrap_or_else(PoisonError::into_inner);
+        let Tables { v4, v6, editions, edition } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let outcome = match (flow.remote().ip(), flow.local().ip()) {
             (IpAddr::V4(remote), IpAddr::V4(local)) => edit(v4, flow, remote.octets(), local.octets(), change),
             (remote, local) => edit(v6, flow, mapped(remote).octets(), mapped(local).octets(), change),
         };
-        self.board.edition.0.fetch_add(1, SeqCst);
-        let outcome = outcome.doing("edit the steering map");
+        *edition += 1;
+        let outcome = outcome.and(editions.set(0, *edition, 0)).doing("edit the steering map");
         outcome.map_err(|error| if error.errno() == Some(Errno::TOOBIG) { Error::MapFull } else { error })
     }
 }

@@ -8,6 +8,8 @@ use std::thread;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{LIMIT, PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
+use crate::rig::rig;
+
 const WAITS_FOR_WORK: [libc::c_long; 2] = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2];
 
 /// Lets the agent run up to the first change that a freeze makes to a socket. Returns how many calls that took.
@@ -94,11 +96,11 @@ fn measure_cycle(rig: &Rig, peer: Peer) -> (usize, Process) {
 }
 
 fn kill_the_agent_at_each_call(peer: Peer) {
-    let rig = Rig::new().with_program("switcher");
+    let rig = rig().with_program("switcher");
     let (calls, _) = measure_cycle(&rig, peer);
     let mut survivors = 0;
     for call in 0..calls {
-        assert!(eventually(PATIENCE, || !rig.server.has_xdp()));
+        assert!(eventually(PATIENCE, || !rig.server.is_attached()));
         let trial = Trial::new(&rig, start_agent(&rig, &rig.server, ""), call, peer);
         let outcome = trial.kill(&trial.agent, call);
         if trial.await_verdict(call) {
@@ -114,7 +116,7 @@ fn kill_the_agent_at_each_call(peer: Peer) {
 }
 
 fn kill_the_program_at_each_call(peer: Peer) {
-    let rig = Rig::new().with_program("switcher");
+    let rig = rig().with_program("switcher");
     let (calls, mut agent) = measure_cycle(&rig, peer);
     for call in 0..calls {
         let trial = Trial::new(&rig, agent, call, peer);
@@ -132,7 +134,7 @@ fn kill_the_program_at_each_call(peer: Peer) {
 fn a_peer_is_reset_or_served_whenever_the_agent_stalls() {
     let stride = std::env::var("STALL_STRIDE").map_or(16, |stride| stride.parse().unwrap());
     // One agent lives through all the stalls.
-    let rig = Rig::new().with_program("switcher").with_limit(LIMIT + LIMIT * 16 / stride as u32);
+    let rig = rig().with_program("switcher").with_limit(LIMIT + LIMIT * 16 / stride as u32);
     let (calls, mut agent) = measure_cycle(&rig, Peer::Silent);
     let mut verdicts = Vec::new();
     for (number, call) in (0..calls).step_by(stride).enumerate() {

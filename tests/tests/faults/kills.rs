@@ -10,7 +10,7 @@ use sidelane_tests::{
     EAGER, EchoClient, Echoes, Footprint, Frames, PATIENCE, PORT, Pair, connect, duplex, random_bytes, start_agent,
 };
 
-use crate::{WAITS, rig};
+use crate::rig::{WAITS, rig};
 
 /// Keeps the connection busy, and kills `victim` at a random instant. Returns how and how much later that ended it.
 fn kill_under_traffic(victim: &Process, stream: &TcpStream, goes_on: Duration) -> (io::Result<usize>, Duration) {
@@ -111,7 +111,7 @@ fn a_killed_agent_leaves_no_hang_and_no_wrong_data() {
 
         let mut later = Pair::new(&rig.client, rig.server.address(PORT));
         later.assert_in_kernel(&rig.server);
-        assert!(eventually(PATIENCE, || !rig.server.has_xdp()));
+        assert!(eventually(PATIENCE, || !rig.server.is_attached()));
         let _successor = start_agent(&rig, &rig.server, "");
         later.await_bypass(&rig.server);
         assert!(server.is_running());

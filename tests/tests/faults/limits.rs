@@ -3,12 +3,13 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use sidelane_flow::Reason;
-use sidelane_ring::shared::LANES;
-use sidelane_testbed::Process;
+use sidelane_flow::{Mode, Reason};
+use sidelane_ring::shared::{LANES, XDP_LANES};
+use sidelane_testbed::{Process, allow_files};
 use sidelane_tests::{EAGER, EchoClient, Echoes, Footprint, PATIENCE, PORT, Pair, Rig, Share, start_agent};
 
-use crate::{allow_files, rig};
+use crate::MODE;
+use crate::rig::rig;
 
 /// `mirror`, whose launcher is started by `confinement`.
 fn confined(rig: &Rig, confinement: &str, port: u16) -> Process {
@@ -26,8 +27,10 @@ fn assert_told(server: &Process, reason: Reason) {
 #[test]
 fn a_program_beyond_the_last_lane_stays_in_the_kernel_until_one_is_free() {
     let rig = rig();
+    let lanes = if MODE == Mode::Tc { LANES } else { XDP_LANES };
+    allow_files(10 * lanes as usize);
     let serve = |port| (rig.mirror(EAGER, port, "--epoll"), rig.bypassing(port));
-    let mut holders: Vec<_> = (PORT + 1..).take(LANES as usize).map(serve).collect();
+    let mut holders: Vec<_> = (PORT + 1..).take(lanes as usize).map(serve).collect();
     let last = rig.mirror(EAGER, PORT, "--epoll");
     let mut pair = Pair::new(&rig.client, rig.server.address(PORT));
     pair.assert_in_kernel(&rig.server);
@@ -85,7 +88,7 @@ fn a_low_limit_on_locked_memory_leaves_flows_in_the_kernel() {
     let mut pair = Pair::new(&rig.client, rig.server.address(PORT));
     pair.assert_in_kernel(&rig.server);
     assert_told(&server, Reason::NoMemory);
-    assert!(!rig.server.has_xdp());
+    assert!(!rig.server.is_attached());
 }
 
 #[test]
@@ -98,6 +101,8 @@ fn ten_thousand_connections_cost_at_most_32_kb_each() {
     let mut first = rig.bypassing(PORT);
     let resident = || [server.id(), agent.id()].map(|pid| Footprint::of(pid).resident);
     let before = resident();
+    // Only the rings of native XDP are made whole, and present, before any frame.
+    assert!(MODE != Mode::Tc || before[0] < 10 << 10, "{} KiB are resident with one connection", before[0]);
 
     let exchange = |mut stream: &TcpStream| {
         let (sent, mut echoed) = ([stream.local_addr().unwrap().port().to_be_bytes(); 50], [[0; 2]; 50]);

@@ -1,24 +1,13 @@
-//! Processes that die or stop, and limits that are reached.
+//! Processes that die or stop, and limits that are reached, with frames arriving by `tc`.
 
 mod instants;
 mod kills;
 mod limits;
 mod probes;
+mod rig;
 mod succession;
 mod switching;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sidelane_tests::Rig;
+use sidelane::Mode;
 
-/// The options of `mirror` for each way to wait.
-const WAITS: [&str; 2] = ["", "--epoll"];
-
-fn rig() -> Rig {
-    Rig::new().with_program("mirror")
-}
-
-/// Raises the limit on open files, for the test and what it starts.
-fn allow_files(count: usize) {
-    let enough = getrlimit(Resource::Nofile).maximum.map(|most| most.max(count as u64));
-    setrlimit(Resource::Nofile, Rlimit { current: enough, maximum: enough }).unwrap();
-}
+const MODE: Mode = Mode::Tc;

@@ -8,16 +8,15 @@ use std::thread;
 use std::time::Duration;
 
 use sidelane_testbed::Signal;
+use sidelane_testbed::allow_files;
 use sidelane_tests::{EAGER, EchoClient, Echoes, LATENCY, PATIENCE, PORT, Rig, Share, connect, start_agent};
-
-use crate::allow_files;
 
 /// A peer's delayed ACK would draw a reset too.
 const SETTLING: Duration = Duration::from_millis(250);
 
 /// The client drops the first reset. Those that answer a probe have no ACK of their own.
 fn rig() -> Rig {
-    let rig = crate::rig();
+    let rig = crate::rig::rig();
     rig.client.nft(
         "add table inet test; add chain inet test input { type filter hook input priority 0; }; \
          add rule inet test input tcp flags rst,ack / rst,ack counter drop",

@@ -6,7 +6,7 @@ use sidelane_flow::Reason;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{EAGER, EchoClient, Echoes, LATENCY, PATIENCE, PORT, Pair, Rig, start_agent};
 
-use crate::{WAITS, rig};
+use crate::rig::{WAITS, rig};
 
 /// An agent that has attached at its first attempt.
 #[track_caller]

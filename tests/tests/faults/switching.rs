@@ -4,7 +4,7 @@ use sidelane_flow::Reason;
 use sidelane_testbed::Bypass;
 use sidelane_tests::{EAGER, EchoClient, Echoes, Fate, Middle, PORT, Pair, duplex};
 
-use crate::rig;
+use crate::rig::rig;
 
 #[test]
 fn ten_thousand_promotions_and_hand_backs_keep_every_byte() {

@@ -171,10 +171,10 @@ fn flows_outlive_a_link_that_disappears() {
     add_second_link(&rig);
     route_by_second_link(&rig);
     let mut pair = rig.bypassing(PORT);
-    assert!(!rig.server.has_xdp());
+    assert!(!rig.server.is_attached());
     under_traffic(&mut pair, || _ = rig.server.ip("link delete server1"));
     pair.await_bypass(&rig.server);
-    assert!(rig.server.has_xdp());
+    assert!(rig.server.is_attached());
     pair.tcp.echo(10);
     pair.tcp.finish();
 }

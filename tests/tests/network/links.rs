@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use sidelane_flow::Reason;
+use sidelane_flow::Mode;
 use sidelane_testbed::{Link, Network};
 use sidelane_tests::{Echoes, Middle, PATIENCE, PORT, Pair, Rig, duplex};
 
@@ -31,14 +31,16 @@ fn one_server_is_bypassed_on_several_interfaces() {
     pairs[0].udp.await_bypass(&rig.server);
     pairs[1].udp.echo(500);
     pairs[0].udp.await_bypass(&rig.server);
-    assert!(rig.server.has_xdp() && rig.server.ip("link show server1").contains("prog/xdp"));
+    assert_eq!(rig.server.attached().len(), 2);
 }
 
 #[test]
 fn flows_on_every_queue_are_bypassed() {
-    let (rig, _server) = serve(Rig::with(Link { queues: 4, mtu: 1500 }));
-    let mut pairs: Vec<Pair> = (0..12).map(|_| rig.bypassing(PORT)).collect();
-    pairs.iter_mut().for_each(|pair| pair.await_bypass(&rig.server));
+    for (mode, queues) in [(Mode::Tc, 4), (Mode::Tc, 300), (Mode::Copy, 4), (Mode::Copy, 130)] {
+        let (rig, _server) = serve(Rig::with(Link { queues, mtu: 1500 }).in_mode(mode));
+        let mut pairs: Vec<Pair> = (0..12).map(|_| rig.bypassing(PORT)).collect();
+        pairs.iter_mut().for_each(|pair| pair.await_bypass(&rig.server));
+    }
 }
 
 #[test]
@@ -55,26 +57,24 @@ fn jumbo_frames_are_bypassed() {
 }
 
 #[test]
-fn another_xdp_program_keeps_its_interface_until_it_leaves() {
-    let rig = Rig::new();
+fn another_xdp_program_keeps_its_place_and_what_it_passes_is_bypassed() {
+    // Asking for native XDP must not replace it either.
+    let rig = Rig::new().in_mode(Mode::Copy);
     rig.write("pass.c", "__attribute__((section(\"xdp\"))) int pass(void *packet) { return 2; }");
     rig.start(&rig.server, "clang -O2 -target bpf -c pass.c").wait().success();
-    rig.start(&rig.server, "ip link set server0 xdpgeneric object pass.o section xdp").wait().success();
+    rig.start(&rig.server, "ip link set server0 xdpdrv object pass.o section xdp").wait().success();
     let theirs = rig.server.ip("link show server0");
 
-    let (rig, server) = serve(rig);
-    let mut pair = Pair::new(&rig.client, rig.server.address(PORT));
-    pair.assert_in_kernel(&rig.server);
+    let (rig, _server) = serve(rig);
+    rig.bypassing(PORT).tcp.finish();
     assert_eq!(rig.server.ip("link show server0"), theirs);
-    assert!(server.stderr().contains(Reason::OtherXdpProgram.cause()), "{}", server.stderr());
-
-    rig.server.ip("link set server0 xdpgeneric off");
-    pair.await_bypass(&rig.server);
+    let status = rig.start(&rig.server, "./sidelane status").wait().success().stdout;
+    assert!(status.contains("server0 is in tc mode: another XDP program"), "{status}");
 }
 
-/// VLANs and bonds come under the same rule, that the route must leave by a plain interface.
+/// VLANs and bonds need modules that not every kernel has, so the guest's tests have those.
 #[test]
-fn flows_by_a_bridge_or_a_macvlan_stay_in_the_kernel() {
+fn flows_by_a_bridge_or_a_macvlan_are_bypassed() {
     let bridge = ["link add server0 type bridge", "link set lower master server0"];
     for steps in [&bridge[..], &["link add server0 link lower type macvlan"]] {
         let network = || {
@@ -86,9 +86,13 @@ fn flows_by_a_bridge_or_a_macvlan_stay_in_the_kernel() {
             })
         };
         let (rig, _server) = serve(Rig::on(network));
-        let mut pair = Pair::new(&rig.client, rig.server.address(PORT));
-        pair.assert_in_kernel(&rig.server);
-        assert!(!rig.server.ip("link show").contains("prog/xdp"), "{steps:?}");
-        pair.tcp.finish();
+        for ip in [rig.server.ipv4().into(), rig.server.ipv6().into()] {
+            let pair = Pair::bypassing(&rig.client, &rig.server, SocketAddr::new(ip, PORT));
+            duplex(&pair.tcp.stream, 60_000, |read| read < 5_000_000).unwrap();
+            pair.tcp.finish();
+        }
+        assert_eq!(rig.server.attached(), ["server0"], "{steps:?}");
+        let doctor = rig.start(&rig.server, "./sidelane doctor").wait().success().stdout;
+        assert!(doctor.contains("interface server0") && doctor.contains("attached in tc mode"), "{doctor}");
     }
 }

@@ -1,6 +1,10 @@
 //! A wire that mistreats frames, and a feed that outruns its reader.
 
+use std::io::{Read, Write};
 use std::net::UdpSocket;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -57,12 +61,43 @@ fn one_percent_of_loss_costs_no_more_than_on_the_kernel() {
     assert!(ours <= kernels.mul_f64(1.5));
 }
 
+#[test]
+fn a_flow_whose_frames_keep_failing_is_counted_and_handed_back() {
+    let (rig, middle) = Middle::between();
+    let (rig, _server) = serve(rig);
+    let is_damaging = AtomicBool::new(false);
+    let fate = |_| if is_damaging.load(SeqCst) { Fate::Damaged } else { Fate::Sound };
+    middle.relay(&rig, fate, || {
+        let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
+        client.await_bypass(&rig.server);
+        is_damaging.store(true, SeqCst);
+        client.stream.write_all(b"at last").unwrap();
+        let status = || rig.start(&rig.server, "./sidelane status --json").wait().success().stdout;
+        assert!(eventually(PATIENCE, || status().contains("BadFrames")), "{}", status());
+        let census: serde_json::Value = serde_json::from_str(&status()).unwrap();
+        assert!(census["processes"][0]["counters"]["drops"].as_u64() >= Some(3), "{census}");
+
+        is_damaging.store(false, SeqCst);
+        let mut echoed = [0; 7];
+        client.stream.set_read_timeout(Some(3 * PATIENCE)).and_then(|()| client.stream.read_exact(&mut echoed)).unwrap();
+        assert_eq!(&echoed, b"at last");
+        client.await_bypass(&rig.server);
+    });
+}
+
 /// Numbered datagrams for `slow-reader`.
 struct Feed {
     rig: Rig,
     reader: Process,
     socket: UdpSocket,
     sent: u32,
+}
+
+fn next_datagram(sent: &mut u32, length: usize) -> Vec<u8> {
+    *sent += 1;
+    let mut datagram = vec![*sent as u8; length];
+    datagram[..4].copy_from_slice(&sent.to_be_bytes());
+    datagram
 }
 
 impl Feed {
@@ -81,10 +116,22 @@ impl Feed {
     fn send(&mut self, lengths: impl IntoIterator<Item = usize> + Send) {
         self.rig.client.run_pinned(|| {
             for length in lengths {
-                self.sent += 1;
-                let mut datagram = vec![self.sent as u8; length];
-                datagram[..4].copy_from_slice(&self.sent.to_be_bytes());
-                self.socket.send(&datagram).unwrap();
+                self.socket.send(&next_datagram(&mut self.sent, length)).unwrap();
+            }
+        });
+    }
+
+    /// The same by `UDP_SEGMENT`, with 32 datagrams of 32 bytes in each call.
+    fn send_merged(&mut self, calls: usize) {
+        let size = 32i32;
+        // SAFETY: the option is an integer.
+        let status = unsafe {
+            libc::setsockopt(self.socket.as_raw_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, (&raw const size).cast(), 4)
+        };
+        assert_eq!(status, 0);
+        self.rig.client.run_pinned(|| {
+            for _ in 0..calls {
+                self.socket.send(&[(); 32].map(|()| next_datagram(&mut self.sent, 32)).concat()).unwrap();
             }
         });
     }
@@ -139,6 +186,23 @@ fn datagrams_keep_their_order_across_steering_and_latching() {
         assert!(round % 3 == 0 || feed.rig.server.counters().kernel_packets() > before, "the flow was not latched");
     }
     feed.assert_bypassed_when_calm();
+}
+
+#[test]
+fn merged_datagrams_bypass_the_kernel_and_a_full_ring_loses_none() {
+    // The kernel doubles this, and would hold some 5,000 of them.
+    let mut feed = Feed::new(2 << 20);
+    feed.read();
+    feed.assert_bypassed_when_calm();
+    for (calls, fits_ring) in [(100, true), (350, false), (100, true)] {
+        let before = feed.rig.server.counters().kernel_packets();
+        feed.reader.signal(Signal::STOP);
+        feed.send_merged(calls);
+        feed.reader.signal(Signal::CONT);
+        assert_eq!(feed.read(), feed.sent, "datagrams were lost from {calls} calls");
+        assert_eq!(feed.rig.server.counters().kernel_packets() - before < 32, fits_ring, "{calls} calls");
+        feed.assert_bypassed_when_calm();
+    }
 }
 
 #[test]

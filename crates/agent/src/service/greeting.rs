@@ -1,12 +1,13 @@
 //! From a client's hello to its welcome.
 
-use sidelane_control::{Hello, Reply};
+use sidelane_control::{Attached, Hello, Reply};
 use sidelane_flow::Reason;
 use sidelane_linux::routing::{Link, LinkKind};
 
 use super::Service;
-use crate::client::{ClientId, Stage};
+use crate::client::{Client, ClientId, Stage};
 use crate::error::Refused;
+use crate::modes::Wish;
 
 /// The most interfaces that a client may name.
 const MOST_NAMED: usize = 256;
@@ -16,7 +17,7 @@ impl Service {
     pub fn attach_named(&mut self) {
         for link in self.host.routing.links().unwrap_or_default() {
             if self.named.contains(&link.name)
-                && let Err(Refused(refusal)) = self.interfaces.demand(&link)
+                && let Err(Refused(refusal)) = self.interfaces.demand(&link, self.wish(None, &link))
                 && refusal.reason != Reason::Attaching
             {
                 self.log.say(format_args!("cannot attach: {refusal}"));
@@ -30,10 +31,29 @@ impl Service {
             Some(hello) if hello.interfaces.len().max(hello.excluded.len()) > MOST_NAMED => {
                 self.turn_away(id, Refused::misuse("too many interfaces"));
             }
-            Some(Hello { interfaces, excluded, .. }) => {
+            Some(Hello { interfaces, excluded, mode, .. }) => {
                 let client = &mut self.clients[id];
                 (client.stage, client.interfaces, client.excluded) = (Stage::Waiting, interfaces, excluded);
+                client.mode = mode;
+                self.reconsider_modes(id);
                 self.try_to_welcome(id);
+            }
+        }
+    }
+
+    /// Has the interfaces that nobody else uses or names attached anew, where a new client asks for another mode.
+    fn reconsider_modes(&mut self, id: ClientId) {
+        for Attached { interface, .. } in self.interfaces.attached() {
+            let Some(link) = self.host.routing.link(interface).cloned() else { continue };
+            let has_claim = |client: &Client| {
+                client.interfaces.contains(&link.name) || client.lanes.iter().any(|lane| lane.interface == interface)
+            };
+            let wish = self.wish(Some(id), &link);
+            if wish != Wish::default()
+                && self.may_use(id, &link).is_ok()
+                && !self.clients.iter().any(|(other, client)| other != id && has_claim(client))
+            {
+                self.interfaces.reconsider(&link, wish);
             }
         }
     }
@@ -71,7 +91,7 @@ impl Service {
             let link = links.iter().find(|link| link.name == *name);
             let link = link.ok_or_else(|| Refused::new(Reason::UnknownInterface, name))?;
             self.may_use(id, link)?;
-            self.interfaces.demand(link).map(drop)
+            self.interfaces.demand(link, self.wish(Some(id), link)).map(drop)
         };
         let outcomes: Vec<_> = names.iter().map(attach).collect();
         let rank = |outcome: &Result<(), Refused>| match outcome {

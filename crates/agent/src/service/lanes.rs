@@ -10,6 +10,7 @@ use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
 use crate::flows::{Cast, Tracked, Way};
+use crate::modes::Wish;
 use crate::process::has_room_for;
 
 /// A flow that may be promoted.
@@ -40,7 +41,7 @@ impl Service {
         let (route, path) = self.host.way(&query, cast)?;
         let link = self.link_for(id, path.interface)?;
         let tracked = self.host.conntrack.find(&route.flow)?.map(Tracked::found);
-        self.interfaces.demand(&link)?;
+        self.interfaces.demand(&link, self.wish(Some(id), &link))?;
         // A lane that went with its interface is no fault of the client's, which may not have heard yet.
         let is_open = |lane: &&LaneId| lane.interface == path.interface && self.clients[id].lanes.contains(lane);
         let (way, lane) =
@@ -63,12 +64,24 @@ impl Service {
         }
     }
 
+    /// What has been asked for a link. The agent's own word goes before its client's.
+    pub(super) fn wish(&self, client: Option<ClientId>, link: &Link) -> Wish {
+        match client.map(|id| &self.clients[id]).filter(|_| !self.named.contains(&link.name)) {
+            Some(client) => Wish { mode: self.mode.or(client.mode), is_named: client.interfaces.contains(&link.name) },
+            None => Wish { mode: self.mode, is_named: true },
+        }
+    }
+
     pub(super) fn open_lane(&mut self, id: ClientId, index: u32, granted: &mut Vec<OwnedFd>) -> Result<Reply, Refused> {
         if self.stopping {
             return Err(Reason::AgentGone.into());
         }
         self.link_for(id, index)?;
         let interface = self.interfaces.ready(index)?;
+        // A process's threads can share a lane, but a process without one is not accelerated.
+        if interface.is_short_of_lanes() && self.clients[id].lanes.iter().any(|lane| lane.interface == index) {
+            return Err(Reason::TooManyLanes.into());
+        }
         let (grant, fds) = interface.open_lane()?;
         if !fds.iter().all(has_room_for) {
             interface.close_lane(grant.lane);

@@ -16,8 +16,7 @@ use std::time::Instant;
 use rustix::net::sockopt::{socket_domain, socket_peercred, socket_type};
 use rustix::net::{AddressFamily, SocketType};
 use sidelane_control::{Error, Notice, Reply, Request};
-use sidelane_flow::settings::Tuning;
-use sidelane_flow::{Flow, Reason};
+use sidelane_flow::{Flow, Mode, Reason};
 use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::LOOPBACK;
 use slotmap::SlotMap;
@@ -26,6 +25,7 @@ use self::changes::Chores;
 use self::claims::Reservation;
 use crate::attachment::Terms;
 use crate::client::{Client, ClientId, Message, Stage};
+use crate::config::Config;
 use crate::error::Refused;
 use crate::flows::{Flows, Kind, Place};
 use crate::holders::Family;
@@ -47,6 +47,7 @@ pub(crate) struct Service {
     host: Host,
     /// The only interfaces that may be used, unless empty.
     named: Vec<String>,
+    mode: Option<Mode>,
     interfaces: Interfaces,
     clients: SlotMap<ClientId, Client>,
     /// Clients that may have messages which the epoll set will not report.
@@ -65,8 +66,7 @@ pub(crate) struct Service {
 impl Service {
     pub fn new(
         host: Host,
-        named: Vec<String>,
-        tuning: Tuning,
+        Config { interfaces: named, mode, tuning, .. }: Config,
         poller: Arc<OwnedFd>,
         mailbox: Mailbox,
         log: Log,
@@ -75,6 +75,7 @@ impl Service {
         Self {
             host,
             named,
+            mode,
             interfaces: Interfaces::new(mailbox.clone(), terms),
             clients: SlotMap::default(),
             unfinished: Vec::new(),
@@ -171,6 +172,7 @@ impl Service {
             }
             Request::Release(protocol, local) => Ok(self.release(id, protocol, local)),
             Request::Route(flow) => self.route(id, flow),
+            Request::Interfaces => Ok(Reply::Interfaces(self.interfaces.attached())),
             Request::Unroute(flows) => Ok(self.unroute(id, &flows)),
         };
         let reply = outcome.unwrap_or_else(|Refused(refusal)| Reply::Refused(refusal));

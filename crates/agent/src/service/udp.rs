@@ -59,12 +59,9 @@ impl Service {
         }
 
         let interface = self.interfaces.ready(lane.interface)?;
-        let inbound = (was_inbound || receives) && interface.steers_udp();
+        let inbound = was_inbound || receives;
         let mut reply_from = flow.local().ip();
         if let Cast::Subscribed { interface } = cast {
-            if !inbound {
-                return Err(Reason::NoBtf.into());
-            }
             reply_from = self.host.routing.reply_address(flow.remote().ip(), interface).unwrap_or([0; 4].into());
         }
         let latch = shared_latch.map_or_else(|| interface.new_latch(true), Ok)?;

@@ -48,7 +48,7 @@ impl<'a> InLane<'a> {
         let rings = &mut self.client.lanes[0].1;
         let mut out = Out(&mut rings.tx);
         while let Some(frame) = rings.rx.receive() {
-            if let Ok(Packet { flow, body: Body::Tcp(segment), .. }) = parse(frame, Checksums::MaybeUnfinished)
+            if let Ok(Packet { flow, body: Body::Tcp(segment), .. }) = parse(frame.bytes, Checksums::MaybeUnfinished)
                 && flow == self.frozen.flow
             {
                 self.connection.input(&segment, now(), &mut out);

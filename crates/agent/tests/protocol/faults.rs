@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use rustix::net::{SendFlags, sockopt};
 use sidelane_control::{Error, LaneId, Notice, Reply, Request};
 use sidelane_flow::{Ending, Reason, Snapshot, WindowScales};
-use sidelane_ring::shared::{Board, LANES, Ring, SharedBoard};
-use sidelane_testbed::{Process, Signal, eventually};
+use sidelane_ring::shared::{Board, Gauges, LANES, Ledger, Ring, Shared};
+use sidelane_testbed::{Process, Signal, allow_files, eventually};
 
 use crate::connection::InLane;
 use crate::rig::*;
@@ -112,13 +112,18 @@ fn a_dead_clients_lanes_and_steering_are_reclaimed() {
     let latch = client.steer(&ours, peer.local_addr().unwrap(), true, None).unwrap().latch;
     rearm(&client, latch);
     let interface = client.lane_ids()[0].interface;
-    (1..LANES).for_each(|_| assert!(client.open_lane(interface).is_ok()));
+    allow_files(8 * LANES as usize);
+    // The other half is kept for processes that have no lane.
+    (1..LANES / 2).for_each(|_| assert!(client.open_lane(interface).is_ok()));
+    assert_eq!(client.open_lane(interface).unwrap_err().reason, Reason::TooManyLanes);
+    let mut others: Vec<_> = (0..LANES / 2).map(|_| rig.client()).collect();
+    others.iter_mut().for_each(|other| assert!(other.open_lane(interface).is_ok()));
     let mut heir = rig.client();
     assert_eq!(heir.open_lane(interface).unwrap_err().reason, Reason::TooManyLanes);
     (0..2000).for_each(|_| assert!(peer.send(b"unread").is_ok()));
-    drop(client);
+    drop((client, others));
 
-    for _ in 0..LANES {
+    for _ in 0..LANES / 2 {
         assert!(eventually(PATIENCE, || heir.open_lane(interface).is_ok()));
     }
     ours.set_nonblocking(true).unwrap();
@@ -280,16 +285,25 @@ fn malformed_messages_and_odd_descriptors_get_a_refusal_or_a_hang_up() {
 
 #[test]
 fn damaged_shared_memory_costs_at_most_an_attachment() {
-    let rig = Rig::new();
+    [Rig::new, Rig::native].into_iter().for_each(|rig| damage_shared_memory(&rig()));
+}
+
+fn damage_shared_memory(rig: &Rig) {
     let (mut vandal, (ours, peer)) = (rig.client(), rig.tcp(V4));
     let interface = vandal.freeze(&ours).unwrap().path.interface;
     vandal.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
     let (_, fds) = vandal.requests.wait::<Reply>(PATIENCE).unwrap();
     let mut random = fastrand::Rng::with_seed(4);
-    let rings = [0, libc::XDP_UMEM_PGOFF_FILL_RING, libc::XDP_UMEM_PGOFF_COMPLETION_RING];
+    let rings = [libc::XDP_PGOFF_TX_RING as u64, libc::XDP_UMEM_PGOFF_FILL_RING, libc::XDP_UMEM_PGOFF_COMPLETION_RING];
     scribble(fds[0].as_fd(), 0, size_of::<Board>(), &mut random);
-    rings.into_iter().for_each(|offset| scribble(fds[2].as_fd(), offset, 4096, &mut random));
-    File::from(fds[1].try_clone().unwrap()).write_all_at(&[0xff; 4096], 0).unwrap();
+    // The ledgers, and then the mapped ring or the gauges.
+    scribble(fds[1].as_fd(), 0, size_of::<Ledger>(), &mut random);
+    scribble(fds[2].as_fd(), 0, size_of::<Gauges>(), &mut random);
+    let [.., umem, socket] = &fds[..] else { panic!("{fds:?}") };
+    rings.into_iter().for_each(|offset| scribble(socket.as_fd(), offset, 4096, &mut random));
+    let umem = File::from(umem.try_clone().unwrap());
+    assert!(umem.write_all_at(&[0xff; 4096], 0).is_ok() && umem.set_len(0).is_err());
+    drop(umem);
     (&peer).write_all(b"into the wreck").unwrap();
     // Let the agent's next look at the fill ring find it so.
     std::thread::sleep(Duration::from_millis(300));
@@ -312,7 +326,7 @@ fn damaged_shared_memory_costs_at_most_an_attachment() {
 
 #[test]
 fn an_interface_whose_frames_are_lost_is_attached_anew() {
-    let rig = Rig::new();
+    let rig = Rig::native();
     let (mut client, (ours, peer)) = (rig.client(), rig.udp(V4));
     let remote = peer.local_addr().unwrap();
     let flow = client.steer(&ours, remote, false, None).unwrap().flow;
@@ -324,10 +338,10 @@ fn an_interface_whose_frames_are_lost_is_attached_anew() {
     let Ok(Reply::Steered { latch, .. }) = steered else { panic!("{steered:?}") };
 
     // Lose the reserve, and then every frame that arrives.
-    let (board, rx) = (SharedBoard::map(fds[0].as_fd()).unwrap(), Ring::rx(fds[2].as_fd(), grant.ring).unwrap());
-    // SAFETY: a ledger is made of atomics, and the agent leaves it alone while the fill ring is full.
-    unsafe { std::ptr::from_ref(&board.ledgers[0]).cast_mut().write_bytes(0, 1) };
-    board.gauges[grant.lane as usize][0].limit.store(1 << 20, SeqCst);
+    let gauges = Shared::<Gauges>::map(fds[2].as_fd(), grant.lane, "the gauges").unwrap();
+    let rx = Ring::rx(fds[4].as_fd(), grant.ring).unwrap();
+    File::from(fds[1].try_clone().unwrap()).write_all_at(&[0; size_of::<Ledger>()], 0).unwrap();
+    gauges.0[0].limit.store(1 << 20, SeqCst);
     rearm(&client, latch);
     for _ in 0..3 * grant.ring {
         peer.send(b"lost").unwrap();
@@ -339,7 +353,7 @@ fn an_interface_whose_frames_are_lost_is_attached_anew() {
     client.order(&Request::Unsteer { flows: vec![flow], unread: Vec::new() });
     client.order(&Request::CloseLane(LaneId { interface, number: grant.lane }));
     client.close_lanes();
-    drop((board, rx, fds));
+    drop((gauges, rx, fds));
     let latch = client.steer(&ours, remote, true, None).unwrap().latch;
     rearm(&client, latch);
     catch(&mut client, &peer, b"afresh");

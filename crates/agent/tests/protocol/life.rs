@@ -75,9 +75,9 @@ fn the_welcome_waits_for_named_interfaces_and_names_obstacles() {
     assert_eq!(obstacle(&[]), None);
     assert_eq!(obstacle(&["absent0"]), Some((Reason::UnknownInterface, "absent0".into())));
     assert_eq!(obstacle(&["lo"]), Some((Reason::NotEthernet, "lo".into())));
-    assert!(!server.has_xdp());
+    assert!(!server.is_attached());
     assert_eq!(obstacle(&["absent0", server.interface()]), None);
-    assert!(server.has_xdp());
+    assert!(server.is_attached());
 
     assert_eq!(greet(&["absent0"]).refusal(rig.tcp(V4).0), Reason::InterfaceExcluded);
     server.ip("link set lo down");
@@ -91,7 +91,7 @@ fn an_agent_keeps_to_the_interfaces_that_it_was_given() {
     let network = Network::new();
     network.server.ip("link add name spare0 type veth peer name spare1");
     let rig = Rig::with(network, Config { interfaces: vec!["spare0".into()], ..Config::default() });
-    assert!(eventually(PATIENCE, || rig.network.server.ip("link show spare0").contains("prog/xdp")));
+    assert!(eventually(PATIENCE, || rig.network.server.attached().contains(&"spare0".into())));
     assert_eq!(rig.client().refusal(rig.tcp(V4).0), Reason::InterfaceExcluded);
 }
 
@@ -108,7 +108,7 @@ fn on_demand_it_outlives_a_parent_for_its_child_and_then_leaves_nothing() {
     child.freeze(&socket).unwrap();
     drop(child);
     assert!(eventually(Duration::from_secs(3), || rig.has_exited()));
-    assert!(!rig.network.server.has_xdp());
+    assert!(!rig.network.server.is_attached());
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn when_told_to_stop_it_waits_for_the_flows() {
     assert!(!eventually(Duration::from_millis(300), || rig.has_exited()));
     client.thaw(frozen);
     assert!(eventually(Duration::from_secs(3), || rig.has_exited()));
-    assert!(!rig.network.server.has_xdp());
+    assert!(!rig.network.server.is_attached());
     assert_talks(&ours, &peer);
 }
 

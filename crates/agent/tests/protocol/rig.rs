@@ -11,8 +11,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use sidelane_agent::{Agent, Config};
-use sidelane_control::{ADDRESS, Channel, Error, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, VERSION};
-use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
+use sidelane_control::{ADDRESS, Channel, Error, Hello, LaneId, Notice, Packet, Refusal, Reply, Request};
+use sidelane_flow::{Flow, Mode, Options, Path, Reason, Snapshot};
 use sidelane_ring::Rings;
 use sidelane_testbed::{Host, Network, eventually};
 pub use sidelane_testbed::{PATIENCE, patient};
@@ -29,6 +29,11 @@ pub struct Rig {
 impl Rig {
     pub fn new() -> Self {
         Self::with(Network::new(), Config::default())
+    }
+
+    /// One whose frames arrive by AF_XDP.
+    pub fn native() -> Self {
+        Self::with(Network::new(), Config { mode: Some(Mode::Copy), ..Config::default() })
     }
 
     pub fn with(network: Network, config: Config) -> Self {
@@ -160,7 +165,7 @@ impl Client {
     pub fn greet(socket: OwnedFd, interfaces: &[&str]) -> Result<Self, Refusal> {
         let mut requests = Channel::new(socket);
         let interfaces = interfaces.iter().map(|&name| name.into()).collect();
-        requests.send(&Hello { version: VERSION, interfaces, excluded: Vec::new() }, &[]).unwrap();
+        requests.send(&Hello { interfaces, ..Hello::default() }, &[]).unwrap();
         match requests.wait(PATIENCE).unwrap() {
             (Reply::Welcome { obstacle }, mut fds) => {
                 Ok(Self { requests, notices: Channel::new(fds.pop().unwrap()), obstacle, lanes: Vec::new() })
@@ -261,7 +266,7 @@ impl Client {
         let mut packets = Vec::new();
         for (_, rings) in &mut self.lanes {
             while let Some(frame) = rings.rx.receive() {
-                packets.push(frame[14..].to_vec().into());
+                packets.push(frame.bytes[14..].to_vec().into());
             }
             rings.rx.recycle();
         }

@@ -199,7 +199,7 @@ fn what_a_lane_cannot_carry_is_refused_and_left_as_it_was() {
     assert_eq!(client.refusal(&listener), Reason::Listening);
     assert_eq!(client.refusal(server.run(|| TcpStream::connect(server.address(80)).unwrap())), Reason::Loopback);
     assert_eq!(client.refusal(rig.udp(V4).0), Reason::UnusualOption);
-    assert!(!server.has_xdp(), "no flow has needed the interface");
+    assert!(!server.is_attached(), "no flow has needed the interface");
 
     let (ours, peer) = rig.tcp(V4);
     assert_eq!(client.refusal(&peer), Reason::OtherNamespace);

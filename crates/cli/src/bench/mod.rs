@@ -106,7 +106,7 @@ impl Bench {
         match self.role {
             None => {
                 let cpus = self.cpus.or_else(Site::two_cpus).ok_or("both ends spin, so they need two CPUs")?;
-                self.options.measure(|plan| Ok(sidelane_measure::on_veth(plan, &env::current_exe()?, cpus)?))
+                self.options.measure(|plan| Ok(sidelane_measure::on_veth(plan, &env::current_exe()?, cpus, None)?))
             }
             Some(Role::Ping { server, placement, options }) => {
                 let (server, site) = (address::resolve(&server)?, placement.site()?);
@@ -127,7 +127,7 @@ impl Bench {
 impl Placement {
     fn site(&self) -> Outcome<Site> {
         let cpu = self.cpu.or_else(|| Site::cpus().pop()).ok_or("cannot tell which CPUs may be used")?;
-        Ok(Site { command: env::current_exe()?, cpu })
+        Ok(Site { command: env::current_exe()?, cpu, mode: None })
     }
 }
 

@@ -77,7 +77,7 @@ impl Doctor {
             // /sys shows the namespace of whoever mounted it, where the name may be another device's.
             let is_shown = root.number(format!("sys/class/net/{}/ifindex", link.name)) == Some(link.index);
             let nic = Nic::read(&root, &link.name).filter(|_| is_shown);
-            let mut findings = interface::findings(link, &Device::read(link), &access);
+            let mut findings = interface::findings(link, &links, &Device::read(link), &access);
             findings.extend(placement::findings(&root, &topology, &link.name, nic.as_ref()));
             Section { subject: "interface", interface: Some(link.name.clone()), findings }
         };

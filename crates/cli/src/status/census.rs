@@ -7,14 +7,15 @@ use std::time::Instant;
 use std::{fmt, io};
 
 use serde::Serialize;
+use sidelane_control::Attached;
 use sidelane_flow::{Profile, Protocol, Reason};
-use sidelane_linux::netdev::Device;
-use sidelane_linux::routing::{Link, LinkKind, Routing};
+use sidelane_linux::netdev::is_attached;
+use sidelane_linux::routing::{Link, Routing};
 use sidelane_sheet::{Counters, LANES, Level, Mode, Port, SocketState};
 
 use super::endpoints::{self, Endpoints};
 use super::unlisted;
-use crate::is_our_program;
+use crate::inquiry;
 use crate::sheets::{self, Found, Owner, Resident, Unseen};
 
 #[derive(Serialize)]
@@ -29,10 +30,12 @@ pub struct Census {
 #[derive(Serialize)]
 pub struct Interface {
     pub name: String,
-    /// `native` or `generic`. Without a lane, this and the next are known only if the device leaves no choice.
+    /// `native`, or `none` in `tc` mode.
     pub xdp: Option<&'static str>,
-    /// `zero-copy` or `copy`.
+    /// Unknown only for an interface without a lane whose agent cannot be asked.
     pub mode: Option<&'static str>,
+    /// Why that is not a faster one.
+    pub why: Option<String>,
     pub lanes: usize,
 }
 
@@ -107,7 +110,11 @@ impl Census {
         let mut processes: Vec<_> = by_process.map(|sheets| Process::read(sheets, &links, &endpoints)).collect();
         processes.extend(others.iter().filter_map(|other| Some(Process::new(other, Some(unlisted::explain(other)?)))));
         processes.sort_by_key(|process| process.pid);
-        let interfaces = links.iter().filter_map(|link| Interface::read(link, &ports)).collect();
+        // An agent that a program has started would never end while a watch kept calling on it.
+        let is_laneless =
+            |link: &Link| ports.iter().all(|port| port.interface != link.index) && is_attached(link.index);
+        let attached = links.iter().any(is_laneless).then(inquiry::attached).and_then(Result::ok).unwrap_or_default();
+        let interfaces = links.iter().filter_map(|link| Interface::read(link, &ports, &attached)).collect();
         Ok(Self { interfaces, processes, unseen, taken })
     }
 
@@ -133,22 +140,21 @@ impl Census {
 
 impl Interface {
     /// `None` if sidelane is not attached to it.
-    fn read(link: &Link, ports: &[Port]) -> Option<Self> {
-        let modes: Vec<_> = ports.iter().filter(|port| port.interface == link.index).map(|port| port.mode).collect();
-        let (xdp, mode) = match modes.first() {
-            Some(Mode::ZeroCopy) => (Some("native"), Some("zero-copy")),
-            Some(Mode::Copy) => (Some("native"), Some("copy")),
-            Some(Mode::Generic) => (Some("generic"), Some("copy")),
-            None if link.kind == LinkKind::Other => return None,
-            None => {
-                let Device { program, xdp: offer, .. } = Device::read(link);
-                program?.name.filter(|name| is_our_program(name))?;
-                let is_generic = link.kind == LinkKind::Veth;
-                let is_copied = is_generic || offer.is_some_and(|offer| !offer.zero_copy);
-                (is_generic.then_some("generic"), is_copied.then_some("copy"))
-            }
-        };
-        Some(Self { name: link.name.clone(), xdp, mode, lanes: modes.len() })
+    fn read(link: &Link, ports: &[Port], attached: &[Attached]) -> Option<Self> {
+        let lanes: Vec<_> = ports.iter().filter(|port| port.interface == link.index).collect();
+        let of_agent = attached.iter().find(|attached| attached.interface == link.index);
+        let known = lanes.first().map(|port| (port.mode, port.why)).or(of_agent.map(|it| (it.mode, it.why)));
+        if known.is_none() && !is_attached(link.index) {
+            return None;
+        }
+        let (mode, why) = known.unzip();
+        Some(Self {
+            name: link.name.clone(),
+            xdp: mode.map(|mode| if mode == Mode::Tc { "none" } else { "native" }),
+            mode: mode.map(Mode::name),
+            why: why.flatten().map(|why| why.to_string()),
+            lanes: lanes.len(),
+        })
     }
 }
 

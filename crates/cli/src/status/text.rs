@@ -25,10 +25,12 @@ fn interfaces(interfaces: &[Interface]) -> String {
     if interfaces.is_empty() {
         return "No interface is seen attached.\n".into();
     }
-    let row = |Interface { name, xdp, mode, lanes }: &Interface| {
+    let row = |Interface { name, xdp, mode, lanes, .. }: &Interface| {
         vec![name.clone(), xdp.unwrap_or("attached").into(), mode.unwrap_or("-").into(), lanes.to_string()]
     };
+    let why = |it: &Interface| Some(format!("  {} is in {} mode: {}\n", it.name, it.mode?, it.why.as_ref()?));
     table("", &["INTERFACE", "XDP", "MODE", "LANES"], 3, interfaces.iter().map(row))
+        + &interfaces.iter().filter_map(why).collect::<String>()
 }
 
 fn process(process: &Process) -> String {

@@ -20,6 +20,14 @@ pub enum LinkKind {
     Nic,
     /// One end of a veth pair.
     Veth,
+    /// An 802.1Q or 802.1ad VLAN.
+    Vlan,
+    /// A bond, in any mode.
+    Bond,
+    /// A bridge's own interface.
+    Bridge,
+    /// A macvlan.
+    Macvlan,
     /// Anything else, or a port of a bridge, bond or VRF.
     Other,
 }
@@ -37,11 +45,19 @@ pub struct Link {
     pub up: bool,
     /// Its MTU.
     pub mtu: u32,
+    /// The bridge, bond or VRF that it is a port of.
+    pub master: Option<u32>,
     pub(super) address: [u8; 6],
     pub(super) ipv6_mtu: u32,
 }
 
 impl Link {
+    /// One that does not exist, for the tests of what is decided about links.
+    pub fn example(kind: LinkKind) -> Self {
+        let (name, mtu) = ("eth1".into(), 1500);
+        Self { index: 2, name, kind, up: true, mtu, master: None, address: [2; 6], ipv6_mtu: mtu }
+    }
+
     /// Its Ethernet address.
     pub fn address(&self) -> [u8; 6] {
         self.address
@@ -50,21 +66,27 @@ impl Link {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
         let (hardware, flags) = (u16::from_ne_bytes(field(body, 2)?), number(body, 8)? as i32);
         let attributes = Attributes::after(LINK_HEADER, body);
-        let plain =
-            hardware == libc::ARPHRD_ETHER && flags & libc::IFF_NOARP == 0 && attributes.get(IFLA_MASTER).is_none();
+        let master = attributes.number(IFLA_MASTER);
+        let plain = hardware == libc::ARPHRD_ETHER && flags & libc::IFF_NOARP == 0 && master.is_none();
         let mtu = attributes.number(IFLA_MTU)?;
         let ipv6 = attributes.nested(IFLA_AF_SPEC).nested(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
         Some(Self {
             index: number(body, 4)?,
             name: attributes.text(IFLA_IFNAME)?,
             kind: match attributes.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).as_deref() {
-                None if plain => LinkKind::Nic,
-                Some("veth") if plain => LinkKind::Veth,
+                _ if !plain => LinkKind::Other,
+                None => LinkKind::Nic,
+                Some("veth") => LinkKind::Veth,
+                Some("vlan") => LinkKind::Vlan,
+                Some("bond") => LinkKind::Bond,
+                Some("bridge") => LinkKind::Bridge,
+                Some("macvlan") => LinkKind::Macvlan,
                 _ => LinkKind::Other,
             },
             up: flags & libc::IFF_UP != 0 && flags & libc::IFF_LOWER_UP != 0,
             address: attributes.array(IFLA_ADDRESS).unwrap_or_default(),
             mtu,
+            master,
             ipv6_mtu: ipv6.and_then(|settings| number(settings, MTU6_OFFSET)).unwrap_or(mtu),
         })
     }

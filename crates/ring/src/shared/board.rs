@@ -1,93 +1,89 @@
-//! The board: the words that the XDP program, the agent and the clients of one interface share.
+//! The words that the BPF programs, the agent and the clients of one interface share.
 
-use std::ops::Deref;
-use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::{LANES, LATCHES, Ledger, Mapping, QUEUES};
-use crate::Error;
+use super::{Atomics, LANES, LATCHES, QUEUES};
+
+/// A bit for each queue.
+type QueueSet = [AtomicU64; QUEUES as usize / 64];
 
 /// The one value of a BPF array. `struct board` in the driver's `maps.h` mirrors it.
 #[repr(C)]
 pub struct Board {
     /// By lane.
     pub lanes: [LaneWords; LANES as usize],
-    /// By lane and queue.
-    pub gauges: [[Gauge; QUEUES as usize]; LANES as usize],
     /// Each counts the packets that were passed to the kernel. Zero is open.
     pub latches: [AtomicU32; LATCHES as usize],
-    /// The agent counts it up after each edit of the flow maps, which ends what the XDP program remembers of them.
-    pub edition: Apart<AtomicU64>,
-    /// The XDP program sets it at a packet of over 4 KiB, and the agent clears it.
-    pub has_seen_large: Apart<AtomicU32>,
-    /// By queue. The XDP program does not use them.
-    pub ledgers: [Ledger; QUEUES as usize],
 }
-
-/// A word in cache lines of its own.
-#[repr(C, align(128))]
-pub struct Apart<T>(pub T);
 
 /// The words of a lane, all of them seldom written.
 #[repr(C, align(128))]
 pub struct LaneWords {
-    /// Counts the TCP packets that could not be redirected.
+    /// Counts the TCP packets that were passed to the kernel.
     pub missed: AtomicU32,
-    /// Set when a datagram was passed because of a [`Gauge`], so that the client checks the gauges for drift.
+    /// Set when a [`Gauge`] refused a frame, so that the client checks the gauges for drift.
     pub refused: AtomicU32,
     /// Changes when the lane is closed.
     pub tenancy: AtomicU32,
+    /// Counts the frames that the lane had no room for, and that the kernel could not be given.
+    pub dropped: AtomicU32,
+    /// The XDP program sets a queue's bit at each frame for this lane.
+    pub(crate) busy: QueueSet,
+    /// The queues that were busy, or had frames unread, when the agent last cleared that set.
+    recent: QueueSet,
 }
+
+impl LaneWords {
+    /// Readies them for a new holder, and gives its tenancy.
+    pub fn reset(&self) -> u32 {
+        [&self.missed, &self.refused, &self.dropped].iter().for_each(|word| word.store(0, Release));
+        self.busy.iter().chain(&self.recent).for_each(|word| word.store(0, Release));
+        self.tenancy.fetch_add(1, AcqRel).wrapping_add(1)
+    }
+
+    /// Those of the queues from `64 * word` that may have frames. A spin looks at no others.
+    #[inline(always)]
+    pub fn watched(&self, word: usize) -> u64 {
+        self.busy[word].load(Acquire) | self.recent[word].load(Acquire)
+    }
+
+    /// Lets the queues drop out of [`Self::watched`] that have had no frame since the last call, and have none unread.
+    pub fn forget_idle(&self, has_unread: impl Fn(usize) -> bool) {
+        for ((busy, recent), first) in self.busy.iter().zip(&self.recent).zip((0..).step_by(64)) {
+            let seen = busy.load(Acquire);
+            // In this order, no busy queue is ever in neither set.
+            recent.store((0..64).filter(|bit| has_unread(first + bit)).fold(seen, |set, bit| set | 1 << bit), Release);
+            busy.fetch_and(!seen, Release);
+        }
+    }
+}
+
+/// The gauges of one lane, by queue.
+#[repr(C)]
+pub struct Gauges(pub [Gauge; QUEUES as usize]);
 
 /// Tells the XDP program, which cannot see an RX ring, whether that ring has room.
 ///
 /// The words have different writers, and are two cache lines apart because lines are fetched in pairs.
 #[repr(C, align(128))]
 pub struct Gauge {
-    /// How many descriptors the program has redirected, including those that the kernel then dropped.
+    /// How many frames the program has redirected, including those that the kernel then dropped.
     pub redirected: AtomicU32,
     apart: [AtomicU32; 31],
-    /// The count that a datagram may not take `redirected` beyond. The client moves it.
+    /// The count that a frame may not take `redirected` beyond. The client moves it.
     pub limit: AtomicU32,
 }
 
 impl Gauge {
-    /// How much of a ring datagrams may fill. The rest covers packets that are counted but not yet in the ring.
+    /// How much of a ring may be filled. The rest covers frames that are counted but not yet in the ring.
     #[inline]
     pub fn room(ring: u32) -> u32 {
         ring - ring / 4
     }
 }
 
-/// A mapping of the [`Board`].
-pub struct SharedBoard {
-    board: NonNull<Board>,
-    _mapping: Mapping,
-}
-
-// SAFETY: the board is made of atomics, and its mapping moves with the pointer.
-unsafe impl Send for SharedBoard {}
+// SAFETY: it has only atomics.
+unsafe impl Atomics for Board {}
 // SAFETY: as above.
-unsafe impl Sync for SharedBoard {}
-
-impl SharedBoard {
-    /// Maps the BPF array.
-    pub fn map(array: BorrowedFd<'_>) -> Result<Self, Error> {
-        Mapping::new(array, 0, size_of::<Board>()).and_then(Self::over).map_err(|errno| Error::Map("the board", errno))
-    }
-
-    pub(crate) fn over(mapping: Mapping) -> rustix::io::Result<Self> {
-        Ok(Self { board: mapping.place(0, 1)?, _mapping: mapping })
-    }
-}
-
-impl Deref for SharedBoard {
-    type Target = Board;
-
-    #[inline]
-    fn deref(&self) -> &Board {
-        // SAFETY: `place` checked the bounds and the alignment, and any bits are valid atomics.
-        unsafe { self.board.as_ref() }
-    }
-}
+unsafe impl Atomics for Gauges {}

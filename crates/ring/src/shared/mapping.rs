@@ -1,5 +1,6 @@
 //! Memory that is mapped from a descriptor.
 
+use std::ops::{Deref, Range};
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
@@ -7,7 +8,9 @@ use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Pid, getpid};
 
-/// A shared, prefaulted mapping that a forked child does not inherit.
+use crate::Error;
+
+/// A shared mapping that a forked child does not inherit.
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -21,13 +24,25 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        Self::with_access(fd, offset, len, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    pub fn with_access(fd: BorrowedFd<'_>, offset: u64, len: usize, access: ProtFlags) -> Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, flags, fd, offset) }?;
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, offset) }?;
         let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, owner: getpid() };
         // SAFETY: the range is the mapping just made, and this advice leaves its contents alone.
         unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }?;
         Ok(mapping)
+    }
+
+    /// Makes the pages of `range` present, so that the first frames there meet no fault. Others come as they are touched.
+    pub fn populate(&self, range: Range<usize>) {
+        let start = range.start - range.start % rustix::param::page_size();
+        if let Some(bytes) = self.bytes(start as u64, range.end - start) {
+            // SAFETY: the range is within the mapping, and this advice leaves its contents alone.
+            let _ = unsafe { mm::madvise(bytes.as_ptr().cast(), bytes.len(), Advice::LinuxPopulateWrite) };
+        }
     }
 
     /// The `len` bytes at `offset`, if all of them are inside.
@@ -71,6 +86,53 @@ impl Drop for Mapping {
             // SAFETY: the range is this mapping, and whatever points into it is owned together with it.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }
+    }
+}
+
+/// A type that another process may write at any time.
+///
+/// # Safety
+/// It must be made of atomics alone, so that any bits are valid.
+pub unsafe trait Atomics: Sync {}
+
+/// A mapping of one value.
+pub struct Shared<T> {
+    value: NonNull<T>,
+    _mapping: Mapping,
+}
+
+// SAFETY: the value is made of atomics, and its mapping moves with the pointer.
+unsafe impl<T: Atomics> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T: Atomics> Sync for Shared<T> {}
+
+impl<T: Atomics> Shared<T> {
+    /// The bytes from one value of a file to the next: whole pages, of any size that Linux has.
+    pub const STRIDE: usize = size_of::<T>().next_multiple_of(64 << 10);
+
+    /// Maps the value at `index` of a file.
+    pub fn map(fd: BorrowedFd<'_>, index: u32, name: &'static str) -> std::result::Result<Self, Error> {
+        let mapping = Mapping::new(fd, u64::from(index) * Self::STRIDE as u64, size_of::<T>());
+        mapping.and_then(Self::over).map_err(|errno| Error::Map(name, errno))
+    }
+
+    fn over(mapping: Mapping) -> Result<Self> {
+        Ok(Self { value: mapping.place(0, 1)?, _mapping: mapping })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn plain() -> Self {
+        Self::over(Mapping::plain(size_of::<T>())).unwrap()
+    }
+}
+
+impl<T: Atomics> Deref for Shared<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `place` checked the bounds and the alignment, and any bits are valid.
+        unsafe { self.value.as_ref() }
     }
 }
 

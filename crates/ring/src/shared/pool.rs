@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::net::{RecvFlags, recv};
 
-use super::{FRAME, LANES, Layout, MAX_FRAMES, QUEUES, Ring, SharedBoard, TX_FRAMES};
+use super::layout::MOST_TX_FRAMES;
+use super::{Atomics, FRAME, Layout, MAX_FRAMES, Ring, Shared};
 use crate::Error;
 
 /// The bits of a fill entry that the kernel masks off. They hold the lap of the ring in which it was written.
@@ -23,11 +23,11 @@ const IN_FLIGHT: u32 = 1;
 /// Honest contention ends long before this many rounds; a process that scribbles on the ring might never let it.
 const PATIENCE: u32 = 1 << 16;
 
-/// What the board records about the frames of one queue.
+/// What the agent and the clients record about the frames of one queue.
 #[repr(C, align(128))]
 pub struct Ledger {
     /// The state of each TX frame.
-    states: [AtomicU32; (LANES * TX_FRAMES) as usize],
+    states: [AtomicU32; MOST_TX_FRAMES as usize],
     /// A bit for each RX frame that is out of circulation.
     parked: [AtomicU64; MAX_FRAMES as usize / 64],
     /// How many more frames circulate than should. Only the kernel can take one from the fill ring, so they are
@@ -35,34 +35,45 @@ pub struct Ledger {
     surplus: AtomicU32,
 }
 
+// SAFETY: it has only atomics.
+unsafe impl Atomics for Ledger {}
+
 /// One process's view of a queue's frames.
 pub struct Pool {
     fill: Ring<AtomicU64>,
     completion: Ring<AtomicU64>,
-    board: Arc<SharedBoard>,
-    queue: usize,
+    ledger: Shared<Ledger>,
+    /// The logarithm of a frame's size.
+    shift: u32,
     rx: Range<u32>,
 }
 
 impl Pool {
-    /// Maps the rings through any socket of the queue.
-    pub fn map(socket: BorrowedFd<'_>, board: Arc<SharedBoard>, queue: u32, layout: Layout) -> Result<Self, Error> {
-        if !layout.is_valid() || queue >= QUEUES {
-            return Err(Error::Grant("the layout does not fit the board"));
+    /// Maps the rings through any socket of the queue, and its ledger from the file of them all.
+    pub fn map(socket: BorrowedFd<'_>, ledgers: BorrowedFd<'_>, queue: u32, layout: Layout) -> Result<Self, Error> {
+        if !layout.is_valid() {
+            return Err(Error::Grant("the layout does not fit a ledger"));
         }
         let fill = Ring::fill(socket, layout.fill_slots())?;
         let completion = Ring::completion(socket, layout.completion_slots())?;
-        Ok(Self { fill, completion, board, queue: queue as usize, rx: layout.rx() })
+        let ledger = Shared::map(ledgers, queue, "a ledger")?;
+        Ok(Self { fill, completion, ledger, shift: layout.frame.ilog2(), rx: layout.rx() })
+    }
+
+    /// Where a frame starts in the UMEM.
+    #[inline(always)]
+    pub fn address(&self, frame: u32) -> u64 {
+        u64::from(frame) << self.shift
     }
 
     #[inline]
-    fn ledger(&self) -> &Ledger {
-        &self.board.ledgers[self.queue]
+    fn frame_of(&self, address: u64) -> Option<u32> {
+        u32::try_from(address >> self.shift).ok()
     }
 
     /// Starts the ledger of a new UMEM, with every RX frame parked.
     pub fn reset(&self) {
-        let ledger = self.ledger();
+        let ledger = &self.ledger;
         ledger.surplus.store(0, Relaxed);
         ledger.parked.iter().for_each(|word| word.store(0, Relaxed));
         self.rx.clone().for_each(|frame| self.park(frame));
@@ -75,19 +86,19 @@ impl Pool {
 
     /// How many RX frames are out of circulation.
     pub fn parked(&self) -> u32 {
-        self.ledger().parked.iter().map(|word| word.load(Relaxed).count_ones()).sum()
+        self.ledger.parked.iter().map(|word| word.load(Relaxed).count_ones()).sum()
     }
 
     /// Has `count` more frames circulate, as far as there are any.
     pub fn grow(&self, count: u32) {
-        let surplus = self.ledger().surplus.swap(0, AcqRel);
+        let surplus = self.ledger.surplus.swap(0, AcqRel);
         self.shrink(surplus.saturating_sub(count));
         self.unpark(count.saturating_sub(surplus));
     }
 
     /// Has `count` fewer frames circulate.
     pub fn shrink(&self, count: u32) {
-        self.ledger().surplus.fetch_add(count, AcqRel);
+        self.ledger.surplus.fetch_add(count, AcqRel);
     }
 
     /// Moves up to `count` parked frames to the fill ring.
@@ -102,8 +113,8 @@ impl Pool {
     /// Takes back the RX frame that holds `address`. The caller must have taken it off its RX ring.
     #[inline]
     pub fn give_back(&self, address: u64) {
-        let Some(frame) = frame_of(address).filter(|frame| self.rx.contains(frame)) else { return };
-        let surplus = &self.ledger().surplus;
+        let Some(frame) = self.frame_of(address).filter(|frame| self.rx.contains(frame)) else { return };
+        let surplus = &self.ledger.surplus;
         let seen = surplus.load(Relaxed);
         if seen != 0 && surplus.compare_exchange(seen, seen - 1, AcqRel, Relaxed).is_ok() {
             self.park(frame);
@@ -127,11 +138,11 @@ impl Pool {
     }
 
     pub(crate) fn first_rx_address(&self) -> usize {
-        self.rx.start as usize * FRAME
+        self.address(self.rx.start) as usize
     }
 
     fn parking_place(&self, frame: u32) -> (&AtomicU64, u64) {
-        (&self.ledger().parked[frame as usize / 64], 1 << (frame % 64))
+        (&self.ledger.parked[frame as usize / 64], 1 << (frame % 64))
     }
 
     fn park(&self, frame: u32) {
@@ -158,7 +169,7 @@ impl Pool {
             if producer.load(Acquire) != index {
                 continue;
             }
-            let entry = (u64::from(frame) * FRAME as u64) | lap;
+            let entry = self.address(frame) | lap;
             let entered = seen & LAP != lap && slot.compare_exchange(seen, entry, AcqRel, Acquire).is_ok();
             let _ = producer.compare_exchange(index, index.wrapping_add(1), AcqRel, Relaxed);
             if entered {
@@ -170,7 +181,7 @@ impl Pool {
     /// Records that a TX frame is about to enter its lane's TX ring.
     #[inline(always)]
     pub(crate) fn launch(&self, frame: u32) {
-        let state = &self.ledger().states[frame as usize];
+        let state = &self.ledger.states[frame as usize];
         state.store(state.load(Relaxed) | IN_FLIGHT, Release);
     }
 
@@ -181,7 +192,7 @@ impl Pool {
         let (mut unchecked, mut still) = (flying, 0);
         while unchecked != 0 {
             let bit = unchecked.trailing_zeros();
-            still |= u128::from(self.ledger().states[(first + bit) as usize].load(Acquire) & IN_FLIGHT) << bit;
+            still |= u128::from(self.ledger.states[(first + bit) as usize].load(Acquire) & IN_FLIGHT) << bit;
             unchecked &= unchecked - 1;
         }
         // Whoever freed a frame just now may have stalled before moving the consumer. If the frame were sent again
@@ -192,7 +203,7 @@ impl Pool {
 
     /// Frees a TX frame whose completion will never come.
     pub fn write_off(&self, frame: u32) {
-        let state = &self.ledger().states[frame as usize];
+        let state = &self.ledger.states[frame as usize];
         land(state, state.load(Acquire));
     }
 
@@ -203,7 +214,7 @@ impl Pool {
         let consumer = self.completion.consumer();
         for index in self.completion.entries() {
             let address = self.completion.slot(index).load(Acquire);
-            let state = frame_of(address).and_then(|frame| self.ledger().states.get(frame as usize));
+            let state = self.frame_of(address).and_then(|frame| self.ledger.states.get(frame as usize));
             let seen = state.map(|state| (state, state.load(Acquire)));
             // While the entry is in the ring its frame is not sent again, so `seen` is of this flight or its end.
             if consumer.load(Acquire) != index {
@@ -225,11 +236,6 @@ fn land(state: &AtomicU32, seen: u32) {
     if seen & IN_FLIGHT != 0 {
         let _ = state.compare_exchange(seen, seen.wrapping_add(1), AcqRel, Acquire);
     }
-}
-
-#[inline]
-fn frame_of(address: u64) -> Option<u32> {
-    u32::try_from(address / FRAME as u64).ok()
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! A UDP socket in a lane: its steered peers, its queue, and its order with what the kernel still delivers.
 //!
-//! When the XDP program passes one of the socket's datagrams to the kernel, it closes the socket's latch, and passes
+//! When the ingress program passes one of the socket's datagrams to the kernel, it closes the socket's latch, and passes
 //! and counts all that follow. What is in the ring is then older than what the kernel has. The latch is opened
 //! again once the ring is read and the kernel has given up as many datagrams as were counted.
 
@@ -192,6 +192,7 @@ impl Udp {
     pub(super) fn input(
         &mut self,
         socket: &Socket,
+        watch: &Watch,
         flow: &Flow,
         payload: &[u8],
         buffer: Option<&mut [u8]>,
@@ -205,7 +206,9 @@ impl Udp {
             buffer.copy_from_slice(payload);
             return Some(payload.len());
         }
-        if self.queue.push(flow, payload, self.latest) {
+        // Behind a closed latch at most a ringful is left to come, and the kernel already holds later ones.
+        if !self.queue.is_full() || self.is_latched(watch) {
+            self.queue.push(flow, payload, self.latest);
             self.show(socket, ready::IN);
         } else {
             self.counters.drops += 1;
@@ -285,7 +288,7 @@ impl Udp {
         self.queue_first &= !self.queue.is_empty();
         let events = sys::events(self.fd);
         self.kernel_readable = events & ready::IN != 0;
-        if counted != 0 && !self.kernel_readable && self.queue.is_empty() && !watch.pending() {
+        if counted != 0 && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
             self.short_since = self.short_since.min(now);
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
                 && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())

@@ -11,8 +11,8 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
-use sidelane_flow::{Flow, Profile, Reason, Time};
-use sidelane_ring::{Grant, Mode, Receiver, Rings};
+use sidelane_flow::{Flow, Mode, ModeReason, Profile, Reason, Time};
+use sidelane_ring::{Frame, Grant, Receiver, Rings};
 use sidelane_stack::{Body, Checksums, Expected};
 use slab::Slab;
 
@@ -30,6 +30,8 @@ use crate::{process, thread};
 
 /// The most frames in one drive, so that a flood cannot hold the caller or the lock.
 const BUDGET: usize = 128;
+/// The most drives in one drain: enough for a mapped ring that is full of the smallest frames.
+const DRAIN: usize = 160;
 /// The longest that bookkeeping is put off while frames keep coming.
 const SETTLE_WITHIN: Duration = Duration::from_micros(200);
 /// The most bytes of packets that wait for re-injection. Their senders repeat any beyond that.
@@ -46,6 +48,7 @@ pub(crate) struct Engine {
     /// Its place among the process's lanes.
     pub(super) index: usize,
     pub(crate) mode: Mode,
+    pub(super) why: Option<ModeReason>,
     /// The threads with this seat promote to this lane.
     pub(crate) seat: u32,
     /// The seat of the thread that last read from a socket here.
@@ -87,6 +90,7 @@ impl Engine {
             id,
             index: 0,
             mode: grant.mode,
+            why: grant.why,
             seat,
             last_reader: seat,
             orphaned: false,
@@ -139,7 +143,9 @@ impl Engine {
         self.flows.insert(flow, key);
         for (_, packet) in self.strays.extract_if(.., |(stray, _)| *stray == flow).collect::<Vec<_>>() {
             self.stray_bytes -= packet.len();
-            self.take_in(Some(&sidelane_stack::framed(Default::default(), &packet)), now, None);
+            let bytes = &sidelane_stack::framed(Default::default(), &packet);
+            // It was checked when it came.
+            self.take_in(Some(Frame { bytes, is_verified: true }), now, None);
         }
     }
 
@@ -180,14 +186,14 @@ impl Engine {
         if self.is_vacant() {
             return None;
         }
-        let Rings { rx, tx, watch } = self.watch.vacant().ok()?;
+        let Rings { rx, tx, watch } = Rings::vacant(&self.watch).ok()?;
         self.kick();
         (self.rx, self.wire.tx) = (rx, tx);
         Some(std::mem::replace(&mut self.watch, Arc::new(watch)))
     }
 
     pub(crate) fn is_vacant(&self) -> bool {
-        self.watch.sockets().is_empty()
+        self.watch.waker().is_none()
     }
 
     pub(crate) fn side(&self) -> Option<&PrivateFd> {
@@ -361,8 +367,8 @@ impl Engine {
 
     /// Drives until the rings are empty, or as near as a flood allows.
     pub(crate) fn drain(&mut self, now: Time) {
-        for _ in 0..64 {
-            if !self.watch.pending() {
+        for _ in 0..DRAIN {
+            if !self.watch.has_backlog() {
                 break;
             }
             self.drive(now, None);
@@ -371,12 +377,16 @@ impl Engine {
 
     /// Takes in `frame`, or else the rings' next one.
     #[inline(never)]
-    fn take_in(&mut self, frame: Option<&[u8]>, now: Time, sink: Option<&mut Sink<'_>>) -> Option<(usize, Flow)> {
-        let frame = match frame {
+    fn take_in(&mut self, frame: Option<Frame<'_>>, now: Time, sink: Option<&mut Sink<'_>>) -> Option<(usize, Flow)> {
+        let Frame { bytes: frame, is_verified } = match frame {
             Some(frame) => frame,
-            None => self.rx.receive().inspect(|frame| self.wire.capture_received(frame))?,
+            None => self.rx.receive().inspect(|frame| self.wire.capture_received(frame.bytes))?,
         };
-        let packet = sidelane_stack::parse(frame, self.checksums).ok()?;
+        let Ok(packet) = sidelane_stack::parse(frame, self.checksums.unless_verified(is_verified)) else {
+            let flow = sidelane_stack::alleged_flow(frame);
+            self.count_bad_frame(flow);
+            return None;
+        };
         let key = match self.last_flow {
             Some((flow, key)) if flow == packet.flow => Some(key),
             _ => self.flows.get(&packet.flow).map(|key| self.last_flow.insert((packet.flow, *key)).1),
@@ -399,7 +409,7 @@ impl Engine {
                     if udp.expected.is_none_or(|(flow, _)| flow != packet.flow) {
                         udp.expected = Some((packet.flow, Expected::new(&packet.flow, self.checksums)));
                     }
-                    Ok(udp.input(&slot.socket, &packet.flow, payload, buffer, now))
+                    Ok(udp.input(&slot.socket, &self.watch, &packet.flow, payload, buffer, now))
                 }
                 _ => Err(Reason::IcmpError),
             };
@@ -417,6 +427,16 @@ impl Engine {
             None => errands::post(),
         }
         None
+    }
+
+    /// Counts a frame that failed a check against its flow, or else against the last one that had a frame.
+    #[cold]
+    fn count_bad_frame(&mut self, flow: Option<Flow>) {
+        let Some(key) = flow.and_then(|flow| self.find(&flow)).or(self.last_flow.map(|(_, key)| key)) else { return };
+        self.touch(key);
+        if self.slots[key].count_bad_frame() {
+            self.evict(key, Reason::BadFrames);
+        }
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 
 use sidelane_flow::{Ending, Flow, Time};
+use sidelane_ring::Frame;
 
 use super::{Engine, Kind, SlotKey};
 use crate::socket::{Direction, ready};
@@ -46,8 +47,8 @@ impl Engine {
             return Err(Miss::Unusual);
         }
         let Some(next) = self.rx.peek(spin.looks, spin.goes_on) else { return Err(Miss::Nothing) };
-        let Some(frame) = next.frame() else { return Err(Miss::Unusual) };
-        let Some(segment) = tcp.expected.segment(frame) else { return Err(Miss::Other) };
+        let Frame { bytes: frame, is_verified } = next.frame();
+        let Some(segment) = tcp.expected.segment(frame, is_verified) else { return Err(Miss::Other) };
         let len = segment.payload.len();
         // The kernel would give all that has arrived.
         let is_enough = len == buffer.len() || (len >= least && next.is_last());
@@ -98,8 +99,8 @@ impl Engine {
             return Err(Miss::Unusual);
         };
         let Some(next) = self.rx.peek(spin.looks, spin.goes_on) else { return Err(Miss::Nothing) };
-        let Some(frame) = next.frame() else { return Err(Miss::Unusual) };
-        let Some(payload) = expected.datagram(frame) else { return Err(Miss::Other) };
+        let Frame { bytes: frame, is_verified } = next.frame();
+        let Some(payload) = expected.datagram(frame, is_verified) else { return Err(Miss::Other) };
         let (len, flow) = (payload.len(), *flow);
         let Some(room) = buffer.get_mut(..len) else { return Err(Miss::Other) };
         room.copy_from_slice(payload);
@@ -129,11 +130,13 @@ impl Engine {
     pub(super) fn take_in_expected(&mut self, now: Time) -> bool {
         let Some((flow, key)) = &self.last_flow else { return false };
         let slot = &mut self.slots[*key];
-        let Some(next) = self.rx.peek(1, || false) else { return false };
-        let Some(frame) = next.frame().filter(|_| !slot.is_stamped && slot.eviction.is_none()) else { return false };
+        let is_plain = !slot.is_stamped && slot.eviction.is_none();
+        let Some(next) = self.rx.peek(1, || false).filter(|_| is_plain) else { return false };
+        let Frame { bytes: frame, is_verified } = next.frame();
         match &mut slot.kind {
             Kind::Tcp(tcp) => {
-                let Some(segment) = tcp.expected.segment(frame).filter(|segment| !segment.is_urgent()) else {
+                let Some(segment) = tcp.expected.segment(frame, is_verified).filter(|segment| !segment.is_urgent())
+                else {
                     return false;
                 };
                 self.wire.capture_received(frame);
@@ -141,9 +144,11 @@ impl Engine {
             }
             Kind::Udp(udp) => {
                 let expected = udp.expected.as_ref().filter(|(last, _)| last == flow);
-                let Some(payload) = expected.and_then(|(_, expected)| expected.datagram(frame)) else { return false };
+                let Some(payload) = expected.and_then(|(_, expected)| expected.datagram(frame, is_verified)) else {
+                    return false;
+                };
                 self.wire.capture_received(frame);
-                udp.input(&slot.socket, flow, payload, None, now);
+                udp.input(&slot.socket, &self.watch, flow, payload, None, now);
             }
         }
         next.take();

@@ -138,7 +138,7 @@ impl Lane {
     pub(crate) fn open(mut engine: Engine) -> Option<&'static Self> {
         let lane = LANES.get(OPEN.load(Relaxed).trailing_ones() as usize)?;
         engine.index = lane.index();
-        let port = Port { interface: engine.id.interface, mode: engine.mode };
+        let port = Port { interface: engine.id.interface, mode: engine.mode, why: engine.why };
         report::sheet().inspect(|sheet| sheet.set_port(lane.index(), Some(port)));
         *lane.engine.lock() = Some(Box::new(engine));
         OPEN.fetch_or(1 << lane.index(), Relaxed);
@@ -279,8 +279,12 @@ impl Lane {
         self.sleepers.fetch_add(1, Relaxed);
         let Some(mut engine) = self.lock() else { return Time::NEVER };
         engine.settle(now);
-        fds.extend(engine.watch.sockets().iter().chain(engine.side()).map(|fd| sys::readable(fd.number())));
-        if engine.has_unsent() { now + KICK_AGAIN } else { engine.next_timer() }
+        fds.extend(engine.watch.waker().into_iter().chain(engine.side()).map(|fd| sys::readable(fd.number())));
+        match engine.rx.arm() {
+            false => now,
+            true if engine.has_unsent() => now + KICK_AGAIN,
+            true => engine.next_timer(),
+        }
     }
 
     /// Follows a sleep on `fds`.

@@ -35,13 +35,13 @@ impl Queue {
         self.headers.front().map(|(_, len, _)| usize::from(*len))
     }
 
-    pub(super) fn push(&mut self, flow: &Flow, payload: &[u8], time: Option<Stamp>) -> bool {
-        let fits = self.bytes.len() + self.headers.len() * OVERHEAD < self.limit;
-        if fits {
-            self.headers.push_back((*flow, payload.len() as u16, time));
-            self.bytes.extend(payload);
-        }
-        fits
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes.len() + self.headers.len() * OVERHEAD >= self.limit
+    }
+
+    pub(super) fn push(&mut self, flow: &Flow, payload: &[u8], time: Option<Stamp>) {
+        self.headers.push_back((*flow, payload.len() as u16, time));
+        self.bytes.extend(payload);
     }
 
     /// Copies what fits of the next datagram, and returns its whole length.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sidelane_flow::{Ending, Reason, Time};
+use sidelane_flow::{BadFrames, Ending, Reason, Time};
 use sidelane_sheet::{Counters, Row};
 
 use super::{Stamp, Tcp, Udp};
@@ -27,6 +27,7 @@ pub(crate) struct Slot {
     row: &'static Row,
     /// The socket's counters as of this promotion.
     earlier: Counters,
+    bad_frames: BadFrames,
 }
 
 pub(crate) enum Kind {
@@ -39,7 +40,19 @@ impl Slot {
         let row = socket.record.lock().listing.row();
         let earlier = Counters { promotions: row.counters().promotions.wrapping_add(1), ..row.counters() };
         let is_stamped = socket.timestamps().any();
-        Self { socket, kind, is_stamped, eviction: None, last_used: now, reader: (0, 0), dirty: false, row, earlier }
+        let (reader, bad_frames) = Default::default();
+        Self {
+            socket,
+            kind,
+            is_stamped,
+            eviction: None,
+            last_used: now,
+            reader,
+            dirty: false,
+            row,
+            earlier,
+            bad_frames,
+        }
     }
 
     /// Notes the time of the frame that is about to be taken in.
@@ -51,13 +64,24 @@ impl Slot {
         }
     }
 
+    #[inline]
+    fn counters(&self) -> Counters {
+        match &self.kind {
+            Kind::Tcp(tcp) => tcp.counters(),
+            Kind::Udp(udp) => udp.counters,
+        }
+    }
+
+    /// Counts a frame that failed a check as dropped. Returns whether its frames keep failing.
+    pub(super) fn count_bad_frame(&mut self) -> bool {
+        self.bad_frames.count(self.counters().packets_in)
+    }
+
     /// Brings the socket's counters on the sheet up to date.
     #[inline]
     pub(super) fn report(&self) {
-        let mut counters = match &self.kind {
-            Kind::Tcp(tcp) => tcp.counters(),
-            Kind::Udp(udp) => udp.counters,
-        };
+        let mut counters = self.counters();
+        counters.drops += self.bad_frames.total;
         counters += self.earlier;
         self.row.set_counters(counters);
     }

@@ -79,6 +79,11 @@ pub fn may_be(fd: RawFd) -> bool {
     fd >= LOWEST.load(Relaxed)
 }
 
+/// Whether the epoll set at `fd` is that of a lane which the native crate has opened in this process.
+pub fn is_lane_epoll(fd: RawFd) -> bool {
+    sidelane_ring::is_lane_epoll(super::sys::borrow(fd))
+}
+
 /// The runtime's descriptors from `first` to `last`, in order.
 pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
     let wanted = |fd: &RawFd| (first..=last).contains(fd) && *fd != CLOSED;

@@ -21,8 +21,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
+use sidelane_flow::Mode;
 use sidelane_flow::{Protocol, Reason};
-use sidelane_ring::Mode;
 
 pub(crate) use candidates::{Party, Ways};
 pub use held::Hint;

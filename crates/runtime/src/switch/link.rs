@@ -85,7 +85,7 @@ impl Link {
         let settings = process::settings();
         let (interfaces, excluded) = (settings.interfaces.clone(), settings.excluded_interfaces.clone());
         // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-        let _ = requests.send(&Hello { version: VERSION, interfaces, excluded }, &[]);
+        let _ = requests.send(&Hello { version: VERSION, interfaces, excluded, mode: settings.mode }, &[]);
         match requests.wait(GREETING_DEADLINE) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 self.notices = Some(Channel::new(PrivateFd::new(fds.pop().ok_or(Reason::AgentVersion)?)));

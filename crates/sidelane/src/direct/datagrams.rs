@@ -1,6 +1,6 @@
 //! UDP ports. The kernel's socket for each stays in use for what the lane cannot carry.
 //!
-//! When the XDP program passes a datagram to that socket, as it must a fragmented one, it closes the port's latch and
+//! When the ingress program passes a datagram to that socket, as it must a fragmented one, it closes the port's latch and
 //! passes all that follow. The rings then hold the older datagrams, so they are read first.
 
 use std::io;
@@ -28,7 +28,7 @@ const MAX_DATAGRAM: usize = u16::MAX as usize;
 pub(super) struct Port {
     kernel: UdpSocket,
     latch: u32,
-    entry: Entry,
+    pub(super) entry: Entry,
     /// The kernel socket's count of drops when it was last looked at, and how many datagrams it has given since.
     drops: u32,
     reads: u8,
@@ -204,7 +204,7 @@ impl Sockets {
                 && let Some(latch) = self.lease.watch.latch(port.latch)
             {
                 let counted = latch.load(SeqCst);
-                if counted != 0 && self.lease.watch.pending() {
+                if counted != 0 && self.lease.watch.has_backlog() {
                     return None;
                 }
                 let outcome = port.kernel.recv_from(scratch);

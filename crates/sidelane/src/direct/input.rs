@@ -3,8 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 
-use sidelane_flow::{Protocol, Reason};
-use sidelane_stack::{Body, Expected, Packet, Segment, parse};
+use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_ring::Frame;
+use sidelane_sheet::Counters;
+use sidelane_stack::{Body, Expected, Malformed, Packet, Segment, alleged_flow, parse};
 use slotmap::DefaultKey as Key;
 
 use super::sockets::{Holder, State};
@@ -20,13 +22,13 @@ pub(super) enum Recipient {
 impl Sockets {
     /// Takes in a frame. Gives the event for a payload that can be lent from it.
     #[inline(always)]
-    pub(super) fn input<'a>(&mut self, frame: &'a [u8]) -> Option<Event<'a>> {
+    pub(super) fn input<'a>(&mut self, frame: Frame<'a>) -> Option<Event<'a>> {
         let (key, segment) = match &self.last_flow {
-            Some((flow, Recipient::Stream(key))) => match flow.segment(frame) {
+            Some((flow, Recipient::Stream(key))) => match flow.segment(frame.bytes, frame.is_verified) {
                 Some(segment) => (*key, segment),
                 None => return self.input_unexpected(frame),
             },
-            Some((flow, Recipient::Port { socket, from })) => match flow.datagram(frame) {
+            Some((flow, Recipient::Port { socket, from })) => match flow.datagram(frame.bytes, frame.is_verified) {
                 Some(bytes) => return Some(Event::Datagram { socket: *socket, from: *from, bytes }),
                 None => return self.input_unexpected(frame),
             },
@@ -37,8 +39,11 @@ impl Sockets {
 
     /// Takes in a frame that is not of the last flow, or is not plain.
     #[inline(never)]
-    fn input_unexpected<'a>(&mut self, frame: &'a [u8]) -> Option<Event<'a>> {
-        let Packet { flow, body, .. } = parse(frame, self.checksums).ok()?;
+    fn input_unexpected<'a>(&mut self, frame: Frame<'a>) -> Option<Event<'a>> {
+        let Ok(Packet { flow, body, .. }) = self.parse(frame) else {
+            self.count_bad_frame(alleged_flow(frame.bytes)?);
+            return None;
+        };
         let (expected, socket, from) = (Expected::new(&flow, self.checksums), Udp(flow.local()), flow.remote());
         if let Body::Udp(bytes) = body
             && self.udp.find(socket.0).is_some()
@@ -56,9 +61,31 @@ impl Sockets {
         None
     }
 
+    #[inline(always)]
+    fn parse<'a>(&self, frame: Frame<'a>) -> Result<Packet<'a>, Malformed> {
+        parse(frame.bytes, self.checksums.unless_verified(frame.is_verified))
+    }
+
+    /// Counts a frame that failed a check as dropped. Only an adopted stream has a kernel to go back to.
+    #[cold]
+    fn count_bad_frame(&mut self, flow: Flow) {
+        if let Some(port) = self.udp.get(&flow.local()).filter(|_| flow.protocol() == Protocol::Udp) {
+            self.wire.ledger.add(&port.entry, Counters { drops: 1, ..Counters::default() });
+        } else if let Some(&key) = self.flows.get(&flow) {
+            self.touch(key);
+            let tcp = &mut self.streams[key];
+            if let State::Open(connection) = &tcp.state
+                && tcp.bad_frames.count(connection.info().segments_in)
+                && tcp.is_adopted()
+            {
+                self.evict(key, Reason::BadFrames);
+            }
+        }
+    }
+
     /// Takes in a stream's segment. Returns whether its payload is the application's to take from the frame.
     #[inline(always)]
-    fn lend(&mut self, key: Key, segment: &Segment<'_>, frame: &[u8]) -> bool {
+    fn lend(&mut self, key: Key, segment: &Segment<'_>, frame: Frame<'_>) -> bool {
         if let Some(tcp) = self.streams.get_mut(key)
             && let State::Open(connection) = &mut tcp.state
             && tcp.holder == Holder::Application
@@ -74,9 +101,8 @@ impl Sockets {
 
     /// Parses the frame again, which keeps the usual path's packet in registers.
     #[inline(never)]
-    fn input_unusual(&mut self, frame: &[u8]) {
-        let (Ok(packet), Some(&[.., a, b, c, d, e, f])) = (parse(frame, self.checksums), frame.first_chunk::<12>())
-        else {
+    fn input_unusual(&mut self, frame: Frame<'_>) {
+        let (Ok(packet), Some(&[.., a, b, c, d, e, f])) = (self.parse(frame), frame.bytes.first_chunk::<12>()) else {
             return;
         };
         let (flow, sender) = (packet.flow, [a, b, c, d, e, f]);

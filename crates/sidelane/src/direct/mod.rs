@@ -106,7 +106,7 @@ impl Stack {
         self.sockets.is_unsettled = true;
         for _ in 0..BUDGET {
             let Some(frame) = self.rx.receive() else { break };
-            self.sockets.wire.ledger.capture(false, frame);
+            self.sockets.wire.ledger.capture(false, frame.bytes);
             if let Some(event) = self.sockets.input(frame) {
                 events += 1;
                 let datagram = match event {
@@ -130,7 +130,7 @@ impl Stack {
         let sockets = &mut self.sockets;
         if !sockets.is_unsettled && sockets.lease.ended.is_none() {
             let limit = sockets.wire.sleep_limit(limit.min(sockets.next_duty().since(now())));
-            sockets.lease.sleep(sockets.udp.values().map(datagrams::Port::kernel_fd), limit);
+            sockets.lease.sleep(&mut self.rx, sockets.udp.values().map(datagrams::Port::kernel_fd), limit);
             // A poll takes in frames before it reads the clock or the sheet.
             (sockets.now, self.settle_at) = (now(), Time(0));
             sockets.wire.follow_capture();

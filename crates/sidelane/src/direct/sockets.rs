@@ -9,8 +9,8 @@ use std::os::fd::OwnedFd;
 
 use hashbrown::HashMap;
 use sidelane_control::{Packet, Request};
-use sidelane_flow::{Flow, Options, Path, Protocol, Time};
-use sidelane_ring::{Mode, Transmitter};
+use sidelane_flow::{BadFrames, Flow, Mode, Options, Path, Protocol, Time};
+use sidelane_ring::Transmitter;
 use sidelane_runtime::{Recent, now};
 use sidelane_sheet::{Counters, Entry, Ledger, Level};
 use sidelane_stack::{Checksums, Closing, Connection, Expected, Handshake, Info, TIME_WAIT, TimeWait};
@@ -73,6 +73,7 @@ pub(super) struct Tcp {
     pub(super) expiry: Time,
     /// When to ask the agent for its path.
     pub(super) route_at: Time,
+    pub(super) bad_frames: BadFrames,
     pub(super) origin: Origin,
     pub(super) flow: Flow,
     pub(super) path: Path,
@@ -123,6 +124,7 @@ impl Tcp {
             path,
             options,
             entry: None,
+            bad_frames: BadFrames::default(),
         }
     }
 
@@ -141,6 +143,7 @@ impl Tcp {
             packets_in: segments_in,
             packets_out: segments_out,
             bytes_in: bytes_received,
+            drops: self.bad_frames.total,
             bytes_out: bytes_acked + u64::from(unacknowledged),
             retransmits: retransmits.into(),
             ..Counters::default()

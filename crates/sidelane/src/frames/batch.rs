@@ -17,13 +17,11 @@ const BATCH: u32 = 64;
 pub(super) struct Exit {
     pub(super) outlet: Outlet,
     counters: Counters,
-    /// The count of received frames at which the kernel is next asked for its drops.
-    drops_due: u64,
 }
 
 impl Exit {
     pub(super) fn new(outlet: Outlet) -> Self {
-        Self { outlet, counters: Counters::default(), drops_due: 0 }
+        Self { outlet, counters: Counters::default() }
     }
 
     #[inline]
@@ -40,13 +38,9 @@ impl Exit {
         is_queued
     }
 
-    /// A drop leaves a full ring behind it, so two looks for each ringful that is read find them all.
     #[inline]
     pub(super) fn count_drops(&mut self, lease: &Lease) {
-        if self.counters.packets_in >= self.drops_due {
-            self.counters.drops = lease.watch.dropped();
-            self.drops_due = self.counters.packets_in + u64::from(lease.grant.ring) / 2;
-        }
+        self.counters.drops += u64::from(lease.watch.dropped().wrapping_sub(self.counters.drops as u32));
     }
 
     #[inline]
@@ -96,7 +90,8 @@ impl Drop for Batch<'_> {
 
 /// A received frame, from its destination address on and without the frame check sequence.
 ///
-/// It is a slice of the memory that it arrived in. Only one above 1,792 bytes, which arrives in pieces, is a copy.
+/// It is a slice of the memory that it arrived in. In `tc` mode it is as the kernel had it: GRO may have merged TCP
+/// segments, and a checksum that the kernel vouches for may be unfinished.
 pub struct Frame<'a> {
     bytes: Lent<'a, OwnedFd>,
     exit: &'a mut Exit,
@@ -114,7 +109,7 @@ impl Frame<'_> {
 
     /// Queues the frame on the interface that it came by. Returns false, and drops it, as [`Port::send`] would.
     ///
-    /// It is not copied, unless it came on another queue than the one that the port sends on. It is gone afterwards:
+    /// Under native XDP it is not copied, if it came on the queue that the port sends on. It is gone afterwards:
     ///
     /// ```compile_fail,E0382
     /// # fn reuse(frame: sidelane::frames::Frame<'_>) -> u8 {

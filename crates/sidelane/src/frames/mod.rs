@@ -28,8 +28,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use sidelane_control::Request;
-use sidelane_flow::Protocol;
-use sidelane_ring::{Class, Mode, Receiver, Rings};
+use sidelane_flow::{Mode, Protocol};
+use sidelane_ring::{Class, Receiver, Rings};
 use sidelane_runtime::now;
 use sidelane_sheet::{Entry, Level};
 
@@ -156,7 +156,7 @@ impl Port {
     /// [`receive`](Self::receive), whose errors it has.
     pub fn wait(&mut self, limit: Duration) -> io::Result<()> {
         self.tidy()?;
-        self.lease.sleep([].into_iter(), self.exit.outlet.sleep_limit(limit));
+        self.lease.sleep(&mut self.rx, [].into_iter(), self.exit.outlet.sleep_limit(limit));
         self.exit.outlet.follow_capture();
         Ok(())
     }

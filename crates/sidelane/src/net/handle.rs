@@ -13,8 +13,8 @@ use std::{fmt, fs};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType};
+use sidelane_flow::Mode;
 use sidelane_flow::{Protocol, Reason};
-use sidelane_ring::Mode;
 use sidelane_runtime::process::Epoch;
 use sidelane_runtime::{Destination, Direction, Epoll, Operation, Received, Socket, Status, Stop, Visit};
 

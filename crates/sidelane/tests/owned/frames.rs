@@ -48,7 +48,7 @@ fn the_narrowest_filter_wins_and_the_kernel_gets_the_frames_back() {
     assert_eq!(bypass.kernel_packets() + server.counters().get("UdpNoPorts"), 0);
     sender.send_to(b"again", server.address(8)).unwrap();
     assert_eq!(kernel.recv(&mut [0; 8]).unwrap(), 5);
-    assert!(eventually(PATIENCE, || !server.has_xdp()), "the private agent ends with the last port");
+    assert!(eventually(PATIENCE, || !server.is_attached()), "the private agent ends with the last port");
 }
 
 #[test]

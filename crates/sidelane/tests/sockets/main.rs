@@ -115,7 +115,7 @@ fn agrees_with_std(name: &str) {
     assert_ne!(expected, "");
     let transcript = bypassed(&network, name);
     assert!(transcript == expected, "--- on std\n{expected}--- on sidelane\n{transcript}");
-    assert!(eventually(Duration::from_secs(5), || !network.client.has_xdp()), "the XDP program was left behind");
+    assert!(eventually(Duration::from_secs(5), || !network.client.is_attached()), "the XDP program was left behind");
 }
 
 fn with_running_agent(name: &str) {

@@ -197,7 +197,7 @@ fn std_sockets_convert_both_ways() {
     let mut plain = std::net::TcpStream::connect(ECHO).unwrap();
     plain.write_all(b"before").unwrap();
     let (mut stream, mut word) = (TcpStream::from(plain), [0; 6]);
-    assert_eq!(stream.accelerate().unwrap(), Mode::Generic);
+    assert_eq!(stream.accelerate().unwrap(), Mode::Tc);
     stream.read_exact(&mut word).unwrap();
     assert_eq!(&word, b"before");
     chat(&stream);
@@ -221,7 +221,7 @@ fn acceleration_is_demanded_under_auto() {
     assert!(Config::new().start().unwrap_err().to_string().contains("already started"));
     let stream = TcpStream::connect(ECHO).unwrap();
     assert!(stream.acceleration().is_err());
-    assert_eq!(stream.accelerate().unwrap(), Mode::Generic);
+    assert_eq!(stream.accelerate().unwrap(), Mode::Tc);
     stream.set_option(libc::SOL_SOCKET, libc::SO_KEEPALIVE, 1).unwrap();
     assert!(stream.acceleration().is_ok());
     chat(&stream);

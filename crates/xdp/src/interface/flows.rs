@@ -30,7 +30,7 @@ impl Interface {
     /// As [`Interface::steer`]. If `stamped`, each frame has its time of arrival in place of its destination address.
     pub fn steer_stamping(&mut self, flow: &Flow, lane: u32, latch: u32, stamped: bool) -> Result<(), Error> {
         let muted = flow.protocol() == Protocol::Tcp;
-        self.enter(flow, lane, latch, (u8::from(muted) * MUTED) | (u8::from(stamped) * STAMPED))
+        self.enter(flow, lane, latch, (u16::from(muted) * MUTED) | (u16::from(stamped) * STAMPED))
     }
 
     /// The means to send its steered flows to the kernel.
@@ -58,16 +58,13 @@ impl Interface {
         }
     }
 
-    fn enter(&mut self, flow: &Flow, lane: u32, latch: u32, flags: u8) -> Result<(), Error> {
+    fn enter(&mut self, flow: &Flow, lane: u32, latch: u32, flags: u16) -> Result<(), Error> {
         self.check_open(lane)?;
         if !self.latches.is_taken(latch) {
             return Err(Error::Unknown("latch", latch));
         }
-        if flow.protocol() == Protocol::Udp && flags & RAW == 0 && !self.steers_udp() {
-            return Err(Error::NoBtf);
-        }
         let mac = group_address(flow.local().ip()).map_or_else(|| self.device.mac(), Ok)?;
-        let route = Route { latch, lane: lane as u8, flags, mac };
+        let route = Route { latch: latch as u16, lane: lane as u16, flags, mac };
         self.programs.steering.edit(flow, |_| Some(route))
     }
 

@@ -2,51 +2,69 @@
 
 mod flows;
 
-use std::cell::Cell;
+use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Release};
+use std::sync::atomic::Ordering::AcqRel;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{iter, mem};
 
-use sidelane_flow::Reason;
-use sidelane_ring::shared::{Gauge, LANES, QUEUES};
-use sidelane_ring::{Grant, Mode};
-use xsk_rs::config::BindFlags;
+use rustix::fs::MemfdFlags;
+use sidelane_flow::{Mode, ModeReason};
+use sidelane_ring::Grant;
+use sidelane_ring::shared::{Ledger, QUEUES, Shared, XDP_LANES};
 
 use crate::busy;
 use crate::device::Device;
 use crate::error::{Doing, Error};
 use crate::lane::Lane;
 use crate::latches::Latches;
-use crate::memory::{Placement, Policy};
-use crate::plan::{Plan, SLACK};
-use crate::programs::Programs;
+use crate::memory::{Placement, Policy, sealed_file};
+use crate::plan::{LARGEST_XDP_MTU, Plan, SLACK};
+use crate::programs::{Ingress, Programs};
 use crate::queue::{Binding, Queue};
-
-/// The largest MTU whose packets every zero-copy driver fits in one frame.
-const SINGLE_FRAME_MTU: u32 = 1500;
 
 /// What a NIC's ring is taken to hold if its driver does not say.
 const USUAL_NIC_RING: u32 = 4096;
 
-/// What sort of link an interface is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// One end of a veth pair. Native XDP would turn off its peer's offloads, so it gets generic XDP.
-    Veth,
-    /// Any other Ethernet device.
-    Nic,
+/// How many calls of [`Interface::tend`] a queue stays in its lanes' spins after its last frame, at the least.
+const IDLE_AFTER: u32 = 20;
+
+const COPYING: &str = "copy a lane's descriptors";
+
+/// How to attach an interface.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The mode. If the driver refuses it, so does the attachment.
+    pub mode: Mode,
+    /// Why that is not a faster one, for the clients to show.
+    pub why: Option<ModeReason>,
+    /// Whether the driver may round a zero-copy frame's room down to whole KiB, so that 2,048 bytes hold only 1,024.
+    pub rounds_frames: bool,
+    /// Whether XDP gets packets with unfinished checksums, as it does on a veth.
+    pub unfinished_checksums: bool,
+    /// Where its memory should be.
+    pub placement: Placement,
+    /// How long others may take to close their sockets on a queue.
+    pub grace: Duration,
+}
+
+impl From<Mode> for Setup {
+    fn from(mode: Mode) -> Self {
+        let (placement, grace) = Default::default();
+        Self { mode, why: None, rounds_frames: true, unfinished_checksums: false, placement, grace }
+    }
 }
 
 /// What [`Interface::tend`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
-    /// Every queue has frames to receive into.
+    /// Frames arrive.
     Sound,
     /// A queue has lost its frames for good: the interface must be attached anew.
     Starved,
+    /// Frames that were redirected never arrive: it must be attached in `tc` mode.
+    Lossy,
 }
 
 /// Where the RX frames of one queue are. The rest are in RX rings or with the NIC.
@@ -76,73 +94,70 @@ pub struct Interface {
     next_lane: u32,
     latches: Latches,
     queues: Arc<[Queue]>,
+    ledgers: OwnedFd,
     plan: Plan,
     device: Device,
-    kind: Kind,
-    mode: Mode,
-    node: Option<usize>,
+    setup: Setup,
     /// Present if lanes are to busy-poll.
     budget: Option<u16>,
+    tendings: u32,
 }
 
 impl Interface {
-    /// Attaches to an interface of the calling thread's network namespace. It takes over a tenth of a second.
-    pub fn attach(index: u32, name: &str, kind: Kind) -> Result<Self, Error> {
-        Self::attach_placed(index, name, kind, Placement::default(), Duration::ZERO)
-    }
-
-    /// As [`Interface::attach`], with a choice of memory, and with `grace` for others to close their sockets on a queue.
-    pub fn attach_placed(
-        index: u32,
-        name: &str,
-        kind: Kind,
-        placement: Placement,
-        grace: Duration,
-    ) -> Result<Self, Error> {
+    /// Attaches to an interface of the calling thread's network namespace. It takes some tens of milliseconds, and
+    /// under native XDP as long as the driver needs to restart.
+    pub fn attach(index: u32, mut setup: Setup) -> Result<Self, Error> {
         // The kernel's rings and the board follow this too.
-        let near = placement.node.and_then(Policy::prefer);
-        let node = placement.node.filter(|_| near.is_some());
+        let near = setup.placement.node.and_then(Policy::prefer);
+        let Setup { mode, grace, .. } = setup;
+        // A few frames that are only sent from are not worth the host's huge pages.
+        let huge_pages = setup.placement.huge_pages && mode != Mode::Tc;
+        let placement = Placement { node: setup.placement.node.filter(|_| near.is_some()), huge_pages };
+        setup.placement = placement;
         let device = Device::open(index)?;
-        let (mtu, (count, tx_count)) = (device.mtu()?, device.queues());
-        if count > QUEUES {
-            return Err(Error::Queues(count));
+        let (mtu, nic_ring) = (device.mtu()?, device.ring().unwrap_or(USUAL_NIC_RING));
+        if mode != Mode::Tc && mtu > LARGEST_XDP_MTU {
+            return Err(Error::Mtu(mtu));
         }
-        let programs = Programs::attach(index, kind == Kind::Nic)?;
-        let gave_up_huge = &Cell::new(false);
-        let bind = |mode, flags, nic_ring| {
-            let plan = Plan::new(count, tx_count, nic_ring);
-            let binding = Binding { index, name, flags, plan, placement, grace, gave_up_huge, board: &programs.board };
-            let queues = (0..count).map(|number| Queue::bind(number, binding)).collect::<Result<Arc<[_]>, _>>();
-            queues.map(|queues| (mode, plan, queues))
+        let plan = Plan::new(mode, device.queues(), mtu, setup.rounds_frames, nic_ring);
+        let ledgers = sealed_file("sidelane-ledgers", QUEUES as usize * Shared::<Ledger>::STRIDE, MemfdFlags::empty());
+        let ledgers = ledgers.doing("make the ledgers")?;
+        let mut queues = Vec::new();
+        let mut bind_up_to = |count| {
+            let binding = Binding { index, mode, plan, placement, grace, ledgers: ledgers.as_fd() };
+            if count > QUEUES {
+                return Err(Error::Queues(count));
+            }
+            (queues.len() as u32..count).try_for_each(|number| Queue::bind(number, binding).map(|it| queues.push(it)))
         };
-        // Many drivers take zero-copy only without descriptor chains, and would then drop the host's jumbo frames.
-        let (zero_copy, chains) = (BindFlags::XDP_ZEROCOPY, BindFlags::XDP_USE_SG);
-        let offers = iter::once(zero_copy | chains).chain((mtu <= SINGLE_FRAME_MTU).then_some(zero_copy));
-        let copy = if programs.native { Mode::Copy } else { Mode::Generic };
-        let (mode, plan, queues) = offers
-            .filter(|_| programs.native)
-            .map(|flags| bind(Mode::ZeroCopy, flags, device.ring().unwrap_or(USUAL_NIC_RING)))
-            .find(|outcome| !matches!(outcome, Err(error) if error.reason() != Reason::OtherXdpProgram))
-            .unwrap_or_else(|| bind(copy, BindFlags::XDP_COPY | chains, 0))?;
-        let slots = (0..LANES).map(|_| Slot::Free).collect();
+        // Binding comes first. It finds another agent or an unwilling driver before the link is touched, and a driver
+        // such as ice, which would restart for each queue under a program, restarts only once.
+        let mut programs = Programs::load(mode, plan.layout)?;
+        bind_up_to(plan.queues)?;
+        programs.attach(index)?;
+        if mode != Mode::Tc {
+            // virtio-net adds queues for a program.
+            bind_up_to(device.queues().0)?;
+            queues.iter().for_each(Queue::wake);
+        }
         Ok(Self {
             programs,
-            slots,
+            slots: (0..plan.layout.lanes).map(|_| Slot::Free).collect(),
             next_lane: 0,
             latches: Latches::new(),
-            queues,
+            queues: queues.into(),
+            ledgers,
             plan,
             device,
-            kind,
-            mode,
-            node,
+            setup,
             budget: None,
+            tendings: 0,
         })
     }
 
-    /// How frames get between the interface and the rings.
-    pub fn mode(&self) -> Mode {
-        self.mode
+    /// How it is attached. The placement has a node only if that could be chosen.
+    pub fn setup(&self) -> Setup {
+        self.setup
     }
 
     /// How many queues are bound.
@@ -152,75 +167,77 @@ impl Interface {
 
     /// How many of them have their frames in huge pages.
     pub fn huge_queues(&self) -> u32 {
-        self.queues.iter().filter(|queue| queue.is_huge).count() as u32
+        self.queues.iter().filter(|queue| queue.memory.is_huge).count() as u32
     }
 
-    /// The NUMA node that its memory is taken from, if that could be chosen.
-    pub fn node(&self) -> Option<usize> {
-        self.node
+    /// Whether its frames would hold the packets of another MTU.
+    pub fn suits_mtu(&self, mtu: u32) -> bool {
+        let Setup { mode, rounds_frames, .. } = self.setup;
+        let frame = Plan::new(mode, (1, 1), mtu, rounds_frames, 0).layout.frame;
+        mode == Mode::Tc || (mtu <= LARGEST_XDP_MTU && frame <= self.plan.layout.frame)
     }
 
-    /// Has the lanes that open from now on run the driver themselves, for up to `budget` frames at a time.
-    ///
-    /// The error is why a lane that opened now could not. Each lane is tried all the same: the link may yet come up.
-    pub fn prefer_busy_polling(&mut self, budget: u16) -> Result<(), Error> {
+    /// Has the lanes that open from now on run the driver themselves, for up to `budget` frames at a time. Returns
+    /// whether the driver has named a NAPI to run so far.
+    pub fn prefer_busy_polling(&mut self, budget: u16) -> Result<bool, Error> {
+        if self.setup.mode == Mode::Tc {
+            return Err(Error::NotNative);
+        }
+        // The anchor was bound before the program, which may have made the driver replace its NAPIs.
+        let has_napi = busy::has_napi(self.queues[0].share(Some(2), false)?.as_fd())?;
         self.budget = Some(budget);
-        busy::check(self.queues[0].anchor.as_fd(), self.mode)
+        Ok(has_napi)
     }
 
-    /// Whether arriving datagrams can be steered. In generic mode that takes the kernel's BTF.
-    pub fn steers_udp(&self) -> bool {
-        self.programs.steers_udp
+    /// Whether half of its lanes are taken, so that the rest should be kept for processes that have none.
+    pub fn is_short_of_lanes(&self) -> bool {
+        self.slots.iter().filter(|slot| matches!(slot, Slot::Open(..))).count() >= self.slots.len() / 2
     }
 
     /// Opens a lane. The descriptors are for [`sidelane_ring::open`].
     pub fn open_lane(&mut self) -> Result<(Grant, Vec<OwnedFd>), Error> {
         self.collect_closed();
-        let mut numbers = (0..LANES).map(|step| (self.next_lane + step) % LANES);
+        let Setup { mode, why, unfinished_checksums, placement, .. } = self.setup;
+        let layout = self.plan.layout;
+        // The first numbers have the most TX frames.
+        let mut numbers = (0..XDP_LANES).map(|step| (self.next_lane + step) % XDP_LANES).chain(XDP_LANES..layout.lanes);
         let number = numbers.find(|&number| matches!(self.slots[number as usize], Slot::Free)).ok_or(Error::NoLane)?;
         self.next_lane = number + 1;
-        let ring = self.plan.next_ring(self.slots.iter().filter_map(|slot| match slot {
-            Slot::Open(_, ring) | Slot::Closing(_, ring) => Some(*ring),
-            Slot::Free => None,
-        }));
-        let layout = self.plan.layout;
-        let _near = self.node.and_then(Policy::prefer);
-        let lane = Lane::open(&self.queues, layout, number, ring)?;
-        let busy_polls = self.budget.is_some_and(|budget| lane.prefer_busy_polling(self.mode, budget));
-
-        let words = &self.programs.board.lanes[number as usize];
-        words.missed.store(0, Release);
-        words.refused.store(0, Release);
-        for gauge in &self.programs.board.gauges[number as usize][..self.queues.len()] {
-            gauge.redirected.store(0, Release);
-            gauge.limit.store(Gauge::room(ring), Release);
-        }
-        let tenancy = words.tenancy.fetch_add(1, AcqRel).wrapping_add(1);
-        let unfinished_checksums = self.kind == Kind::Veth;
-        let grant = Grant {
-            lane: number,
-            queues: self.queues(),
-            mode: self.mode,
-            unfinished_checksums,
-            busy_polls,
-            ring,
-            layout,
-            tenancy,
+        let _near = placement.node.and_then(Policy::prefer);
+        let tenancy = self.programs.board.lanes[number as usize].reset();
+        let (lane, ring, own_fds) = match &self.programs.ingress {
+            Ingress::Mapped(rings) => {
+                let (entry, fds) = rings.add(number)?;
+                (Lane::with_ring(&self.queues, layout, number, entry)?, 0, fds.into())
+            }
+            Ingress::Sockets { gauges, .. } => {
+                let ring = self.plan.next_ring(self.slots.iter().filter_map(|slot| match slot {
+                    Slot::Open(_, ring) | Slot::Closing(_, ring) => Some(*ring),
+                    Slot::Free => None,
+                }));
+                let fds = vec![gauges.try_clone().doing(COPYING)?];
+                (Lane::with_sockets(&self.queues, layout, number, ring, gauges.as_fd())?, ring, fds)
+            }
         };
+        let busy_polls = self.budget.is_some_and(|budget| lane.prefer_busy_polling(budget));
+        let queues = if mode == Mode::Tc { 0 } else { self.queues() };
+        let unfinished_checksums = unfinished_checksums && mode != Mode::Tc;
+        let grant = Grant { lane: number, queues, mode, why, unfinished_checksums, busy_polls, ring, layout, tenancy };
 
-        let fds = self.publish(number, &lane);
+        let fds = self.publish(number, &lane, &own_fds);
         self.slots[number as usize] = Slot::Open(lane, ring);
         fds.map(|fds| (grant, fds)).inspect_err(|_| self.close_lane(number))
     }
 
     /// Shows a lane's sockets to the XDP program, and copies the descriptors that its client needs.
-    fn publish(&mut self, number: u32, lane: &Lane) -> Result<Vec<OwnedFd>, Error> {
-        for (socket, key) in lane.sockets.iter().zip(number * QUEUES..) {
-            self.programs.sockets.set(key, socket.as_fd(), 0).doing("enter a socket in the XDP program's map")?;
+    fn publish(&mut self, number: u32, lane: &Lane, own_fds: &[OwnedFd]) -> Result<Vec<OwnedFd>, Error> {
+        if let Ingress::Sockets { sockets, .. } = &mut self.programs.ingress {
+            for (socket, key) in lane.sockets.iter().zip(number * QUEUES..) {
+                sockets.set(key, socket.as_fd(), 0).doing("enter a socket in the XDP program's map")?;
+            }
         }
-        let by_queue = self.queues.iter().zip(&lane.sockets).flat_map(|(queue, socket)| [&queue.memory, socket]);
-        let fds = iter::once(&self.programs.board_fd).chain(by_queue).map(OwnedFd::try_clone);
-        fds.collect::<Result<_, _>>().doing("copy a lane's descriptors")
+        let fds = [&self.programs.board_fd, &self.ledgers].into_iter().chain(own_fds).chain(lane.ports());
+        fds.map(OwnedFd::try_clone).collect::<Result<_, _>>().doing(COPYING)
     }
 
     /// Takes a lane back without waiting: a thread reclaims its frames, and its number is free some milliseconds
@@ -230,9 +247,9 @@ impl Interface {
         let Slot::Open(lane, ring) = mem::replace(slot, Slot::Free) else { return };
         self.programs.filters.release(number);
         self.programs.board.lanes[number as usize].tenancy.fetch_add(1, AcqRel);
-        for key in (number * QUEUES..).take(self.queues.len()) {
-            // The kernel has removed it already if the interface has gone.
-            let _ = self.programs.sockets.unset(key);
+        if let Ingress::Sockets { sockets, .. } = &mut self.programs.ingress {
+            // The kernel has removed them already if the interface has gone.
+            (number * QUEUES..).take(self.queues.len()).for_each(|key| _ = sockets.unset(key));
         }
         // Each step waits for an RCU grace period, which threads share. If none can be had, the lane is dropped here.
         if let Ok(thread) = thread::Builder::new().name("sidelane-close".into()).spawn(move || drop(lane)) {
@@ -248,19 +265,32 @@ impl Interface {
         }
     }
 
-    /// Tops up starving fill rings, and chooses the XDP program. Call it about every 100 ms; it seldom makes a system call.
+    /// Under native XDP, tops up starving fill rings and follows the queues' traffic. Call it about every 100 ms; it
+    /// seldom makes a system call.
     pub fn tend(&mut self) -> Health {
         self.collect_closed();
-        self.programs.follow_traffic();
+        if self.setup.mode == Mode::Tc {
+            return Health::Sound;
+        }
         if self.budget.is_some() {
             // A lane that polls a NAPI which the driver has replaced cannot tell it of new frames.
-            self.queues.iter().for_each(|queue| queue.pool.wake(queue.anchor.as_fd()));
+            self.queues.iter().for_each(Queue::wake);
+        }
+        let mut health = Health::Sound;
+        self.tendings = (self.tendings + 1) % IDLE_AFTER;
+        for (slot, words) in self.slots.iter_mut().zip(&self.programs.board.lanes) {
+            let Slot::Open(lane, _) = slot else { continue };
+            if self.tendings == 0 {
+                lane.forget_idle_queues(words);
+            }
+            if lane.is_losing_frames() {
+                health = Health::Lossy;
+            }
         }
         let is_low = |queue: &&Queue| queue.pool.level() < SLACK / 4;
-        let mut health = Health::Sound;
         for queue in self.queues.iter().filter(is_low) {
             queue.pool.unpark(SLACK);
-            queue.pool.wake(queue.anchor.as_fd());
+            queue.wake();
             if is_low(&queue) && queue.pool.parked() == 0 {
                 health = Health::Starved;
             }
@@ -278,7 +308,7 @@ impl Interface {
 impl Drop for Interface {
     fn drop(&mut self) {
         self.programs.links.clear();
-        (0..LANES).for_each(|number| self.close_lane(number));
+        (0..self.plan.layout.lanes).for_each(|number| self.close_lane(number));
         for slot in self.slots.drain(..) {
             if let Slot::Closing(thread, _) = slot {
                 let _ = thread.join();

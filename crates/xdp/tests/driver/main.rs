@@ -2,6 +2,7 @@
 
 mod attaching;
 mod lanes;
+mod offloads;
 mod rig;
 mod tcp;
 mod udp;

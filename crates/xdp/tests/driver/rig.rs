@@ -1,14 +1,14 @@
 //! A server whose interface is attached, and a client that is plain Linux.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use sidelane_flow::{Flow, Protocol};
-use sidelane_ring::{Grant, Receiver, Transmitter, Watch};
+use sidelane_flow::{Flow, Mode, Protocol};
+use sidelane_ring::{Grant, Receiver, Rings, Transmitter, Watch};
 use sidelane_testbed::{Host, Link, Network, eventually};
-use sidelane_xdp::{Error, Interface, Kind};
+use sidelane_xdp::{Error, Interface};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -16,9 +16,24 @@ pub type Family = fn(&Host) -> IpAddr;
 pub const V4: Family = |host| host.ipv4().into();
 pub const V6: Family = |host| host.ipv6().into();
 
-pub fn attach(host: &Host, kind: Kind) -> Result<Interface, Error> {
-    let index = host.ip(&format!("link show {}", host.interface())).split(':').next().unwrap().parse().unwrap();
-    host.run(|| Interface::attach(index, host.interface(), kind))
+/// Those that a veth offers.
+pub const MODES: [Mode; 2] = [Mode::Tc, Mode::Copy];
+
+pub fn index_of(host: &Host) -> u32 {
+    host.ip(&format!("link show {}", host.interface())).split(':').next().unwrap().parse().unwrap()
+}
+
+pub fn attach(host: &Host, mode: Mode) -> Result<Interface, Error> {
+    let index = index_of(host);
+    host.run(|| Interface::attach(index, mode.into()))
+}
+
+/// Runs `body` on a new rig for each mode.
+pub fn in_each_mode(body: impl Fn(Rig)) {
+    for mode in MODES {
+        eprintln!("in {mode} mode");
+        body(Rig::new(mode));
+    }
 }
 
 pub struct Rig {
@@ -27,13 +42,13 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new() -> Self {
-        Self::with(Link::default(), Kind::Veth)
+    pub fn new(mode: Mode) -> Self {
+        Self::with(Link::default(), mode)
     }
 
-    pub fn with(link: Link, kind: Kind) -> Self {
+    pub fn with(link: Link, mode: Mode) -> Self {
         let network = Network::with(link);
-        Self { interface: attach(&network.server, kind).unwrap(), network }
+        Self { interface: attach(&network.server, mode).unwrap(), network }
     }
 
     /// Opens a lane, waiting for a number if all are still closing.
@@ -46,8 +61,17 @@ impl Rig {
             });
             outcome.unwrap()
         });
-        let rings = sidelane_ring::open(&grant, fds, |socket| socket).unwrap();
-        Lane { grant, rx: rings.rx, tx: rings.tx, watch: rings.watch }
+        Lane::map(grant, fds)
+    }
+
+    /// Opens and closes lanes until one gets a number that has been given up.
+    pub fn lane_numbered(&mut self, number: u32) -> Lane {
+        loop {
+            match self.lane() {
+                lane if lane.grant.lane == number => return lane,
+                other => self.interface.close_lane(other.grant.lane),
+            }
+        }
     }
 
     /// Steers a flow with a new, open latch, which it returns.
@@ -104,10 +128,20 @@ pub struct Lane {
 }
 
 impl Lane {
+    pub fn map(grant: Grant, fds: Vec<OwnedFd>) -> Self {
+        let Rings { rx, tx, watch } = sidelane_ring::open(&grant, fds, |socket| socket).unwrap();
+        Self { grant, rx, tx, watch }
+    }
+
+    #[track_caller]
+    pub fn await_frame(&self) {
+        assert!(eventually(PATIENCE, || self.watch.pending()), "no frame came");
+    }
+
     #[track_caller]
     pub fn next(&mut self) -> Vec<u8> {
-        assert!(eventually(PATIENCE, || self.watch.pending()), "no frame came");
-        let frame = self.rx.receive().unwrap().to_vec();
+        self.await_frame();
+        let frame = self.rx.receive().unwrap().bytes.to_vec();
         self.rx.recycle();
         frame
     }
@@ -165,7 +199,7 @@ pub fn answer(received: &[u8], flow: &Flow, payload: &[u8]) -> Vec<u8> {
     [&received[6..12], &received[..6], &received[12..14], &ip, &udp].concat()
 }
 
-fn checksum(bytes: &[u8]) -> [u8; 2] {
+pub fn checksum(bytes: &[u8]) -> [u8; 2] {
     let sum: u32 = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0))).sum();
     (!(((sum - 1) % 0xffff + 1) as u16)).to_be_bytes()
 }
@@ -182,5 +216,20 @@ pub fn add_ip_options(socket: &impl std::os::fd::AsRawFd, flow: &Flow) {
         set_option(socket, libc::IPPROTO_IP, libc::IP_OPTIONS, &[1, 1, 1, 0]);
     } else {
         set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_DSTOPTS, &[0, 0, 1, 4, 0, 0, 0, 0]);
+    }
+}
+
+/// Whether `bytes` are anywhere in the most that can be mapped from the start of a descriptor.
+pub fn can_read(fd: BorrowedFd<'_>, bytes: &[u8]) -> bool {
+    use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+    let size = rustix::fs::fstat(fd).unwrap().st_size as usize;
+    let sizes: Vec<_> = if size > 0 { vec![size] } else { (1..=600).rev().map(|pages| pages * 4096).collect() };
+    // SAFETY: the mapping is new, is read only within its length, and is not used after it is unmapped.
+    unsafe {
+        let map = |len| Some((mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, fd, 0).ok()?, len));
+        let Some((start, len)) = sizes.into_iter().find_map(map) else { return false };
+        let is_there = !libc::memmem(start, len, bytes.as_ptr().cast(), bytes.len()).is_null();
+        munmap(start, len).unwrap();
+        is_there
     }
 }

@@ -3,10 +3,10 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use sidelane_flow::{Flow, Protocol};
+use sidelane_flow::{Flow, Mode, Protocol};
 use sidelane_testbed::eventually;
 
-use crate::rig::{Family, PATIENCE, Rig, V4, V6, add_ip_options, transport};
+use crate::rig::{Family, PATIENCE, Rig, V4, V6, add_ip_options, in_each_mode, transport};
 
 /// The flow of a new connection, our end and the peer's.
 fn connect(rig: &Rig, family: Family) -> (Flow, TcpStream, TcpStream) {
@@ -24,40 +24,11 @@ fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
-const LINEAR: &str = "sidelane_linear";
-const IN_PIECES: &str = "sidelane_steer";
-
-fn running_program(rig: &Rig) -> &'static str {
-    let server = &rig.network.server;
-    let link = server.ip(&format!("-details link show {}", server.interface()));
-    [LINEAR, IN_PIECES].into_iter().find(|name| link.contains(name)).unwrap_or_else(|| panic!("{link}"))
-}
-
-#[test]
-fn the_program_for_pieces_runs_only_for_a_while_after_a_large_packet() {
-    let mut rig = Rig::new();
-    let (_, mut ours, mut peer) = connect(&rig, V4);
-    for (len, program) in [(1000, LINEAR), (10_000, IN_PIECES)] {
-        peer.write_all(&noise(len)).unwrap();
-        ours.read_exact(&mut vec![0; len]).unwrap();
-        rig.interface.tend();
-        assert_eq!(running_program(&rig), program);
-    }
-    for (looks, program) in [(99, IN_PIECES), (1, LINEAR)] {
-        (0..looks).for_each(|_| _ = rig.interface.tend());
-        assert_eq!(running_program(&rig), program);
-    }
-}
-
 #[test]
 fn an_unsplit_packet_of_64_kb_arrives_as_one_frame() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::new(Mode::Tc);
     let mut lane = rig.lane();
-    for (family, program) in [(V4, LINEAR), (V6, LINEAR), (V4, IN_PIECES), (V6, IN_PIECES)] {
-        if program == IN_PIECES {
-            rig.interface.tend();
-        }
-        assert_eq!(running_program(&rig), program);
+    for family in [V4, V6] {
         let (flow, mut ours, mut peer) = connect(&rig, family);
         // Only a connection that has opened its windows sends such packets.
         let bytes = noise(60_000);
@@ -79,62 +50,65 @@ fn an_unsplit_packet_of_64_kb_arrives_as_one_frame() {
 
 #[test]
 fn a_muted_connection_sends_nothing_until_it_is_unmuted() {
-    let mut rig = Rig::new();
-    let mut lane = rig.lane();
-    for (family, options) in [(V4, false), (V4, true), (V6, false), (V6, true)] {
-        let (flow, mut ours, mut peer) = connect(&rig, family);
-        let (_, mut other, mut other_peer) = connect(&rig, family);
-        if options {
-            add_ip_options(&ours, &flow);
-        }
-        rig.steer(&flow, &lane);
-        // Full segments would not leave room for options that were added late.
-        let bytes = noise(if options { 1000 } else { 10_000 });
-        ours.write_all(&bytes).unwrap();
-        other.write_all(b"!").unwrap();
-        other_peer.read_exact(&mut [0]).unwrap();
-        peer.set_nonblocking(true).unwrap();
-        assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
-        peer.set_nonblocking(false).unwrap();
+    in_each_mode(|mut rig| {
+        let mut lane = rig.lane();
+        for (family, options) in [(V4, false), (V4, true), (V6, false), (V6, true)] {
+            let (flow, mut ours, mut peer) = connect(&rig, family);
+            let (_, mut other, mut other_peer) = connect(&rig, family);
+            if options {
+                add_ip_options(&ours, &flow);
+            }
+            rig.steer(&flow, &lane);
+            // Full segments would not leave room for options that were added late.
+            let bytes = noise(if options { 1000 } else { 10_000 });
+            ours.write_all(&bytes).unwrap();
+            other.write_all(b"!").unwrap();
+            other_peer.read_exact(&mut [0]).unwrap();
+            peer.set_nonblocking(true).unwrap();
+            assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+            peer.set_nonblocking(false).unwrap();
 
-        rig.interface.unmute(&flow);
-        ours.write_all(b"!").unwrap();
-        assert_eq!(transport(&lane.next()).0, 6, "the peer's acknowledgement is still steered");
-        rig.interface.unsteer(&flow);
-        let mut received = vec![0; bytes.len()];
-        peer.read_exact(&mut received).unwrap();
-        assert!(received == bytes);
-        while lane.rx.receive().is_some() {}
-    }
+            rig.interface.unmute(&flow);
+            ours.write_all(b"!").unwrap();
+            assert_eq!(transport(&lane.next()).0, 6, "the peer's acknowledgement is still steered");
+            rig.interface.unsteer(&flow);
+            let mut received = vec![0; bytes.len()];
+            peer.read_exact(&mut received).unwrap();
+            assert!(received == bytes);
+            while lane.rx.receive().is_some() {}
+        }
+    });
 }
 
 #[test]
 fn a_segment_that_cannot_be_redirected_is_passed_and_counted() {
-    let mut rig = Rig::new();
-    let lane = rig.lane();
-    for family in [V4, V6] {
-        let (flow, mut ours, mut peer) = connect(&rig, family);
-        let (latch, before) = (rig.steer(&flow, &lane), lane.watch.missed());
-        add_ip_options(&peer, &flow);
-        peer.write_all(b"!").unwrap();
-        ours.read_exact(&mut [0]).unwrap();
-        assert!(lane.count(latch) > 0 && lane.watch.missed() > before && !lane.watch.pending());
-        rig.interface.unsteer(&flow);
-    }
+    in_each_mode(|mut rig| {
+        let lane = rig.lane();
+        for family in [V4, V6] {
+            let (flow, mut ours, mut peer) = connect(&rig, family);
+            let (latch, before) = (rig.steer(&flow, &lane), lane.watch.missed());
+            add_ip_options(&peer, &flow);
+            peer.write_all(b"!").unwrap();
+            ours.read_exact(&mut [0]).unwrap();
+            assert!(lane.count(latch) > 0 && lane.watch.missed() > before && !lane.watch.pending());
+            rig.interface.unsteer(&flow);
+        }
+    });
 }
 
 #[test]
 fn a_latch_does_not_hold_segments_back_but_a_missing_socket_does() {
-    let mut rig = Rig::new();
-    let mut lane = rig.lane();
-    let (flow, mut ours, mut peer) = connect(&rig, V4);
-    let latch = rig.interface.new_latch(true).unwrap();
-    rig.interface.steer(&flow, lane.grant.lane, latch).unwrap();
-    peer.write_all(b"!").unwrap();
-    assert!(lane.next().ends_with(b"!"));
-    assert_eq!((lane.count(latch), lane.watch.missed()), (1, 0));
+    in_each_mode(|mut rig| {
+        let mut lane = rig.lane();
+        let (flow, mut ours, mut peer) = connect(&rig, V4);
+        let latch = rig.interface.new_latch(true).unwrap();
+        rig.interface.steer(&flow, lane.grant.lane, latch).unwrap();
+        peer.write_all(b"!").unwrap();
+        assert!(lane.next().ends_with(b"!"));
+        assert_eq!((lane.count(latch), lane.watch.missed()), (1, 0));
 
-    rig.interface.close_lane(lane.grant.lane);
-    ours.read_exact(&mut [0]).unwrap();
-    assert!(eventually(PATIENCE, || lane.count(latch) > 1 && lane.watch.missed() > 0));
+        rig.interface.close_lane(lane.grant.lane);
+        ours.read_exact(&mut [0]).unwrap();
+        assert!(eventually(PATIENCE, || lane.count(latch) > 1 && lane.watch.missed() > 0));
+    });
 }

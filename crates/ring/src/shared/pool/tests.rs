@@ -8,9 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
-use crate::shared::{Board, Mapping};
+use crate::shared::XDP_LANES;
 
-pub const LAYOUT: Layout = Layout { tx_queues: 1, rx_frames: 64 };
+pub const LAYOUT: Layout = Layout { frame: FRAME as u32, lanes: XDP_LANES, tx_queues: 1, rx_frames: 64 };
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Miri is slower by thousands, and makes up for it by preempting anywhere.
@@ -18,17 +18,13 @@ fn rounds(native: usize) -> usize {
     if cfg!(miri) { native.div_ceil(1500).min(8) } else { native }
 }
 
-pub fn board() -> Arc<SharedBoard> {
-    Arc::new(SharedBoard::over(Mapping::plain(size_of::<Board>())).unwrap())
-}
-
 /// The kernel's side.
 impl Pool {
     /// A pool whose indices wrap after `laps` of the fill ring.
-    pub(crate) fn plain(board: Arc<SharedBoard>, queue: usize, layout: Layout, laps: u32) -> Self {
+    pub(crate) fn plain(layout: Layout, laps: u32) -> Self {
         let start = (laps * layout.fill_slots()).wrapping_neg();
         let (fill, completion) = (Ring::plain(layout.fill_slots(), start), Ring::plain(16, start));
-        let pool = Self { fill, completion, board, queue, rx: layout.rx() };
+        let pool = Self { fill, completion, ledger: Shared::plain(), shift: layout.frame.ilog2(), rx: layout.rx() };
         (0..pool.fill.size()).for_each(|index| pool.fill.slot(index).store(pool.lap(start.wrapping_sub(1)), SeqCst));
         pool.reset();
         pool
@@ -56,23 +52,24 @@ impl Pool {
             0 => ring.producer().store(random.u32(..), SeqCst),
             1 => ring.consumer().store(random.u32(..), SeqCst),
             2 => ring.slot(random.u32(..)).store(random.u64(..) >> random.u8(..64), SeqCst),
-            _ => self.ledger().surplus.store(random.u32(..) >> random.u8(..32), SeqCst),
+            _ => self.ledger.surplus.store(random.u32(..) >> random.u8(..32), SeqCst),
         }
     }
 }
 
 fn drain(pool: &Pool) -> Vec<u32> {
-    let mut frames: Vec<_> = std::iter::from_fn(|| pool.allocate().and_then(frame_of)).collect();
+    let mut frames: Vec<_> =
+        std::iter::from_fn(|| pool.allocate().and_then(|address| pool.frame_of(address))).collect();
     frames.sort_unstable();
     frames
 }
 
 #[test]
 fn racing_producers_enter_each_frame_once() {
-    let pool = &Pool::plain(board(), 0, LAYOUT, 1000);
+    let pool = &Pool::plain(LAYOUT, 1000);
     pool.grow(LAYOUT.rx_frames);
     let held = &[const { AtomicBool::new(false) }; LAYOUT.rx_frames as usize];
-    let flag = move |address| &held[(frame_of(address).unwrap() - LAYOUT.rx().start) as usize];
+    let flag = move |address| &held[(pool.frame_of(address).unwrap() - LAYOUT.rx().start) as usize];
     let kernel = &std::sync::Mutex::new(());
     thread::scope(|scope| {
         for _ in 0..6 {
@@ -98,7 +95,7 @@ fn racing_producers_enter_each_frame_once() {
 
 #[test]
 fn a_producer_that_dies_after_claiming_a_slot_is_helped() {
-    let pool = Pool::plain(board(), 0, LAYOUT, 0);
+    let pool = Pool::plain(LAYOUT, 0);
     let first = LAYOUT.rx().start;
     pool.fill.slot(0).store((u64::from(first) * FRAME as u64) | pool.lap(0), SeqCst);
     pool.enter(first + 1);
@@ -107,7 +104,7 @@ fn a_producer_that_dies_after_claiming_a_slot_is_helped() {
 
 #[test]
 fn circulation_follows_growing_and_shrinking() {
-    let (pool, mut random, mut wanted) = (Pool::plain(board(), 0, LAYOUT, 3), fastrand::Rng::with_seed(1), 0);
+    let (pool, mut random, mut wanted) = (Pool::plain(LAYOUT, 3), fastrand::Rng::with_seed(1), 0);
     for _ in 0..rounds(500) {
         for _ in 0..3 {
             let next = random.u32(..=LAYOUT.rx_frames);
@@ -126,7 +123,7 @@ fn circulation_follows_growing_and_shrinking() {
 
 #[test]
 fn racing_consumers_never_free_a_frame_in_flight() {
-    let pool = &Pool::plain(board(), 0, LAYOUT, 100);
+    let pool = &Pool::plain(LAYOUT, 100);
     let with_kernel = &[const { AtomicBool::new(false) }; 16];
     let (send, sent) = mpsc::channel::<u32>();
     thread::scope(|scope| {
@@ -159,8 +156,8 @@ fn racing_consumers_never_free_a_frame_in_flight() {
 
 #[test]
 fn a_consumer_that_stalls_does_not_free_a_later_flight() {
-    let pool = Pool::plain(board(), 0, LAYOUT, 0);
-    let state = &pool.ledger().states[3];
+    let pool = Pool::plain(LAYOUT, 0);
+    let state = &pool.ledger.states[3];
     pool.launch(3);
     pool.finish(3 * FRAME as u64);
     let stale = state.load(SeqCst);
@@ -172,7 +169,7 @@ fn a_consumer_that_stalls_does_not_free_a_later_flight() {
 
 #[test]
 fn a_consumer_that_dies_before_moving_the_index_is_helped() {
-    let pool = Pool::plain(board(), 0, LAYOUT, 0);
+    let pool = Pool::plain(LAYOUT, 0);
     pool.launch(3);
     pool.finish(3 * FRAME as u64);
     pool.write_off(3);

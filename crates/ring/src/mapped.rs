@@ -1,0 +1,211 @@
+//! A lane's mapped ring, which the driver's `tc.c` writes from any CPU, and only this lane reads.
+//!
+//! The ring is made of 64-byte lines. A writer takes lines by compare-and-swap on the state, fills them with a header and
+//! the frame, and writes the header's tag last. The reader spins on that tag, so a small frame costs it two cache lines
+//! and no index. The tag is the record's position, mixed with a secret so that no old payload can pass for a header.
+//!
+//! Whenever the reader finds the ring empty some way in, it moves the writers back to the start. So a lane that keeps
+//! up touches few pages, and they stay in the cache.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use rustix::io::Result;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::MAX_RECEIVE;
+use crate::bell::Bell;
+use crate::shared::Mapping;
+
+const LINE: usize = 64;
+const LINES: u64 = 16_384;
+/// How far the reader goes before it frees lines, and tries to go back to the start.
+const WARM_LINES: u64 = 1024;
+
+/// The size of `struct ring`: the control words, the lines, and room for a record that starts in the last of them.
+pub const MAPPED_RING_BYTES: usize = size_of::<Control>() + LINES as usize * LINE + 65_536 + 2 * LINE;
+
+// The state has the count of lines in use, whether the reader wants the bell rung, and then the next free position.
+const ASLEEP: u64 = 0x8000;
+const HEAD_SHIFT: u32 = 16;
+const POSITIONS: u64 = u64::MAX >> HEAD_SHIFT;
+
+/// The flag of a frame whose TCP or UDP checksum the kernel would not add up.
+const VERIFIED: u32 = 1;
+
+/// How often to look for a record that has been begun. Its writer cannot sleep, but its virtual CPU may be preempted.
+const PATIENCE: u32 = 1 << 22;
+
+#[repr(C, align(128))]
+struct Control {
+    state: AtomicU64,
+    salt: AtomicU64,
+}
+
+#[repr(C)]
+struct Header {
+    tag: AtomicU64,
+    len: AtomicU32,
+    flags: AtomicU32,
+}
+
+pub(crate) struct MappedRing {
+    control: NonNull<Control>,
+    /// The position of the next record to read.
+    cursor: AtomicU64,
+    /// The position up to which the writers have their lines back.
+    freed: AtomicU64,
+    salt: u64,
+    bell: Bell,
+    mapping: Mapping,
+}
+
+// SAFETY: the pointer leads to atomics in a mapping that moves with it.
+unsafe impl Send for MappedRing {}
+// SAFETY: as above.
+unsafe impl Sync for MappedRing {}
+
+impl MappedRing {
+    /// Maps a ring that nothing is steered to yet.
+    pub fn map(ring: BorrowedFd<'_>, bell: BorrowedFd<'_>) -> Result<Self> {
+        let mapping = Mapping::new(ring, 0, MAPPED_RING_BYTES)?;
+        mapping.populate(0..(WARM_LINES as usize + 64) * LINE);
+        Self::over(mapping, Bell::map(bell)?)
+    }
+
+    fn over(mapping: Mapping, bell: Bell) -> Result<Self> {
+        let mut secret = [0; 8];
+        getrandom(&mut secret, GetRandomFlags::INSECURE)?;
+        // With its top bit set, no tag is zero.
+        let salt = u64::from_ne_bytes(secret) | 1 << 63;
+        mapping.place::<u8>(0, MAPPED_RING_BYTES)?;
+        let ring = Self { control: mapping.place(0, 1)?, cursor: 0.into(), freed: 0.into(), salt, bell, mapping };
+        ring.control().salt.store(salt, SeqCst);
+        Ok(ring)
+    }
+
+    #[inline(always)]
+    fn control(&self) -> &Control {
+        // SAFETY: `place` checked the bounds and the alignment.
+        unsafe { self.control.as_ref() }
+    }
+
+    #[inline(always)]
+    fn offset(position: u64) -> usize {
+        size_of::<Control>() + (position % LINES) as usize * LINE
+    }
+
+    #[inline(always)]
+    fn record(&self, position: u64) -> NonNull<Header> {
+        // SAFETY: every line is within the mapping, whose size `over` checked.
+        unsafe { self.control.byte_add(Self::offset(position)).cast() }
+    }
+
+    #[inline(always)]
+    fn header(&self, position: u64) -> &Header {
+        // SAFETY: a line is aligned, and any bits are valid atomics.
+        unsafe { self.record(position).as_ref() }
+    }
+
+    #[inline(always)]
+    fn is_written(&self, position: u64) -> bool {
+        self.header(position).tag.load(Acquire) == position ^ self.salt
+    }
+
+    /// Whether the next record is whole.
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.is_written(self.cursor.load(Relaxed))
+    }
+
+    /// The same for a spin. Another core writes the lines of a record together, so they are asked for together.
+    #[inline(always)]
+    pub fn awaits_frame(&self) -> bool {
+        let cursor = self.cursor.load(Relaxed);
+        self.mapping.prefetch(Self::offset(cursor) + LINE);
+        self.is_written(cursor)
+    }
+
+    /// Whether any record has been begun. It waits for the next one, behind which other CPUs may have finished theirs.
+    pub fn has_backlog(&self) -> bool {
+        let is_begun = || self.control().state.load(Acquire) >> HEAD_SHIFT != self.cursor.load(Relaxed);
+        (0..PATIENCE).find(|_| self.has_frame() || !is_begun()).is_some() && self.has_frame()
+    }
+
+    /// The bytes of the next record, which must be whole, and whether their checksum is verified.
+    #[inline(always)]
+    pub fn frame(&self) -> (NonNull<[u8]>, bool) {
+        let cursor = self.cursor.load(Relaxed);
+        let header = self.header(cursor);
+        let len = (header.len.load(Relaxed) as usize).min(MAX_RECEIVE);
+        // SAFETY: the mapping has room for the longest frame after the last line's header.
+        let bytes = unsafe { self.record(cursor).add(1) }.cast();
+        (NonNull::slice_from_raw_parts(bytes, len), header.flags.load(Relaxed) & VERIFIED != 0)
+    }
+
+    #[inline(always)]
+    fn after(&self, len: usize) -> u64 {
+        (self.cursor.load(Relaxed) + (size_of::<Header>() + len).div_ceil(LINE) as u64) & POSITIONS
+    }
+
+    /// Whether nothing is behind the next record, which has `len` bytes.
+    #[inline(always)]
+    pub fn is_last(&self, len: usize) -> bool {
+        !self.is_written(self.after(len))
+    }
+
+    /// Steps over the next record, whose `len` bytes stay as they are until the next step or [`Self::recycle`].
+    #[inline(always)]
+    pub fn step(&self, len: usize) {
+        if self.owed() >= 2 * WARM_LINES {
+            self.free();
+        }
+        self.cursor.store(self.after(len), Relaxed);
+    }
+
+    #[inline(always)]
+    fn owed(&self) -> u64 {
+        self.cursor.load(Relaxed).wrapping_sub(self.freed.load(Relaxed)) & POSITIONS
+    }
+
+    #[cold]
+    fn free(&self) {
+        self.control().state.fetch_sub(self.owed(), AcqRel);
+        self.freed.store(self.cursor.load(Relaxed), Relaxed);
+    }
+
+    /// Frees the lines that were read, if they are enough to be worth taking the state from the writers' cache.
+    #[inline]
+    pub fn recycle(&self) {
+        if self.owed() >= WARM_LINES {
+            self.rewind();
+        }
+    }
+
+    #[cold]
+    fn rewind(&self) {
+        let cursor = self.cursor.load(Relaxed);
+        let start = cursor.next_multiple_of(LINES) & POSITIONS;
+        let empty = |state: u64| (state >> HEAD_SHIFT == cursor).then_some(start << HEAD_SHIFT | state & ASLEEP);
+        if self.control().state.fetch_update(AcqRel, Acquire, empty).is_err() {
+            return self.free();
+        }
+        self.cursor.store(start, Relaxed);
+        self.freed.store(start, Relaxed);
+    }
+
+    /// Has the next writer ring the bell. Returns false if a record has been begun, whose writer may not.
+    pub fn arm(&self) -> bool {
+        // Another sleeper may yet have to see the last ring.
+        if self.has_frame() {
+            return false;
+        }
+        self.bell.silence();
+        self.control().state.fetch_or(ASLEEP, SeqCst) >> HEAD_SHIFT == self.cursor.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests;

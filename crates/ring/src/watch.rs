@@ -1,0 +1,65 @@
+//! Watching a lane from any thread.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use crate::lane::{Lane, Source};
+
+/// Looks at a lane without a lock.
+pub struct Watch<F>(pub(crate) Arc<Lane<F>>);
+
+impl<F> Clone for Watch<F> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<F: AsFd> Watch<F> {
+    /// Whether the receiver would give a frame. Under busy polling, looking again and again runs the driver.
+    #[inline]
+    pub fn pending(&self) -> bool {
+        self.0.has_frame(true)
+    }
+
+    /// As [`Watch::pending`], but false only if no frame that arrived before this call is unread, on whichever CPU.
+    /// That takes the ring's state from the writers' cache, so it is not for a spin.
+    pub fn has_backlog(&self) -> bool {
+        match &self.0.source {
+            Source::Mapped(ring) => ring.has_backlog(),
+            _ => self.0.has_frame(false),
+        }
+    }
+}
+
+impl<F> Watch<F> {
+    /// What to sleep on, once the receiver is [armed](crate::Receiver::arm). Vacant rings have none.
+    #[inline]
+    pub fn waker(&self) -> Option<&F> {
+        self.0.waker.as_ref()
+    }
+
+    /// The AF_XDP socket that sends.
+    pub fn socket(&self) -> Option<&F> {
+        self.0.ports.get(self.0.tx_port).map(|port| &port.socket)
+    }
+
+    /// A latch: the count of packets passed to the kernel. While it is not zero, datagrams go there too.
+    #[inline]
+    pub fn latch(&self, index: u32) -> Option<&AtomicU32> {
+        self.0.board.latches.get(index as usize)
+    }
+
+    /// How many TCP packets for this lane were passed to the kernel. Their flows' latches were counted up first.
+    #[inline]
+    pub fn missed(&self) -> u32 {
+        self.0.words().missed.load(Acquire)
+    }
+
+    /// How many frames were dropped for want of room. Those of a UDP socket never are.
+    #[inline]
+    pub fn dropped(&self) -> u32 {
+        self.0.words().dropped.load(Relaxed)
+    }
+}

@@ -1,0 +1,25 @@
+// `sidelane_mute`, the tcx egress program of every mode.
+#pragma once
+#include "steer.h"
+
+char licence[] SECTION("license") = "Dual MIT/GPL";
+
+// The priority of the datagrams that the agent loops back to a group's subscribers. sidelane-linux mirrors it.
+enum { LOOP_ONLY = 0x51de1a9e };
+
+// Only a socket of this host is ever muted, and it puts its headers in the skb's linear part.
+SECTION("classifier")
+int sidelane_mute(struct __sk_buff *skb) {
+    if (unlikely(skb->priority == LOOP_ONLY)) return TCX_DROP;
+    if (skb->vlan_present) return TCX_NEXT;
+    void *ip = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
+    struct transport *header;
+    struct route route;
+    if (skb->protocol == net16(ETHERTYPE_IPV4)) {
+        if (!(header = transport4(ip, end)) || ((struct ipv4 *)ip)->protocol != TCP) return TCX_NEXT;
+        return find_sent4(ip, header, &route) && route.flags & MUTED ? TCX_DROP : TCX_NEXT;
+    }
+    u32 protocol;
+    if (skb->protocol != net16(ETHERTYPE_IPV6) || !(header = transport6(ip, end, &protocol))) return TCX_NEXT;
+    return protocol == TCP && find_sent6(ip, header, TCP, &route) && route.flags & MUTED ? TCX_DROP : TCX_NEXT;
+}

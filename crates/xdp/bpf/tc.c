@@ -1,0 +1,149 @@
+// The programs of the `tc` mode: `sidelane_copy`, at tcx ingress, copies frames into their lanes' mapped rings.
+//
+// sidelane-ring's `mapped.rs` has the format. A client can write all of its ring, which can cost it only its own frames.
+#include "mute.h"
+#include "offloads.h"
+
+enum { LINE = 64, RING_LINES = 16384, MAX_RECEIVE = 14 + 40 + 65535 };
+
+// The ring's state: the lines in use, whether the reader wants the bell rung, and from bit 16 the next free line.
+enum { USED = 0x7fff, ASLEEP = 0x8000, HEAD_SHIFT = 16 };
+
+// How often a writer may lose the race for the state before the ring counts as full.
+enum { ATTEMPTS = 32 };
+
+enum { VERIFIED = 1 };
+
+struct record {
+    u64 tag;
+    u32 len, flags;
+    u8 frame[];
+};
+
+struct ring {
+    u64 state, salt, apart[14];
+    u8 lines[RING_LINES][LINE];
+    // A record that starts near the end goes on here.
+    u8 spill[65536 + 2 * LINE];
+};
+
+struct {
+    MAP(MAP_ARRAY_OF_MAPS, 0, LANES, u32, u32);
+    struct {
+        MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct ring);
+    } *values[];
+} rings SECTION(".maps");
+
+struct {
+    MAP(MAP_ARRAY_OF_MAPS, 0, LANES, u32, u32);
+    struct {
+        ATTRIBUTE(type, MAP_RINGBUF);
+        ATTRIBUTE(max_entries, 65536);
+    } *values[];
+} bells SECTION(".maps");
+
+INLINE u64 lines_for(u64 len) { return (sizeof(struct record) + len + LINE - 1) / LINE; }
+
+// Takes `lines` of the ring, and gives the state from before. The same step takes the reader's wish for the bell, so
+// that either it sees these lines before it sleeps or we see its wish.
+INLINE bool reserve(struct ring *ring, u64 lines, u64 *before) {
+    u64 state = READ_ONCE(ring->state);
+#pragma nounroll
+    for (int i = 0; i < ATTEMPTS && (state & USED) + lines <= RING_LINES; i++) {
+        *before = state;
+        state = __sync_val_compare_and_swap(&ring->state, state, (state & ~(u64)ASLEEP) + (lines << HEAD_SHIFT | lines));
+        if (state == *before) return 1;
+    }
+    return 0;
+}
+
+INLINE struct record *record_at(struct ring *ring, u64 position) { return (void *)ring->lines[position % RING_LINES]; }
+
+INLINE void publish(struct ring *ring, struct record *record, u64 position, u32 len, u32 flags) {
+    record->len = len;
+    record->flags = flags;
+    u64 tag = position ^ ring->salt;
+#ifdef ORDERED_STORES
+    BARRIER();
+    READ_ONCE(record->tag) = tag;
+#else
+    __sync_lock_test_and_set(&record->tag, tag);
+#endif
+}
+
+// Each datagram of a merged packet becomes a frame of its own, as it was or would have been on a wire.
+struct split {
+    u64 position;
+    u32 headers, size, payload, is_stamped;
+};
+
+// Not inlined and not static, so that the verifier goes through it once rather than for each datagram.
+__attribute__((noinline)) int copy_datagram(struct __sk_buff *skb, struct ring *ring, struct split *split, u32 index) {
+    if (!ring || !split) return 0;
+    bool is_ipv4 = split->headers == sizeof(struct ethernet) + sizeof(struct ipv4) + sizeof(struct transport);
+    u64 headers = is_ipv4 ? 42 : 62, start = index * split->size, left = split->payload - start;
+    u64 len = left < split->size ? left : split->size;
+    u64 position = split->position + index * lines_for(headers + split->size);
+    struct record *record = record_at(ring, position);
+    bpf_skb_load_bytes(skb, 0, record->frame, headers);
+    OPAQUE(len);
+    if (len >= 1 && len <= MAX_RECEIVE - 62) bpf_skb_load_bytes(skb, headers + start, record->frame + headers, len);
+    fit_headers(record->frame + sizeof(struct ethernet), is_ipv4, index, len);
+    if (split->is_stamped) stamp(record->frame);
+    publish(ring, record, position & ~0ull >> HEAD_SHIFT, headers + len, VERIFIED);
+    return 0;
+}
+
+INLINE enum outcome copy(struct __sk_buff *skb, const struct packet *packet) {
+    void *array = entry(&rings, packet->route.lane);
+    struct ring *ring = array ? entry(array, 0) : 0;
+    if (unlikely(!ring || skb->len > MAX_RECEIVE)) return UNFIT;
+    bool is_plain = !packet->unusual && !packet->error && (packet->protocol == TCP || packet->protocol == UDP);
+    bool is_stamped = packet->route.flags & STAMPED;
+    u64 state;
+    if (unlikely(skb->gso_size && is_plain && packet->protocol == UDP)) {
+        u32 headers = sizeof(struct ethernet) + ip_header_length(skb) + sizeof(struct transport);
+        struct split split = {0, headers, skb->gso_size, skb->len - headers, is_stamped};
+        u64 count = count_datagrams(skb, split.payload);
+        if (!count) return UNFIT;
+        u64 last = split.payload - (count - 1) * split.size;
+        if (!reserve(ring, (count - 1) * lines_for(headers + split.size) + lines_for(headers + last), &state)) return FULL;
+        split.position = state >> HEAD_SHIFT;
+        for (u32 index = 0; index < SEGMENTS && index < count; index++) copy_datagram(skb, ring, &split, index);
+    } else {
+        u32 flags = is_plain && is_verified(skb, packet->protocol) ? VERIFIED : 0;
+        u64 len = skb->len;
+        OPAQUE(len);
+        if (unlikely(len < 1 || len > MAX_RECEIVE)) return UNFIT;
+        if (!reserve(ring, lines_for(len), &state)) return FULL;
+        struct record *record = record_at(ring, state >> HEAD_SHIFT);
+        bpf_skb_load_bytes(skb, 0, record->frame, len);
+        if (unlikely(is_stamped)) stamp(record->frame);
+        publish(ring, record, state >> HEAD_SHIFT, len, flags);
+    }
+    void *bell;
+    if (unlikely(state & ASLEEP) && (bell = entry(&bells, packet->route.lane)))
+        bpf_ringbuf_output(bell, &state, sizeof state, RB_FORCE_WAKEUP);
+    return DELIVERED;
+}
+
+SECTION("classifier")
+int sidelane_copy(struct __sk_buff *skb) {
+    // A tagged frame is a VLAN device's, and a looped-back datagram has no Ethernet header.
+    u32 kind = skb->pkt_type;
+    if (unlikely(kind == PACKET_LOOPBACK || (skb->vlan_present && skb->vlan_tci & VLAN_ID))) return TCX_NEXT;
+    reach_headers(skb);
+    struct ethernet *ethernet = (void *)(long)skb->data;
+    void *end = (void *)(long)skb->data_end;
+    struct board *board = entry(&boards, 0);
+    struct packet packet = {};
+    if (!board || (void *)(ethernet + 1) > end || !classify(&packet, ethernet, end)) return TCX_NEXT;
+
+    // The kernel's own verdict, since a bond may receive on the addresses of its ports.
+    bool is_ours = !packet.is_steered || kind == PACKET_HOST || (packet.protocol == UDP && kind != PACKET_OTHERHOST);
+    enum outcome outcome = is_ours && is_for_lane(board, &packet) ? copy(skb, &packet) : UNFIT;
+    // tcx has no verdict for a packet that was consumed: it takes `TC_ACT_STOLEN` for "next".
+    if (outcome == DELIVERED) return TCX_DROP;
+    if (packet.protocol == UDP && skb->gso_segs) packet.more = skb->gso_segs - 1;
+    return leave(board, &packet, outcome, is_ours) ? TCX_NEXT : TCX_DROP;
+}

@@ -1,0 +1,58 @@
+// The programs of the `zero-copy` and `copy` modes: `sidelane_steer` redirects frames to their lanes' AF_XDP sockets.
+//
+// It takes no packet in pieces. Drivers treat the host's own packets differently for a program that does.
+#include "mute.h"
+
+enum { XDP_LANES = 32 };
+
+// Set by the loader: the longest frame that fits in the UMEM.
+const volatile u32 longest = 0;
+
+struct gauge {
+    u32 redirected, apart[31], limit, rest[31];
+};
+
+// Both are indexed by lane * QUEUES + queue.
+struct {
+    MAP(MAP_ARRAY, MMAPABLE, XDP_LANES * QUEUES, u32, struct gauge);
+} gauges SECTION(".maps");
+
+struct {
+    MAP(MAP_XSK, 0, XDP_LANES * QUEUES, u32, u32);
+} sockets SECTION(".maps");
+
+// Nothing is ever redirected into a full ring: ixgbe would end its receive loop there without advancing.
+INLINE enum outcome redirect(struct xdp_md *context, struct board *board, u32 number) {
+    u64 queue = context->rx_queue_index, len = (u64)context->data_end - context->data;
+    u32 index = number * QUEUES + queue;
+    struct gauge *gauge = entry(&gauges, index);
+    if (unlikely(!gauge || queue >= QUEUES || len > longest)) return UNFIT;
+    struct lane *lane = &board->lanes[number % LANES];
+    // Only this queue's own NAPI writes the count.
+    u32 count = gauge->redirected + 1;
+    if (unlikely((int)(READ_ONCE(gauge->limit) - count) < 0)) {
+        lane->refused = 1;
+        return FULL;
+    }
+    if (bpf_redirect_map(&sockets, index, XDP_PASS) != XDP_REDIRECT) return UNFIT;
+    gauge->redirected = count;
+    u64 *busy = &lane->busy[queue / 64], bit = 1ull << queue % 64;
+    if (unlikely(!(READ_ONCE(*busy) & bit))) __sync_fetch_and_or(busy, bit);
+    return DELIVERED;
+}
+
+SECTION("xdp")
+int sidelane_steer(struct xdp_md *context) {
+    struct ethernet *ethernet = (void *)(long)context->data;
+    void *end = (void *)(long)context->data_end;
+    struct board *board = entry(&boards, 0);
+    struct packet packet = {};
+    if (!board || (void *)(ethernet + 1) > end || !classify(&packet, ethernet, end)) return XDP_PASS;
+
+    u16 *to = ethernet->destination, *mac = packet.route.mac;
+    bool is_ours = !packet.is_steered || !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
+    enum outcome outcome = is_ours && is_for_lane(board, &packet) ? redirect(context, board, packet.route.lane) : UNFIT;
+    if (outcome != DELIVERED) return leave(board, &packet, outcome, is_ours) ? XDP_PASS : XDP_DROP;
+    if (unlikely(packet.route.flags & STAMPED)) stamp((u8 *)to);
+    return XDP_REDIRECT;
+}

@@ -1,0 +1,65 @@
+//! The `bpf` system call, for what aya does not offer.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+pub(crate) const MAP_CREATE: u32 = 0;
+const MAP_LOOKUP_ELEM: u32 = 1;
+const MAP_UPDATE_ELEM: u32 = 2;
+const MAP_DELETE_ELEM: u32 = 3;
+pub(crate) const LINK_CREATE: u32 = 28;
+pub(crate) const LINK_DETACH: u32 = 34;
+
+/// Runs a command whose first attributes are words that hold no pointer. The kernel takes the others to be zero.
+pub(crate) fn run(command: u32, attributes: &[u32]) -> io::Result<RawFd> {
+    // SAFETY: the kernel only reads them.
+    unsafe { call(command, attributes) }
+}
+
+/// As [`run`], for a command that opens a descriptor.
+pub(crate) fn create(command: u32, attributes: &[u32]) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel has just opened it for us.
+    run(command, attributes).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// An array of maps.
+#[derive(Clone, Copy)]
+pub(crate) struct Maps<'a>(pub BorrowedFd<'a>);
+
+impl Maps<'_> {
+    /// Takes effect at once, and then waits until no program that ran before that still does.
+    pub fn set(self, index: u32, map: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        match map {
+            Some(map) => self.access(MAP_UPDATE_ELEM, index, Some(&mut map.as_raw_fd())),
+            None => self.access(MAP_DELETE_ELEM, index, None),
+        }
+    }
+
+    pub fn has(self, index: u32) -> bool {
+        self.access(MAP_LOOKUP_ELEM, index, Some(&mut 0)).is_ok()
+    }
+
+    fn access(self, command: u32, index: u32, value: Option<&mut RawFd>) -> io::Result<()> {
+        #[repr(C)]
+        struct Element {
+            map: [RawFd; 2],
+            key: u64,
+            value: u64,
+        }
+        let value = value.map_or(0, |value| std::ptr::from_mut(value) as u64);
+        // SAFETY: such an array's keys and values have four bytes, and both outlive the call.
+        unsafe { call(command, &Element { map: [self.0.as_raw_fd(), 0], key: &raw const index as u64, value }) }
+            .map(drop)
+    }
+}
+
+/// # Safety
+/// What the attributes point to must suit the command.
+unsafe fn call<T: ?Sized>(command: u32, attributes: &T) -> io::Result<RawFd> {
+    let start = std::ptr::from_ref(attributes).cast::<u8>();
+    // SAFETY: none of this file's commands writes to its attributes, and the caller vouches for the rest.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, start, size_of_val(attributes)) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result as RawFd),
+    }
+}

@@ -1,0 +1,17 @@
+//! The fault suite again, with frames arriving by AF_XDP.
+
+#[path = "../faults"]
+mod suite {
+    pub mod instants;
+    pub mod kills;
+    pub mod limits;
+    pub mod probes;
+    pub mod rig;
+    pub mod succession;
+    pub mod switching;
+}
+
+use sidelane::Mode;
+use suite::rig;
+
+const MODE: Mode = Mode::Copy;
