@@ -31,7 +31,11 @@ pub const ROWS: &[Row] = &[
     Row {
         name: "bystander",
         about: "plain programs on a link to which sidelane has attached",
-        contenders: &[("kernel", |setup| bystander(setup, None)), ("tc", |setup| bystander(setup, Some(Mode::Tc))), ("copy", |setup| bystander(setup, Some(Mode::Copy)))],
+        contenders: &[
+            ("kernel", |setup| bystander(setup, None)),
+            ("tc", |setup| bystander(setup, Some(Mode::Tc))),
+            ("copy", |setup| bystander(setup, Some(Mode::Copy))),
+        ],
     },
     Row {
         name: "segments",

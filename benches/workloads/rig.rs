@@ -122,8 +122,12 @@ impl<'a> Rig<'a> {
     pub fn attach(&self, mode: Mode) -> [Process; 2] {
         [&self.network.client, &self.network.server].map(|host| {
             let mut command = self.command(host, Some("auto"), "sleep infinity");
-            let holder = self.spawn(command.env("SIDELANE_INTERFACE", host.interface()).env("SIDELANE_MODE", mode.name()));
-            assert!(eventually(Duration::from_secs(10), || host.is_attached() && host.has_xdp() == (mode != Mode::Tc)), "sidelane did not attach");
+            let holder =
+                self.spawn(command.env("SIDELANE_INTERFACE", host.interface()).env("SIDELANE_MODE", mode.name()));
+            assert!(
+                eventually(Duration::from_secs(10), || host.is_attached() && host.has_xdp() == (mode != Mode::Tc)),
+                "sidelane did not attach"
+            );
             holder
         })
     }

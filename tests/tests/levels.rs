@@ -117,7 +117,7 @@ fn status_counts_each_socket_of_each_level() {
 
 #[test]
 fn status_counts_what_a_stopped_reader_has_lost() {
-    const FLOOD: u64 = 5000;
+    const FLOOD: u64 = 10_000;
     let mut scene = Scene::new();
     scene.exchange();
     scene.server.signal(Signal::STOP);

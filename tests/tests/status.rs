@@ -22,10 +22,7 @@ fn each_socket_has_its_counters_or_its_reason() {
     let report = census(&rig);
     let [process] = &report["processes"].as_array().unwrap()[..] else { panic!("{report:#}") };
     assert_eq!((&process["pid"], &process["profile"]), (&json!(server.id()), &json!("latency")));
-    assert_eq!(
-        (&report["interfaces"][0]["name"], &report["interfaces"][0]["mode"]),
-        (&json!("server0"), &json!("copy"))
-    );
+    assert_eq!((&report["interfaces"][0]["name"], &report["interfaces"][0]["mode"]), (&json!("server0"), &json!("tc")));
     let sockets = process["sockets"].as_array().unwrap();
     let reasons: Vec<_> = sockets.iter().map(|socket| socket["reason"]["name"].as_str()).collect();
     assert_eq!(reasons, [Some("Listening"), None]);

@@ -81,6 +81,8 @@ fn flows_by_a_bridge_or_a_macvlan_are_bypassed() {
             Network::wired_by(|client, server| {
                 let peer = format!("name lower netns {} index 12", server.namespace_path());
                 client.ip(&format!("link add name client0 index 11 type veth peer {peer}"));
+                // Or the device below a macvlan answers for its address too, and may get its packets.
+                server.sysctl("net.ipv4.conf.all.arp_ignore", "1");
                 server.ip("link set lower up");
                 steps.iter().for_each(|step| _ = server.ip(step));
             })

@@ -79,7 +79,11 @@ fn a_flow_whose_frames_keep_failing_is_counted_and_handed_back() {
 
         is_damaging.store(false, SeqCst);
         let mut echoed = [0; 7];
-        client.stream.set_read_timeout(Some(3 * PATIENCE)).and_then(|()| client.stream.read_exact(&mut echoed)).unwrap();
+        client
+            .stream
+            .set_read_timeout(Some(3 * PATIENCE))
+            .and_then(|()| client.stream.read_exact(&mut echoed))
+            .unwrap();
         assert_eq!(&echoed, b"at last");
         client.await_bypass(&rig.server);
     });
@@ -123,17 +127,17 @@ impl Feed {
 
     /// The same by `UDP_SEGMENT`, with 32 datagrams of 32 bytes in each call.
     fn send_merged(&mut self, calls: usize) {
-        let size = 32i32;
+        let fd = self.socket.as_raw_fd();
         // SAFETY: the option is an integer.
-        let status = unsafe {
-            libc::setsockopt(self.socket.as_raw_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, (&raw const size).cast(), 4)
-        };
-        assert_eq!(status, 0);
+        let set =
+            |size: i32| unsafe { libc::setsockopt(fd, libc::SOL_UDP, libc::UDP_SEGMENT, (&raw const size).cast(), 4) };
+        assert_eq!(set(32), 0);
         self.rig.client.run_pinned(|| {
             for _ in 0..calls {
                 self.socket.send(&[(); 32].map(|()| next_datagram(&mut self.sent, 32)).concat()).unwrap();
             }
         });
+        assert_eq!(set(0), 0);
     }
 
     /// Waits until the reader has caught up, and returns how many datagrams it has read.

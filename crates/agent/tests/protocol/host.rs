@@ -99,14 +99,17 @@ fn an_interface_that_goes_is_given_up_even_by_a_client_that_is_slow() {
 }
 
 #[test]
-fn a_bridge_is_not_plain_ethernet() {
+fn a_bridge_is_attached_and_its_port_is_not() {
     let rig = Rig::new();
     let (mut client, server) = (rig.client(), &rig.network.server);
     server.ip("link add name bridge0 up type bridge");
     server.ip("link set server0 master bridge0");
     server.ip("address flush dev server0");
     server.ip("address add 198.18.0.2/24 dev bridge0");
-    assert_eq!(client.refusal(rig.tcp(V4).0), Reason::NotEthernet);
+    let (ours, _peer) = rig.tcp(V4);
+    client.freeze(&ours).unwrap();
+    assert_eq!(server.attached(), ["bridge0"]);
+    assert_eq!(Client::greet(rig.dial().into(), &["server0"]).unwrap().obstacle.unwrap().reason, Reason::NotEthernet);
 }
 
 #[test]

@@ -120,7 +120,10 @@ fn an_unfinished_checksum_is_vouched_for_behind_a_router() {
     let far = sidelane_testbed::Network::new();
     let (sender, router, server) = (&far.client, &rig.network.client, &rig.network.server);
     sender.ip("link delete client0");
-    router.ip(&format!("link add name uplink index 21 type veth peer name downlink netns {} index 22", sender.namespace_path()));
+    router.ip(&format!(
+        "link add name uplink index 21 type veth peer name downlink netns {} index 22",
+        sender.namespace_path()
+    ));
     for (host, link, number) in [(router, "uplink", 1), (sender, "downlink", 2)] {
         host.ip(&format!("address add 198.18.1.{number}/24 dev {link}"));
         host.ip(&format!("link set dev {link} up"));
