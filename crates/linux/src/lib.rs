@@ -1,7 +1,7 @@
 //! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack and re-injection.
 //!
-//! It knows nothing of smoltcp or AF_XDP. All but [`socket`] is for the agent and the tools, and works on the network namespace of
-//! the thread that opens it.
+//! It knows nothing of smoltcp or AF_XDP. All but [`socket`] is for the agent and the tools, and works on the network
+//! namespace of the thread that opens it.
 
 pub mod candidate;
 pub mod conntrack;

@@ -1,4 +1,4 @@
-//! Times of arrival: the stamp that the XDP program writes over a frame's destination address, and the stamps of a
+//! Times of arrival: the stamp that the ingress program writes over a frame's destination address, and the stamps of a
 //! stream's unread bytes.
 
 use std::collections::VecDeque;

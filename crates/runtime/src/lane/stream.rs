@@ -159,7 +159,7 @@ impl Tcp {
     /// Whether the peer's packets are reaching the frozen socket, as they do by an interface that does not steer them.
     #[cold]
     pub(crate) fn is_missing_packets(&self, socket: &Socket) -> bool {
-        // One may have been past the XDP program when the flow was steered.
+        // One may have been past the ingress program when the flow was steered.
         sidelane_linux::socket::drops(sys::borrow(socket.fd())).wrapping_sub(self.drops).cast_signed() >= 2
     }
 
