@@ -7,7 +7,8 @@ use std::time::Duration;
 use sidelane_testbed::Process;
 use sidelane_tests::{Echoes, LATENCY, PATIENCE, PORT, Pair, Rig};
 
-use crate::{Agent, ZERO_COPY, rig};
+use crate::agent::{Agent, ZERO_COPY};
+use crate::machine::rig;
 
 /// An accelerated echo server, and its peer, which has nothing more to send.
 fn converse(rig: &Rig, port: u16) -> (Process, Pair) {

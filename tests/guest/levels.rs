@@ -11,7 +11,9 @@ use sidelane::frames::{Filter, Frame, Port};
 use sidelane_testbed::{Bypass, Host, Network};
 use sidelane_tests::{PATIENCE, PORT, random_bytes};
 
-use crate::{Agent, BUSY_POLLED, defer_interrupts, rig};
+use crate::agent::Agent;
+use crate::busy_polling::{BUSY_POLLED, defer_interrupts};
+use crate::machine::rig;
 
 const EXCHANGES: usize = 100;
 
@@ -19,19 +21,15 @@ const EXCHANGES: usize = 100;
 fn in_each(ways: &[(Mode, bool)], body: impl Fn(&Network, Mode)) {
     let rig = &rig();
     for &(mode, polls) in ways {
-        // virtio-net cannot chain descriptors in zero-copy mode, so a larger MTU leaves the agent with copy mode.
-        let set_mtu = |mtu| rig.server.ip(&format!("link set {} mtu {mtu}", rig.server.interface()));
-        set_mtu(if mode == Mode::Copy { 1600 } else { 1500 });
-        let flags = if polls { "--busy-poll 64" } else { "" };
+        let flags = format!("--mode {mode} --busy-poll {}", if polls { 64 } else { 0 });
         let lines: &[_] = if polls { &["interrupts still compete with busy polling"] } else { &[] };
-        let agent = Agent::start(rig, &rig.server, flags, lines);
+        let agent = Agent::start(rig, &rig.server, &flags, lines);
         defer_interrupts(&rig.server, polls);
         let before = rig.server.counters().get(BUSY_POLLED);
         body(rig, mode);
         let polled = rig.server.counters().get(BUSY_POLLED) - before;
         defer_interrupts(&rig.server, false);
         drop(agent);
-        set_mtu(1500);
         assert!(if polls { polled > EXCHANGES as u64 / 2 } else { polled == 0 }, "{polled} frames were busy-polled");
     }
 }

@@ -7,7 +7,8 @@ use sidelane::frames::{Filter, Port};
 use sidelane_testbed::{Network, eventually};
 use sidelane_tests::{PATIENCE, PORT};
 
-use crate::{Agent, ZERO_COPY, rig};
+use crate::agent::{Agent, ZERO_COPY};
+use crate::machine::rig;
 
 /// More huge pages than a UMEM takes.
 const PLENTY: u32 = 32;
@@ -27,13 +28,13 @@ fn free() -> [u32; 2] {
 /// The kernel's line on this process's mapping of a UMEM, if it has one.
 fn umem() -> Option<String> {
     let maps = fs::read_to_string("/proc/self/numa_maps").unwrap();
-    maps.lines().find(|line| line.contains("anon_hugepage") || line.contains("/dev/zero")).map(Into::into)
+    maps.lines().find(|line| line.contains("memfd:sidelane-umem")).map(Into::into)
 }
 
 #[test]
 fn frames_are_on_the_nics_node_and_in_huge_pages_if_it_has_enough() {
     let rig = &rig();
-    let Network { client, server } = &***rig;
+    let Network { client, server } = &**rig;
     for (pages, flags, line, page_kibibytes) in [
         ([PLENTY, PLENTY], "", "frames are in huge pages", 2048),
         ([PLENTY, 4], "", "too few free huge pages", 4),

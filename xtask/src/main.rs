@@ -33,8 +33,7 @@ enum Chore {
     Installs,
     /// Write the generated parts of the manual again
     Docs,
-    /// Boot QEMU, and run TCP and UDP over virtio NICs in zero-copy mode
-    Qemu,
+    Qemu(qemu::Qemu),
     /// Check the formatting and run the linters of every language in the tree
     Lint,
 }
@@ -50,7 +49,7 @@ fn main() -> ExitCode {
         Chore::Dist => dist::run(&workspace).map(drop),
         Chore::Installs => installs::run(&workspace),
         Chore::Docs => docs::run(&workspace),
-        Chore::Qemu => qemu::run(&workspace),
+        Chore::Qemu(qemu) => qemu.run(&workspace),
         Chore::Lint => lint::run(&workspace),
     });
     outcome.map_or_else(

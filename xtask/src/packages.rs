@@ -38,8 +38,10 @@ pub const BUILD: Needs = &[
 
 pub const DEMO: Needs = &[(Program("ip"), "iproute2"), (Program("sockperf"), "sockperf")];
 
+/// QEMU itself is fetched with the kernels.
 pub const QEMU: Needs = &[
-    (Program("qemu-system-x86_64"), "qemu-system-x86"),
+    (Program("ethtool"), "ethtool"),
+    (Program("unshare"), "util-linux"),
     (Program("busybox"), "busybox-static"),
     (Program("cpio"), "cpio"),
     (Program("xz"), "xz-utils"),

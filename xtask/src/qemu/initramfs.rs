@@ -11,13 +11,21 @@ use super::kernel::Kernel;
 use crate::workspace::Workspace;
 
 /// `ip` is iproute2's, since busybox's knows nothing of namespaces or XDP.
-const TOOLS: [&str; 3] = ["busybox", "ip", "sockperf"];
+const TOOLS: [&str; 4] = ["busybox", "ethtool", "ip", "sockperf"];
+/// Besides the NIC's driver. The guest loads none on demand.
+const MODULES: [&str; 8] = ["virtio_pci", "8021q", "bonding", "bridge", "macvlan", "tcp_diag", "udp_diag", "xsk_diag"];
 const PRODUCT: [&str; 2] = ["sidelane", "libsidelane_preload.so"];
 
 /// Makes the archive in `folder`, and returns its path.
-pub fn build(workspace: &Workspace, folder: &Path, kernel: &Kernel, product: &Path, test: &Path) -> Result<PathBuf> {
+pub fn build(
+    workspace: &Workspace,
+    folder: &Path,
+    kernel: &Kernel,
+    driver: &str,
+    product: &Path,
+    test: &Path,
+) -> Result<PathBuf> {
     let (shell, root) = (&workspace.shell, folder.join("root"));
-    shell.remove_path(&root)?;
     let copy = |from: &Path, to: &Path| -> Result<()> {
         let to = root.join(to.strip_prefix("/")?);
         shell.create_dir(to.parent().context("a file has no folder")?)?;
@@ -38,8 +46,8 @@ pub fn build(workspace: &Workspace, folder: &Path, kernel: &Kernel, product: &Pa
             copy(library, library)?;
         }
     }
-    for module in shell.read_dir(kernel.modules())? {
-        copy(&module, &Path::new("/modules").join(module.file_name().context("a module has no name")?))?;
+    for (order, (name, module)) in kernel.modules(shell, &[&MODULES[..], &[driver]].concat())?.iter().enumerate() {
+        shell.write_file(root.join(format!("modules/{order:02}-{name}.ko")), module)?;
     }
     shell.write_file(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
@@ -48,6 +56,5 @@ pub fn build(workspace: &Workspace, folder: &Path, kernel: &Kernel, product: &Pa
     let _inside = shell.push_dir(&root);
     let names = cmd!(shell, "find .").read()?;
     cmd!(shell, "cpio --quiet --create --format=newc --owner=0:0 -O {archive}").stdin(names).quiet().run()?;
-    shell.remove_path(&root)?;
     Ok(archive)
 }

@@ -1,98 +1,101 @@
-//! The guest's kernel, from Debian's backports: virtio-net in the stable release has no zero-copy mode.
+//! The guest's kernels and their modules. Only Debian's full flavour has the drivers of physical NICs.
 
-use std::fs;
+use std::convert::Infallible;
+use std::fmt;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+use super::debian::{self, BACKPORTS, STABLE};
 use crate::workspace::Workspace;
 
-/// The keys that the archive's index must be signed with.
-pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-const DEFAULT_MIRROR: &str = "http://deb.debian.org/debian";
-const SUITE: &str = "trixie-backports";
-/// This flavour has virtio and BTF, at a third of the usual one's size.
-const METAPACKAGE: &str = "linux-image-cloud-amd64";
-/// In the order of loading. Those that are built in have no file.
-const MODULES: [&str; 3] = ["failover", "net_failover", "virtio_net"];
+/// A kernel, as the command line names it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Release {
+    Backports,
+    Stable,
+    /// One that either suite still holds, such as `6.18.15+deb13`.
+    Version(String),
+}
 
-/// A folder that holds `vmlinuz` and `modules`. Delete it to get the newest kernel.
-pub struct Kernel(PathBuf);
+impl FromStr for Release {
+    type Err = Infallible;
 
-impl Kernel {
-    /// Downloads it into `cache`, unless it is there already.
-    pub fn fetch(workspace: &Workspace, cache: &Path) -> Result<Self> {
-        let (shell, kernel) = (&workspace.shell, Self(cache.join("kernel")));
-        if kernel.0.exists() {
-            return Ok(kernel);
-        }
-        let has_apt = ["apt-get", "dpkg-deb"].iter().all(|program| workspace.find(program).is_some());
-        ensure!(has_apt, "it is a Debian package: install apt and dpkg, which other distributions offer too");
-
-        let scratch = cache.join("download");
-        shell.remove_path(&scratch)?;
-        let (tree, staged) = (scratch.join("tree"), Self(scratch.join("kernel")));
-        for package in download(shell, &scratch)? {
-            cmd!(shell, "dpkg-deb --extract {package} {tree}").quiet().run()?;
-        }
-        let find = |name: &str| -> Result<Option<String>> {
-            Ok(cmd!(shell, "find {tree} -type f -name {name}").read()?.lines().next().map(Into::into))
-        };
-        shell.create_dir(staged.modules())?;
-        shell.copy_file(find("vmlinuz*")?.context("the packages hold no kernel image")?, staged.image())?;
-        for (order, name) in MODULES.iter().enumerate() {
-            let Some(module) = find(&format!("{name}.ko.xz"))? else { continue };
-            let module = cmd!(shell, "xz --decompress --stdout {module}").output()?.stdout;
-            shell.write_file(staged.modules().join(format!("{order}-{name}.ko")), module)?;
-        }
-        // In one step, so that an interrupted download is never taken for a kernel.
-        fs::rename(&staged.0, &kernel.0)?;
-        shell.remove_path(&scratch)?;
-        Ok(kernel)
-    }
-
-    pub fn image(&self) -> PathBuf {
-        self.0.join("vmlinuz")
-    }
-
-    /// The folder of modules, whose names sort in the order of loading.
-    pub fn modules(&self) -> PathBuf {
-        self.0.join("modules")
+    fn from_str(name: &str) -> Result<Self, Infallible> {
+        Ok(match name {
+            "backports" => Self::Backports,
+            "stable" => Self::Stable,
+            version => Self::Version(version.into()),
+        })
     }
 }
 
-/// Fetches the packages with an apt state of their own. Only the system's proxies and the like carry over.
-fn download(shell: &Shell, scratch: &Path) -> Result<Vec<PathBuf>> {
-    let known = cmd!(shell, "apt-get indextargets --format $(REPO_URI)").args(["Origin: Debian", "Label: Debian"]);
-    let known = known.ignore_status().read()?;
-    let mirror = known.lines().next().unwrap_or(DEFAULT_MIRROR);
-
-    for folder in ["lists/partial", "archives/partial"] {
-        shell.create_dir(scratch.join(folder))?;
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Backports => "backports",
+            Self::Stable => "stable",
+            Self::Version(version) => version,
+        })
     }
-    let source = format!("deb [arch=amd64 target=Packages signed-by={KEYRING}] {mirror} {SUITE} main\n");
-    shell.write_file(scratch.join("sources.list"), source)?;
-    let (config, here) = (scratch.join("apt.conf"), scratch.display());
-    let settings = format!(
-        r#"Dir::State "{here}";
-        Dir::State::status "/dev/null";
-        Dir::Cache "{here}";
-        Dir::Etc::SourceList "{here}/sources.list";
-        Dir::Etc::SourceParts "/dev/null";
-        #clear APT::Update::Pre-Invoke;
-        #clear APT::Update::Post-Invoke;
-        #clear APT::Update::Post-Invoke-Success;
-        "#
-    );
-    shell.write_file(&config, settings)?;
-    cmd!(shell, "apt-get -c {config} update --error-on=any").run()?;
+}
 
-    // The image and its modules come in one versioned package or in several, depending on the release.
-    let closure = cmd!(shell, "apt-cache -c {config} depends --recurse --important {METAPACKAGE}").read()?;
-    let packages = closure.lines().filter(|line| line.starts_with("linux-") && line.ends_with("-cloud-amd64"));
-    let folder = shell.create_dir(scratch.join("packages"))?;
-    let _inside = shell.push_dir(&folder);
-    cmd!(shell, "apt-get -c {config} download {packages...}").run()?;
-    Ok(shell.read_dir(&folder)?)
+/// A release's unpacked packages. Delete their folder to get the suite's newest kernel.
+pub struct Kernel {
+    files: Vec<PathBuf>,
+}
+
+/// A module's name, and its uncompressed file.
+pub type Module = (String, Vec<u8>);
+
+impl Kernel {
+    /// Downloads it into `cache`, unless it is there already.
+    pub fn fetch(workspace: &Workspace, cache: &Path, release: &Release) -> Result<Self> {
+        let (suites, package) = match release {
+            Release::Backports => (&[BACKPORTS][..], "linux-image-amd64".into()),
+            Release::Stable => (&[STABLE][..], "linux-image-amd64".into()),
+            Release::Version(version) => (&[STABLE, BACKPORTS][..], format!("linux-image-{version}-amd64")),
+        };
+        let tree = cache.join(format!("linux-{release}"));
+        debian::unpack(workspace, &tree, suites, |apt| {
+            // The image and its modules come in one versioned package or in several, depending on the release.
+            let closure = apt.cache().args(["depends", "--recurse", "--important", &package]).read()?;
+            let packages = closure.lines().filter(|line| line.starts_with("linux-") && line.ends_with("-amd64"));
+            Ok(apt.get().arg("download").args(packages).run()?)
+        })?;
+        let files = cmd!(workspace.shell, "find {tree} -type f").read()?;
+        Ok(Self { files: files.lines().map(Into::into).collect() })
+    }
+
+    pub fn image(&self) -> Result<&Path> {
+        self.file(|name| name.starts_with("vmlinuz")).context("the packages hold no kernel image")
+    }
+
+    /// The modules with these names and all that they depend on, in the order of loading.
+    pub fn modules(&self, shell: &Shell, names: &[&str]) -> Result<Vec<Module>> {
+        let mut modules = Vec::new();
+        names.iter().try_for_each(|name| self.add_module(shell, name, &mut modules))?;
+        Ok(modules)
+    }
+
+    fn add_module(&self, shell: &Shell, name: &str, modules: &mut Vec<Module>) -> Result<()> {
+        let name = name.replace('-', "_");
+        let file = self.file(|file| file.strip_suffix(".ko.xz").is_some_and(|stem| stem.replace('-', "_") == name));
+        // One that is built in has no file.
+        let Some(file) = file.filter(|_| modules.iter().all(|(known, _)| *known != name)) else { return Ok(()) };
+        let module = cmd!(shell, "xz --decompress --stdout {file}").output()?.stdout;
+        let list = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
+        for dependency in str::from_utf8(list.unwrap_or_default())?.split_terminator(',') {
+            self.add_module(shell, dependency, modules)?;
+        }
+        modules.push((name, module));
+        Ok(())
+    }
+
+    fn file(&self, is_wanted: impl Fn(&str) -> bool) -> Option<&Path> {
+        let name_fits = |file: &&Path| file.file_name().and_then(|name| name.to_str()).is_some_and(&is_wanted);
+        self.files.iter().map(PathBuf::as_path).find(name_fits)
+    }
 }

@@ -1,0 +1,139 @@
+//! Devices that are stacked on a NIC. All of them get `tc` mode, even by name.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use sidelane_testbed::{Host, PATIENCE, eventually};
+use sidelane_tests::{PORT, Pair, Rig};
+
+use crate::agent::Agent;
+use crate::machine::{self, plug, rig_of};
+use crate::run::{Attach, Run};
+
+const NICS: [&str; 2] = ["nic0", "nic1"];
+const VLAN: &str = "vlan id 7";
+const ACTIVE_BACKUP: &str = "mode active-backup";
+
+/// A rig whose interfaces are devices of `kind` on a NIC.
+fn rig_on_nic(kind: &str) -> Rig {
+    rig_of(|host| {
+        plug(host, 0, "nic0");
+        host.ip("link set nic0 up");
+        host.ip(&format!("link add {} link nic0 type {kind}", host.interface()));
+    })
+}
+
+fn add_bond(host: &Host, name: &str, options: &str) {
+    host.ip(&format!("link add {name} type bond miimon 100 {options}"));
+    for (cable, nic) in (0..).zip(NICS) {
+        plug(host, cable, nic);
+        host.ip(&format!("link set {nic} master {name}"));
+    }
+    host.ip(&format!("link set {name} up"));
+}
+
+/// Waits until `ip` says `words` of every port of both hosts' bonds.
+#[track_caller]
+fn await_ports(rig: &Rig, words: &str, times: usize) {
+    for host in [&rig.client, &rig.server] {
+        let ports = || host.ip("-details link show type bond_slave");
+        assert!(eventually(PATIENCE, || ports().matches(words).count() == times * NICS.len()), "{}", ports());
+    }
+}
+
+/// Has both hosts' bonds use the first cable: each began with whichever link came up first.
+fn choose_first_cable(rig: &Rig, bond: impl Fn(&Host) -> &str) {
+    await_ports(rig, "mii_status UP", 1);
+    for host in [&rig.client, &rig.server] {
+        host.ip(&format!("link set {} type bond active_slave nic0", bond(host)));
+    }
+}
+
+/// A hub does not pass the loss of a carrier on, so both ends go down.
+fn pull_first_cable(rig: &Rig) {
+    for host in [&rig.server, &rig.client] {
+        host.ip("link set nic0 down");
+    }
+    for host in [&rig.server, &rig.client] {
+        let bond = || host.ip("-details link show type bond");
+        assert!(eventually(PATIENCE, || bond().contains("active_slave nic1")), "{}", bond());
+    }
+}
+
+/// The whole run on demand, with `more` before the exit, and then an attach by name.
+#[track_caller]
+fn assert_runs(rig: &Rig, more: impl FnOnce(&mut Run)) {
+    let mut run = Run::start(rig, Attach::OnDemand, "tc");
+    run.check();
+    more(&mut run);
+    run.finish();
+    assert_eq!(Agent::start(rig, &rig.server, "", &[]).mode(&rig.server), "tc");
+}
+
+fn assert_fails_over(rig: &Rig) {
+    assert_runs(rig, |run| {
+        run.survive(|| pull_first_cable(rig));
+        run.check();
+    });
+}
+
+#[test]
+fn vlan() {
+    assert_runs(&rig_on_nic(VLAN), |_| ());
+}
+
+#[test]
+fn macvlan() {
+    assert_runs(&rig_on_nic("macvlan mode bridge"), |_| ());
+}
+
+#[test]
+fn bridge() {
+    let rig = rig_of(|host| {
+        plug(host, 0, "nic0");
+        host.ip(&format!("link add {} type bridge", host.interface()));
+        host.ip(&format!("link set nic0 master {} up", host.interface()));
+    });
+    assert_runs(&rig, |_| ());
+}
+
+#[test]
+fn active_backup() {
+    let rig = rig_of(|host| add_bond(host, host.interface(), ACTIVE_BACKUP));
+    choose_first_cable(&rig, |host| host.interface());
+    assert_fails_over(&rig);
+}
+
+#[test]
+fn vlan_on_bond() {
+    let rig = rig_of(|host| {
+        add_bond(host, "bond", ACTIVE_BACKUP);
+        host.ip(&format!("link add {} link bond type {VLAN}", host.interface()));
+    });
+    choose_first_cable(&rig, |_| "bond");
+    assert_fails_over(&rig);
+}
+
+#[test]
+fn lacp() {
+    let rig = rig_of(|host| add_bond(host, host.interface(), "mode 802.3ad xmit_hash_policy layer3+4"));
+    // As the port itself sees it, and as its partner does.
+    await_ports(&rig, "collecting,distributing", 2);
+    assert_runs(&rig, |_| ());
+}
+
+/// The NIC strips the tag, so XDP would take the VLAN's frames for the NIC's own.
+#[test]
+fn under_vlan() {
+    let rig = &machine::rig();
+    let tagged = |host: &Host| Ipv4Addr::new(198, 18, 7, host.ipv4().octets()[3]);
+    for host in [&rig.client, &rig.server] {
+        host.ip(&format!("link add tagged link {} up type {VLAN}", host.interface()));
+        host.ip(&format!("address add {}/24 dev tagged", tagged(host)));
+    }
+    let mut run = Run::start(rig, Attach::Named(""), "tc");
+    run.assert_explained();
+    run.check();
+    Pair::new(&rig.client, SocketAddr::from((tagged(&rig.server), PORT))).assert_in_kernel(&rig.server);
+    run.check();
+    run.finish();
+}
