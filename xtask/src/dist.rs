@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+use crate::glibc;
 use crate::packages::{self, BUILD, DIST};
 use crate::workspace::Workspace;
 
@@ -37,6 +38,8 @@ pub fn run(workspace: &Workspace) -> Result<Packages> {
 /// The command and the library find each other through `../lib` and `../bin`, so any prefix will do.
 fn stage(shell: &Shell, product: &Path, prefix: &Path) -> Result<()> {
     let (command, library) = (product.join("sidelane"), product.join(LIBRARY));
+    glibc::check(shell, &command)?;
+    glibc::check(shell, &library)?;
     cmd!(shell, "install -D --strip -m755 {command} {prefix}/bin/sidelane").quiet().run()?;
     cmd!(shell, "install -D --strip -m644 {library} {prefix}/lib/{LIBRARY}").quiet().run()?;
     cmd!(shell, "install -D -m644 include/sidelane.h {prefix}/include/sidelane.h").quiet().run()?;
@@ -64,24 +67,13 @@ fn deb(shell: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
         .replace("@VERSION@", VERSION)
         .replace("@ARCHITECTURE@", &architecture)
         .replace("@SIZE@", size.split_whitespace().next().context("du printed nothing")?)
-        .replace("@DEPENDS@", &dependencies(shell, root)?);
+        .replace("@GLIBC@", glibc::OLDEST);
     shell.write_file(root.join("DEBIAN/control"), control)?;
     cmd!(shell, "install -m755 packaging/postinst packaging/prerm {root}/DEBIAN").quiet().run()?;
     cmd!(shell, "chmod -R u=rwX,go=rX {root}").quiet().run()?;
     let deb = dist.join(format!("sidelane_{VERSION}_{architecture}.deb"));
     cmd!(shell, "dpkg-deb --root-owner-group --build {root} {deb}").quiet().ignore_stdout().run()?;
     Ok(deb)
-}
-
-/// The packages, with their least versions, of the libraries that the binaries link.
-fn dependencies(shell: &Shell, root: &Path) -> Result<String> {
-    // dpkg-shlibdeps insists on a source package around it.
-    let source = shell.create_temp_dir()?;
-    let _inside = shell.push_dir(source.path());
-    shell.write_file("debian/control", "Source: sidelane\n\nPackage: sidelane\nArchitecture: any\n")?;
-    shell.create_dir(root.join("DEBIAN"))?;
-    let found = cmd!(shell, "dpkg-shlibdeps -O {root}/usr/bin/sidelane {root}/usr/lib/{LIBRARY}").read()?;
-    Ok(found.strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps named no dependencies")?.into())
 }
 
 /// The tarball is meant for `/usr/local`.

@@ -3,6 +3,7 @@
 mod demo;
 mod dist;
 mod docs;
+mod glibc;
 mod installs;
 mod lint;
 mod nightly;

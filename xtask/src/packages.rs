@@ -2,13 +2,12 @@
 //!
 //! Each is detected by what it provides, so that a node, java, go or python from elsewhere serves as well.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::workspace::Workspace;
-use Sign::{File, Libclang, Program, Service};
+use Sign::{File, Program, Service};
 
 /// How to tell that a package, or something as good, is there.
 #[derive(Clone, Copy)]
@@ -17,24 +16,14 @@ pub enum Sign {
     /// A program whose package also brings a service of the package's name.
     Service(&'static str),
     File(&'static str),
-    Libclang,
 }
 
 /// Signs, each with the Debian package that provides it.
 pub type Needs = &'static [(Sign, &'static str)];
 
-/// For the BPF programs, and for the libxdp and libbpf inside xsk-rs.
-pub const BUILD: Needs = &[
-    (Program("gcc"), "gcc"),
-    (File("/usr/include/stdio.h"), "libc6-dev"),
-    (Program("clang"), "clang"),
-    (Libclang, "libclang-dev"),
-    (Program("make"), "make"),
-    (Program("m4"), "m4"),
-    (Program("pkg-config"), "pkg-config"),
-    (File("/usr/include/libelf.h"), "libelf-dev"),
-    (File("/usr/include/zlib.h"), "zlib1g-dev"),
-];
+/// gcc links, and clang compiles the BPF programs.
+pub const BUILD: Needs =
+    &[(Program("gcc"), "gcc"), (File("/usr/include/stdio.h"), "libc6-dev"), (Program("clang"), "clang")];
 
 pub const DEMO: Needs = &[(Program("ip"), "iproute2"), (Program("sockperf"), "sockperf")];
 
@@ -77,7 +66,7 @@ pub const TEST: Needs = &[
 ];
 
 pub const DIST: Needs =
-    &[(Program("dpkg-deb"), "dpkg"), (Program("dpkg-shlibdeps"), "dpkg-dev"), (Program("strip"), "binutils")];
+    &[(Program("dpkg-deb"), "dpkg"), (Program("objdump"), "binutils"), (Program("strip"), "binutils")];
 
 pub const INSTALLS: Needs = &[
     (Program("git"), "git"),
@@ -117,20 +106,11 @@ impl Sign {
         match self {
             Program(name) | Service(name) => workspace.find(name).is_some(),
             File(path) => Path::new(path).exists(),
-            Libclang => {
-                let in_debian =
-                    fs::read_dir("/usr/lib").into_iter().flatten().flatten().map(|llvm| llvm.path().join("lib"));
-                let chosen = workspace.shell.var_os("LIBCLANG_PATH").is_some();
-                let mut folders = in_debian.chain(["/usr/lib".into(), "/usr/lib64".into()]);
-                chosen || folders.any(|folder| folder.join(self.name()).exists())
-            }
         }
     }
 
     fn name(self) -> &'static str {
-        match self {
-            Program(name) | Service(name) | File(name) => name,
-            Libclang => "libclang.so",
-        }
+        let (Program(name) | Service(name) | File(name)) = self;
+        name
     }
 }

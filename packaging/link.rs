@@ -1,0 +1,15 @@
+//! The build script of the command and of the preload library. It lets them load on an older glibc than the builder's.
+//!
+//! std refers weakly to some new functions, and does without them where they are missing. But a linker that finds one
+//! records its version as a need, and a loader that lacks the version refuses the whole file.
+
+const OPTIONAL: [&str; 3] = ["pidfd_getpid", "pidfd_spawnp", "posix_spawn_file_actions_addchdir"];
+
+fn main() {
+    // Cargo watches the script itself. Without this line it would run it again for every change in the package.
+    println!("cargo::rerun-if-changed=Cargo.toml");
+    for function in OPTIONAL {
+        // This renames the reference to one that nothing defines, so it is null everywhere.
+        println!("cargo::rustc-link-arg=-Wl,--wrap={function}");
+    }
+}
