@@ -1,6 +1,6 @@
 //! What the guest's console says of its tests. `init.sh` and the tests write the lines that start with `guest: `.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -37,34 +37,39 @@ impl fmt::Display for Outcome {
     }
 }
 
-#[derive(Default)]
-pub struct Console {
-    tests: HashMap<String, Outcome>,
-    running: Option<(String, Instant)>,
+struct Run {
+    test: String,
+    started: Instant,
+    outcome: Outcome,
 }
+
+#[derive(Default)]
+pub struct Console(Vec<Run>);
 
 impl Console {
     pub fn read(&mut self, line: &str) {
         // The kernel's messages and the harness's dots may come first on a line.
         let Some((word, rest)) = line.split_once("guest: ").and_then(|(_, news)| news.split_once(' ')) else { return };
         if word == "start" {
-            self.running = Some((rest.into(), Instant::now()));
+            let outcome = Outcome { verdict: Verdict::Unfinished, ..Outcome::default() };
+            self.0.push(Run { test: rest.into(), started: Instant::now(), outcome });
         }
-        let Some((test, started)) = &self.running else { return };
-        let outcome = self.tests.entry(test.clone()).or_default();
+        let Some(Run { started, outcome, .. }) = self.0.last_mut() else { return };
         outcome.time = started.elapsed();
         match word {
-            "start" => outcome.verdict = Verdict::Unfinished,
             "mode" => _ = outcome.modes.insert(rest.into()),
             "status" => outcome.verdict = if rest == "0" { Verdict::Passed } else { Verdict::Failed },
             _ => {}
         }
     }
 
-    /// Of these tests together, with the worst of their verdicts.
-    pub fn outcome<'a>(&self, tests: impl IntoIterator<Item = &'a str>) -> Outcome {
-        let (mut all, absent) = (Outcome::default(), Outcome { verdict: Verdict::NotRun, ..Outcome::default() });
-        for outcome in tests.into_iter().map(|test| self.tests.get(test).unwrap_or(&absent)) {
+    /// Of every run of these tests together, with the worst of their verdicts.
+    pub fn outcome(&self, tests: &[&str]) -> Outcome {
+        let mut all = Outcome::default();
+        if !tests.iter().all(|test| self.0.iter().any(|run| run.test == *test)) {
+            all.verdict = Verdict::NotRun;
+        }
+        for Run { outcome, .. } in self.0.iter().filter(|run| tests.contains(&run.test.as_str())) {
             all.verdict = all.verdict.max(outcome.verdict);
             all.modes.extend(outcome.modes.iter().cloned());
             all.time += outcome.time;
@@ -82,9 +87,9 @@ mod tests {
         let mut console = Console::default();
         let lines = ["start good", "mode tc", "status 0", "start bad", "status 101", "start hung"];
         lines.iter().for_each(|line| console.read(&format!("guest: {line}")));
-        let verdicts = ["good", "bad", "hung", "late"].map(|test| console.outcome([test]).verdict);
+        let verdicts = ["good", "bad", "hung", "late"].map(|test| console.outcome(&[test]).verdict);
         assert_eq!(verdicts, [Verdict::Passed, Verdict::Failed, Verdict::Unfinished, Verdict::NotRun]);
-        assert_eq!(console.outcome(["late", "good"]).verdict, Verdict::NotRun);
-        assert!(console.outcome(["good"]).to_string().starts_with("tc "));
+        assert_eq!(console.outcome(&["late", "good"]).verdict, Verdict::NotRun);
+        assert!(console.outcome(&["good"]).to_string().starts_with("tc "));
     }
 }

@@ -102,11 +102,11 @@ impl<'a> Guests<'a> {
         let boot = Boot { image: kernel.image()?, initramfs: &initramfs, nic: *nic, tests: &tests };
         eprintln!("     Booting {release} with {nic}");
         let console = watch(self.emulator.command(workspace, &boot)?)?;
-        Ok(cells.iter().map(|cell| console.outcome(self.tests_of(cell))).collect())
+        Ok(cells.iter().map(|cell| console.outcome(&self.tests_of(cell))).collect())
     }
 
-    fn tests_of(&self, cell: &Cell) -> impl Iterator<Item = &str> {
-        self.tests.iter().map(String::as_str).filter(|test| cell.has_test(test))
+    fn tests_of(&self, cell: &Cell) -> Vec<&str> {
+        self.tests.iter().map(String::as_str).filter(|test| cell.has_test(test)).collect()
     }
 }
 
