@@ -107,6 +107,7 @@ impl<'a> Run<'a> {
         agent::report(status["mode"].as_str().unwrap_or("none"));
         assert_eq!(status["mode"], mode, "{status}");
         assert!(agent.iter().all(|agent| agent.mode(&rig.server) == mode), "the log and the status disagree");
+        assert!(rig.server.is_attached());
         assert_eq!(rig.server.has_xdp(), mode != "tc", "whether the kernel shows an XDP program");
         Self { rig, witness, flows, mirror, agent }
     }
@@ -152,7 +153,7 @@ impl<'a> Run<'a> {
         let Self { rig, mut witness, flows, mirror, agent } = self;
         witness.across("at the exit", || {
             drop((flows, mirror, agent));
-            let has_left = || agent_pid(&rig.server).is_none() && !rig.server.has_xdp();
+            let has_left = || agent_pid(&rig.server).is_none() && !rig.server.is_attached();
             assert!(eventually(PATIENCE, has_left), "the interface is still attached");
         });
         witness.bystander.copy();
