@@ -13,9 +13,10 @@ impl Agent {
     #[track_caller]
     pub fn start(rig: &Rig, host: &Host, flags: &str, lines: &[&str]) -> Self {
         let name = host.interface();
-        let agent = rig.start(host, &format!("taskset 1 ./sidelane agent --interface {name} {flags}"));
+        let mut agent = rig.start(host, &format!("taskset 1 ./sidelane agent --interface {name} {flags}"));
         for line in [&format!("attached {name} in "), " mode"].iter().chain(lines) {
-            assert!(eventually(PATIENCE, || agent.stderr().contains(line)), "the agent has not logged {line:?}");
+            let _ = eventually(PATIENCE, || agent.stderr().contains(line) || !agent.is_running());
+            assert!(agent.stderr().contains(line), "the agent has not logged {line:?}");
         }
         let agent = Self(Some(agent));
         report(&agent.mode(host));
