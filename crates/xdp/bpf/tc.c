@@ -42,6 +42,16 @@ struct {
     } *values[];
 } bells SECTION(".maps");
 
+// Whether `len` is from 1 to `most`. clang would test a copy, from which an older verifier learns nothing of `len`.
+INLINE bool is_in_range(u64 *len, u64 most) {
+    u64 less = *len - 1;
+    OPAQUE(less);
+    if (less >= most) return 0;
+    OPAQUE(less);
+    *len = less + 1;
+    return 1;
+}
+
 INLINE u64 lines_for(u64 len) { return (sizeof(struct record) + len + LINE - 1) / LINE; }
 
 // Takes `lines` of the ring, and gives the state from before. The same step takes the reader's wish for the bell, so
@@ -86,15 +96,16 @@ __attribute__((noinline)) int copy_datagram(struct __sk_buff *skb, struct ring *
     u64 position = split->position + index * lines_for(headers + split->size);
     struct record *record = record_at(ring, position);
     bpf_skb_load_bytes(skb, 0, record->frame, headers);
-    OPAQUE(len);
-    if (len >= 1 && len <= MAX_RECEIVE - 62) bpf_skb_load_bytes(skb, headers + start, record->frame + headers, len);
+    if (is_in_range(&len, MAX_RECEIVE - 62)) bpf_skb_load_bytes(skb, headers + start, record->frame + headers, len);
     fit_headers(record->frame + sizeof(struct ethernet), is_ipv4, index, len);
     if (split->is_stamped) stamp(record->frame);
     publish(ring, record, position & ~0ull >> HEAD_SHIFT, headers + len, VERIFIED);
     return 0;
 }
 
-INLINE enum outcome copy(struct __sk_buff *skb, const struct packet *packet) {
+// The same, or Linux 6.12 would go through it for each way to classify a packet: ten times the work.
+__attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct packet *packet) {
+    if (!packet) return UNFIT;
     void *array = entry(&rings, packet->route.lane);
     struct ring *ring = array ? entry(array, 0) : 0;
     if (unlikely(!ring || skb->len > MAX_RECEIVE)) return UNFIT;
@@ -113,8 +124,7 @@ INLINE enum outcome copy(struct __sk_buff *skb, const struct packet *packet) {
     } else {
         u32 flags = is_plain && is_verified(skb, packet->protocol) ? VERIFIED : 0;
         u64 len = skb->len;
-        OPAQUE(len);
-        if (unlikely(len < 1 || len > MAX_RECEIVE)) return UNFIT;
+        if (unlikely(!is_in_range(&len, MAX_RECEIVE))) return UNFIT;
         if (!reserve(ring, lines_for(len), &state)) return FULL;
         struct record *record = record_at(ring, state >> HEAD_SHIFT);
         bpf_skb_load_bytes(skb, 0, record->frame, len);
