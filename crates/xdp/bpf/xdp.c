@@ -41,18 +41,24 @@ INLINE enum outcome redirect(struct xdp_md *context, struct board *board, u32 nu
     return DELIVERED;
 }
 
+// Not inlined and not static, or Linux 6.12 would verify it for each way to classify a packet: ten times the work.
+__attribute__((noinline)) int deliver(struct xdp_md *context, struct board *board, const struct packet *packet) {
+    struct ethernet *ethernet = (void *)(long)context->data;
+    if (!board || !packet || (void *)(ethernet + 1) > (void *)(long)context->data_end) return XDP_PASS;
+    u16 *to = ethernet->destination;
+    const u16 *mac = packet->route.mac;
+    bool is_ours = !packet->is_steered || !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
+    enum outcome outcome = is_ours && is_for_lane(board, packet) ? redirect(context, board, packet->route.lane) : UNFIT;
+    if (outcome != DELIVERED) return leave(board, packet, outcome, is_ours) ? XDP_PASS : XDP_DROP;
+    if (unlikely(packet->route.flags & STAMPED)) stamp((u8 *)to);
+    return XDP_REDIRECT;
+}
+
 SECTION("xdp")
 int sidelane_steer(struct xdp_md *context) {
     struct ethernet *ethernet = (void *)(long)context->data;
     void *end = (void *)(long)context->data_end;
-    struct board *board = entry(&boards, 0);
     struct packet packet = {};
-    if (!board || (void *)(ethernet + 1) > end || !classify(&packet, ethernet, end)) return XDP_PASS;
-
-    u16 *to = ethernet->destination, *mac = packet.route.mac;
-    bool is_ours = !packet.is_steered || !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
-    enum outcome outcome = is_ours && is_for_lane(board, &packet) ? redirect(context, board, packet.route.lane) : UNFIT;
-    if (outcome != DELIVERED) return leave(board, &packet, outcome, is_ours) ? XDP_PASS : XDP_DROP;
-    if (unlikely(packet.route.flags & STAMPED)) stamp((u8 *)to);
-    return XDP_REDIRECT;
+    if ((void *)(ethernet + 1) > end || !classify(&packet, ethernet, end)) return XDP_PASS;
+    return deliver(context, entry(&boards, 0), &packet);
 }
