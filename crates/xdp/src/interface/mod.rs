@@ -123,7 +123,7 @@ impl Interface {
         let ledgers = sealed_file("sidelane-ledgers", QUEUES as usize * Shared::<Ledger>::STRIDE, MemfdFlags::empty());
         let ledgers = ledgers.doing("make the ledgers")?;
         let mut queues = Vec::new();
-        let mut bind_up_to = |count| {
+        let mut bind_up_to = |count, mode| {
             let binding = Binding { index, mode, plan, placement, grace, ledgers: ledgers.as_fd() };
             if count > QUEUES {
                 return Err(Error::Queues(count));
@@ -133,11 +133,12 @@ impl Interface {
         // Binding comes first. It finds another agent or an unwilling driver before the link is touched, and a driver
         // such as ice, which would restart for each queue under a program, restarts only once.
         let mut programs = Programs::load(mode, plan.layout)?;
-        bind_up_to(plan.queues)?;
+        bind_up_to(plan.queues, mode)?;
         programs.attach(index)?;
         if mode != Mode::Tc {
-            // virtio-net adds queues for a program.
-            bind_up_to(device.queues().0)?;
+            // virtio-net adds queues for a program, and takes them away with it. It then refuses to unbind them, and
+            // would keep a pointer to a zero-copy socket's freed pool.
+            bind_up_to(device.queues().0, Mode::Copy)?;
             queues.iter().for_each(Queue::wake);
         }
         Ok(Self {
