@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use sidelane_testbed::{Process, eventually};
+use sidelane_testbed::{Network, Process, eventually};
 use sidelane_tests::{AUTO, LATENCY, PORT, Rig, Tracer, agent_pid};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
@@ -242,4 +242,39 @@ fn an_excluded_interface_is_neither_attached_nor_used() {
     b.await_bypass(&rig);
     assert!(!a.is_bypassed(&rig) && !rig.server.is_attached());
     Feed::finish(&[&a, &b], [subscriber]);
+}
+
+#[test]
+fn a_container_on_a_macvlan_gets_the_feed_of_the_interface_below() {
+    for group in groups(9) {
+        let (rig, Network { client: container, .. }) = (rig(), Network::new());
+        let (index, namespace) = (31, container.namespace_path());
+        rig.server.ip(&format!("link add name inner index {index} link server0 netns {namespace} type macvlan"));
+        container.ip("link set inner up");
+        container.ip("address add 198.18.0.9/24 dev inner");
+        container.ip("address flush dev client0");
+        // Another group with the same Ethernet address is no cause.
+        let twin = if group.is_ipv4() { "239.146.0.9" } else { "ff16::18:9" };
+        let ours = subscribe(&rig, Some(LATENCY), &[(group, FIRST), (twin.parse().unwrap(), FIRST)]);
+        let mut feed = Feed::new(&rig, 1, group, FIRST);
+        feed.await_bypass(&rig);
+
+        let theirs = container.run(|| UdpSocket::bind(feed.group)).unwrap();
+        match group {
+            IpAddr::V4(group) => theirs.join_multicast_v4(&group, &Ipv4Addr::new(198, 18, 0, 9)).unwrap(),
+            IpAddr::V6(group) => theirs.join_multicast_v6(&group, index).unwrap(),
+        }
+        theirs.set_read_timeout(Some(Duration::from_millis(10))).unwrap();
+        let mut hears_next = || {
+            feed.send();
+            theirs.recv(&mut [0; 5]).is_ok()
+        };
+        assert!(eventually(PATIENCE, &mut hears_next), "the container gets nothing of {group}");
+        theirs.set_read_timeout(Some(PATIENCE)).unwrap();
+        assert!((0..500).all(|_| hears_next()));
+
+        drop(theirs);
+        feed.await_bypass(&rig);
+        Feed::finish(&[&feed], [ours]);
+    }
 }

@@ -30,6 +30,7 @@ pub(crate) struct Stake {
 impl Stake {
     pub fn is_shared(&self, census: &Census) -> bool {
         census.has_receiver(self.group, self.interface, self.member)
+            || (self.member.is_some() && census.is_joined_above(self.group.ip(), self.interface))
     }
 }
 

@@ -3,12 +3,12 @@
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
-use std::fs;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::{fs, io};
 
 use linux_raw_sys::netlink::NLM_F_DUMP;
 use rustix::io::Errno;
-use sidelane_flow::Reason;
+use sidelane_flow::{Reason, group_address};
 
 use crate::Error;
 use crate::netlink::{Attributes, Netlink, Request, address, field, number};
@@ -73,12 +73,16 @@ impl Receiver {
     }
 }
 
+type Members = HashMap<(u32, IpAddr), u32>;
+
 /// The sockets on some ports, at one moment.
 #[derive(Default)]
 pub struct Census {
     sockets: HashMap<SocketAddr, Vec<Receiver>>,
     /// How many sockets have joined each group on each interface. It is read only if the ports leave a doubt.
-    members: OnceCell<Option<HashMap<(u32, IpAddr), u32>>>,
+    members: OnceCell<Option<Members>>,
+    /// How often each interface has been asked for each Ethernet group address, where that is more than once.
+    requests: OnceCell<HashMap<(u32, [u8; 6]), usize>>,
 }
 
 impl Census {
@@ -95,15 +99,42 @@ impl Census {
         })
     }
 
+    /// Whether a device that is stacked on `interface` has joined `group`, as a container's macvlan may have. Its sockets
+    /// cannot be seen from here, but it has asked the interface for the group's Ethernet address.
+    pub fn is_joined_above(&self, group: IpAddr, interface: u32) -> bool {
+        let address = group_address(group);
+        let repeated = || read("dev_mcast").unwrap_or_default().lines().filter_map(requests).collect();
+        let is_ours = |(index, group): &&(u32, IpAddr)| *index == interface && group_address(*group) == address;
+        // Many groups have one address, and each that the interface itself has joined asks once.
+        (address.and_then(|address| self.requests.get_or_init(repeated).get(&(interface, address)))).is_some_and(
+            |&count| self.all_members().is_none_or(|members| count > members.keys().filter(is_ours).count()),
+        )
+    }
+
     fn members(&self, group: IpAddr, interface: u32) -> u32 {
+        self.all_members().map_or(u32::MAX, |members| members.get(&(interface, group)).copied().unwrap_or(0))
+    }
+
+    fn all_members(&self) -> Option<&Members> {
         let members = self.members.get_or_init(|| {
-            let read = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));
             // A kernel without IPv6 lacks the second.
             let (ipv4, ipv6) = (read("igmp").ok()?, read("igmp6").unwrap_or_default());
             Some(igmp(&ipv4).chain(ipv6.lines().filter_map(mld)).collect())
         });
-        members.as_ref().map_or(u32::MAX, |members| members.get(&(interface, group)).copied().unwrap_or(0))
+        members.as_ref()
     }
+}
+
+fn read(table: &str) -> io::Result<String> {
+    fs::read_to_string(format!("/proc/thread-self/net/{table}"))
+}
+
+/// A line of `dev_mcast` whose count is above one.
+fn requests(line: &str) -> Option<((u32, [u8; 6]), usize)> {
+    let mut words = line.split_whitespace();
+    let (interface, count) = (words.next()?.parse().ok()?, words.nth(1)?.parse().ok().filter(|count| *count > 1)?);
+    let [_, _, address @ ..] = u64::from_str_radix(words.nth(1)?, 16).ok()?.to_be_bytes();
+    Some(((interface, address), count))
 }
 
 /// A line for each interface, and under it an indented one for each group.
