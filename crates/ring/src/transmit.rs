@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -17,6 +18,12 @@ use crate::shared::{Descriptor, Ring, TX_FRAMES};
 /// How many frames the kernel copies in one system call.
 const COPY_BATCH: usize = 32;
 
+/// How long a lane waits for any of its frames, when the kernel has taken them all in copy mode.
+///
+/// Linux 6.12 enters a completion before it sends the frame, and after a send that it could not make cancels the newest
+/// entry, which may be another lane's. That lane's frame never completes, and this one's does while still unsent.
+const LOST_AFTER: Duration = Duration::from_millis(100);
+
 /// The transmitting side of a lane. All of its frames leave by one queue, in order.
 pub struct Transmitter<F> {
     lane: Arc<Lane<F>>,
@@ -30,6 +37,8 @@ pub struct Transmitter<F> {
     own: u128,
     /// Whether it has ever sent a received frame.
     forwards: bool,
+    /// Since when the kernel has had all of its frames.
+    starved_since: Option<Instant>,
 }
 
 impl<F> Transmitter<F> {
@@ -37,7 +46,15 @@ impl<F> Transmitter<F> {
         let frames = lane.grant.layout.tx_place(lane.grant.lane).1;
         let own = u128::MAX >> (TX_FRAMES - frames.len() as u32);
         let produced = ring.producer().load(Acquire);
-        Self { lane, ring, first_frame: frames.start, produced, free: own, own, forwards: false }
+        Self { lane, ring, first_frame: frames.start, produced, free: own, own, forwards: false, starved_since: None }
+    }
+}
+
+#[cfg(test)]
+impl<F> Transmitter<F> {
+    /// As the kernel does when it sends.
+    pub(crate) fn take_all(&self) {
+        self.ring.consumer().store(self.produced, Release);
     }
 }
 
@@ -148,7 +165,19 @@ impl<F: AsFd> Transmitter<F> {
     pub fn reap(&mut self) {
         if self.free != self.own || self.forwards {
             self.free = self.own & !self.port().pool.reap(self.first_frame, self.own & !self.free);
+            if self.free != 0 {
+                self.starved_since = None;
+                self.free &= if self.unsent() { !self.unsent_frames() } else { u128::MAX };
+            }
         }
+    }
+
+    /// Those of its own frames that are still in the ring, whatever has been said of their completion.
+    #[cold]
+    fn unsent_frames(&self) -> u128 {
+        let (pool, address) = (&self.port().pool, |index| self.ring.slot(index).address.load(Relaxed));
+        let frames = self.ring.entries().filter_map(|index| pool.frame_of(address(index)));
+        frames.fold(0, |set, frame| set | 1u128.unbounded_shl(frame.wrapping_sub(self.first_frame)))
     }
 
     /// How many frames the kernel has yet to take.
@@ -180,6 +209,12 @@ impl<F: AsFd> Transmitter<F> {
             // Even with nothing unsent: some drivers look for completions only when they are woken.
             self.insist();
             self.reap();
+        }
+        if self.free != 0 || self.unsent() || self.lane.grant.mode == Mode::ZeroCopy {
+            self.starved_since = None;
+        } else if self.starved_since.get_or_insert_with(Instant::now).elapsed() > LOST_AFTER {
+            (0..self.own.count_ones()).for_each(|frame| self.port().pool.write_off(self.first_frame + frame));
+            (self.free, self.starved_since) = (self.own, None);
         }
         self.free != 0
     }

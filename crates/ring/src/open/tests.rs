@@ -128,15 +128,28 @@ fn the_limit_recovers_from_packets_that_the_kernel_dropped() {
 fn a_frame_is_reused_only_after_its_completion() {
     let (Rings { mut tx, .. }, lane) = plain(1, u32::MAX - 50);
     assert!(!tx.push(0, |_| ()) && !tx.push(MAX_TRANSMIT + 1, |_| ()));
-    let mut push = || {
+    let push = |tx: &mut Transmitter<_>| {
         let mut place = None;
         assert_eq!(tx.push(MAX_TRANSMIT, |frame| place = Some(frame.as_ptr())), place.is_some());
         place
     };
-    let places: Vec<_> = std::iter::from_fn(&mut push).collect();
+    let places: Vec<_> = std::iter::from_fn(|| push(&mut tx)).collect();
     assert_eq!(places.len(), TX_FRAMES as usize);
     [77, 5].iter().for_each(|frame| lane.ports[0].pool.finish(frame * FRAME as u64));
-    assert_eq!([push(), push(), push()], [Some(places[5]), Some(places[77]), None]);
+    assert_eq!(push(&mut tx), None, "a frame that is still in the ring is not free, whatever completes");
+    tx.take_all();
+    assert_eq!([(); 3].map(|()| push(&mut tx)), [Some(places[5]), Some(places[77]), None]);
+}
+
+#[test]
+fn frames_whose_completions_were_lost_come_back() {
+    let (Rings { mut tx, .. }, _lane) = plain(1, 0);
+    for _ in 0..2 {
+        assert_eq!((0..).take_while(|_| tx.push(60, |_| ())).count(), TX_FRAMES as usize);
+        tx.take_all();
+        assert!(!tx.push(60, |_| ()));
+        std::thread::sleep(std::time::Duration::from_millis(110));
+    }
 }
 
 #[test]

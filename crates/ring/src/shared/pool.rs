@@ -67,7 +67,7 @@ impl Pool {
     }
 
     #[inline]
-    fn frame_of(&self, address: u64) -> Option<u32> {
+    pub(crate) fn frame_of(&self, address: u64) -> Option<u32> {
         u32::try_from(address >> self.shift).ok()
     }
 
