@@ -7,6 +7,7 @@
 //! Whenever the reader finds the ring empty some way in, it moves the writers back to the start. So a lane that keeps
 //! up touches few pages, and they stay in the cache.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
@@ -23,6 +24,9 @@ const LINE: usize = 64;
 const LINES: u64 = 16_384;
 /// How far the reader goes before it frees lines, and tries to go back to the start.
 const WARM_LINES: u64 = 1024;
+/// How many lines a spin asks for, and up to how many are asked for at once when a record has come.
+const SPIN_LINES: usize = 3;
+const FETCHED_LINES: usize = 24;
 
 /// The size of `struct ring`: the control words, the lines, and room for a record that starts in the last of them.
 pub const MAPPED_RING_BYTES: usize = size_of::<Control>() + LINES as usize * LINE + 65_536 + 2 * LINE;
@@ -114,17 +118,28 @@ impl MappedRing {
         self.header(position).tag.load(Acquire) == position ^ self.salt
     }
 
+    #[inline(always)]
+    fn lines(len: usize) -> usize {
+        (size_of::<Header>() + len).div_ceil(LINE)
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, position: u64, lines: Range<usize>) {
+        lines.for_each(|line| self.mapping.prefetch(Self::offset(position) + line * LINE));
+    }
+
     /// Whether the next record is whole.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         self.is_written(self.cursor.load(Relaxed))
     }
 
-    /// The same for a spin. Another core writes the lines of a record together, so they are asked for together.
+    /// The same for a spin. Another core has the lines of a small record and the header behind it, so they are asked
+    /// for together.
     #[inline(always)]
     pub fn awaits_frame(&self) -> bool {
         let cursor = self.cursor.load(Relaxed);
-        self.mapping.prefetch(Self::offset(cursor) + LINE);
+        self.prefetch(cursor, 1..SPIN_LINES);
         self.is_written(cursor)
     }
 
@@ -140,6 +155,7 @@ impl MappedRing {
         let cursor = self.cursor.load(Relaxed);
         let header = self.header(cursor);
         let len = (header.len.load(Relaxed) as usize).min(MAX_RECEIVE);
+        self.prefetch(cursor, SPIN_LINES..Self::lines(len).min(FETCHED_LINES) + 1);
         // SAFETY: the mapping has room for the longest frame after the last line's header.
         let bytes = unsafe { self.record(cursor).add(1) }.cast();
         (NonNull::slice_from_raw_parts(bytes, len), header.flags.load(Relaxed) & VERIFIED != 0)
@@ -147,7 +163,7 @@ impl MappedRing {
 
     #[inline(always)]
     fn after(&self, len: usize) -> u64 {
-        (self.cursor.load(Relaxed) + (size_of::<Header>() + len).div_ceil(LINE) as u64) & POSITIONS
+        (self.cursor.load(Relaxed) + Self::lines(len) as u64) & POSITIONS
     }
 
     /// Whether nothing is behind the next record, which has `len` bytes.

@@ -20,7 +20,7 @@ impl MappedRing {
 
     /// The state from before, unless the ring is full.
     fn reserve(&self, len: usize) -> Option<u64> {
-        let lines = (size_of::<Header>() + len).div_ceil(LINE) as u64;
+        let lines = Self::lines(len) as u64;
         let take = |state: u64| {
             ((state & USED) + lines <= LINES).then(|| (state & !ASLEEP).wrapping_add(lines << HEAD_SHIFT | lines))
         };
