@@ -121,7 +121,10 @@ impl Interfaces {
         if let Some(Slot { state: State::Attached(attachment), wish: before, .. }) = self.slots.get(&link.index)
             && *before != wish
             && !self.lossy.contains(&link.index)
-            && choose(wish, link, &Device::read(link)).0 != attachment.interface.setup().mode
+            && let (mode, device) = (attachment.interface.setup().mode, Device::read(link))
+            // Only `CAP_SYS_ADMIN` could read that the program is our own.
+            && let device = (Device { program: device.program.filter(|_| mode == Mode::Tc), ..device })
+            && choose(wish, link, &device).0 != mode
         {
             // If no thread can be had, the next demand tries again.
             let _ = self.attach(link, wish);

@@ -33,28 +33,33 @@ INLINE void reach_headers(struct __sk_buff *skb) {
     if (linear < wanted) bpf_skb_pull_data(skb, len < wanted ? len : wanted);
 }
 
-// Whether the checksum field at `offset` of a plain packet's transport header holds just the pseudo-header's sum.
-INLINE bool looks_unfinished(struct __sk_buff *skb, u32 protocol, u32 offset) {
-    void *at = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
-    u64 sum = net16(protocol);
-    if (skb->protocol == net16(ETHERTYPE_IPV4)) {
-        struct ipv4 *ip = at;
-        u16 *field = (void *)(ip + 1) + offset;
-        if ((void *)(field + 1) > end) return 0;
-        return fold(sum + ip->source + ip->destination + net16(net16(ip->length) - sizeof *ip)) == *field;
-    }
-    struct ipv6 *ip = at;
-    u16 *field = (void *)(ip + 1) + offset;
-    if ((void *)(field + 1) > end) return 0;
+// The sum of a plain packet's pseudo-header, which is what an unfinished checksum holds.
+INLINE u16 pseudo_sum4(const struct ipv4 *ip) {
+    return fold((u64)ip->source + ip->destination + net16(ip->protocol) + net16(net16(ip->length) - sizeof *ip));
+}
+
+INLINE u16 pseudo_sum6(const struct ipv6 *ip) {
+    u64 sum = net16(ip->next) + ip->payload_length;
     for (int i = 0; i < 4; i++) sum += (u64)ip->source.words[i] + ip->destination.words[i];
-    return fold(sum + ip->payload_length) == *field;
+    return fold(sum);
+}
+
+// Whether the checksum field at `offset` of a plain packet's transport header holds just that.
+INLINE bool looks_unfinished(struct __sk_buff *skb, u32 offset) {
+    void *ip = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
+    if (skb->protocol == net16(ETHERTYPE_IPV4)) {
+        u16 *field = ip + sizeof(struct ipv4) + offset;
+        return (void *)(field + 1) <= end && *field == pseudo_sum4(ip);
+    }
+    u16 *field = ip + sizeof(struct ipv6) + offset;
+    return (void *)(field + 1) <= end && *field == pseudo_sum6(ip);
 }
 
 // Whether the kernel would take a plain TCP or UDP packet without adding up its checksum.
 INLINE bool is_verified(struct __sk_buff *skb, u32 protocol) {
     // GRO merges only what it has checked.
     if (skb->gso_size || bpf_csum_level(skb, CSUM_LEVEL_QUERY) >= 0) return 1;
-    if (protocol == TCP ? !looks_unfinished(skb, TCP, TCP_CHECKSUM) : !looks_unfinished(skb, UDP, UDP_CHECKSUM)) return 0;
+    if (protocol == TCP ? !looks_unfinished(skb, TCP_CHECKSUM) : !looks_unfinished(skb, UDP_CHECKSUM)) return 0;
     // A packet that still belongs to its sender's socket has crossed no wire.
     struct bpf_sock *sender = skb->sk;
     if (sender && (sender->family == AF_INET || sender->family == AF_INET6)) return 1;
@@ -76,7 +81,8 @@ INLINE u32 count_datagrams(struct __sk_buff *skb, u32 payload) {
     return bpf_skb_adjust_room(skb, 0, ADJ_ROOM_NET, ADJ_ROOM_NO_CSUM_RESET) == -ENOTSUPP ? count : 0;
 }
 
-// Gives the headers of the packet at `ip` the lengths of its datagram number `index`, which has `payload` bytes.
+// Gives the headers of the packet at `ip` the lengths of its datagram number `index`, which has `payload` bytes. Its
+// checksum is left unfinished, so that it can be given back to the kernel.
 INLINE void fit_headers(void *ip, bool is_ipv4, u32 index, u32 payload) {
     u16 length = sizeof(struct transport) + payload;
     if (is_ipv4) {
@@ -86,9 +92,13 @@ INLINE void fit_headers(void *ip, bool is_ipv4, u32 index, u32 payload) {
         header->checksum = ~fold((u64)(u16)~header->checksum + (u16)~header->length + total + (u16)~header->id + id);
         header->length = total;
         header->id = id;
-        ((struct transport *)(header + 1))->length = net16(length);
+        struct transport *udp = (void *)(header + 1);
+        udp->length = net16(length);
+        if (udp->checksum) udp->checksum = pseudo_sum4(header);
     } else {
         struct ipv6 *header = ip;
-        header->payload_length = ((struct transport *)(header + 1))->length = net16(length);
+        struct transport *udp = (void *)(header + 1);
+        header->payload_length = udp->length = net16(length);
+        udp->checksum = pseudo_sum6(header);
     }
 }

@@ -112,13 +112,19 @@ __attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct 
     bool is_plain = !packet->unusual && !packet->error && (packet->protocol == TCP || packet->protocol == UDP);
     bool is_stamped = packet->route.flags & STAMPED;
     u64 state;
+    struct split split;
+    u64 count = 0;
     if (unlikely(skb->gso_size && is_plain && packet->protocol == UDP)) {
         u32 headers = sizeof(struct ethernet) + ip_header_length(skb) + sizeof(struct transport);
-        struct split split = {0, headers, skb->gso_size, skb->len - headers, is_stamped};
-        u64 count = count_datagrams(skb, split.payload);
-        if (!count) return UNFIT;
+        split = (struct split){0, headers, skb->gso_size, skb->len - headers, is_stamped};
+        count = count_datagrams(skb, split.payload);
+        // The kernel gets nothing of a raw route, so its lane has the packet as it is.
+        if (!count && !(packet->route.flags & RAW)) return UNFIT;
+    }
+    if (unlikely(count)) {
         u64 last = split.payload - (count - 1) * split.size;
-        if (!reserve(ring, (count - 1) * lines_for(headers + split.size) + lines_for(headers + last), &state)) return FULL;
+        if (!reserve(ring, (count - 1) * lines_for(split.headers + split.size) + lines_for(split.headers + last), &state))
+            return FULL;
         split.position = state >> HEAD_SHIFT;
         for (u32 index = 0; index < SEGMENTS && index < count; index++) copy_datagram(skb, ring, &split, index);
     } else {

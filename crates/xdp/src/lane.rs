@@ -12,7 +12,7 @@ use sidelane_ring::shared::{Descriptor, Gauge, Gauges, LaneWords, Layout, Ring, 
 
 use crate::busy;
 use crate::error::Error;
-use crate::mapped::Entry;
+use crate::mapped::{Entry, MappedRings};
 use crate::queue::Queue;
 
 /// How many milliseconds a closed lane's last frames get to complete.
@@ -48,11 +48,18 @@ struct Rx {
 }
 
 impl Lane {
-    /// Opens the socket that sends for a mapped ring.
-    pub fn with_ring(queues: &Arc<[Queue]>, layout: Layout, number: u32, entry: Entry) -> Result<Self, Error> {
+    /// Opens a socket that sends, and makes a mapped ring, whose descriptors it returns too.
+    pub fn with_ring(
+        queues: &Arc<[Queue]>,
+        layout: Layout,
+        number: u32,
+        rings: &MappedRings,
+    ) -> Result<(Self, [OwnedFd; 2]), Error> {
         let socket = queues[layout.tx_place(number).0 as usize].share(None, true)?;
         let tx = Ring::tx(socket.as_fd(), TX_FRAMES)?;
-        Ok(Self::new(queues, layout.tx_place(number), vec![socket], Source::Mapped { _entry: entry }, tx))
+        // Last, since undoing it blocks.
+        let (entry, fds) = rings.add(number)?;
+        Ok((Self::new(queues, layout.tx_place(number), vec![socket], Source::Mapped { _entry: entry }, tx), fds))
     }
 
     /// Opens a socket on each queue, and puts as many more frames in circulation as their RX rings hold.

@@ -1,7 +1,8 @@
 //! A network interface, as netlink describes it.
 
 use libc::{
-    IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, RTM_GETLINK,
+    IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
+    RTM_GETLINK,
 };
 
 use crate::netlink::{Attributes, Request, field, number};
@@ -77,7 +78,7 @@ impl Link {
                 _ if !plain => LinkKind::Other,
                 None => LinkKind::Nic,
                 Some("veth") => LinkKind::Veth,
-                Some("vlan") => LinkKind::Vlan,
+                Some("vlan") if !keeps_tags(attributes) => LinkKind::Vlan,
                 Some("bond") => LinkKind::Bond,
                 Some("bridge") => LinkKind::Bridge,
                 Some("macvlan") => LinkKind::Macvlan,
@@ -90,6 +91,14 @@ impl Link {
             ipv6_mtu: ipv6.and_then(|settings| number(settings, MTU6_OFFSET)).unwrap_or(mtu),
         })
     }
+}
+
+/// Whether a VLAN has `reorder_hdr off`, so that its frames have their tags in them.
+fn keeps_tags(link: Attributes<'_>) -> bool {
+    const IFLA_VLAN_FLAGS: u16 = 2;
+    const REORDER_HDR: u32 = 1;
+    let flags = link.nested(IFLA_LINKINFO).nested(IFLA_INFO_DATA).get(IFLA_VLAN_FLAGS);
+    flags.and_then(|flags| number(flags, 0)).is_some_and(|flags| flags & REORDER_HDR == 0)
 }
 
 /// Asks about the interface with this index.

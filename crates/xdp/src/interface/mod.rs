@@ -208,8 +208,8 @@ impl Interface {
         let tenancy = self.programs.board.lanes[number as usize].reset();
         let (lane, ring, own_fds) = match &self.programs.ingress {
             Ingress::Mapped(rings) => {
-                let (entry, fds) = rings.add(number)?;
-                (Lane::with_ring(&self.queues, layout, number, entry)?, 0, fds.into())
+                let (lane, fds) = Lane::with_ring(&self.queues, layout, number, rings)?;
+                (lane, 0, fds.into())
             }
             Ingress::Sockets { gauges, .. } => {
                 let ring = self.plan.next_ring(self.slots.iter().filter_map(|slot| match slot {

@@ -12,7 +12,8 @@ fn set_segment(socket: &impl AsRawFd, size: usize) {
     set_option(socket, libc::SOL_UDP, libc::UDP_SEGMENT, &(size as i32).to_ne_bytes());
 }
 
-/// The payload of a frame whose lengths and IP checksum are as a wire would have had them.
+/// The payload of a frame whose lengths and IP checksum are as a wire would have had them, and whose UDP checksum is
+/// as a sender leaves it unfinished.
 #[track_caller]
 fn payload(frame: &[u8]) -> &[u8] {
     let (udp, length) = (transport(frame).1, |at: usize| usize::from(u16::from_be_bytes([frame[at], frame[at + 1]])));
@@ -21,6 +22,8 @@ fn payload(frame: &[u8]) -> &[u8] {
     } else {
         assert_eq!((length(18), length(58)), (udp.len(), udp.len()));
     }
+    let addresses = if frame[14] >> 4 == 4 { &frame[26..34] } else { &frame[22..54] };
+    assert_eq!(udp[6..8], checksum(&[addresses, &[0, 17], &udp[4..6]].concat()).map(|byte| !byte));
     &udp[8..]
 }
 
@@ -136,8 +139,6 @@ fn an_unfinished_checksum_is_vouched_for_behind_a_router() {
     peer.send_to(b"routed", local).unwrap();
     let (frame, is_verified) = next_verdict(&mut lane);
     assert!(is_verified && payload(&frame) == b"routed");
-    let pseudo = checksum(&[&frame[26..34], &[0, 17], &frame[38..40]].concat());
-    assert_eq!(frame[40..42], pseudo.map(|byte| !byte), "the router finished the checksum");
 }
 
 #[test]
@@ -155,7 +156,12 @@ fn what_gro_has_merged_is_split_again() {
         udp.peer.send(&bytes).unwrap();
         let frames: Vec<_> = bytes.chunks(500).map(|_| lane.next()).collect();
         assert!(frames.iter().map(|frame| payload(frame)).eq(bytes.chunks(500)), "{feature}");
-        assert!(frames[..19].iter().all(|frame| frame[40..42] == frames[0][40..42]), "{feature} merged nothing");
         assert_eq!(lane.count(udp.latch), 0);
+
+        rig.interface.unsteer(&udp.flow);
+        let before = rig.network.server.counters().get("IpInDelivers");
+        udp.peer.send(&bytes).unwrap();
+        assert!(bytes.chunks(500).all(|datagram| read(&udp.ours) == datagram));
+        assert!(rig.network.server.counters().get("IpInDelivers") - before < 20, "{feature} merges nothing");
     }
 }
