@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use sidelane_flow::{Flow, Options, Path, Reason, Time};
+use sidelane_linux::socket::drops;
 use sidelane_sheet::Counters;
 use sidelane_stack::{Datagrams, Expected};
 
@@ -24,6 +25,9 @@ use crate::{Recent, crowd};
 
 /// How long the latch waits for datagrams that were counted and that the kernel may have dropped.
 const PATIENCE: Duration = Duration::from_millis(2);
+
+/// From this many counted datagrams on, reading them is worth a system call to learn that they were not dropped.
+const BACKLOG: u32 = 32;
 
 /// One steered flow of the socket.
 pub(crate) struct Peer {
@@ -67,6 +71,10 @@ pub(crate) struct Udp {
     queue_first: bool,
     /// The steered peers' datagrams that were read from the kernel since the latch closed.
     accounted: u32,
+    /// The kernel's count of drops when the latch was last open.
+    drops: u32,
+    /// How many more datagrams may be read from the kernel without asking it whether it has another.
+    assured: u32,
     /// Since when the kernel has had fewer datagrams than the latch counts.
     short_since: Time,
     /// Set when the latch opens: one of its datagrams may have been on its way to the kernel's queue.
@@ -90,6 +98,8 @@ impl Udp {
             kernel_readable: false,
             queue_first: false,
             accounted: 0,
+            drops: drops(sys::borrow(fd)),
+            assured: 0,
             short_since: Time::NEVER,
             straggler: false,
         };
@@ -275,6 +285,17 @@ impl Udp {
         }
     }
 
+    /// Follows a read from the kernel. Returns whether it surely has another datagram, which spares the reader of a
+    /// backlog every second system call: with those, it would fall behind a sender that a plain reader keeps up with.
+    pub(crate) fn is_assured_of_more(&mut self, watch: &Watch) -> bool {
+        let backlog = self.latch(watch).map_or(0, |latch| latch.load(SeqCst)).saturating_sub(self.accounted);
+        if self.assured == 0 && backlog >= BACKLOG {
+            // Some of them may be on their way still.
+            self.assured = backlog.saturating_sub(drops(sys::borrow(self.fd)).wrapping_sub(self.drops)) / 2;
+        }
+        self.assured.checked_sub(1).map(|left| self.assured = left).is_some()
+    }
+
     /// Looks at the kernel's socket, and opens the latch if it can. `is_news` says that something has just come.
     pub(crate) fn ask_kernel(
         &mut self,
@@ -287,13 +308,14 @@ impl Udp {
         let counted = latch.map_or(0, |latch| latch.load(SeqCst));
         self.queue_first &= !self.queue.is_empty();
         let events = sys::events(self.fd);
-        self.kernel_readable = events & ready::IN != 0;
+        (self.kernel_readable, self.assured) = (events & ready::IN != 0, 0);
         if counted != 0 && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
             self.short_since = self.short_since.min(now);
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
                 && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
             {
                 (self.accounted, self.short_since, self.straggler) = (0, Time::NEVER, true);
+                self.drops = drops(sys::borrow(self.fd));
             }
         }
         self.show(socket, u32::from(is_news && self.kernel_readable) * ready::IN);

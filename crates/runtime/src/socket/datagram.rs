@@ -178,8 +178,11 @@ impl Receive<'_, '_> {
             udp.account(from, &engine.watch);
             self.by_kernel = true;
         }
+        let has_more = self.by_kernel && outcome.is_ok() && udp.is_assured_of_more(&engine.watch);
         engine.touch(key);
-        engine.ask_kernel(key, time.now());
+        if !has_more {
+            engine.ask_kernel(key, time.now());
+        }
         match outcome {
             Ok(received) => self.received = received,
             Err(Errno::AGAIN) => return Ok(false),
