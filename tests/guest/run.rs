@@ -1,5 +1,6 @@
 //! An accelerated server from its attach to its exit, and what the host's own traffic sees of that.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 use std::{fs, thread};
 
@@ -124,7 +125,10 @@ impl<'a> Run<'a> {
     #[track_caller]
     pub fn check(&mut self) {
         let Self { rig, witness, flows, .. } = self;
-        flows.await_bypass(&rig.server);
+        if let Err(cause) = panic::catch_unwind(AssertUnwindSafe(|| flows.await_bypass(&rig.server))) {
+            eprintln!("{}", rig.status(""));
+            panic::resume_unwind(cause);
+        }
         let longest = machine::attribute(&rig.server, rig.server.interface(), "mtu") - HEADERS;
         witness.bystander.during(|| (0..10).for_each(|_| flows.echo(longest)));
         witness.bystander.copy();

@@ -17,6 +17,8 @@ const ACTIVE_BACKUP: &str = "mode active-backup";
 fn rig_on_nic(kind: &str) -> Rig {
     rig_of(|host| {
         plug(host, 0, "nic0");
+        // Or the NIC would answer ARP for a macvlan's address, and take its traffic.
+        host.sysctl("net.ipv4.conf.nic0.arp_ignore", "1");
         host.ip("link set nic0 up");
         host.ip(&format!("link add {} link nic0 type {kind}", host.interface()));
     })
