@@ -56,7 +56,8 @@ fn a_program_that_sleeps_leaves_the_idle_queues_alone() {
         assert!(idle[IGB_QUEUES - 1] < SLEEPS / 4, "an idle program raises interrupts");
         // The flow arrives on one queue and may leave by another.
         assert!(busy[1] < SLEEPS / 4, "a sleep raises interrupts on idle queues");
-        // An exchange takes one for the arrival, one for the kick and one for the completion.
-        assert!((SLEEPS..4 * SLEEPS).contains(&busy.iter().sum()), "a sleep raises interrupts on the flow's queues");
+        // An exchange takes seven: the arrival, the kick and the completion, and both vectors for each of the two times
+        // that epoll polls the socket that had the frame.
+        assert!((SLEEPS..9 * SLEEPS).contains(&busy.iter().sum()), "a sleep raises interrupts on the flow's queues");
     }
 }
