@@ -100,3 +100,16 @@ fn a_kernel_that_calls_itself_old_is_used_all_the_same() {
     rig.bypassing(PORT).tcp.finish();
     rig.start(&rig.server, &format!("{pretence} ./sidelane doctor")).wait().success();
 }
+
+#[test]
+fn a_program_that_starts_while_native_xdp_has_the_link_down_is_not_turned_away() {
+    let rig = rig();
+    let mut agent = start_agent(&rig, &rig.server, "--interface server0 --mode copy");
+    agent.await_output("attached");
+    rig.client.ip("link set client0 down");
+    let server = rig.mirror(&format!("{EAGER} --strict"), PORT, "");
+    rig.client.ip("link set client0 up");
+    assert!(eventually(PATIENCE, || rig.server.ip("link show server0").contains("state UP")));
+    rig.bypassing(PORT).tcp.finish();
+    assert_eq!(server.stderr(), "");
+}

@@ -71,6 +71,15 @@ impl Interfaces {
         self.slots.iter().filter_map(describe).collect()
     }
 
+    /// Whether an interface has native XDP, or may be getting it.
+    pub fn may_be_resetting(&self, index: u32) -> bool {
+        self.slots.get(&index).is_some_and(|slot| match &slot.state {
+            State::Attaching(_) => slot.wish != Wish::default(),
+            State::Attached(attachment) => attachment.interface.setup().mode != Mode::Tc,
+            _ => false,
+        })
+    }
+
     /// An interface that has lanes, whether or not it takes new flows.
     pub fn get(&mut self, index: u32) -> Option<&mut Interface> {
         match &mut self.slots.get_mut(&index)?.state {

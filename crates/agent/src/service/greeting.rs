@@ -84,7 +84,9 @@ impl Service {
         let links = self.host.routing.links()?;
         let names = self.clients[id].interfaces.clone();
         if names.is_empty() {
-            let is_usable = |link: &Link| link.up && link.kind != LinkKind::Other && self.may_use(id, link).is_ok();
+            // A link that native XDP has just reset is about to come up.
+            let is_up = |link: &Link| link.up || self.interfaces.may_be_resetting(link.index);
+            let is_usable = |link: &Link| is_up(link) && link.kind != LinkKind::Other && self.may_use(id, link).is_ok();
             return if links.iter().any(is_usable) { Ok(()) } else { Err(Reason::NoInterface.into()) };
         }
         let attach = |name: &String| {
