@@ -22,8 +22,9 @@ use crate::shared::Mapping;
 
 const LINE: usize = 64;
 const LINES: u64 = 16_384;
-/// How far the reader goes before it frees lines, and tries to go back to the start.
-const WARM_LINES: u64 = 1024;
+/// How far the reader goes before it frees lines, and tries to go back to the start. Four times as far costs
+/// a small message 4% in the caches, and at half of it the going back would be in the 99th percentile.
+const WARM_LINES: u64 = 256;
 /// How many lines a spin asks for, and up to how many are asked for at once when a record has come.
 const SPIN_LINES: usize = 3;
 const FETCHED_LINES: usize = 24;
@@ -75,7 +76,7 @@ impl MappedRing {
     /// Maps a ring that nothing is steered to yet.
     pub fn map(ring: BorrowedFd<'_>, bell: BorrowedFd<'_>) -> Result<Self> {
         let mapping = Mapping::new(ring, 0, MAPPED_RING_BYTES)?;
-        mapping.populate(0..(WARM_LINES as usize + 64) * LINE);
+        mapping.populate(0..4 * WARM_LINES as usize * LINE);
         Self::over(mapping, Bell::map(bell)?)
     }
 

@@ -53,11 +53,24 @@ impl<F: AsFd> Receiver<F> {
     #[inline(always)]
     pub fn peek(&mut self, looks: u32, goes_on: impl Fn() -> bool) -> Option<Peeked<'_, F>> {
         let (queue, (bytes, is_verified)) = match &self.lane.source {
-            Source::Mapped(ring) => spin(looks, goes_on, || ring.awaits_frame().then(|| (0, ring.frame())))?,
+            Source::Mapped(ring) => {
+                spin(
+                    looks,
+                    goes_on,
+                    #[inline(always)]
+                    || ring.awaits_frame().then_some(()),
+                )?;
+                (0, ring.frame())
+            }
             Source::Queues(queues, _) => {
                 let looks = if self.lane.grant.busy_polls { looks.min(POLLS) } else { looks };
                 let start = self.current + usize::from(self.streak >= TURN);
-                let queue = spin(looks, goes_on, || self.lane.find_frame(queues, start, true))?;
+                let queue = spin(
+                    looks,
+                    goes_on,
+                    #[inline(always)]
+                    || self.lane.find_frame(queues, start, true),
+                )?;
                 (queue, (queues[queue].frame(&self.lane.ports[queue].umem), false))
             }
             Source::Nowhere => return None,

@@ -20,6 +20,8 @@ struct record {
     u8 frame[];
 };
 
+enum { FIRST_BYTES = LINE - sizeof(struct record) };
+
 struct ring {
     u64 state, salt, apart[14];
     u8 lines[RING_LINES][LINE];
@@ -133,7 +135,14 @@ __attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct 
         if (unlikely(!is_in_range(&len, MAX_RECEIVE))) return UNFIT;
         if (!reserve(ring, lines_for(len), &state)) return FULL;
         struct record *record = record_at(ring, state >> HEAD_SHIFT);
-        bpf_skb_load_bytes(skb, 0, record->frame, len);
+        // The reader keeps taking the first line, so that is written last and in one go with its tag.
+        u64 rest = len - FIRST_BYTES;
+        if (is_in_range(&rest, MAX_RECEIVE - FIRST_BYTES)) {
+            bpf_skb_load_bytes(skb, FIRST_BYTES, record->frame + FIRST_BYTES, rest);
+            bpf_skb_load_bytes(skb, 0, record->frame, FIRST_BYTES);
+        } else {
+            bpf_skb_load_bytes(skb, 0, record->frame, len);
+        }
         if (unlikely(is_stamped)) stamp(record->frame);
         publish(ring, record, state >> HEAD_SHIFT, len, flags);
     }
