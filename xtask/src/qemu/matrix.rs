@@ -35,11 +35,14 @@ impl Nic {
         }
     }
 
-    /// Those of its cases that every change must pass, on the backports kernel.
-    fn slice(self) -> &'static str {
-        match self {
-            Self::Igb => "unnamed named vlan active-backup lacp vlan-on-bond bridge macvlan",
-            Self::Virtio => "busy-polling levels kills memory",
+    /// Those of its cases that every change must pass.
+    fn slice(self, kernel: &Release) -> &'static str {
+        match (self, kernel) {
+            // An older verifier refuses programs that a newer one takes.
+            (Self::Virtio, Release::Stable) => "unnamed named",
+            (_, Release::Stable) => "",
+            (Self::Igb, _) => "unnamed named vlan active-backup lacp vlan-on-bond bridge macvlan",
+            (Self::Virtio, _) => "busy-polling levels kills memory",
             _ => "",
         }
     }
@@ -98,11 +101,11 @@ impl Selection {
 
     /// The cells, with those of one kernel and NIC together.
     pub fn cells(&self) -> Result<Vec<Cell>> {
-        let usual = if self.slice { &[Release::Backports][..] } else { &[Release::Backports, Release::Stable] };
+        let usual = &[Release::Backports, Release::Stable][..];
         let mut cells = Vec::new();
         for kernel in if self.kernel.is_empty() { usual } else { &self.kernel } {
             for &nic in if self.nic.is_empty() { Nic::value_variants() } else { &self.nic } {
-                let cases = if self.slice { nic.slice() } else { nic.cases() }.split_whitespace();
+                let cases = if self.slice { nic.slice(kernel) } else { nic.cases() }.split_whitespace();
                 let cases = cases.filter(|case| *kernel != Release::Stable || !NEED_ZERO_COPY.contains(case));
                 let cases = cases.filter(|case| self.case.is_empty() || self.case.iter().any(|it| it == case));
                 cells.extend(cases.map(|case| Cell { kernel: kernel.clone(), nic, case }));
