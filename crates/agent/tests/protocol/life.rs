@@ -134,7 +134,7 @@ fn a_private_agent_serves_its_process_and_ends_with_it() {
 fn the_documented_capabilities_are_enough() {
     let rig = Rig::new();
     let server = &rig.network.server;
-    let names = "NET_ADMIN NET_RAW NET_BIND_SERVICE BPF PERFMON CHECKPOINT_RESTORE IPC_LOCK".split(' ');
+    let names = "NET_ADMIN NET_RAW NET_BIND_SERVICE BPF PERFMON IPC_LOCK".split(' ');
     let held = names.map(|name| CapabilitySet::from_name(name).unwrap()).collect();
     let socket = server.run(|| {
         set_capabilities(None, CapabilitySets { effective: held, permitted: held, inheritable: held }).unwrap();
