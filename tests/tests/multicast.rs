@@ -247,8 +247,8 @@ fn an_excluded_interface_is_neither_attached_nor_used() {
 #[test]
 fn a_container_on_a_macvlan_gets_the_feed_of_the_interface_below() {
     for group in groups(9) {
-        let (rig, Network { client: container, .. }) = (rig(), Network::new());
-        let (index, namespace) = (31, container.namespace_path());
+        let (rig, spare) = (rig(), Network::new());
+        let (container, index, namespace) = (&spare.client, 31, spare.client.namespace_path());
         rig.server.ip(&format!("link add name inner index {index} link server0 netns {namespace} type macvlan"));
         container.ip("link set inner up");
         container.ip("address add 198.18.0.9/24 dev inner");

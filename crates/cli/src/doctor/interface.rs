@@ -218,7 +218,7 @@ mod tests {
         let naming = ("mode", Level::Advice, "sidelane agent --interface eth1".into());
         assert_eq!(actions(1500, &nic(), Some(82 << 20)), [naming]);
         let found = &examine(LinkKind::Nic, 1500, &nic(), None)[1].found;
-        assert!(found.contains("zero-copy is faster, but locks over 75 MiB and takes the link down"), "{found}");
+        assert!(found.contains("zero-copy is faster, but locks over 74 MiB and takes the link down"), "{found}");
     }
 
     #[test]
