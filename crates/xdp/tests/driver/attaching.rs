@@ -4,10 +4,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use sidelane_flow::{Flow, Mode, Protocol, Reason};
 use sidelane_ring::shared::LATCHES;
-use sidelane_testbed::{Link, Network};
+use sidelane_testbed::{Link, Network, eventually};
 use sidelane_xdp::{Health, Interface};
 
-use crate::rig::{MODES, Rig, V4, V6, attach, in_each_mode, read};
+use crate::rig::{MODES, PATIENCE, Rig, V4, V6, attach, in_each_mode, read};
 
 #[test]
 fn other_traffic_goes_on() {
@@ -37,7 +37,8 @@ fn an_interface_has_one_holder_and_is_left_clean() {
             assert_eq!(server.has_xdp(), mode == Mode::Copy);
         }
         drop(interface);
-        assert!(!server.is_attached());
+        // A child that another test is starting may hold a copy of the link.
+        assert!(eventually(PATIENCE, || !server.is_attached()));
     }
 }
 

@@ -143,7 +143,8 @@ fn an_icmp_error_about_a_steered_flow_goes_to_its_lane() {
         let mut lane = rig.lane();
         for (family, protocol, unreachable) in [(V4, 1, [3, 3]), (V6, 58, [1, 4])] {
             let udp = rig.udp(family, &lane);
-            drop(udp.peer);
+            // Closing it would not do: a child that another test is starting may hold a copy.
+            udp.peer.connect((udp.flow.local().ip(), 9)).unwrap();
             udp.ours.send(b"anyone?").unwrap();
             let frame = lane.next();
             assert_eq!((transport(&frame).0, &transport(&frame).1[..2]), (protocol, &unreachable[..]));
