@@ -6,9 +6,9 @@ use sidelane_flow::Mode;
 use sidelane_measure::{Level, Payload, Plan, Protocol, Site};
 use sidelane_testbed::{Host, Network};
 
+use crate::bystander;
 use crate::rig::{AUTO, AUTO_SERVER, KERNEL, LATENCY, LATENCY_CLIENT, OURS, PORT, Profiles, Rig, Setup};
 use crate::row::{Row, Turn};
-use crate::servers;
 
 pub const ROWS: &[Row] = &[
     Row {
@@ -30,11 +30,11 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         name: "bystander",
-        about: "plain programs on a link to which sidelane has attached",
+        about: "a plain program on a link to which sidelane has attached, against one on another link",
         contenders: &[
-            ("kernel", |setup| bystander(setup, None)),
-            ("tc", |setup| bystander(setup, Some(Mode::Tc))),
-            ("copy", |setup| bystander(setup, Some(Mode::Copy))),
+            ("not attached", |setup| bystander::turn(setup, None)),
+            ("tc", |setup| bystander::turn(setup, Some(Mode::Tc))),
+            ("copy", |setup| bystander::turn(setup, Some(Mode::Copy))),
         ],
     },
     Row {
@@ -93,19 +93,6 @@ fn among_idle(setup: &Setup, profiles: Profiles, idle: u32) -> Turn {
         figures.push(("% of idle bypassed", idle_bypassed * 100.0));
     }
     Turn { figures, bypassed }
-}
-
-fn bystander(setup: &Setup, mode: Option<Mode>) -> Turn {
-    let rig = Rig::new(setup, KERNEL);
-    let _holders = mode.map(|mode| rig.attach(mode));
-    let mut turn = servers::iperf3(&rig);
-    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
-    for (heading, connections) in [("exchanges/s on 1", 1), ("exchanges/s on 50", 50)] {
-        let (outcome, bypassed, _) = rig.load(&format!("--connections {connections}"));
-        turn.figures.push((heading, outcome.rate()));
-        turn.bypassed = turn.bypassed.max(bypassed);
-    }
-    turn
 }
 
 fn segments(setup: &Setup, profiles: Profiles) -> Turn {

@@ -1,5 +1,6 @@
 //! Whole programs on the kernel and on sidelane, in turns: `cargo bench --bench workloads -- [ROW]...`.
 
+mod bystander;
 mod exchanges;
 mod programs;
 mod rig;

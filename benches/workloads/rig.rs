@@ -136,7 +136,8 @@ impl<'a> Rig<'a> {
         self.network.server.address(PORT)
     }
 
-    fn share_during<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
+    /// Runs `work`, and gives its result and the share bypassed meanwhile.
+    pub fn share_during<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
         let Network { client, server } = &self.network;
         let (to_client, to_server) = (Bypass::start(client, server), Bypass::start(server, client));
         let outcome = work();

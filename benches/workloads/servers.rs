@@ -95,7 +95,7 @@ fn nginx(rig: &Rig, keep_alive: bool) -> Turn {
     }
 }
 
-pub fn iperf3(rig: &Rig) -> Turn {
+fn iperf3(rig: &Rig) -> Turn {
     let _server = rig.serve(&format!("iperf3 --server --one-off --port {PORT}"));
     let host = rig.network.server.ipv4();
     let (output, bypassed) = rig.ask(&format!("iperf3 --client {host} --port {PORT} --json -t {}", whole_seconds(rig)));
