@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::capabilities;
 use sidelane_flow::{Path, Reason};
 use sidelane_linux::conntrack::Conntrack;
@@ -30,11 +29,11 @@ pub(crate) struct Host {
 impl Host {
     /// Opens the calling thread's, if the kernel and the process's privilege will do.
     pub fn open() -> Result<Self, Error> {
-        if let Some(feature) = needs::missing_feature() {
+        let probe = needs::probe();
+        if let Some(feature) = needs::missing_feature(&probe) {
             return Err(Error::OldKernel(feature));
         }
         check_capabilities()?;
-        let probe = socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None);
         let probe = probe.doing("open an AF_XDP socket")?;
         let namespace = sidelane_linux::socket::namespace(probe.as_fd()).doing("identify the network namespace")?;
         Ok(Self {

@@ -62,7 +62,7 @@ pub fn findings(root: &Root, access: &Access, links: &[Link], has_interface: boo
 fn kernel(root: &Root) -> Finding {
     let uname = || rustix::system::uname().release().to_string_lossy().into_owned();
     let release = root.text("proc/sys/kernel/osrelease").unwrap_or_else(uname);
-    match (needs::missing_feature(), has_tcx()) {
+    match (needs::missing_feature(&needs::probe()), has_tcx()) {
         (Some(feature), _) => KERNEL.problem(
             format!("Linux {release}, without {feature}"),
             "use Linux 6.6 or later, or RHEL 9.4 or later, built with CONFIG_XDP_SOCKETS and CONFIG_NET_XGRESS",
