@@ -39,6 +39,8 @@ const POSITIONS: u64 = u64::MAX >> HEAD_SHIFT;
 
 /// The flag of a frame whose TCP or UDP checksum the kernel would not add up.
 const VERIFIED: u32 = 1;
+/// Above the flags is the size of the segments in a merged packet.
+const SIZE_SHIFT: u32 = 16;
 
 /// How often to look for a record that has been begun. Its writer cannot sleep, but its virtual CPU may be preempted.
 const PATIENCE: u32 = 1 << 22;
@@ -160,6 +162,12 @@ impl MappedRing {
         // SAFETY: the mapping has room for the longest frame after the last line's header.
         let bytes = unsafe { self.record(cursor).add(1) }.cast();
         (NonNull::slice_from_raw_parts(bytes, len), header.flags.load(Relaxed) & VERIFIED != 0)
+    }
+
+    /// The payload of each segment that is merged in the next record, or zero.
+    #[inline]
+    pub fn segment_size(&self) -> usize {
+        (self.header(self.cursor.load(Relaxed)).flags.load(Relaxed) >> SIZE_SHIFT) as usize
     }
 
     #[inline(always)]

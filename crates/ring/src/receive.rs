@@ -90,9 +90,10 @@ impl<F: AsFd> Receiver<F> {
     /// As [`Self::receive`], for a frame that may be changed and sent on.
     #[inline]
     pub fn lend(&mut self) -> Option<Lent<'_, F>> {
-        let Peeked { rx, bytes, queue, .. } = self.peek(1, || false)?;
+        let Peeked { rx, bytes, is_verified, queue } = self.peek(1, || false)?;
+        let segment_size = if let Source::Mapped(ring) = &rx.lane.source { ring.segment_size() } else { 0 };
         rx.step(queue, bytes.len());
-        Some(Lent { rx, bytes })
+        Some(Lent { rx, bytes, is_verified, segment_size })
     }
 
     #[inline(always)]
@@ -210,6 +211,10 @@ impl<F: AsFd> Peeked<'_, F> {
 pub struct Lent<'a, F> {
     rx: &'a mut Receiver<F>,
     bytes: NonNull<[u8]>,
+    /// As [`Frame::is_verified`].
+    pub is_verified: bool,
+    /// If the kernel held several segments as this one packet, the payload of each. Otherwise zero.
+    pub segment_size: usize,
 }
 
 impl<F: AsFd> Lent<'_, F> {

@@ -5,6 +5,7 @@
 mod checksum;
 mod expected;
 mod framing;
+mod offloads;
 mod packet;
 mod segment;
 mod tcp;
@@ -13,6 +14,7 @@ mod udp;
 pub use checksum::Sum;
 pub use expected::Expected;
 pub use framing::framed;
+pub use offloads::{Splitter, finish_checksum};
 pub use packet::{Body, Checksums, Malformed, Packet, alleged_flow, parse};
 pub use segment::Segment;
 pub use tcp::{Closing, Connection, Handshake, Info, Opening, TIME_WAIT, TimeWait, Trouble, refuse};

@@ -39,7 +39,8 @@ enum { XDP_DROP = 1, XDP_PASS = 2, XDP_REDIRECT = 4 };
 enum { TCX_NEXT = -1, TCX_DROP = 2 };
 enum { PACKET_HOST = 0, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
 enum { AF_INET = 2, AF_INET6 = 10 };
-enum { ENOTSUPP = 524, CSUM_LEVEL_QUERY = 0, ADJ_ROOM_NET = 0, ADJ_ROOM_NO_CSUM_RESET = 1 << 5, RB_FORCE_WAKEUP = 2 };
+enum { EINVAL = 22, CSUM_LEVEL_QUERY = 0, RB_FORCE_WAKEUP = 2, ADJ_ROOM_NET = 0 };
+enum { ADJ_ROOM_FIXED_GSO = 1, ADJ_ROOM_ENCAP_IPV4 = 2, ADJ_ROOM_NO_CSUM_RESET = 1 << 5, ADJ_ROOM_ENCAP_L2_SHIFT = 56 };
 
 struct xdp_md {
     u32 data, data_end, data_meta, ingress_ifindex, rx_queue_index;

@@ -75,10 +75,11 @@ INLINE bool is_verified(struct __sk_buff *skb, u32 protocol) {
 // How many datagrams the kernel would make of a UDP packet that has a `gso_size`, or zero if only it can tell.
 INLINE u32 count_datagrams(struct __sk_buff *skb, u32 payload) {
     u32 size = skb->gso_size, count = (payload + size - 1) / size;
-    // The packet may instead be one datagram that is yet to be fragmented, which has no count, or a tunnel's, whose
-    // size is that of the TCP segments within. The helper refuses all but the latter, and changes no byte.
     if (count != skb->gso_segs || count > SEGMENTS) return 0;
-    return bpf_skb_adjust_room(skb, 0, ADJ_ROOM_NET, ADJ_ROOM_NO_CSUM_RESET) == -ENOTSUPP ? count : 0;
+    // The packet may instead be one datagram that is yet to be fragmented, or a tunnel's, whose size is that of the
+    // segments within. Asked for a tunnel with a header that cannot fit, the helper refuses each with its own error.
+    u64 impossible = ADJ_ROOM_FIXED_GSO | ADJ_ROOM_ENCAP_IPV4 | 1ull << ADJ_ROOM_ENCAP_L2_SHIFT;
+    return bpf_skb_adjust_room(skb, 0, ADJ_ROOM_NET, impossible | ADJ_ROOM_NO_CSUM_RESET) == -EINVAL ? count : 0;
 }
 
 // Gives the headers of the packet at `ip` the lengths of its datagram number `index`, which has `payload` bytes. Its

@@ -12,7 +12,8 @@ enum { USED = 0x7fff, ASLEEP = 0x8000, HEAD_SHIFT = 16 };
 // How often a writer may lose the race for the state before the ring counts as full.
 enum { ATTEMPTS = 32 };
 
-enum { VERIFIED = 1 };
+// A record's flags: whether the kernel would skip its checksum, and from bit 16 the size to which it would split it.
+enum { VERIFIED = 1, SIZE_SHIFT = 16 };
 
 struct record {
     u64 tag;
@@ -89,16 +90,22 @@ struct split {
     u32 headers, size, payload, is_stamped;
 };
 
+enum {
+    UDP4_HEADERS = sizeof(struct ethernet) + sizeof(struct ipv4) + sizeof(struct transport),
+    UDP6_HEADERS = sizeof(struct ethernet) + sizeof(struct ipv6) + sizeof(struct transport),
+};
+
 // Not inlined and not static, so that the verifier goes through it once rather than for each datagram.
 __attribute__((noinline)) int copy_datagram(struct __sk_buff *skb, struct ring *ring, struct split *split, u32 index) {
     if (!ring || !split) return 0;
-    bool is_ipv4 = split->headers == sizeof(struct ethernet) + sizeof(struct ipv4) + sizeof(struct transport);
-    u64 headers = is_ipv4 ? 42 : 62, start = index * split->size, left = split->payload - start;
+    bool is_ipv4 = split->headers == UDP4_HEADERS;
+    u64 headers = is_ipv4 ? UDP4_HEADERS : UDP6_HEADERS, start = index * split->size, left = split->payload - start;
     u64 len = left < split->size ? left : split->size;
     u64 position = split->position + index * lines_for(headers + split->size);
     struct record *record = record_at(ring, position);
     bpf_skb_load_bytes(skb, 0, record->frame, headers);
-    if (is_in_range(&len, MAX_RECEIVE - 62)) bpf_skb_load_bytes(skb, headers + start, record->frame + headers, len);
+    if (is_in_range(&len, MAX_RECEIVE - UDP6_HEADERS))
+        bpf_skb_load_bytes(skb, headers + start, record->frame + headers, len);
     fit_headers(record->frame + sizeof(struct ethernet), is_ipv4, index, len);
     if (split->is_stamped) stamp(record->frame);
     publish(ring, record, position & ~0ull >> HEAD_SHIFT, headers + len, VERIFIED);
@@ -117,10 +124,10 @@ __attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct 
     struct split split;
     u64 count = 0;
     if (unlikely(skb->gso_size && is_plain && packet->protocol == UDP)) {
-        u32 headers = sizeof(struct ethernet) + ip_header_length(skb) + sizeof(struct transport);
+        u32 headers = skb->protocol == net16(ETHERTYPE_IPV4) ? UDP4_HEADERS : UDP6_HEADERS;
         split = (struct split){0, headers, skb->gso_size, skb->len - headers, is_stamped};
         count = count_datagrams(skb, split.payload);
-        // The kernel gets nothing of a raw route, so its lane has the packet as it is.
+        // The kernel gets nothing of a raw route, so its lane has to split the packet.
         if (!count && !(packet->route.flags & RAW)) return UNFIT;
     }
     if (unlikely(count)) {
@@ -131,6 +138,8 @@ __attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct 
         for (u32 index = 0; index < SEGMENTS && index < count; index++) copy_datagram(skb, ring, &split, index);
     } else {
         u32 flags = is_plain && is_verified(skb, packet->protocol) ? VERIFIED : 0;
+        // UDP without a count is one datagram, which the kernel would fragment.
+        if (unlikely(skb->gso_size) && (packet->protocol != UDP || skb->gso_segs)) flags |= skb->gso_size << SIZE_SHIFT;
         u64 len = skb->len;
         if (unlikely(!is_in_range(&len, MAX_RECEIVE))) return UNFIT;
         if (!reserve(ring, lines_for(len), &state)) return FULL;

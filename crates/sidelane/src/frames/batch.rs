@@ -1,12 +1,11 @@
 //! Received frames, for as long as they are the caller's.
 
 use std::ops::{Deref, DerefMut};
-use std::os::fd::OwnedFd;
 
-use sidelane_ring::{Lent, Receiver};
 use sidelane_sheet::{Counters, Entry};
 use sidelane_stack::Wire;
 
+use super::input::{Bytes, Input};
 use crate::lease::Lease;
 use crate::outlet::Outlet;
 
@@ -51,15 +50,15 @@ impl Exit {
 
 /// Up to 64 frames, lent one after the other. Dropping it sends all that was queued, with one system call at most.
 pub struct Batch<'a> {
-    rx: &'a mut Receiver<OwnedFd>,
+    input: &'a mut Input,
     exit: &'a mut Exit,
     left: u32,
 }
 
 impl<'a> Batch<'a> {
     #[inline]
-    pub(super) fn new(rx: &'a mut Receiver<OwnedFd>, exit: &'a mut Exit, has_frames: bool) -> Self {
-        Self { rx, exit, left: if has_frames { BATCH } else { 0 } }
+    pub(super) fn new(input: &'a mut Input, exit: &'a mut Exit, has_frames: bool) -> Self {
+        Self { input, exit, left: if has_frames { BATCH } else { 0 } }
     }
 
     /// The next frame. The one before goes back to the interface, so it cannot be kept:
@@ -74,7 +73,7 @@ impl<'a> Batch<'a> {
     #[inline]
     pub fn next_frame(&mut self) -> Option<Frame<'_>> {
         self.left = self.left.checked_sub(1)?;
-        let bytes = self.rx.lend()?;
+        let bytes = self.input.next_frame()?;
         self.exit.counters += Counters::received(bytes.len());
         self.exit.outlet.ledger.capture(false, &bytes);
         Some(Frame { bytes, exit: self.exit })
@@ -90,10 +89,9 @@ impl Drop for Batch<'_> {
 
 /// A received frame, from its destination address on and without the frame check sequence.
 ///
-/// It is a slice of the memory that it arrived in. In `tc` mode it is as the kernel had it: GRO may have merged TCP
-/// segments, and a checksum that the kernel vouches for may be unfinished.
+/// It is as a wire would have had it: what the kernel had merged is split, and checksums are finished.
 pub struct Frame<'a> {
-    bytes: Lent<'a, OwnedFd>,
+    bytes: Bytes<'a>,
     exit: &'a mut Exit,
 }
 
@@ -122,8 +120,13 @@ impl Frame<'_> {
     #[inline]
     pub fn forward(self) -> bool {
         let len = self.bytes.len();
-        let is_queued = self.exit.outlet.forward(self.bytes);
-        self.exit.count(is_queued, len)
+        match self.bytes {
+            Bytes::Whole(frame) => {
+                let is_queued = self.exit.outlet.forward(frame);
+                self.exit.count(is_queued, len)
+            }
+            Bytes::Piece(frame) => self.exit.push(len, |copy| copy.copy_from_slice(frame)),
+        }
     }
 
     /// Queues a new frame of `len` bytes, as [`Port::send_with`] does. `fill` gets this frame and then the new one.

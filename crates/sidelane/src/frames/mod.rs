@@ -21,20 +21,21 @@
 //! A port belongs to the process that opened it: a forked child may only drop it.
 
 mod batch;
+mod input;
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use sidelane_control::Request;
 use sidelane_flow::{Mode, Protocol};
-use sidelane_ring::{Class, Receiver, Rings};
+use sidelane_ring::{Class, Rings};
 use sidelane_runtime::now;
 use sidelane_sheet::{Entry, Level};
 
 use self::batch::Exit;
 pub use self::batch::{Batch, Frame};
+use self::input::Input;
 use crate::lease::Lease;
 use crate::outlet::Outlet;
 
@@ -62,7 +63,7 @@ pub enum Filter {
 
 /// Raw access to one interface, by one thread at a time. Dropping it gives its frames back to the host.
 pub struct Port {
-    rx: Receiver<OwnedFd>,
+    input: Input,
     exit: Exit,
     entry: Entry,
     lease: Lease,
@@ -80,7 +81,7 @@ impl Port {
         let (lease, Rings { rx, tx, .. }) = Lease::open(interface)?;
         let mut outlet = Outlet::new(Level::Frames, &lease, tx);
         let entry = outlet.ledger.enter(None, None, None);
-        Ok(Self { rx, exit: Exit::new(outlet), entry, lease, is_untidy: false })
+        Ok(Self { input: Input::new(rx, &lease.grant), exit: Exit::new(outlet), entry, lease, is_untidy: false })
     }
 
     /// Takes the frames that `filter` selects, beside those of earlier filters.
@@ -123,11 +124,11 @@ impl Port {
         if self.is_untidy {
             self.tidy()?;
         }
-        self.is_untidy = self.lease.has_frame();
+        self.is_untidy = self.input.has_pieces() || self.lease.has_frame();
         if !self.is_untidy {
             self.heed_agent()?;
         }
-        Ok(Batch::new(&mut self.rx, &mut self.exit, self.is_untidy))
+        Ok(Batch::new(&mut self.input, &mut self.exit, self.is_untidy))
     }
 
     /// Queues a copy of `frame` for the next [`flush`](Self::flush). Returns false if the ring is full, or the frame
@@ -156,7 +157,9 @@ impl Port {
     /// [`receive`](Self::receive), whose errors it has.
     pub fn wait(&mut self, limit: Duration) -> io::Result<()> {
         self.tidy()?;
-        self.lease.sleep(&mut self.rx, [].into_iter(), self.exit.outlet.sleep_limit(limit));
+        if !self.input.has_pieces() {
+            self.lease.sleep(&mut self.input.rx, [].into_iter(), self.exit.outlet.sleep_limit(limit));
+        }
         self.exit.outlet.follow_capture();
         Ok(())
     }
@@ -164,7 +167,7 @@ impl Port {
     fn tidy(&mut self) -> io::Result<()> {
         self.is_untidy = false;
         self.exit.outlet.kick();
-        self.rx.recycle();
+        self.input.rx.recycle();
         self.exit.count_drops(&self.lease);
         self.exit.report(&self.entry);
         self.heed_agent()

@@ -1,12 +1,13 @@
 //! What only an skb has, in `tc` mode: merged packets, and checksums that were never finished.
 
+use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, Protocol, SendFlags, SocketType, socket};
-use sidelane_flow::Mode;
+use sidelane_flow::{Flow, Mode};
 use sidelane_testbed::{Host, Link};
 
-use crate::rig::{Lane, Rig, V4, V6, answer, checksum, index_of, read, set_option, transport};
+use crate::rig::{Lane, PATIENCE, Rig, V4, V6, answer, checksum, index_of, read, set_option, transport};
 
 fn set_segment(socket: &impl AsRawFd, size: usize) {
     set_option(socket, libc::SOL_UDP, libc::UDP_SEGMENT, &(size as i32).to_ne_bytes());
@@ -67,6 +68,28 @@ fn a_merged_packet_that_finds_the_ring_full_goes_to_the_kernel_whole() {
     assert!((8000..8192).contains(&copied), "{copied}");
     (0..copied).for_each(|number| assert_eq!(payload(&lane.next()), datagram(number)));
     (copied..12_000).for_each(|number| assert_eq!(read(&udp.ours), datagram(number)));
+}
+
+#[test]
+fn a_tunnels_merged_packet_is_left_for_the_kernel_to_split() {
+    let mut rig = Rig::new(Mode::Tc);
+    let lane = rig.lane();
+    let (client, server) = (&rig.network.client, &rig.network.server);
+    let end = server.run(|| UdpSocket::bind(server.address(4789)).unwrap());
+    end.set_read_timeout(Some(PATIENCE)).unwrap();
+    let tunnel = format!("vxlan id 7 dstport 4789 srcport 5000 5001 remote {}", server.ipv4());
+    client.ip(&format!("link add tunnel up arp off type {tunnel}"));
+    client.ip("address add 198.18.7.1/24 dev tunnel");
+    let sender = client.run(|| UdpSocket::bind("198.18.7.1:0").unwrap());
+    rig.steer(&Flow::new(sidelane_flow::Protocol::Udp, server.address(4789), client.address(5000)), &lane);
+    set_segment(&sender, 700);
+    sender.send_to(&[7; 2000], "198.18.7.2:9").unwrap();
+    assert_eq!([(); 3].map(|()| read_ipv4(&end)), [700, 700, 600].map(|len| 8 + 42 + len));
+}
+
+/// The length of the next VXLAN datagram that holds IPv4.
+fn read_ipv4(socket: &UdpSocket) -> usize {
+    std::iter::repeat_with(|| read(socket)).find(|datagram| datagram[20..22] == [8, 0]).unwrap().len()
 }
 
 /// Puts a frame on the link as a wire would bring it, with no word on its checksum.
@@ -133,9 +156,9 @@ fn an_unfinished_checksum_is_vouched_for_behind_a_router() {
     }
     router.sysctl("net.ipv4.ip_forward", "1");
     sender.ip("route add default via 198.18.1.1");
-    let peer = sender.run(|| std::net::UdpSocket::bind("198.18.1.2:0").unwrap());
+    let peer = sender.run(|| UdpSocket::bind("198.18.1.2:0").unwrap());
     let local = server.address(7000);
-    rig.steer(&sidelane_flow::Flow::new(sidelane_flow::Protocol::Udp, local, peer.local_addr().unwrap()), &lane);
+    rig.steer(&Flow::new(sidelane_flow::Protocol::Udp, local, peer.local_addr().unwrap()), &lane);
     peer.send_to(b"routed", local).unwrap();
     let (frame, is_verified) = next_verdict(&mut lane);
     assert!(is_verified && payload(&frame) == b"routed");
