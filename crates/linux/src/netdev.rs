@@ -2,14 +2,12 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use libc::{IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID, IFLA_LINKINFO, RTM_GETLINK};
-use linux_raw_sys::netlink::{IFLA_XDP, NLM_F_DUMP};
 use rustix::io::Errno;
 use rustix::net::netlink;
 
 use crate::ethtool::{Ethtool, Reading};
 use crate::netlink::{Attributes, Netlink, Request};
-use crate::routing::{LINK_HEADER, LOOPBACK, Link, link_request};
+use crate::routing::{LOOPBACK, Link};
 use crate::sockopt::check;
 
 const GENERIC_HEADER: usize = 4;
@@ -96,18 +94,9 @@ impl Device {
 pub fn hides_vlans(index: u32) -> bool {
     const RXVLAN: u32 = 1 << 8;
     let flags = Ethtool::open(index).and_then(|ethtool| ethtool.read(Reading::Flags));
-    let mut has_vlan = false;
-    if flags.is_ok_and(|[_, flags, ..]| flags & RXVLAN != 0)
-        && let Ok(mut socket) = Netlink::open(None, &[])
-    {
-        // A list that cannot be had shows none.
-        let _ = socket.ask_all(Request::new(RTM_GETLINK, NLM_F_DUMP, &[0; LINK_HEADER]), |body| {
-            let link = Attributes::after(LINK_HEADER, body);
-            has_vlan |= (link.number(IFLA_LINK), link.get(IFLA_LINK_NETNSID)) == (Some(index), None)
-                && link.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).as_deref() == Some("vlan");
-        });
-    }
-    has_vlan
+    // A list that cannot be had shows none.
+    let links = || Netlink::open(None, &[]).and_then(|mut socket| Link::ask_all(&mut socket)).unwrap_or_default();
+    flags.is_ok_and(|[_, flags, ..]| flags & RXVLAN != 0) && links().iter().any(|link| link.vlan_parent == Some(index))
 }
 
 /// Whether an agent is attached to a device, in any mode. Only root is told.
@@ -165,13 +154,7 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
 }
 
 fn program(index: u32) -> Option<Program> {
-    const ATTACHED: u16 = 2;
-    const PROG_ID: u16 = 4;
-    let id = Netlink::open(None, &[]).ok()?.ask(link_request(index), |body| {
-        let xdp = Attributes::after(LINK_HEADER, body).nested(IFLA_XDP as u16);
-        (xdp.array(ATTACHED)? != [0]).then(|| xdp.number(PROG_ID))
-    });
-    id.ok().map(Program::of)
+    Link::ask(&mut Netlink::open(None, &[]).ok()?, index).ok()?.xdp.map(Program::of)
 }
 
 fn program_name(id: u32) -> Option<String> {

@@ -1,10 +1,11 @@
-//! As much netlink as routes, conntrack and IPsec policies need: one request at a time, and attributes as slices.
+//! Netlink, one request at a time. The families that netlink-packet-route lacks have their attributes as slices.
 
 use std::iter;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use linux_raw_sys::netlink::{NLA_F_NESTED, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
+use netlink_packet_core::Emitable;
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::SocketAddrNetlink;
@@ -26,6 +27,13 @@ impl Request {
         bytes[6..8].copy_from_slice(&((flags | NLM_F_REQUEST) as u16).to_ne_bytes());
         bytes.extend_from_slice(fixed);
         Self(bytes)
+    }
+
+    /// The same for a whole message.
+    pub fn of(kind: u16, flags: u32, message: &impl Emitable) -> Self {
+        let mut bytes = vec![0; message.buffer_len()];
+        message.emit(&mut bytes);
+        Self::new(kind, flags, &bytes)
     }
 
     pub fn with(self, kind: u16, value: &[u8]) -> Self {
@@ -79,24 +87,8 @@ impl<'a> Attributes<'a> {
         }
     }
 
-    pub fn nested(self, kind: u16) -> Self {
-        Self(self.get(kind).unwrap_or_default())
-    }
-
     pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
         self.get(kind)?.try_into().ok()
-    }
-
-    pub fn number(self, kind: u16) -> Option<u32> {
-        self.array(kind).map(u32::from_ne_bytes)
-    }
-
-    pub fn text(self, kind: u16) -> Option<String> {
-        Some(String::from_utf8_lossy(self.get(kind)?).trim_end_matches('\0').into())
-    }
-
-    pub fn address(self, kind: u16) -> Option<IpAddr> {
-        address(self.get(kind)?)
     }
 }
 

@@ -1,18 +1,15 @@
 //! A network interface, as netlink describes it.
 
-use libc::{
-    IFLA_ADDRESS, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU,
-    RTM_GETLINK,
+use libc::{IFLA_AF_SPEC, IFLA_LINKINFO, RTM_GETLINK};
+use linux_raw_sys::netlink::NLM_F_DUMP;
+use netlink_packet_core::{Emitable, NlasIterator, ParseableParametrized};
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkHeader, LinkInfo,
+    LinkLayerType, LinkXdp, VlanFlags, XdpAttached,
 };
+use rustix::io::Result;
 
-use crate::netlink::{Attributes, Request, field, number};
-
-/// The length of `ifinfomsg`.
-pub(crate) const LINK_HEADER: usize = 16;
-
-const IFLA_INET6_CONF: u16 = 2;
-/// Where `DEVCONF_MTU6` lies in it.
-const MTU6_OFFSET: usize = 8;
+use crate::netlink::{Netlink, Request};
 
 /// What sort of interface a link is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +45,10 @@ pub struct Link {
     pub mtu: u32,
     /// The bridge, bond or VRF that it is a port of.
     pub master: Option<u32>,
+    /// If it is a VLAN, the device of this namespace that it is on.
+    pub(crate) vlan_parent: Option<u32>,
+    /// If it has XDP programs, the id of the one, or `None` for several.
+    pub(crate) xdp: Option<Option<u32>>,
     pub(super) address: [u8; 6],
     pub(super) ipv6_mtu: u32,
 }
@@ -56,7 +57,18 @@ impl Link {
     /// One that does not exist, for the tests of what is decided about links.
     pub fn example(kind: LinkKind) -> Self {
         let (name, mtu) = ("eth1".into(), 1500);
-        Self { index: 2, name, kind, up: true, mtu, master: None, address: [2; 6], ipv6_mtu: mtu }
+        Self {
+            index: 2,
+            name,
+            kind,
+            up: true,
+            mtu,
+            master: None,
+            vlan_parent: None,
+            xdp: None,
+            address: [2; 6],
+            ipv6_mtu: mtu,
+        }
     }
 
     /// Its Ethernet address.
@@ -64,44 +76,80 @@ impl Link {
         self.address
     }
 
-    pub(super) fn parse(body: &[u8]) -> Option<Self> {
-        let (hardware, flags) = (u16::from_ne_bytes(field(body, 2)?), number(body, 8)? as i32);
-        let attributes = Attributes::after(LINK_HEADER, body);
-        let master = attributes.number(IFLA_MASTER);
-        let plain = hardware == libc::ARPHRD_ETHER && flags & libc::IFF_NOARP == 0 && master.is_none();
-        let mtu = attributes.number(IFLA_MTU)?;
-        let ipv6 = attributes.nested(IFLA_AF_SPEC).nested(libc::AF_INET6 as u16).get(IFLA_INET6_CONF);
+    /// Asks about the interface with this index.
+    pub(crate) fn ask(socket: &mut Netlink, index: u32) -> Result<Self> {
+        socket.ask(Request::of(RTM_GETLINK, 0, &LinkHeader { index, ..LinkHeader::default() }), Self::parse)
+    }
+
+    /// Asks about every interface.
+    pub(crate) fn ask_all(socket: &mut Netlink) -> Result<Vec<Self>> {
+        let (request, mut links) = (Request::of(RTM_GETLINK, NLM_F_DUMP, &LinkHeader::default()), Vec::new());
+        socket.ask_all(request, |body| links.extend(Self::parse(body))).map(|()| links)
+    }
+
+    /// Each attribute is parsed by itself: a new kernel may have changed one of the many that are of no use here.
+    fn parse(body: &[u8]) -> Option<Self> {
+        let header = LinkHeader::parse(body).ok()?;
+        let (mut name, mut mtu, mut ipv6_mtu, mut address) = (None, None, None, [0; 6]);
+        let (mut master, mut parent, mut xdp, mut infos) = (None, None, None, Vec::new());
+        let mut is_plain = header.link_layer_type == LinkLayerType::Ether && !header.flags.contains(LinkFlags::Noarp);
+        let mut is_parent_elsewhere = false;
+        for attribute in NlasIterator::new(&body[header.buffer_len()..]).map_while(|attribute| attribute.ok()) {
+            match LinkAttribute::parse_with_param(&attribute, header.interface_family) {
+                Ok(LinkAttribute::IfName(value)) => name = Some(value),
+                Ok(LinkAttribute::Mtu(value)) => mtu = Some(value),
+                Ok(LinkAttribute::Address(value)) => address = value.try_into().unwrap_or_default(),
+                Ok(LinkAttribute::Controller(index)) => master = Some(index),
+                Ok(LinkAttribute::Link(index)) => parent = Some(index),
+                Ok(LinkAttribute::LinkNetNsId(_)) => is_parent_elsewhere = true,
+                Ok(LinkAttribute::LinkInfo(value)) => infos = value,
+                Ok(LinkAttribute::AfSpecUnspec(families)) => ipv6_mtu = families.iter().find_map(mtu_of_ipv6),
+                Ok(LinkAttribute::Xdp(facts)) => xdp = xdp_program(&facts),
+                Err(_) if [IFLA_LINKINFO, IFLA_AF_SPEC].contains(&attribute.kind()) => is_plain = false,
+                _ => {}
+            }
+        }
+        let is_vlan = infos.contains(&LinkInfo::Kind(InfoKind::Vlan));
         Some(Self {
-            index: number(body, 4)?,
-            name: attributes.text(IFLA_IFNAME)?,
-            kind: match attributes.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).as_deref() {
-                _ if !plain => LinkKind::Other,
-                None => LinkKind::Nic,
-                Some("veth") => LinkKind::Veth,
-                Some("vlan") if !keeps_tags(attributes) => LinkKind::Vlan,
-                Some("bond") => LinkKind::Bond,
-                Some("bridge") => LinkKind::Bridge,
-                Some("macvlan") => LinkKind::Macvlan,
-                _ => LinkKind::Other,
-            },
-            up: flags & libc::IFF_UP != 0 && flags & libc::IFF_LOWER_UP != 0,
-            address: attributes.array(IFLA_ADDRESS).unwrap_or_default(),
-            mtu,
+            index: header.index,
+            name: name?,
+            kind: if is_plain && master.is_none() { kind_of(&infos) } else { LinkKind::Other },
+            up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+            mtu: mtu?,
             master,
-            ipv6_mtu: ipv6.and_then(|settings| number(settings, MTU6_OFFSET)).unwrap_or(mtu),
+            vlan_parent: parent.filter(|_| is_vlan && !is_parent_elsewhere),
+            xdp,
+            address,
+            ipv6_mtu: ipv6_mtu.or(mtu)?,
         })
     }
 }
 
-/// Whether a VLAN has `reorder_hdr off`, so that its frames have their tags in them.
-fn keeps_tags(link: Attributes<'_>) -> bool {
-    const IFLA_VLAN_FLAGS: u16 = 2;
-    const REORDER_HDR: u32 = 1;
-    let flags = link.nested(IFLA_LINKINFO).nested(IFLA_INFO_DATA).get(IFLA_VLAN_FLAGS);
-    flags.and_then(|flags| number(flags, 0)).is_some_and(|flags| flags & REORDER_HDR == 0)
+fn kind_of(infos: &[LinkInfo]) -> LinkKind {
+    match infos.iter().find_map(|info| if let LinkInfo::Kind(kind) = info { Some(kind) } else { None }) {
+        None => LinkKind::Nic,
+        Some(InfoKind::Veth) => LinkKind::Veth,
+        Some(InfoKind::Vlan) if !infos.iter().any(keeps_tags) => LinkKind::Vlan,
+        Some(InfoKind::Bond) => LinkKind::Bond,
+        Some(InfoKind::Bridge) => LinkKind::Bridge,
+        Some(InfoKind::MacVlan) => LinkKind::Macvlan,
+        Some(_) => LinkKind::Other,
+    }
 }
 
-/// Asks about the interface with this index.
-pub(crate) fn link_request(index: u32) -> Request {
-    Request::new(RTM_GETLINK, 0, [[0; 4], index.to_ne_bytes(), [0; 4], [0; 4]].as_flattened())
+/// Whether a VLAN has `reorder_hdr off`, so that its frames have their tags in them.
+fn keeps_tags(info: &LinkInfo) -> bool {
+    let is_off =
+        |fact: &InfoVlan| matches!(fact, InfoVlan::Flags((flags, _)) if !flags.contains(VlanFlags::ReorderHdr));
+    matches!(info, LinkInfo::Data(InfoData::Vlan(facts)) if facts.iter().any(is_off))
+}
+
+fn mtu_of_ipv6(family: &AfSpecUnspec) -> Option<u32> {
+    let AfSpecUnspec::Inet6(facts) = family else { return None };
+    facts.iter().find_map(|fact| if let AfSpecInet6::DevConf(conf) = fact { conf.mtu6.try_into().ok() } else { None })
+}
+
+fn xdp_program(facts: &[LinkXdp]) -> Option<Option<u32>> {
+    let id = facts.iter().find_map(|fact| if let LinkXdp::ProgId(id) = fact { Some(*id) } else { None });
+    facts.iter().any(|fact| matches!(fact, LinkXdp::Attached(how) if *how != XdpAttached::None)).then_some(id)
 }

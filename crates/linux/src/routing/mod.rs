@@ -1,37 +1,28 @@
 //! Routes, links and neighbours: the way that the kernel would send a flow's packets, and news of changes to it.
 
 mod link;
+mod messages;
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use libc::{NDA_DST, NDA_LLADDR, RTA_DST, RTA_GATEWAY, RTA_METRICS, RTA_OIF, RTA_PREFSRC, RTA_SRC};
-use libc::{
-    RTM_DELLINK, RTM_DELNEIGH, RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_NEWLINK, RTM_NEWNEIGH,
-};
-use linux_raw_sys::netlink::rtattr_type_t::{
-    RTA_DPORT, RTA_ENCAP, RTA_IP_PROTO, RTA_MARK, RTA_SPORT, RTA_UID, RTA_VIA,
-};
-use linux_raw_sys::netlink::{NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NTF_EXT_LEARNED, NTF_USE, rtnetlink_groups::*};
+use libc::{RTM_DELLINK, RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWLINK, RTM_NEWNEIGH};
+use linux_raw_sys::netlink::{NLM_F_CREATE, rtnetlink_groups::*};
+use netlink_packet_route::neighbour::{NeighbourFlags, NeighbourState};
+use netlink_packet_route::route::{RouteAttribute, RouteType};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Path, Reason, group_address};
 
-pub(crate) use self::link::{LINK_HEADER, link_request};
 pub use self::link::{Link, LinkKind};
-use crate::netlink::{self, Attributes, Netlink, Request, family, field, number};
+pub use self::messages::Neighbour;
+use self::messages::{NeighbourEntry, RouteEntry, has_address};
+use crate::netlink::Netlink;
 use crate::{Error, Step};
 
 /// The index of the loopback interface, in every namespace.
 pub const LOOPBACK: u32 = 1;
-
-// The lengths of `rtmsg`, `ndmsg` and `ifaddrmsg`.
-const ROUTE_HEADER: usize = 12;
-const NEIGHBOUR_HEADER: usize = 12;
-const ADDRESS_HEADER: usize = 8;
-
-const RTAX_MTU: u16 = 2;
 
 /// All that routing rules may look at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,15 +52,6 @@ impl Route {
     pub fn of_group(flow: Flow, interface: u32) -> Self {
         Self { flow, neighbour: Neighbour { interface, address: flow.local().ip() }, mtu: None }
     }
-}
-
-/// A host or a group on one of our links.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Neighbour {
-    /// The index of the interface.
-    pub interface: u32,
-    /// The host's address.
-    pub address: IpAddr,
 }
 
 /// What has happened since the last look.
@@ -125,54 +107,42 @@ impl Routing {
 
     fn look_up(&mut self, query: &Query, group_interface: Option<u32>) -> Result<Route, Error> {
         let (local, remote) = (query.flow.local(), query.flow.remote());
-        let mut request = route_request(remote.ip(), query.traffic_class)
-            .with(RTA_IP_PROTO as u16, &[query.flow.protocol() as u8])
-            .with(RTA_SPORT as u16, &local.port().to_be_bytes())
-            .with(RTA_DPORT as u16, &remote.port().to_be_bytes())
-            .with(RTA_UID as u16, &query.user.to_ne_bytes())
-            .with(RTA_MARK as u16, &query.mark.to_ne_bytes());
-        if let Some(interface @ 1..) = group_interface {
-            request = request.with(RTA_OIF, &interface.to_ne_bytes());
-        }
+        let mut attributes = vec![
+            RouteAttribute::IpProto(query.flow.protocol() as u8),
+            RouteAttribute::Sport(local.port()),
+            RouteAttribute::Dport(remote.port()),
+            RouteAttribute::Uid(query.user),
+            RouteAttribute::Mark(query.mark),
+        ];
+        attributes.extend(group_interface.filter(|interface| *interface != 0).map(RouteAttribute::Oif));
         let bound = Some(local.ip()).filter(|address| !address.is_unspecified());
-        if let Some(address) = bound {
-            // Only for IPv4 does the lookup itself mind a source address that has gone.
-            if address.is_ipv6() && !self.has_ipv6_address(address) {
-                return Err(Reason::NoRoute.into());
-            }
-            request = request.with_address(RTA_SRC, address);
+        // Only for IPv4 does the lookup itself mind a source address that has gone.
+        if bound.is_some_and(|address| address.is_ipv6() && !has_address(&mut self.requests, address)) {
+            return Err(Reason::NoRoute.into());
         }
-        let answer = self.requests.ask(request, |body| {
-            let attributes = Attributes::after(ROUTE_HEADER, body);
-            match *body.get(7)? {
-                _ if attributes.get(RTA_ENCAP as u16).is_some() => {
-                    return Some(Err(Reason::NotEthernet));
-                }
-                libc::RTN_UNICAST => {}
-                libc::RTN_MULTICAST if group_interface.is_some() => {}
-                libc::RTN_LOCAL | libc::RTN_ANYCAST => return Some(Err(Reason::Loopback)),
-                libc::RTN_BROADCAST | libc::RTN_MULTICAST => return Some(Err(Reason::NotUnicast)),
-                _ => return None,
-            }
-            let source = SocketAddr::new(bound.or(attributes.address(RTA_PREFSRC))?, local.port());
-            // A gateway of the other family is given after its family's number.
-            let via = attributes.get(RTA_VIA as u16).and_then(|via| netlink::address(via.get(2..)?));
-            let address = attributes.address(RTA_GATEWAY).or(via).unwrap_or(remote.ip());
-            Some(Ok(Route {
-                flow: Flow::new(query.flow.protocol(), source, remote),
-                neighbour: Neighbour { interface: attributes.number(RTA_OIF)?, address },
-                mtu: attributes.nested(RTA_METRICS).number(RTAX_MTU),
-            }))
-        });
+        attributes.extend(bound.map(|address| RouteAttribute::Source(address.into())));
         // Each kind of rejecting route or rule has an errno of its own.
-        Ok(answer.unwrap_or(Err(Reason::NoRoute))?)
+        let entry = RouteEntry::ask(&mut self.requests, remote.ip(), query.traffic_class, attributes);
+        let entry = entry.map_err(|_| Reason::NoRoute)?;
+        match entry.kind {
+            _ if entry.encapsulates => Err(Reason::NotEthernet),
+            RouteType::Unicast => Ok(()),
+            RouteType::Multicast if group_interface.is_some() => Ok(()),
+            RouteType::Local | RouteType::Anycast => Err(Reason::Loopback),
+            RouteType::Broadcast | RouteType::Multicast => Err(Reason::NotUnicast),
+            _ => Err(Reason::NoRoute),
+        }?;
+        let (source, interface) = bound.or(entry.source).zip(entry.interface).ok_or(Reason::NoRoute)?;
+        Ok(Route {
+            flow: Flow::new(query.flow.protocol(), SocketAddr::new(source, local.port()), remote),
+            neighbour: Neighbour { interface, address: entry.gateway.unwrap_or(remote.ip()) },
+            mtu: entry.mtu,
+        })
     }
 
-    fn has_ipv6_address(&mut self, address: IpAddr) -> bool {
-        let mut header = [0; ADDRESS_HEADER];
-        header[0] = family(address);
-        let request = Request::new(RTM_GETADDR, 0, &header).with_address(libc::IFA_ADDRESS, address);
-        self.requests.ask(request, |_| Some(())).is_ok()
+    /// The route to an address, by any interface or by the one given.
+    fn route_to(&mut self, address: IpAddr, interface: Option<u32>) -> Option<RouteEntry> {
+        RouteEntry::ask(&mut self.requests, address, 0, interface.map(RouteAttribute::Oif).into_iter().collect()).ok()
     }
 
     /// Completes a route with the Ethernet addresses and the MTU.
@@ -186,10 +156,13 @@ impl Routing {
         let (interface, source) = (link.index, link.address);
         let next_hop = match group_address(route.neighbour.address).or(self.neighbours.get(&route.neighbour).copied()) {
             Some(known) => known,
-            None => match self.requests.ask(neighbour_request(RTM_GETNEIGH, route.neighbour, 0, 0), hardware_address) {
-                Err(Errno::NOENT | Errno::BADMSG) => return Err(Reason::NoNeighbour.into()),
-                found => *self.neighbours.entry(route.neighbour).or_insert(found.step("looking up a neighbour")?),
-            },
+            None => {
+                let found = match NeighbourEntry::ask(&mut self.requests, route.neighbour) {
+                    Err(Errno::NOENT) => None,
+                    entry => entry.step("looking up a neighbour")?.hardware_address,
+                };
+                *self.neighbours.entry(route.neighbour).or_insert(found.ok_or(Reason::NoNeighbour)?)
+            }
         };
         Ok(Path { interface, source, next_hop, mtu })
     }
@@ -197,33 +170,29 @@ impl Routing {
     /// Whether a packet that this host sends to its own `address` by `interface` is delivered here. A rule may send
     /// it out instead.
     pub fn stays_local(&mut self, address: IpAddr, interface: u32) -> bool {
-        let request = route_request(address, 0).with(RTA_OIF, &interface.to_ne_bytes());
-        self.requests.ask(request, |body| body.get(7).copied()) == Ok(libc::RTN_LOCAL)
+        self.route_to(address, Some(interface)).is_some_and(|route| route.kind == RouteType::Local)
     }
 
     /// The address from which this host would answer a `source` that it hears on `interface`.
     pub fn reply_address(&mut self, source: IpAddr, interface: u32) -> Option<IpAddr> {
-        let requests = [route_request(source, 0), route_request(source, 0).with(RTA_OIF, &interface.to_ne_bytes())];
-        let preferred = |body: &[u8]| Attributes::after(ROUTE_HEADER, body).address(RTA_PREFSRC);
-        requests.into_iter().find_map(|request| self.requests.ask(request, preferred).ok())
+        [None, Some(interface)].into_iter().find_map(|interface| self.route_to(source, interface)?.source)
     }
 
     /// Whether `address` is one of this host's own.
     pub fn is_local(&mut self, address: IpAddr) -> bool {
-        self.requests.ask(route_request(address, 0), |body| body.get(7).copied()) == Ok(libc::RTN_LOCAL)
+        self.route_to(address, None).is_some_and(|route| route.kind == RouteType::Local)
     }
 
     /// Has the kernel resolve a neighbour for which it has no usable entry.
     pub fn seek_neighbour(&mut self, neighbour: Neighbour) {
-        let request = neighbour_request(RTM_NEWNEIGH, neighbour, NLM_F_ACK | NLM_F_CREATE, NTF_USE as u8);
         // A failure shows as a neighbour that stays unresolved.
-        let _ = self.requests.ask_all(request, |_| {});
+        let _ = NeighbourEntry::mark_used(&mut self.requests, neighbour, NLM_F_CREATE);
     }
 
     /// The interface with this index.
     pub fn link(&mut self, index: u32) -> Option<&Link> {
         if !self.links.contains_key(&index) {
-            let link = self.requests.ask(link_request(index), Link::parse).ok()?;
+            let link = Link::ask(&mut self.requests, index).ok()?;
             self.links.insert(index, link);
         }
         self.links.get(&index)
@@ -231,24 +200,18 @@ impl Routing {
 
     /// Every interface.
     pub fn links(&mut self) -> Result<Vec<Link>, Error> {
-        let mut links = Vec::new();
-        let request = Request::new(RTM_GETLINK, NLM_F_DUMP, &[0; LINK_HEADER]);
-        self.requests.ask_all(request, |body| links.extend(Link::parse(body))).step("listing the interfaces")?;
-        Ok(links)
+        Link::ask_all(&mut self.requests).step("listing the interfaces")
     }
 
     /// Has the kernel confirm a neighbour that has gone stale, as its own traffic would.
     pub fn use_neighbour(&mut self, neighbour: Neighbour) {
         // `NTF_USE` would strip an entry of being permanent or externally learnt.
-        let is_stale = |body: &[u8]| {
-            Some(
-                u16::from_ne_bytes(field(body, 8)?) == libc::NUD_STALE
-                    && u32::from(*body.get(10)?) & NTF_EXT_LEARNED == 0,
-            )
-        };
-        if self.requests.ask(neighbour_request(RTM_GETNEIGH, neighbour, 0, 0), is_stale) == Ok(true) {
+        if let Ok(entry) = NeighbourEntry::ask(&mut self.requests, neighbour)
+            && entry.state == NeighbourState::Stale
+            && !entry.flags.contains(NeighbourFlags::ExtLearned)
+        {
             // It fails only if the entry has just gone, and that is an event.
-            let _ = self.requests.ask_all(neighbour_request(RTM_NEWNEIGH, neighbour, NLM_F_ACK, NTF_USE as u8), |_| {});
+            let _ = NeighbourEntry::mark_used(&mut self.requests, neighbour, 0);
         }
     }
 
@@ -258,10 +221,10 @@ impl Routing {
         let lost = self.events.events(|kind, body| match kind {
             RTM_NEWLINK | RTM_DELLINK => changes.links = true,
             RTM_NEWNEIGH | RTM_DELNEIGH => {
-                let address = Attributes::after(NEIGHBOUR_HEADER, body).address(NDA_DST);
-                let Some((interface, address)) = number(body, 4).zip(address) else { return };
-                let neighbour = Neighbour { interface, address };
-                let now = hardware_address(body).filter(|_| kind == RTM_NEWNEIGH);
+                let Some(NeighbourEntry { neighbour, hardware_address, .. }) = NeighbourEntry::parse(body) else {
+                    return;
+                };
+                let now = hardware_address.filter(|_| kind == RTM_NEWNEIGH);
                 if self.neighbours.get(&neighbour).is_some_and(|&known| Some(known) != now) {
                     self.neighbours.remove(&neighbour);
                     changes.paths = true;
@@ -277,21 +240,4 @@ impl Routing {
         }
         changes
     }
-}
-
-fn route_request(target: IpAddr, traffic_class: u8) -> Request {
-    let mut header = [0; ROUTE_HEADER];
-    let bits = if target.is_ipv4() { 32 } else { 128 };
-    header[..4].copy_from_slice(&[family(target), bits, bits, traffic_class & !0b11]);
-    Request::new(RTM_GETROUTE, 0, &header).with_address(RTA_DST, target)
-}
-
-fn neighbour_request(kind: u16, neighbour: Neighbour, flags: u32, entry_flags: u8) -> Request {
-    let header = [[family(neighbour.address), 0, 0, 0], neighbour.interface.to_ne_bytes(), [0, 0, entry_flags, 0]];
-    Request::new(kind, flags, header.as_flattened()).with_address(NDA_DST, neighbour.address)
-}
-
-/// The kernel gives it only for an entry that may be used.
-fn hardware_address(body: &[u8]) -> Option<[u8; 6]> {
-    Attributes::after(NEIGHBOUR_HEADER, body).array(NDA_LLADDR)
 }
