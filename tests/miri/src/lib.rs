@@ -7,6 +7,8 @@
 
 #[path = "../../../crates/runtime/src/os/bell.rs"]
 mod bell;
+#[path = "../../../crates/runtime/src/os/futex.rs"]
+mod futex;
 #[path = "../../../crates/runtime/src/os/lock.rs"]
 mod lock;
 #[path = "../../../crates/runtime/src/socket/place.rs"]

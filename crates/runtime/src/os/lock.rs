@@ -4,22 +4,16 @@ use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use rustix::thread::futex;
-
-/// Letting go is a plain store, which the holder's look at `is_awaited` may overtake. A sleeper's system call takes far
-/// longer than a store stays hidden, but no rule says so: hence a timeout.
-const LONGEST_SLEEP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+use super::futex::Futex;
 
 /// A lock that guards nothing by itself. It spins for some microseconds, then sleeps.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct RawLock {
-    is_held: AtomicBool,
-    /// One if a thread may be asleep. Each release clears it, and whoever sleeps again says so again.
-    is_awaited: AtomicU32,
+    word: AtomicU32,
     /// The threads that wait, whether they spin, sleep or have lost their core.
     contenders: AtomicU32,
 }
@@ -27,12 +21,12 @@ pub struct RawLock {
 impl RawLock {
     /// A free lock.
     pub const fn new() -> Self {
-        Self { is_held: AtomicBool::new(false), is_awaited: AtomicU32::new(0), contenders: AtomicU32::new(0) }
+        Self { word: AtomicU32::new(0), contenders: AtomicU32::new(0) }
     }
 
     #[inline]
     fn try_acquire(&self) -> bool {
-        !self.is_held.swap(true, Acquire)
+        self.word.try_lock()
     }
 
     /// Takes the lock.
@@ -47,16 +41,12 @@ impl RawLock {
     fn contend(&self) {
         self.contenders.fetch_add(1, Relaxed);
         // A holder is at most a kick or two away from letting go, unless it has lost its core.
-        let mut is_mine = (0..400).any(|_| {
+        let is_mine = (0..400).any(|_| {
             std::hint::spin_loop();
-            !self.is_held.load(Relaxed) && self.try_acquire()
+            self.word.load(Relaxed) == 0 && self.try_acquire()
         });
-        while !is_mine {
-            self.is_awaited.store(1, SeqCst);
-            is_mine = self.try_acquire();
-            if !is_mine {
-                let _ = futex::wait(&self.is_awaited, futex::Flags::PRIVATE, 1, Some(&LONGEST_SLEEP));
-            }
+        if !is_mine {
+            self.word.lock();
         }
         self.contenders.fetch_sub(1, Relaxed);
     }
@@ -78,17 +68,7 @@ impl RawLock {
     /// This thread took it, and no longer touches what it guards.
     #[inline(always)]
     pub unsafe fn release(&self) {
-        self.is_held.store(false, Release);
-        compiler_fence(SeqCst);
-        if self.is_awaited.load(Relaxed) != 0 {
-            self.wake_sleepers();
-        }
-    }
-
-    #[cold]
-    fn wake_sleepers(&self) {
-        self.is_awaited.store(0, SeqCst);
-        let _ = futex::wake(&self.is_awaited, futex::Flags::PRIVATE, i32::MAX as u32);
+        self.word.unlock();
     }
 }
 

@@ -2,6 +2,9 @@
 
 pub(crate) mod bell;
 pub(crate) mod clock;
+mod futex;
+#[cfg(test)]
+mod futex_model;
 pub(crate) mod lock;
 pub mod private;
 pub(crate) mod proc;
