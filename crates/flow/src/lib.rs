@@ -4,15 +4,18 @@
 #![forbid(unsafe_code)]
 
 mod bad_frames;
+mod counters;
 mod flow;
 mod mode;
 mod options;
+pub mod port;
 mod reason;
 pub mod settings;
 mod snapshot;
 mod time;
 
 pub use bad_frames::BadFrames;
+pub use counters::Counters;
 pub use flow::{Flow, Path, Protocol, canonical, group_address, mapped};
 pub use mode::{Mode, ModeReason};
 pub use options::{KeepAlive, Options, Timestamps};

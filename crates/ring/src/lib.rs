@@ -10,6 +10,7 @@ mod grant;
 mod lane;
 mod mapped;
 mod open;
+mod port;
 mod queues;
 mod receive;
 pub mod shared;
@@ -21,7 +22,8 @@ pub use grant::{Class, Grant};
 pub use mapped::MAPPED_RING_BYTES;
 pub use open::{Rings, open};
 pub use queues::is_lane_epoll;
-pub use receive::{Frame, Lent, Peeked, Receiver};
+pub use receive::{Lent, Peeked, Receiver};
+pub use sidelane_flow::port::Frame;
 pub use transmit::Transmitter;
 pub use watch::Watch;
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use sidelane_flow::Mode;
+use sidelane_flow::port::Frame;
 
 use crate::lane::{Lane, Source};
 use crate::transmit::Transmitter;
@@ -16,15 +17,6 @@ const TURN: u32 = 16;
 
 /// The most looks in a row under busy polling, where each is a system call.
 const POLLS: u32 = 8;
-
-/// A frame that has arrived.
-#[derive(Clone, Copy, Debug)]
-pub struct Frame<'a> {
-    /// From its destination address on. One that another process has damaged may have none.
-    pub bytes: &'a [u8],
-    /// Whether the kernel vouches for its TCP or UDP checksum, whose field may then hold anything.
-    pub is_verified: bool,
-}
 
 /// The receiving side of a lane.
 pub struct Receiver<F> {

@@ -12,7 +12,6 @@ mod lane;
 mod os;
 mod policy;
 pub mod process;
-mod recent;
 mod report;
 mod socket;
 mod switch;
@@ -22,7 +21,6 @@ pub use lane::Stamp;
 pub use os::lock::RawLock;
 pub use os::sys::receive_from_kernel;
 pub use os::{clock::now, private, thread};
-pub use recent::Recent;
 pub use socket::{
     Arrival, Destination, Direction, Hint, MSG_BATCH, PacketInfo, QueueLength, Received, Socket, Status, Visit,
 };

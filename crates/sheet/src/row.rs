@@ -1,14 +1,11 @@
 //! One socket on a sheet: its counters, its state and, where the kernel does not know them, its addresses.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::ops::AddAssign;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
-use serde::Serialize;
-use sidelane_flow::{Protocol, Reason};
+use sidelane_flow::{Counters, Protocol, Reason};
 
 use crate::LANES;
 
@@ -18,76 +15,6 @@ pub(crate) fn encode(reason: Option<Reason>) -> u32 {
 
 pub(crate) fn decode(word: u32) -> Option<Reason> {
     Reason::ALL.get(word.checked_sub(1)? as usize).copied()
-}
-
-/// What a socket has carried in lanes. The kernel counts the rest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Counters {
-    /// Segments or datagrams received.
-    pub packets_in: u64,
-    /// Segments or datagrams sent.
-    pub packets_out: u64,
-    /// Bytes of payload received.
-    pub bytes_in: u64,
-    /// Bytes of payload sent, each counted once.
-    pub bytes_out: u64,
-    /// Segments sent again.
-    pub retransmits: u64,
-    /// Datagrams dropped because the receive buffer was full.
-    pub drops: u64,
-    /// How often it was promoted.
-    pub promotions: u64,
-}
-
-type Words = [u64; 7];
-
-impl Counters {
-    /// One packet received, with so many bytes.
-    #[inline]
-    pub fn received(bytes: usize) -> Self {
-        Self { packets_in: 1, bytes_in: bytes as u64, ..Self::default() }
-    }
-
-    /// One packet sent.
-    #[inline]
-    pub fn sent(bytes: usize) -> Self {
-        Self { packets_out: 1, bytes_out: bytes as u64, ..Self::default() }
-    }
-
-    /// What each counter has gained a second, in the `span` since it stood at `earlier`.
-    pub fn rates(self, earlier: Self, span: Duration) -> Self {
-        let (now, then) = (self.words(), earlier.words());
-        let rate = |at: usize| now[at].saturating_sub(then[at]) as f64 / span.as_secs_f64();
-        // Rounded up, so that a rare event does not show as none.
-        Self::of(std::array::from_fn(|at| rate(at).ceil() as u64))
-    }
-
-    /// The counters, in the order of the fields.
-    #[inline]
-    pub fn words(self) -> Words {
-        [
-            self.packets_in,
-            self.packets_out,
-            self.bytes_in,
-            self.bytes_out,
-            self.retransmits,
-            self.drops,
-            self.promotions,
-        ]
-    }
-
-    #[inline]
-    fn of([packets_in, packets_out, bytes_in, bytes_out, retransmits, drops, promotions]: Words) -> Self {
-        Self { packets_in, packets_out, bytes_in, bytes_out, retransmits, drops, promotions }
-    }
-}
-
-impl AddAssign for Counters {
-    #[inline]
-    fn add_assign(&mut self, other: Self) {
-        let (ours, theirs) = (self.words(), other.words());
-        *self = Self::of(std::array::from_fn(|at| ours[at].wrapping_add(theirs[at])));
-    }
 }
 
 /// One socket, in one cache line.

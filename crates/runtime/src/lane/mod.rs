@@ -2,15 +2,12 @@
 //!
 //! A process has a fixed array of lanes, so a socket names its lane by a number and a wait names its lanes by a word.
 
-mod datagrams;
+mod batch;
 mod engine;
-mod express;
-mod outlet;
-mod queue;
-mod slot;
+mod port;
+mod side;
+mod socket;
 mod stamp;
-mod stream;
-mod timers;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -21,19 +18,15 @@ use std::time::Duration;
 use sidelane_flow::Time;
 use sidelane_sheet::Port;
 
-pub(crate) use datagrams::{Feed, Peer, Udp};
-pub(crate) use engine::{Engine, Sink};
-pub(crate) use express::{Miss, Spin};
-pub(crate) use queue::scatter;
-pub(crate) use slot::{Kind, Slot, SlotKey};
-pub use stamp::Stamp;
-pub(crate) use stream::Tcp;
+pub(crate) use engine::{Engine, Slot, Watch};
+pub use sidelane_lane::Stamp;
+pub(crate) use sidelane_lane::express::{Miss, Spin};
+pub(crate) use sidelane_lane::{Feed, Kind, Peer, Sink, SlotKey, Tcp, Udp, scatter};
 
 use crate::os::lock::{Guard, Mutex};
-use crate::os::private::PrivateFd;
 use crate::os::sys;
 use crate::policy::crowding::CROWDED_FOR;
-use crate::{background, crowd, report, thread};
+use crate::{background, report, thread};
 
 /// The most lanes in one process.
 pub(crate) const MOST: usize = sidelane_sheet::LANES;
@@ -43,8 +36,6 @@ pub(crate) const PER_INTERFACE: u32 = 8;
 const KICK_AGAIN: Duration = Duration::from_micros(20);
 /// How long a lane counts as shared after one thread has had to wait for another's spin.
 const SHARED_FOR: Duration = Duration::from_secs(10);
-
-pub(crate) type Watch = sidelane_ring::Watch<PrivateFd>;
 
 pub(crate) struct Lane {
     pub(crate) engine: Mutex<Option<Box<Engine>>>,
@@ -137,7 +128,7 @@ impl Lane {
     /// Puts `engine` to work in a free lane.
     pub(crate) fn open(mut engine: Engine) -> Option<&'static Self> {
         let lane = LANES.get(OPEN.load(Relaxed).trailing_ones() as usize)?;
-        engine.index = lane.index();
+        (engine.index, engine.crowded_until) = (lane.index(), Some(&lane.crowded_until));
         let port = Port { interface: engine.id.interface, mode: engine.mode, why: engine.why };
         report::sheet().inspect(|sheet| sheet.set_port(lane.index(), Some(port)));
         *lane.engine.lock() = Some(Box::new(engine));
@@ -218,11 +209,6 @@ impl Lane {
 
     pub(crate) fn note_crowded(&self, now: Time) {
         self.crowded_until.store((now + CROWDED_FOR).0, Relaxed);
-    }
-
-    #[inline]
-    fn is_crowded(&self, now: Time) -> bool {
-        now.0 < self.crowded_until.load(Relaxed) && crowd::prefers_kernel(now)
     }
 
     /// Its rings, which hold for as long as [`Lane::departures`] gives the same count.

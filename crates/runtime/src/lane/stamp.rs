@@ -1,52 +1,26 @@
-//! Times of arrival: the stamp that the ingress program writes over a frame's destination address, and the stamps of a
-//! stream's unread bytes.
+//! The time of arrival that the ingress program writes over a frame's destination address.
 
-use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::num::NonZeroU64;
-use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, DynamicClockId, Timespec, clock_gettime, clock_gettime_dynamic};
 use sidelane_flow::group_address;
+use sidelane_lane::Stamp;
 
 const SECOND: i64 = 1_000_000_000;
 /// The low bits of a stamped frame's first byte. No address of a steered frame has them all.
 const MARK: u8 = 0b111;
 /// The bits of TAI nanoseconds above the mark. They tell the time within 4.8 hours either way.
 const BITS: u32 = 45;
-/// The most arrivals that a stream tells apart.
-const ARRIVALS: usize = 4096;
 
-/// When something arrived, in nanoseconds since 1970.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp(NonZeroU64);
-
-impl Stamp {
-    pub(crate) fn new(seconds: i64, nanoseconds: i64) -> Option<Self> {
-        NonZeroU64::new(seconds.checked_mul(SECOND)?.checked_add(nanoseconds)?.try_into().ok()?).map(Self)
-    }
-
-    /// The time since 1970.
-    pub fn since_epoch(self) -> Duration {
-        Duration::from_nanos(self.0.get())
-    }
-
-    /// When a frame arrived. For one without a stamp, that is now.
-    pub(super) fn of(frame: &[u8]) -> Option<Self> {
-        let nanoseconds = |time: Timespec| time.tv_sec * SECOND + time.tv_nsec;
-        let now = nanoseconds(clock_gettime(ClockId::Realtime));
-        let Some(&[a, b, c, d, e, f]) = frame.first_chunk().filter(|_| is_stamped(frame)) else {
-            return Self::new(0, now);
-        };
-        let stamp = i64::from_le_bytes([a, b, c, d, e, f, 0, 0]) >> MARK.count_ones();
-        Self::new(0, time_of_day(stamp, clock_gettime_dynamic(DynamicClockId::Tai).map_or(now, nanoseconds), now))
-    }
-}
-
-impl From<Stamp> for SystemTime {
-    fn from(stamp: Stamp) -> Self {
-        Self::UNIX_EPOCH + stamp.since_epoch()
-    }
+/// When a frame arrived. For one without a stamp, that is now.
+pub(super) fn of(frame: &[u8]) -> Option<Stamp> {
+    let nanoseconds = |time: Timespec| time.tv_sec * SECOND + time.tv_nsec;
+    let now = nanoseconds(clock_gettime(ClockId::Realtime));
+    let Some(&[a, b, c, d, e, f]) = frame.first_chunk().filter(|_| is_stamped(frame)) else {
+        return Stamp::new(0, now);
+    };
+    let stamp = i64::from_le_bytes([a, b, c, d, e, f, 0, 0]) >> MARK.count_ones();
+    Stamp::new(0, time_of_day(stamp, clock_gettime_dynamic(DynamicClockId::Tai).map_or(now, nanoseconds), now))
 }
 
 /// The two clocks are whole seconds apart, so rounding takes out the time between their readings.
@@ -68,31 +42,6 @@ pub(super) fn restore(frame: &[u8], ours: [u8; 6]) -> Vec<u8> {
     [&to.and_then(group_address).unwrap_or(ours), frame.get(6..).unwrap_or_default()].concat()
 }
 
-/// When the parts of a stream arrived, each by the count of bytes up to its end.
-#[derive(Default)]
-pub(super) struct Arrivals {
-    /// The stamp of the frame that is being taken in.
-    pub(super) latest: Option<Stamp>,
-    parts: VecDeque<(u64, Option<Stamp>)>,
-}
-
-impl Arrivals {
-    /// Notes that the stream has grown to `received` bytes, of which `read` had been read before.
-    pub(super) fn note(&mut self, received: u64, read: u64) {
-        self.parts.drain(..self.parts.partition_point(|(end, _)| *end <= read));
-        if received > self.parts.back().map_or(read, |(end, _)| *end) {
-            // As when the kernel merges segments, the later time stands for both.
-            self.parts.truncate(ARRIVALS - 1);
-            self.parts.push_back((received, self.latest));
-        }
-    }
-
-    /// When the last of the first `count` bytes came.
-    pub(super) fn of(&self, count: u64) -> Option<Stamp> {
-        self.parts.get(self.parts.partition_point(|(end, _)| *end < count)).filter(|_| count > 0)?.1
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -104,17 +53,6 @@ mod tests {
             let (stamp, tai) = (arrival % (1 << BITS), arrival + age);
             assert_eq!(time_of_day(stamp, tai, tai - leap - 900_000), arrival - leap);
         }
-    }
-
-    #[test]
-    fn a_read_has_the_time_of_its_last_byte() {
-        let mut arrivals = Arrivals::default();
-        for (second, received) in [(1, 10), (2, 10), (3, 30)] {
-            arrivals.latest = Stamp::new(second, 0);
-            arrivals.note(received, 0);
-        }
-        let seconds = [0, 1, 10, 11, 30].map(|count| arrivals.of(count).map(|stamp| stamp.since_epoch().as_secs()));
-        assert_eq!(seconds, [None, Some(1), Some(1), Some(3), Some(3)]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sidelane_flow::{Profile, Protocol, Reason, Settings, Time};
 
-use crate::socket::Direction;
+pub(crate) use sidelane_lane::Tally;
 
 /// A promotion and a hand-back together cost about what this many transfers save.
 const WINDOW: u32 = 64;
@@ -35,58 +35,33 @@ const KEPT: Duration = Duration::from_micros(400);
 /// If that happens again this soon after a rest, the next rest is longer.
 const RELAPSE: Duration = Duration::from_millis(2);
 
-/// The transfers of one flow since its window began.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tally {
-    since: Time,
-    bytes: u64,
-    transfers: u32,
-    /// How often the direction changed.
-    turns: u32,
-    last: Option<Direction>,
+/// Whether there is enough for a verdict.
+#[inline]
+pub(crate) fn is_full(tally: &Tally) -> bool {
+    tally.transfers >= WINDOW || tally.bytes >= u64::from(WINDOW) * BULK_TO_STAY * 4
 }
 
-impl Tally {
-    pub(crate) fn starting(now: Time) -> Self {
-        Self { since: now, ..Self::default() }
-    }
+fn is_bulk(tally: &Tally, protocol: Protocol, mean: u64, gap: Duration, now: Time) -> bool {
+    let streaming = tally.turns < tally.transfers / 16 && now.since(tally.since) < gap * tally.transfers;
+    tally.bytes > mean * u64::from(tally.transfers) || (protocol == Protocol::Tcp && streaming)
+}
 
-    #[inline]
-    pub(crate) fn count(&mut self, direction: Direction, bytes: usize) {
-        self.bytes += bytes as u64;
-        self.transfers = self.transfers.wrapping_add(1);
-        self.turns = self.turns.wrapping_add(u32::from(self.last == Some(direction.opposite())));
-        self.last = Some(direction);
+/// Whether `auto` promotes a flow with this full tally. A new window begins.
+pub(crate) fn judge_in_kernel(tally: &mut Tally, protocol: Protocol, now: Time) -> Result<(), Reason> {
+    let window = std::mem::replace(tally, Tally::starting(now));
+    if is_bulk(&window, protocol, BULK_TO_PROMOTE, 2 * STREAMING_GAP, now) {
+        Err(Reason::Bulk)
+    } else if now.since(window.since) > CHATTY_WITHIN {
+        Err(Reason::Quiet)
+    } else {
+        Ok(())
     }
+}
 
-    /// Whether there is enough for a verdict.
-    #[inline]
-    pub(crate) fn is_full(&self) -> bool {
-        self.transfers >= WINDOW || self.bytes >= u64::from(WINDOW) * BULK_TO_STAY * 4
-    }
-
-    fn is_bulk(&self, protocol: Protocol, mean: u64, gap: Duration, now: Time) -> bool {
-        let streaming = self.turns < self.transfers / 16 && now.since(self.since) < gap * self.transfers;
-        self.bytes > mean * u64::from(self.transfers) || (protocol == Protocol::Tcp && streaming)
-    }
-
-    /// Whether `auto` promotes a flow with this full tally. A new window begins.
-    pub(crate) fn judge_in_kernel(&mut self, protocol: Protocol, now: Time) -> Result<(), Reason> {
-        let window = std::mem::replace(self, Self::starting(now));
-        if window.is_bulk(protocol, BULK_TO_PROMOTE, 2 * STREAMING_GAP, now) {
-            Err(Reason::Bulk)
-        } else if now.since(window.since) > CHATTY_WITHIN {
-            Err(Reason::Quiet)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Whether `auto` keeps a connection with this full tally in its lane. A new window begins.
-    pub(crate) fn judge_in_lane(&mut self, now: Time) -> Result<(), Reason> {
-        let window = std::mem::replace(self, Self::starting(now));
-        if window.is_bulk(Protocol::Tcp, BULK_TO_STAY, STREAMING_GAP, now) { Err(Reason::Bulk) } else { Ok(()) }
-    }
+/// Whether `auto` keeps a connection with this full tally in its lane. A new window begins.
+pub(crate) fn judge_in_lane(tally: &mut Tally, now: Time) -> Result<(), Reason> {
+    let window = std::mem::replace(tally, Tally::starting(now));
+    if is_bulk(&window, Protocol::Tcp, BULK_TO_STAY, STREAMING_GAP, now) { Err(Reason::Bulk) } else { Ok(()) }
 }
 
 pub(crate) fn judge_distance(profile: Profile, round_trip: Duration) -> Result<(), Reason> {
@@ -267,12 +242,12 @@ impl Spinning {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use Direction::{Receive, Send};
+    use sidelane_lane::Direction::{self, Receive, Send};
 
     fn tally(pattern: &[Direction], bytes: usize) -> Tally {
         let mut tally = Tally::starting(Time(0));
         for direction in pattern.iter().cycle() {
-            if tally.is_full() {
+            if is_full(&tally) {
                 break;
             }
             tally.count(*direction, bytes);
@@ -286,27 +261,30 @@ mod tests {
 
     #[test]
     fn a_quick_exchange_of_small_messages_is_promoted_and_kept() {
-        assert_eq!(tally(&[Send, Receive], 100).judge_in_kernel(Protocol::Tcp, after(200)), Ok(()));
-        assert_eq!(tally(&[Send, Receive], 100).judge_in_lane(after(200)), Ok(()));
+        assert_eq!(judge_in_kernel(&mut tally(&[Send, Receive], 100), Protocol::Tcp, after(200)), Ok(()));
+        assert_eq!(judge_in_lane(&mut tally(&[Send, Receive], 100), after(200)), Ok(()));
     }
 
     #[test]
     fn slow_and_bulk_flows_stay_in_the_kernel() {
-        assert_eq!(tally(&[Send, Receive], 100).judge_in_kernel(Protocol::Tcp, after(2_000_000)), Err(Reason::Quiet));
-        assert_eq!(tally(&[Send], 8192).judge_in_kernel(Protocol::Tcp, after(5000)), Err(Reason::Bulk));
-        assert_eq!(tally(&[Send], 100).judge_in_kernel(Protocol::Tcp, after(100)), Err(Reason::Bulk));
-        assert_eq!(tally(&[Receive], 1 << 20).judge_in_lane(after(5000)), Err(Reason::Bulk));
+        assert_eq!(
+            judge_in_kernel(&mut tally(&[Send, Receive], 100), Protocol::Tcp, after(2_000_000)),
+            Err(Reason::Quiet)
+        );
+        assert_eq!(judge_in_kernel(&mut tally(&[Send], 8192), Protocol::Tcp, after(5000)), Err(Reason::Bulk));
+        assert_eq!(judge_in_kernel(&mut tally(&[Send], 100), Protocol::Tcp, after(100)), Err(Reason::Bulk));
+        assert_eq!(judge_in_lane(&mut tally(&[Receive], 1 << 20), after(5000)), Err(Reason::Bulk));
     }
 
     #[test]
     fn a_fast_feed_of_datagrams_is_not_bulk() {
-        assert_eq!(tally(&[Receive], 100).judge_in_kernel(Protocol::Udp, after(100)), Ok(()));
+        assert_eq!(judge_in_kernel(&mut tally(&[Receive], 100), Protocol::Udp, after(100)), Ok(()));
     }
 
     #[test]
     fn a_size_between_the_thresholds_stays_where_it_is() {
-        assert!(tally(&[Send, Receive], 4096).judge_in_kernel(Protocol::Tcp, after(5000)).is_err());
-        assert!(tally(&[Send, Receive], 4096).judge_in_lane(after(5000)).is_ok());
+        assert!(judge_in_kernel(&mut tally(&[Send, Receive], 4096), Protocol::Tcp, after(5000)).is_err());
+        assert!(judge_in_lane(&mut tally(&[Send, Receive], 4096), after(5000)).is_ok());
     }
 
     #[test]

@@ -60,14 +60,14 @@ impl Socket {
             }
         };
         let engine = &mut *driver;
-        let udp = engine.slots[key].kind.udp();
+        let (core, len) = (&mut engine.core, parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len())));
+        let udp = core.slots[key].kind.udp();
         if let Some(to) = destination.to.map(canonical).or(udp.connected)
             && [0, engine.id.interface].contains(&destination.interface)
-            && let Some((flow, headers)) = udp.headers(to, parts, engine.now)
+            && let Some((flow, headers)) = udp.headers(self, to, len, core.now)
             && destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
-            && headers.send(parts, &mut engine.wire)
+            && headers.send(parts, &mut core.wire)
         {
-            let len = parts.iter().map(|part| part.len()).sum();
             udp.count_out(len);
             if more {
                 engine.touch(key);
@@ -117,7 +117,7 @@ pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Cloc
         return false;
     }
     engine.drain(time.now());
-    engine.slots[key].kind.udp().is_kernels_turn(&engine.watch)
+    engine.core.slots[key].kind.udp().is_kernels_turn(&engine.core.watch)
 }
 
 /// What a receive says about a datagram of `flow`, beside its length.
@@ -151,10 +151,10 @@ impl Receive<'_, '_> {
         if is_kernels_turn(engine, key, time) && self.take_from_kernel(socket, engine, key, time)? {
             return Ok(true);
         }
-        let udp = engine.slots[key].kind.udp();
+        let udp = engine.core.slots[key].kind.udp();
         let Some(taken) = udp.queue.read(self.parts, self.flags & MSG_PEEK != 0) else { return Ok(false) };
         udp.show(socket, 0);
-        if udp.queue.is_empty() && udp.is_latched(&engine.watch) {
+        if udp.queue.is_empty() && udp.is_latched(&engine.core.watch) {
             engine.ask_kernel(key, time.now());
         }
         self.describe(engine, key, taken);
@@ -169,16 +169,16 @@ impl Receive<'_, '_> {
         key: SlotKey,
         time: &mut Clock,
     ) -> Result<bool, Errno> {
-        let udp = engine.slots[key].kind.udp();
+        let udp = engine.core.slots[key].kind.udp();
         let outcome = socket.receive_aside(self.parts, self.flags, udp.peers.values().any(|peer| peer.is_unconfirmed));
-        udp.used = true;
+        udp.transfers += 1;
         if let Some(from) = outcome.as_ref().ok().and_then(Party::sender_of)
             && self.flags & MSG_PEEK == 0
         {
-            udp.account(from, &engine.watch);
+            udp.account(from.remote, from.group, &engine.core.watch);
             self.by_kernel = true;
         }
-        let has_more = self.by_kernel && outcome.is_ok() && udp.is_assured_of_more(&engine.watch);
+        let has_more = self.by_kernel && outcome.is_ok() && udp.is_assured_of_more(socket, &engine.core.watch);
         engine.touch(key);
         if !has_more {
             engine.ask_kernel(key, time.now());
@@ -212,7 +212,7 @@ impl Transfer for Receive<'_, '_> {
             self.describe(engine, key, (len, flow, arrived));
             return Ok(true);
         }
-        if engine.slots[key].kind.udp().is_latched(&engine.watch) || thread::current().touched_aside.take() {
+        if engine.core.slots[key].kind.udp().is_latched(&engine.core.watch) || thread::current().touched_aside.take() {
             engine.ask_kernel(key, time.now());
         }
         self.take(socket, engine, key, time)

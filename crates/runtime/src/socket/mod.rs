@@ -23,6 +23,8 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 use sidelane_flow::Mode;
 use sidelane_flow::{Protocol, Reason};
+pub use sidelane_lane::Direction;
+pub(crate) use sidelane_lane::ready;
 
 pub(crate) use candidates::{Party, Ways};
 pub use held::Hint;
@@ -46,32 +48,6 @@ pub(crate) static LOCKS: Stripes = Stripes::new();
 /// The kernel's own flag for a datagram that another follows at once. The batch leaves with the first send that
 /// lacks it or that the kernel makes.
 pub const MSG_BATCH: i32 = 0x40000;
-
-/// Events, as `poll` and `epoll` both number them.
-pub(crate) mod ready {
-    pub(crate) const IN: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
-    pub(crate) const OUT: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
-    /// What is reported whether or not it was asked for.
-    pub(crate) const ALWAYS: u32 = (libc::EPOLLERR | libc::EPOLLHUP) as u32;
-    pub(crate) const PEER_CLOSED: u32 = libc::EPOLLRDHUP as u32;
-    pub(crate) const BROKEN: u32 = IN | OUT | ALWAYS | PEER_CLOSED;
-}
-
-/// The way that bytes move.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// To the peer.
-    Send,
-    /// From the peer.
-    Receive,
-}
-
-impl Direction {
-    #[inline]
-    pub(crate) fn opposite(self) -> Self {
-        if self == Self::Send { Self::Receive } else { Self::Send }
-    }
-}
 
 /// The outcome of a receive.
 #[derive(Clone, Copy, Debug, Default)]
@@ -286,7 +262,7 @@ impl Socket {
         if let Kind::Tcp(tcp) = &mut engine.slots[key].kind
             && tcp.connection.unsent() == 0
         {
-            tcp.connection.send(&[], false, engine.now, &mut engine.wire);
+            engine.send(key, &[], false);
         }
         let now = engine.after_send(key);
         driver.lane().note_driven(now);

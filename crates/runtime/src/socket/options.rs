@@ -171,6 +171,7 @@ impl Socket {
                 tcp.connection.set_options(&tcp.options);
             }
             Kind::Udp(udp) => udp.set_options(&read(false)?, &read(self.ipv6)?),
+            Kind::Opening(_) | Kind::TimeWait(_) => {}
         }
         Some(())
     }
@@ -229,7 +230,7 @@ impl Socket {
                 let is_ours = !datagram::is_kernels_turn(&mut engine, key, &mut Clock::default());
                 is_ours.then(|| engine.slots[key].kind.udp().queue.next_len().unwrap_or(0))
             }
-            (Kind::Udp(_), _) => None,
+            _ => None,
         };
         length.ok_or_else(|| super::Visit::aside(self))
     }

@@ -13,7 +13,7 @@ use super::registrations::Registration;
 use crate::crowd;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
-use crate::policy::{Backoff, Tally};
+use crate::policy::{self, Backoff, Tally};
 use crate::process::{self, Epoch};
 use crate::report::Listing;
 
@@ -226,7 +226,7 @@ fn judge(tally: &mut Tally, protocol: Protocol, direction: Direction, bytes: usi
         return Some(Ok(()));
     }
     tally.count(direction, bytes);
-    tally.is_full().then(|| tally.judge_in_kernel(protocol, now()))
+    policy::is_full(tally).then(|| policy::judge_in_kernel(tally, protocol, now()))
 }
 
 #[cfg(test)]

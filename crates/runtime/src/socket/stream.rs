@@ -225,8 +225,9 @@ impl Transfer for Write<'_, '_> {
             // A buffer that has filled takes nothing until `poll` would call it writable.
             let taken = match tcp.wants_room && self.wanted > 0 && !tcp.connection.writable() {
                 true => 0,
-                false => self.with_rest(|rest| tcp.connection.send(rest, more, engine.now, &mut engine.wire)),
+                false => self.with_rest(|rest| engine.send(key, rest, more)),
             };
+            let tcp = engine.slots[key].kind.tcp();
             self.done += taken;
             tcp.wants_room |= self.done < self.wanted;
             if taken > 0 {

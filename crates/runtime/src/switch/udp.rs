@@ -67,7 +67,7 @@ impl Link {
         socket.set_timestamps(options.timestamps);
         engine.wire.address = path.source;
         let now = now();
-        let fresh = || Kind::Udp(Box::new(Udp::new(socket.fd(), socket.record.lock().connected, &options)));
+        let fresh = || Kind::Udp(Box::new(Udp::new(socket, socket.record.lock().connected, &options)));
         let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
             drop(engine);
             self.call(&Request::Unsteer { flows: vec![flow], unread: Vec::new() }, &[])?;

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use sidelane_control::Request;
 use sidelane_flow::{Flow, Options, Protocol, Reason, Time};
-use sidelane_runtime::{Recent, now};
+use sidelane_lane::Recent;
+use sidelane_runtime::now;
 use sidelane_sheet::{Counters, Entry, Ledger};
 use sidelane_stack::{Datagrams, Packet, Sum};
 

@@ -5,47 +5,50 @@ use std::io::IoSliceMut;
 
 use sidelane_flow::Flow;
 
-use super::Stamp;
+use crate::stamp::Stamp;
 
 /// What a datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more, so it would drop first.
 const OVERHEAD: usize = 512;
 
 /// Datagrams that the application has yet to read.
 #[derive(Default)]
-pub(crate) struct Queue {
+pub struct Queue {
     headers: VecDeque<(Flow, u16, Option<Stamp>)>,
     bytes: VecDeque<u8>,
     limit: usize,
 }
 
 impl Queue {
-    pub(super) fn resize(&mut self, limit: usize) {
+    pub(crate) fn resize(&mut self, limit: usize) {
         self.limit = limit;
         // Pages are only touched as the queue grows. If even addresses are short, it grows by steps instead.
         let _ = self.headers.try_reserve(limit / OVERHEAD + 1);
         let _ = self.bytes.try_reserve(limit + usize::from(u16::MAX));
     }
 
+    /// Whether there are none.
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.headers.is_empty()
     }
 
-    pub(crate) fn next_len(&self) -> Option<usize> {
+    /// The length of the next.
+    #[inline]
+    pub fn next_len(&self) -> Option<usize> {
         self.headers.front().map(|(_, len, _)| usize::from(*len))
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.bytes.len() + self.headers.len() * OVERHEAD >= self.limit
     }
 
-    pub(super) fn push(&mut self, flow: &Flow, payload: &[u8], time: Option<Stamp>) {
+    pub(crate) fn push(&mut self, flow: &Flow, payload: &[u8], time: Option<Stamp>) {
         self.headers.push_back((*flow, payload.len() as u16, time));
         self.bytes.extend(payload);
     }
 
     /// Copies what fits of the next datagram, and returns its whole length.
-    pub(crate) fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow, Option<Stamp>)> {
+    pub fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow, Option<Stamp>)> {
         let (flow, len, time) = self.headers.front().map(|(flow, len, time)| (*flow, usize::from(*len), *time))?;
         let (front, back) = self.bytes.as_slices();
         let front = &front[..len.min(front.len())];
@@ -63,7 +66,7 @@ impl Queue {
     }
 
     /// Each datagram as the packet that brought it.
-    pub(crate) fn packets(&self) -> Vec<sidelane_control::Packet> {
+    pub fn packets<T: From<Vec<u8>>>(&self) -> Vec<T> {
         let mut bytes = self.bytes.iter().copied();
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
         self.headers.iter().map(|(flow, len, _)| sidelane_stack::udp_packet(*flow, &payload(*len)).into()).collect()
@@ -71,7 +74,7 @@ impl Queue {
 }
 
 /// Copies what fits of two pieces into `parts`, and returns how much that was.
-pub(crate) fn scatter(mut pieces: [&[u8]; 2], parts: &mut [IoSliceMut<'_>]) -> usize {
+pub fn scatter(mut pieces: [&[u8]; 2], parts: &mut [IoSliceMut<'_>]) -> usize {
     let mut copied = 0;
     for part in parts {
         let mut room = &mut **part;

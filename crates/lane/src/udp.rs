@@ -4,24 +4,20 @@
 //! and counts all that follow. What is in the ring is then older than what the kernel has. The latch is opened
 //! again once the ring is read and the kernel has given up as many datagrams as were counted.
 
-use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use sidelane_flow::{Flow, Options, Path, Reason, Time};
-use sidelane_linux::socket::drops;
-use sidelane_sheet::Counters;
-use sidelane_stack::{Datagrams, Expected};
+use sidelane_flow::port::{Frame, Latches};
+use sidelane_flow::{Counters, Flow, Options, Path, Reason, Time};
+use sidelane_stack::{Checksums, Datagrams, Expected};
 
-use super::queue::Queue;
-use super::{Stamp, Watch};
-use crate::os::sys;
-use crate::socket::{Party, Socket, ready};
-use crate::{Recent, crowd};
+use crate::driver::{Socket, ready};
+use crate::queue::Queue;
+use crate::recent::Recent;
+use crate::stamp::Stamp;
 
 /// How long the latch waits for datagrams that were counted and that the kernel may have dropped.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -30,43 +26,57 @@ const PATIENCE: Duration = Duration::from_millis(2);
 const BACKLOG: u32 = 32;
 
 /// One steered flow of the socket.
-pub(crate) struct Peer {
-    pub(crate) flow: Flow,
-    pub(crate) path: Path,
+pub struct Peer {
+    /// The flow.
+    pub flow: Flow,
+    /// Its way out.
+    pub path: Path,
     /// Present once the kernel has sent to this peer, so that the firewall has had its say.
-    pub(crate) headers: Option<Datagrams>,
-    pub(crate) inbound: bool,
+    pub headers: Option<Datagrams>,
+    /// Whether its arriving datagrams are steered.
+    pub inbound: bool,
     /// Whether the kernel has yet to deliver a datagram that is known to be of this very flow.
-    pub(crate) is_unconfirmed: bool,
+    pub is_unconfirmed: bool,
     /// A group's own, in place of the socket's.
-    pub(crate) hop_limit: Option<u8>,
-    pub(crate) last_used: Time,
+    pub hop_limit: Option<u8>,
+    /// When it last carried a datagram. That is kept up only among several flows.
+    pub last_used: Time,
 }
 
 /// What one source sends to a group that the socket has joined. Its flow has the group as its local address.
-pub(crate) struct Feed {
+pub struct Feed {
     /// What `IP_PKTINFO` gives for a reply.
-    pub(crate) reply_from: IpAddr,
-    pub(crate) last_used: Time,
+    pub reply_from: IpAddr,
+    /// When it last carried a datagram. That is kept up only among several flows.
+    pub last_used: Time,
 }
 
-pub(crate) struct Udp {
-    pub(crate) fd: RawFd,
+/// A UDP socket.
+pub struct Udp {
+    /// Its address, if all datagrams to that are steered, from whichever peer.
+    port: Option<SocketAddr>,
     /// The latch of the peers, while there are any.
-    pub(crate) latch: Option<u32>,
-    pub(crate) connected: Option<SocketAddr>,
-    pub(crate) peers: Recent<SocketAddr, Peer>,
-    pub(crate) feeds: HashMap<Flow, Feed>,
-    pub(crate) queue: Queue,
+    pub latch: Option<u32>,
+    /// The peer of a send that names none.
+    pub connected: Option<SocketAddr>,
+    /// Its unicast flows, and those that it sends to groups.
+    pub peers: Recent<SocketAddr, Peer>,
+    /// The flows that it receives from groups.
+    pub feeds: HashMap<Flow, Feed>,
+    /// What has come by the rings and is unread.
+    pub queue: Queue,
     /// The flow of the last datagram, for as long as it is steered.
-    pub(super) expected: Option<(Flow, Expected)>,
+    pub(crate) expected: Option<(Flow, Expected)>,
     /// When the last datagram arrived, if the socket wants to know.
-    pub(crate) latest: Option<Stamp>,
+    pub latest: Option<Stamp>,
     /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
-    pub(crate) kernel_has_sent: bool,
-    pub(crate) used: bool,
-    pub(crate) counters: Counters,
-    pub(crate) kernel_readable: bool,
+    pub kernel_has_sent: bool,
+    /// The datagrams that it has carried since the last settling, by the rings or by the kernel.
+    pub transfers: u32,
+    /// What it has carried by the rings.
+    pub counters: Counters,
+    /// Whether the kernel had a datagram when it was last asked.
+    pub kernel_readable: bool,
     /// Set when a peer is let go: what the queue has of it is older than what the kernel gets.
     queue_first: bool,
     /// The steered peers' datagrams that were read from the kernel since the latch closed.
@@ -82,9 +92,10 @@ pub(crate) struct Udp {
 }
 
 impl Udp {
-    pub(crate) fn new(fd: RawFd, connected: Option<SocketAddr>, options: &Options) -> Self {
+    /// A promoted socket, as yet without flows.
+    pub fn new(socket: &impl Socket, connected: Option<SocketAddr>, options: &Options) -> Self {
         let mut udp = Self {
-            fd,
+            port: None,
             latch: None,
             connected,
             peers: Recent::default(),
@@ -93,12 +104,12 @@ impl Udp {
             expected: None,
             latest: None,
             kernel_has_sent: true,
-            used: false,
+            transfers: 0,
             counters: Counters::default(),
             kernel_readable: false,
             queue_first: false,
             accounted: 0,
-            drops: drops(sys::borrow(fd)),
+            drops: socket.kernel_drops(),
             assured: 0,
             short_since: Time::NEVER,
             straggler: false,
@@ -107,8 +118,20 @@ impl Udp {
         udp
     }
 
+    /// A socket to which all datagrams for `local` are steered, under a latch that is open. It has no way back to the
+    /// kernel, and its peers are only those that it sends to.
+    pub fn on_port(socket: &impl Socket, local: SocketAddr, latch: u32, options: &Options) -> Self {
+        Self { port: Some(local), latch: Some(latch), kernel_has_sent: false, ..Self::new(socket, None, options) }
+    }
+
+    /// The address that was given to [`Self::on_port`].
+    #[inline]
+    pub fn port(&self) -> Option<SocketAddr> {
+        self.port
+    }
+
     /// A dual-stack socket has separate options for each kind of peer.
-    pub(crate) fn set_options(&mut self, ipv4: &Options, ipv6: &Options) {
+    pub fn set_options(&mut self, ipv4: &Options, ipv6: &Options) {
         self.queue.resize(ipv4.receive_buffer as usize);
         for peer in self.peers.values_mut().filter(|peer| peer.headers.is_some()) {
             let options = if peer.flow.remote().is_ipv4() { ipv4 } else { ipv6 };
@@ -118,7 +141,7 @@ impl Udp {
     }
 
     /// Notes the latch of a flow that is being taken on.
-    pub(crate) fn set_latch(&mut self, latch: u32) {
+    pub fn set_latch(&mut self, latch: u32) {
         if self.latch.replace(latch).is_none() {
             // A new latch is closed with a count of one.
             (self.accounted, self.short_since) = (1, Time::NEVER);
@@ -126,7 +149,7 @@ impl Udp {
     }
 
     /// Forgets a flow that is no longer steered.
-    pub(crate) fn dismiss(&mut self, flow: &Flow) {
+    pub fn dismiss(&mut self, flow: &Flow) {
         if self.feeds.remove(flow).is_none() {
             self.peers.swap_remove(&flow.remote());
         }
@@ -136,29 +159,33 @@ impl Udp {
     }
 
     /// The local address for a reply to a datagram of `flow`.
-    pub(crate) fn reply_from(&self, flow: Flow) -> IpAddr {
+    pub fn reply_from(&self, flow: Flow) -> IpAddr {
         self.feeds.get(&flow).map_or(flow.local().ip(), |feed| feed.reply_from)
     }
 
-    pub(crate) fn read_queue_first(&mut self) {
+    /// Notes that what is in the queue is older than all that the kernel gets from now on.
+    pub fn read_queue_first(&mut self) {
         self.queue_first = true;
     }
 
-    fn latch<'a>(&self, watch: &'a Watch) -> Option<&'a AtomicU32> {
+    fn latch<'a>(&self, watch: &'a impl Latches) -> Option<&'a AtomicU32> {
         watch.latch(self.latch?)
     }
 
-    pub(crate) fn flows(&self) -> impl Iterator<Item = Flow> {
+    /// Its flows.
+    pub fn flows(&self) -> impl Iterator<Item = Flow> {
         self.last_uses().map(|(flow, _)| flow)
     }
 
-    pub(crate) fn last_uses(&self) -> impl Iterator<Item = (Flow, Time)> {
+    /// Its flows, and when each last carried a datagram.
+    pub fn last_uses(&self) -> impl Iterator<Item = (Flow, Time)> {
         let feeds = self.feeds.iter().map(|(flow, feed)| (*flow, feed.last_used));
         self.peers.values().map(|peer| (peer.flow, peer.last_used)).chain(feeds)
     }
 
+    /// How many flows it has.
     #[inline]
-    pub(crate) fn flow_count(&self) -> usize {
+    pub fn flow_count(&self) -> usize {
         self.peers.len() + self.feeds.len()
     }
 
@@ -172,37 +199,56 @@ impl Udp {
 
     /// Counts a datagram of `flow` that has arrived.
     #[inline(always)]
-    pub(super) fn count_in(&mut self, flow: &Flow, len: usize, now: Time) {
-        self.used = true;
-        crowd::count_transfer();
+    pub(crate) fn count_in(&mut self, flow: &Flow, len: usize, now: Time) {
+        self.transfers = self.transfers.wrapping_add(1);
         self.counters.packets_in += 1;
         self.counters.bytes_in += len as u64;
-        // A sole flow never expires, which saves this lookup.
-        if self.flow_count() > 1 {
+        // Neither a sole flow nor a peer of a port ever expires, which saves this lookup.
+        if self.flow_count() > 1 && self.port.is_none() {
             self.note_use(*flow, now);
         }
     }
 
+    /// Counts a datagram that was sent.
     #[inline]
-    pub(crate) fn count_out(&mut self, len: usize) {
-        self.used = true;
-        crowd::count_transfer();
+    pub fn count_out(&mut self, len: usize) {
+        self.transfers = self.transfers.wrapping_add(1);
         self.counters.packets_out += 1;
         self.counters.bytes_out += len as u64;
     }
 
     /// Whether the kernel is known to hold nothing that is older than the lane's next datagram.
     #[inline(always)]
-    pub(super) fn is_lanes_turn(&self) -> bool {
+    pub(crate) fn is_lanes_turn(&self) -> bool {
         !(self.straggler || self.kernel_readable)
+    }
+
+    /// Whether the next datagram to read is the one in the next frame.
+    #[inline(always)]
+    pub(crate) fn is_rings_turn(&self) -> bool {
+        self.queue.is_empty() && self.is_lanes_turn()
+    }
+
+    /// Expects more frames of `flow`.
+    #[inline]
+    pub(crate) fn expect(&mut self, flow: &Flow, checksums: Checksums) {
+        if self.expected.is_none_or(|(last, _)| last != *flow) {
+            self.expected = Some((*flow, Expected::new(flow, checksums)));
+        }
+    }
+
+    /// The payload of `frame`, if that is a plain one of `flow` and was expected.
+    #[inline(always)]
+    pub(crate) fn recognise<'a>(&self, flow: &Flow, frame: Frame<'a>) -> Option<&'a [u8]> {
+        self.expected.as_ref().filter(|(last, _)| last == flow)?.1.datagram(frame.bytes, frame.is_verified)
     }
 
     /// Returns the length of the payload if it went to `buffer`.
     #[inline]
-    pub(super) fn input(
+    pub(crate) fn input(
         &mut self,
-        socket: &Socket,
-        watch: &Watch,
+        socket: &impl Socket,
+        watch: &impl Latches,
         flow: &Flow,
         payload: &[u8],
         buffer: Option<&mut [u8]>,
@@ -210,8 +256,7 @@ impl Udp {
     ) -> Option<usize> {
         self.count_in(flow, payload.len(), now);
         if let Some(buffer) = buffer.and_then(|buffer| buffer.get_mut(..payload.len()))
-            && self.queue.is_empty()
-            && self.is_lanes_turn()
+            && self.is_rings_turn()
         {
             buffer.copy_from_slice(payload);
             return Some(payload.len());
@@ -228,31 +273,32 @@ impl Udp {
 
     /// The prepared headers for a datagram, if it may go through the lane.
     #[inline(always)]
-    pub(crate) fn headers(
+    pub fn headers(
         &mut self,
+        socket: &impl Socket,
         to: SocketAddr,
-        parts: &[IoSlice<'_>],
+        len: usize,
         now: Time,
     ) -> Option<(&Flow, &mut Datagrams)> {
         // Our frames skip the queueing discipline, so they must not set out while the kernel's are in it.
-        if self.kernel_has_sent && sys::output_queue(self.fd) > 0 {
+        if self.kernel_has_sent && socket.is_kernel_sending() {
             return None;
         }
         self.kernel_has_sent = false;
         let peer = self.peers.find(to)?;
         peer.last_used = now;
         let headers = peer.headers.as_mut()?;
-        let len = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         (len <= headers.max_payload()).then_some((&peer.flow, headers))
     }
 
+    /// Whether the socket's datagrams go to the kernel just now.
     #[inline]
-    pub(crate) fn is_latched(&self, watch: &Watch) -> bool {
+    pub fn is_latched(&self, watch: &impl Latches) -> bool {
         self.latch(watch).is_some_and(|latch| latch.load(SeqCst) != 0)
     }
 
     /// Sends the socket's datagrams to the kernel until those that it already has are read.
-    pub(crate) fn close_latch(&mut self, watch: &Watch) {
+    pub fn close_latch(&mut self, watch: &impl Latches) {
         if let Some(latch) = self.latch(watch) {
             latch.fetch_add(1, SeqCst);
             self.accounted = self.accounted.wrapping_add(1);
@@ -261,23 +307,23 @@ impl Udp {
 
     /// Whether the kernel's datagram is the next to read, if it has one. The rings must have been driven since
     /// the kernel was last asked.
-    pub(crate) fn is_kernels_turn(&self, watch: &Watch) -> bool {
+    pub fn is_kernels_turn(&self, watch: &impl Latches) -> bool {
         self.kernel_readable && (self.queue.is_empty() || !(self.queue_first || self.is_latched(watch)))
     }
 
     /// Whether the kernel must be asked before the queue is read.
     #[inline]
-    pub(crate) fn take_straggler(&mut self) -> bool {
+    pub fn take_straggler(&mut self) -> bool {
         !self.queue.is_empty() && std::mem::take(&mut self.straggler)
     }
 
-    /// Notes that a datagram was read from the kernel.
-    pub(crate) fn account(&mut self, from: Party, watch: &Watch) {
-        let is_steered = match (from.group, self.feeds.keys().next()) {
-            (None, _) => self.peers.get(&from.remote).is_some_and(|peer| peer.inbound),
+    /// Notes that a datagram from `remote` was read from the kernel, and the `group` that it was sent to.
+    pub fn account(&mut self, remote: SocketAddr, group: Option<IpAddr>, watch: &impl Latches) {
+        let is_steered = match (group, self.feeds.keys().next()) {
+            (None, _) => self.port.is_some() || self.peers.get(&remote).is_some_and(|peer| peer.inbound),
             (Some(_), None) => false,
             (Some(group), Some(any)) => {
-                self.feeds.contains_key(&Flow::new(any.protocol(), (group, any.local().port()).into(), from.remote))
+                self.feeds.contains_key(&Flow::new(any.protocol(), (group, any.local().port()).into(), remote))
             }
         };
         if is_steered && self.is_latched(watch) {
@@ -287,11 +333,11 @@ impl Udp {
 
     /// Follows a read from the kernel. Returns whether it surely has another datagram, which spares the reader of a
     /// backlog every second system call: with those, it would fall behind a sender that a plain reader keeps up with.
-    pub(crate) fn is_assured_of_more(&mut self, watch: &Watch) -> bool {
+    pub fn is_assured_of_more(&mut self, socket: &impl Socket, watch: &impl Latches) -> bool {
         let backlog = self.latch(watch).map_or(0, |latch| latch.load(SeqCst)).saturating_sub(self.accounted);
         if self.assured == 0 && backlog >= BACKLOG {
             // Some of them may be on their way still.
-            self.assured = backlog.saturating_sub(drops(sys::borrow(self.fd)).wrapping_sub(self.drops)) / 2;
+            self.assured = backlog.saturating_sub(socket.kernel_drops().wrapping_sub(self.drops)) / 2;
         }
         self.assured.checked_sub(1).map(|left| self.assured = left).is_some()
     }
@@ -299,15 +345,15 @@ impl Udp {
     /// Looks at the kernel's socket, and opens the latch if it can. `is_news` says that something has just come.
     pub(crate) fn ask_kernel(
         &mut self,
-        socket: &Socket,
-        watch: &Watch,
+        socket: &impl Socket,
+        watch: &impl Latches,
         now: Time,
         is_news: bool,
     ) -> Result<(), Reason> {
         let latch = self.latch(watch);
         let counted = latch.map_or(0, |latch| latch.load(SeqCst));
         self.queue_first &= !self.queue.is_empty();
-        let events = sys::events(self.fd);
+        let events = socket.kernel_readiness();
         (self.kernel_readable, self.assured) = (events & ready::IN != 0, 0);
         if counted != 0 && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
             self.short_since = self.short_since.min(now);
@@ -315,16 +361,17 @@ impl Udp {
                 && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
             {
                 (self.accounted, self.short_since, self.straggler) = (0, Time::NEVER, true);
-                self.drops = drops(sys::borrow(self.fd));
+                self.drops = socket.kernel_drops();
             }
         }
         self.show(socket, u32::from(is_news && self.kernel_readable) * ready::IN);
         if events & ready::ALWAYS != 0 { Err(Reason::IcmpError) } else { Ok(()) }
     }
 
+    /// Brings the socket's readiness up to date. `happened` has the events that are news even if they held before.
     #[inline]
-    pub(crate) fn show(&self, socket: &Socket, happened: u32) {
+    pub fn show(&self, socket: &impl Socket, happened: u32) {
         let readable = self.kernel_readable || !self.queue.is_empty();
-        socket.publish(ready::OUT | libc::EPOLLWRBAND as u32 | (u32::from(readable) * ready::IN), happened);
+        socket.publish(ready::OUT | ready::OUT_BAND | (u32::from(readable) * ready::IN), happened);
     }
 }

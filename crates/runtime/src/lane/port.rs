@@ -1,6 +1,7 @@
 //! A lane's way out, and the copies of its frames that `sidelane dump` asks for.
 
 use sidelane_flow::Time;
+use sidelane_lane::Stamp;
 use sidelane_ring::Transmitter;
 use sidelane_sheet::{Mapped, Tap};
 use sidelane_stack::Wire;
@@ -9,7 +10,7 @@ use super::stamp;
 use crate::os::private::PrivateFd;
 use crate::report;
 
-pub(crate) struct Outlet {
+pub(crate) struct Port {
     pub(super) tx: Transmitter<PrivateFd>,
     interface: u32,
     /// The Ethernet address of the interface, which a stamp takes the place of.
@@ -18,15 +19,9 @@ pub(crate) struct Outlet {
     tap: Option<Mapped<Tap>>,
 }
 
-impl Outlet {
+impl Port {
     pub(super) fn new(tx: Transmitter<PrivateFd>, interface: u32) -> Self {
         Self { tx, interface, address: [0; 6], tap: None }
-    }
-
-    /// A wire that sends each frame at once, if it `kicks`.
-    #[inline(always)]
-    pub(super) fn kicking(&mut self, kicks: bool) -> impl Wire {
-        Kicking { outlet: self, kicks }
     }
 
     /// Starts or stops capturing, as the sheet says.
@@ -42,13 +37,6 @@ impl Outlet {
         self.tap = if self.tap.is_some() { None } else { report::tap(lane) };
     }
 
-    #[inline]
-    pub(super) fn capture_received(&self, frame: &[u8]) {
-        if let Some(tap) = &self.tap {
-            self.capture_unstamped(tap, frame);
-        }
-    }
-
     #[cold]
     fn capture_unstamped(&self, tap: &Tap, frame: &[u8]) {
         let restored = stamp::is_stamped(frame).then(|| stamp::restore(frame, self.address));
@@ -56,23 +44,25 @@ impl Outlet {
     }
 }
 
-struct Kicking<'a> {
-    outlet: &'a mut Outlet,
-    kicks: bool,
-}
-
-impl Wire for Kicking<'_> {
+impl sidelane_lane::Port for Port {
     #[inline(always)]
-    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let is_queued = self.outlet.transmit(len, fill);
-        if self.kicks {
-            self.outlet.tx.kick();
+    fn kick(&mut self) {
+        self.tx.kick();
+    }
+
+    #[inline]
+    fn capture_received(&self, frame: &[u8]) {
+        if let Some(tap) = &self.tap {
+            self.capture_unstamped(tap, frame);
         }
-        is_queued
+    }
+
+    fn arrival(&self, frame: &[u8]) -> Option<Stamp> {
+        stamp::of(frame)
     }
 }
 
-impl Wire for Outlet {
+impl Wire for Port {
     #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.tx.push(

@@ -8,10 +8,11 @@ use std::collections::BinaryHeap;
 
 use sidelane_flow::Time;
 
-use super::SlotKey;
+/// The place of a slot in its lane. It is used again once the slot has gone.
+pub type SlotKey = usize;
 
 #[derive(Default)]
-pub(super) struct Timers {
+pub(crate) struct Timers {
     /// An entry that differs from its slot's in `armed` is stale.
     heap: BinaryHeap<Reverse<(Time, SlotKey)>>,
     armed: Vec<Time>,
@@ -19,19 +20,19 @@ pub(super) struct Timers {
 
 impl Timers {
     /// Makes room for this many slots, so that setting a timer never allocates.
-    pub(super) fn reserve(&mut self, slots: usize) {
+    pub(crate) fn reserve(&mut self, slots: usize) {
         self.armed.resize(slots, Time::NEVER);
         self.heap.reserve((2 * slots + 8).saturating_sub(self.heap.len()));
     }
 
     #[inline]
-    pub(super) fn next(&self) -> Time {
+    pub(crate) fn next(&self) -> Time {
         self.heap.peek().map_or(Time::NEVER, |entry| entry.0.0)
     }
 
     /// Has `key` fire at `deadline` or earlier.
     #[inline]
-    pub(super) fn set(&mut self, key: SlotKey, deadline: Time) {
+    pub(crate) fn set(&mut self, key: SlotKey, deadline: Time) {
         if deadline >= self.armed[key] {
             return;
         }
@@ -45,12 +46,12 @@ impl Timers {
         }
     }
 
-    pub(super) fn clear(&mut self, key: SlotKey) {
+    pub(crate) fn clear(&mut self, key: SlotKey) {
         self.armed[key] = Time::NEVER;
     }
 
     #[inline]
-    pub(super) fn pop_due(&mut self, now: Time) -> Option<SlotKey> {
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<SlotKey> {
         while self.next() <= now {
             let Reverse((time, key)) = self.heap.pop()?;
             if self.armed[key] == time {

@@ -1,0 +1,66 @@
+//! An epoll set of a lane's UDP sockets, for what the kernel still delivers to them.
+
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+
+use rustix::event::epoll::{CreateFlags, create};
+use rustix::io::Errno;
+use sidelane_flow::Time;
+use sidelane_lane::SlotKey;
+
+use crate::os::private::PrivateFd;
+use crate::os::sys;
+use crate::wait::KERNEL_INTERVAL;
+use crate::wait::epoll::Event;
+
+pub(super) struct Side {
+    /// Made for the first socket.
+    pub(super) set: Option<PrivateFd>,
+    /// When it is next looked at.
+    pub(super) due: Time,
+    sockets: usize,
+}
+
+impl Side {
+    pub(super) const EMPTY: Self = Self { set: None, due: Time::NEVER, sockets: 0 };
+
+    fn number(&self) -> RawFd {
+        self.set.as_ref().map_or(-1, PrivateFd::number)
+    }
+
+    pub(super) fn add(&mut self, fd: RawFd, key: SlotKey, now: Time) -> Result<(), Errno> {
+        if self.set.is_none() {
+            self.set = Some(PrivateFd::new(create(CreateFlags::CLOEXEC)?));
+        }
+        let event = Event { events: (libc::EPOLLIN | libc::EPOLLET) as u32, data: key as u64 };
+        sys::epoll_ctl(self.number(), libc::EPOLL_CTL_ADD, fd, event)?;
+        (self.sockets, self.due) = (self.sockets + 1, now);
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, fd: RawFd) {
+        let _ = sys::epoll_ctl(self.number(), libc::EPOLL_CTL_DEL, fd, Event::default());
+        self.sockets -= 1;
+    }
+
+    /// Whether a settling should look. That is early, so that it is less likely to fall between a frame and its answer.
+    #[inline]
+    pub(super) fn is_nearly_due(&self, now: Time) -> bool {
+        now + KERNEL_INTERVAL / 2 >= self.due
+    }
+
+    /// Gives `each` the sockets to which the kernel has delivered something.
+    pub(super) fn look(&mut self, now: Time, mut each: impl FnMut(SlotKey)) {
+        let mut events = [MaybeUninit::uninit(); 32];
+        let count = sys::epoll_wait(self.number(), &mut events, None).unwrap_or(0);
+        self.due = match (self.sockets, count) {
+            (0, _) => Time::NEVER,
+            (_, 0) => now + 2 * KERNEL_INTERVAL,
+            _ => now,
+        };
+        for event in &events[..count] {
+            // SAFETY: the kernel has written the first `count` events.
+            each(unsafe { event.assume_init() }.data as SlotKey);
+        }
+    }
+}
