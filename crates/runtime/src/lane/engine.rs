@@ -18,7 +18,7 @@ use sidelane_sheet::Row;
 use sidelane_stack::Checksums;
 
 use super::batch::Batch;
-use super::port::Port;
+use super::egress::Egress;
 use super::side::Side;
 use crate::os::clock;
 use crate::os::private::PrivateFd;
@@ -35,7 +35,7 @@ const SETTLED_READS: u32 = 64;
 
 pub(crate) type Slot = sidelane_lane::Slot<Arc<Socket>>;
 pub(crate) type Watch = sidelane_ring::Watch<PrivateFd>;
-type Core = sidelane_lane::Lane<Arc<Socket>, Port, Arc<Watch>>;
+type Core = sidelane_lane::Lane<Arc<Socket>, Egress, Arc<Watch>>;
 
 /// It dereferences to its core. Where both have a method, the engine's does the core's work and its own.
 pub(crate) struct Engine {
@@ -86,7 +86,7 @@ impl Engine {
     pub(crate) fn new(id: LaneId, seat: u32, grant: &Grant, rings: Rings<PrivateFd>, now: Time) -> Self {
         let checksums = if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished };
         Self {
-            core: Core::new(Port::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
+            core: Core::new(Egress::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
             id,
             index: 0,
             crowded_until: None,

@@ -3,8 +3,8 @@
 //! A process has a fixed array of lanes, so a socket names its lane by a number and a wait names its lanes by a word.
 
 mod batch;
+mod egress;
 mod engine;
-mod port;
 mod side;
 mod socket;
 mod stamp;

@@ -10,7 +10,7 @@ use super::stamp;
 use crate::os::private::PrivateFd;
 use crate::report;
 
-pub(crate) struct Port {
+pub(crate) struct Egress {
     pub(super) tx: Transmitter<PrivateFd>,
     interface: u32,
     /// The Ethernet address of the interface, which a stamp takes the place of.
@@ -19,7 +19,7 @@ pub(crate) struct Port {
     tap: Option<Mapped<Tap>>,
 }
 
-impl Port {
+impl Egress {
     pub(super) fn new(tx: Transmitter<PrivateFd>, interface: u32) -> Self {
         Self { tx, interface, address: [0; 6], tap: None }
     }
@@ -44,7 +44,7 @@ impl Port {
     }
 }
 
-impl sidelane_lane::Port for Port {
+impl sidelane_lane::Port for Egress {
     #[inline(always)]
     fn kick(&mut self) {
         self.tx.kick();
@@ -62,7 +62,7 @@ impl sidelane_lane::Port for Port {
     }
 }
 
-impl Wire for Port {
+impl Wire for Egress {
     #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.tx.push(
