@@ -105,7 +105,7 @@ impl<S> Table<S> {
     }
 
     /// The UDP socket that gets all datagrams to `local`.
-    pub fn find_port(&self, local: SocketAddr) -> Option<SlotKey> {
+    fn find_port(&self, local: SocketAddr) -> Option<SlotKey> {
         self.ports.get(&local).copied()
     }
 

@@ -99,7 +99,7 @@ impl Tcp {
     }
 
     /// Whether the peer has acknowledged our FIN.
-    pub(crate) fn is_delivered(&self) -> bool {
+    pub fn is_delivered(&self) -> bool {
         self.closing.as_ref().is_some_and(Closing::is_acknowledged)
     }
 

@@ -57,6 +57,11 @@ pub fn drops(fd: BorrowedFd<'_>) -> u32 {
     opt::SO_MEMINFO.read(fd).map_or(0, |[.., drops]| drops)
 }
 
+/// How many bytes this socket has been given to send and still holds.
+pub fn queued(fd: BorrowedFd<'_>) -> u32 {
+    Length::Queued.read(fd).unwrap_or(0)
+}
+
 /// The options of this socket that a lane honours, but for its timestamps. A dual-stack socket has separate ones for
 /// each kind of peer.
 pub fn options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> io::Result<Options> {

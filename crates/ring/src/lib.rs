@@ -16,6 +16,7 @@ mod receive;
 pub mod shared;
 mod transmit;
 mod watch;
+mod withheld;
 
 pub use error::Error;
 pub use grant::{Class, Grant};
@@ -26,6 +27,7 @@ pub use receive::{Lent, Peeked, Receiver};
 pub use sidelane_flow::port::Frame;
 pub use transmit::Transmitter;
 pub use watch::Watch;
+pub use withheld::Withheld;
 
 /// The longest frame that [`Transmitter::push`] takes, Ethernet header included.
 pub const MAX_TRANSMIT: usize = shared::FRAME;

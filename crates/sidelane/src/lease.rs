@@ -1,14 +1,15 @@
 //! One lane on one interface, held by one thread, and the conversation with the agent that granted it.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, netdevice, shutdown};
 use sidelane_control::{Channel, Denial, Hello, LaneId, Notice, Refusal, Reply, Request, VERSION};
-use sidelane_flow::{Path, Reason, Settings, Time};
-use sidelane_ring::{Grant, Receiver, Rings, Watch};
+use sidelane_flow::{Flow, Path, Protocol, Reason, Settings, Time};
+use sidelane_ring::{Grant, Receiver, Rings, Watch, Withheld};
 
 use crate::error::{Cause, Error};
 use crate::{Config, affinity, agent};
@@ -33,6 +34,8 @@ pub(crate) struct Lease {
     requests: Channel,
     notices: Channel,
     look_at: Time,
+    /// Present once it has hung up.
+    withheld: Option<Withheld<OwnedFd>>,
     owner: u32,
 }
 
@@ -55,7 +58,10 @@ impl Lease {
         let lane = LaneId { interface: index, number: grant.lane };
         let (Reply::Path(link), _) = call(Request::Describe(lane))? else { return Err(fault()) };
         let (watch, owner) = (rings.watch.clone(), std::process::id());
-        Ok((Self { lane, grant, link, watch, ended: None, requests, notices, look_at: Time(0), owner }, rings))
+        Ok((
+            Self { lane, grant, link, watch, ended: None, requests, notices, look_at: Time(0), withheld: None, owner },
+            rings,
+        ))
     }
 
     /// Asks the agent. One that does not answer is hung up on, since its late answer would pass for the next.
@@ -67,8 +73,37 @@ impl Lease {
         interpret(answer)
     }
 
-    /// Makes the agent take back the lane and all that is steered to it.
+    /// Makes a request that fails only with the agent, which then forgets everything.
+    pub(crate) fn tell(&mut self, request: &Request) {
+        let _ = self.call(request, &[]);
+    }
+
+    /// Has the agent hold a port for the lane. Gives its address, its latch, and for UDP its socket.
+    pub(crate) fn reserve(
+        &mut self,
+        protocol: Protocol,
+        local: SocketAddr,
+    ) -> io::Result<(SocketAddr, u32, Option<OwnedFd>)> {
+        self.check()?;
+        match self.call(&Request::Reserve { lane: self.lane, protocol, local, raw: false }, &[])? {
+            (Reply::Reserved { local, latch }, mut fds) => Ok((local, latch, fds.pop())),
+            _ => Err(fault()),
+        }
+    }
+
+    /// The way for a flow from a reserved port.
+    pub(crate) fn path(&mut self, flow: Flow) -> io::Result<Path> {
+        match self.call(&Request::Route(flow), &[])? {
+            (Reply::Path(path), _) => Ok(path),
+            _ => Err(fault()),
+        }
+    }
+
+    /// Makes the agent take back the lane and all that is steered to it, but for a frame that may be borrowed.
     pub(crate) fn hang_up(&mut self) {
+        self.ended.get_or_insert(Reason::AgentGone);
+        self.look_at = Time(0);
+        self.withheld.get_or_insert_with(|| Withheld::take(&self.watch));
         let _ = shutdown(&self.requests, Shutdown::Both);
         let _ = shutdown(&self.notices, Shutdown::Both);
     }
@@ -79,10 +114,11 @@ impl Lease {
         self.ended.map_or(Ok(()), |reason| Err(refused(reason)))
     }
 
-    /// Whether a frame is pending, or comes within a fraction of a microsecond.
+    /// Whether a frame is pending, or comes within a fraction of a microsecond. Once the lease has ended, the
+    /// frames in its rings may be another lane's.
     #[inline]
     pub(crate) fn has_frame(&self) -> bool {
-        (0..LOOKS).any(|_| self.watch.pending())
+        self.ended.is_none() && (0..LOOKS).any(|_| self.watch.pending())
     }
 
     /// Whether it is time to look for notices again.
@@ -137,8 +173,9 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if !self.is_inherited() {
             // The ports and filters are free once this is answered, for whoever asks next.
-            let _ = self.call(&Request::CloseLane(self.lane), &[]);
+            self.tell(&Request::CloseLane(self.lane));
             self.hang_up();
+            self.withheld.take().into_iter().for_each(Withheld::give_back);
         }
     }
 }

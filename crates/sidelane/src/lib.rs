@@ -29,11 +29,11 @@ mod affinity;
 mod agent;
 mod config;
 pub mod direct;
+mod egress;
 mod error;
 pub mod frames;
 mod lease;
 pub mod net;
-mod outlet;
 mod poller;
 mod process;
 

@@ -96,8 +96,23 @@ fn check_awaited(is_awaited: bool) -> Result<(), Error> {
     if is_awaited { Ok(()) } else { Err(rustix::io::Errno::PIPE).step("keeping the socket's owner waiting") }
 }
 
+/// Whether a socket has a filter, which the first step of a freeze gives it.
+pub fn is_filtered(fd: BorrowedFd<'_>) -> bool {
+    // An eBPF filter cannot be read back, and gives an error.
+    SO_GET_FILTER.exchange(fd, &mut []) != Ok(0)
+}
+
+/// For the owner of a socket that had no filter, after it has stopped waiting for a freeze. The connection goes on if
+/// the freeze had barely begun, and otherwise [ends](end).
+pub fn mend_freeze(fd: BorrowedFd<'_>) {
+    if TCP_REPAIR.read(fd) == Ok(0) { _ = SO_DETACH_FILTER.set(fd, 0) } else { end(fd) }
+}
+
+/// Ends a connection at any stage of a freeze or a thaw, without a word to the peer. Only leaving repair mode needs
+/// privilege, and reads and writes fail either way.
+///
 /// Each step is tried whatever became of the one before: nothing is left to fall back on.
-fn end(fd: BorrowedFd<'_>) {
+pub fn end(fd: BorrowedFd<'_>) {
     let reuse = SO_REUSEADDR.read(fd).unwrap_or(0);
     let _ = TCP_REPAIR.set(fd, ON);
     let _ = rustix::net::connect_unspec(fd);

@@ -1,25 +1,25 @@
 //! Taking a connection from the kernel, and handing it back.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::Acquire;
 
 use sidelane_control::{Reply, Request};
-use sidelane_flow::Reason;
+use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
+use sidelane_lane::{Kind, SlotKey, Tcp};
+use sidelane_linux::repair;
 use sidelane_runtime::now;
 use sidelane_stack::Connection;
-use slotmap::DefaultKey as Key;
 
-use super::sockets::{Origin, State, Tcp};
-use super::{Event, Sockets, Stream};
-use crate::lease::refused;
+use super::record::{self, Lane, Origin, Record, Slot};
+use crate::lease::{Lease, refused};
 
 /// A connection that stays with the kernel, and why. It converts to its error, so `?` works.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct AdoptError {
-    /// The connection, as usable as before.
+    /// The connection, as usable as before. Only if the agent was lost with its state in hand has it ended, and then
+    /// every read and write fails.
     pub socket: TcpStream,
     /// The cause and the remedy.
     pub error: io::Error,
@@ -31,94 +31,92 @@ impl From<AdoptError> for io::Error {
     }
 }
 
-impl Sockets {
-    /// Takes over a connection that the kernel has made, with its options and its unread and unsent bytes. Nothing
-    /// else may use the socket meanwhile. Set `TCP_NODELAY` first.
-    ///
-    /// It is [handed back](Event::HandedBack) when the route or the firewall changes, on lasting loss or an ICMP
-    /// error, and when the agent stops.
-    pub fn adopt(&mut self, socket: TcpStream) -> Result<Stream, AdoptError> {
-        let request = Request::Freeze { lanes: vec![self.lease.lane] };
-        let error = match self.lease.check().and_then(|()| self.lease.call(&request, &[socket.as_fd()])) {
-            Ok((Reply::Frozen { flow, path, latch, snapshot, options }, _)) => {
-                self.now = now();
-                match Connection::adopt(flow, &path, &snapshot, &options, self.now) {
-                    Ok(connection) => {
-                        let (origin, state) = (Origin::Adopted { socket, latch }, State::Open(Box::new(connection)));
-                        return Ok(Stream(self.insert(Tcp::new(flow, path, options, origin, state))));
-                    }
-                    Err(reason) => {
-                        let thawed = self.lease.call(&Request::Thaw { flow, snapshot, options }, &[]);
-                        thawed.err().unwrap_or_else(|| refused(reason))
-                    }
-                }
-            }
-            Ok(_) => refused(Reason::InterfaceExcluded),
-            Err(error) => error,
-        };
-        Err(AdoptError { socket, error })
-    }
-
-    /// Gives an adopted stream back to the kernel, with its unread and unsent bytes. The next poll passes on the
-    /// segments that were still in the rings.
-    ///
-    /// # Errors
-    /// `Unsupported` if the stream was not adopted. After any other error it has been reset.
-    pub fn hand_back(&mut self, stream: Stream) -> io::Result<TcpStream> {
-        let adopted = if self.held(stream)?.is_adopted() { self.take(stream.0) } else { None };
-        let Some(Tcp {
-            state: State::Open(connection),
-            origin: Origin::Adopted { socket, .. },
-            flow,
-            path,
-            options,
-            ..
-        }) = adopted
-        else {
-            return Err(io::Error::new(io::ErrorKind::Unsupported, "only an adopted stream can go to the kernel"));
-        };
-        self.now = now();
-        let request = Request::Thaw { flow, snapshot: connection.export(self.now, &mut self.wire), options };
-        self.wire.kick();
-        let answer = self.lease.call(&request, &[]);
-        // If the agent has died, the TX ring is the only way left to tell the peer.
-        if let (Err(_), Request::Thaw { snapshot, .. }) = (&answer, &request)
-            && let Ok(mut connection) = Connection::adopt(flow, &path, snapshot, &options, self.now)
-        {
-            connection.reset(&mut self.wire);
-            self.wire.kick();
+pub(super) fn adopt(lane: &mut Lane, lease: &mut Lease, socket: TcpStream) -> Result<SlotKey, AdoptError> {
+    match freeze(lane, lease, &socket) {
+        Ok(tcp) => {
+            let (flow, record) = (tcp.flow, Record::new(Origin::Adopted(socket)));
+            let key = lane.insert(record, Kind::Tcp(Box::new(tcp)), lane.now);
+            lane.route(flow, key, lane.now);
+            Ok(key)
         }
-        answer.map(|_| socket)
+        Err(error) => Err(AdoptError { socket, error }),
     }
+}
 
-    pub(super) fn shut_down_in_kernel(&mut self, stream: Stream) -> io::Result<()> {
-        let socket = self.hand_back(stream)?;
-        let outcome = socket.shutdown(Shutdown::Write);
-        self.events.push_back(Event::HandedBack { stream, socket, reason: Reason::Closing });
-        outcome
+fn freeze(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream) -> io::Result<Tcp> {
+    lease.check()?;
+    let (fd, request) = (socket.as_fd(), Request::Freeze { lanes: vec![lease.lane] });
+    // The agent refuses a socket with a filter of its own before it changes anything.
+    let may_be_touched = !repair::is_filtered(fd);
+    let answer = lease.call(&request, &[fd]);
+    if may_be_touched && lease.ended.is_some() {
+        repair::mend_freeze(fd);
     }
-
-    /// Hands back an adopted stream that cannot stay, and tells the application.
-    #[cold]
-    pub(super) fn evict(&mut self, key: Key, reason: Reason) {
-        let stream = Stream(key);
-        let event = match self.hand_back(stream) {
-            Ok(socket) => Event::HandedBack { stream, socket, reason },
-            Err(error) => Event::Failed { stream, error },
-        };
-        self.events.push_back(event);
-    }
-
-    /// Hands back the streams of which the kernel got a packet that the rings could not take.
-    #[cold]
-    pub(super) fn evict_unsteerable(&mut self) {
-        self.missed = self.lease.watch.missed();
-        for key in self.keys() {
-            if let Origin::Adopted { latch, .. } = self.streams[key].origin
-                && self.lease.watch.latch(latch).is_some_and(|count| count.load(Acquire) != 0)
-            {
-                self.evict(key, Reason::Unsteerable);
-            }
+    let (Reply::Frozen { flow, path, latch, snapshot, options }, _) = answer? else {
+        return Err(refused(Reason::InterfaceExcluded));
+    };
+    lane.advance(now());
+    match Connection::adopt(flow, &path, &snapshot, &options, lane.now) {
+        Ok(connection) => {
+            let mut tcp = Tcp::new(flow, connection, path, options, latch, lane.checksums, lane.now);
+            tcp.drops = sidelane_linux::socket::drops(fd);
+            Ok(tcp)
         }
+        Err(reason) => thaw(lane, lease, socket, (flow, path), snapshot, options).and(Err(refused(reason))),
     }
+}
+
+/// Gives back the adopted stream at `key`. After an error it has been reset.
+pub(super) fn hand_back(lane: &mut Lane, lease: &mut Lease, key: SlotKey) -> io::Result<TcpStream> {
+    let (socket, Tcp { flow, connection, path, options, .. }) = take_out(lane, key);
+    lane.advance(now());
+    let snapshot = connection.export(lane.now, &mut lane.wire);
+    lane.wire.kick();
+    thaw(lane, lease, &socket, (flow, path), snapshot, options).map(|()| socket)
+}
+
+/// Ends the adopted stream at `key`, and resets its peer unless that knows of the end.
+pub(super) fn abandon(lane: &mut Lane, lease: &mut Lease, key: SlotKey) {
+    let (_socket, mut tcp) = take_out(lane, key);
+    if !tcp.is_reset() {
+        tcp.connection.reset(&mut lane.wire);
+        lane.wire.kick();
+    }
+    lease.tell(&Request::Abandon(tcp.flow));
+}
+
+fn take_out(lane: &mut Lane, key: SlotKey) -> (TcpStream, Tcp) {
+    let mut slot = lane.remove(key);
+    // The next settling passes on its strays.
+    lane.unsettle();
+    record::retire(&mut slot, &mut lane.wire.ledger);
+    let Slot { socket: Record { origin: Origin::Adopted(socket), .. }, kind: Kind::Tcp(tcp), .. } = slot else {
+        unreachable!("a promoted slot has an adopted stream")
+    };
+    (socket, *tcp)
+}
+
+/// If this fails, the connection has ended at both ends.
+fn thaw(
+    lane: &mut Lane,
+    lease: &mut Lease,
+    socket: &TcpStream,
+    (flow, path): (Flow, Path),
+    snapshot: Snapshot,
+    options: Options,
+) -> io::Result<()> {
+    let request = Request::Thaw { flow, snapshot, options };
+    let Err(error) = lease.call(&request, &[]) else { return Ok(()) };
+    // An agent that answers has ended the socket by itself.
+    if lease.ended.is_some() {
+        repair::end(socket.as_fd());
+    }
+    // If the agent has died, the TX ring is the only way left to tell the peer.
+    if let Request::Thaw { snapshot, .. } = &request
+        && let Ok(mut connection) = Connection::adopt(flow, &path, snapshot, &options, lane.now)
+    {
+        connection.reset(&mut lane.wire);
+        lane.wire.kick();
+    }
+    Err(error)
 }

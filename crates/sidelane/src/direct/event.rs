@@ -4,11 +4,11 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 
 use sidelane_flow::Reason;
-use slotmap::DefaultKey;
+use sidelane_lane::Handle;
 
 /// Names a TCP connection of one stack. Once that has ended, calls with the name fail with `NotConnected`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Stream(pub(super) DefaultKey);
+pub struct Stream(pub(super) Handle);
 
 /// Names a listening port of one stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -31,12 +31,11 @@
 
 mod adoption;
 mod datagrams;
+mod driver;
 mod event;
-mod input;
-mod opening;
-mod sending;
+mod prepared;
+mod record;
 mod sockets;
-mod upkeep;
 
 use std::io;
 use std::ops::{Deref, DerefMut};
@@ -44,13 +43,16 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use sidelane_flow::Time;
+pub use sidelane_lane::Backlog;
+use sidelane_lane::{Kind, Lent};
 use sidelane_ring::{Receiver, Rings};
 use sidelane_runtime::now;
 
 pub use self::adoption::AdoptError;
+use self::driver::Driver;
 pub use self::event::{Event, Listener, Stream, Udp};
-pub use self::opening::Backlog;
-pub use self::sending::Prepared;
+pub use self::prepared::Prepared;
+use self::record::Record;
 pub use self::sockets::Sockets;
 use crate::lease::Lease;
 
@@ -81,7 +83,12 @@ impl Stack {
     /// [`sidelane::Error`](crate::Error).
     pub fn open(interface: &str) -> io::Result<Self> {
         let (lease, Rings { rx, tx, .. }) = Lease::open(interface)?;
-        Ok(Self { rx, sockets: Sockets::new(lease, tx), scratch: vec![0; 1 << 16].into(), settle_at: Time(0) })
+        Ok(Self {
+            rx,
+            sockets: Sockets::new(Driver::new(lease, tx)),
+            scratch: vec![0; 1 << 16].into(),
+            settle_at: Time(0),
+        })
     }
 
     /// Takes in the frames that have come, runs the timers, obeys the agent, and gives `handle` each event. Returns
@@ -94,46 +101,49 @@ impl Stack {
     pub fn poll(&mut self, mut handle: impl FnMut(&mut Sockets, Event<'_>) -> io::Result<()>) -> io::Result<usize> {
         let mut events = 0;
         // The last poll's bookkeeping has waited until now, when its answers are on their way.
-        if self.sockets.is_unsettled {
+        if self.sockets.driver.is_unsettled() {
             events = self.settle(now(), &mut handle)?;
         }
-        if !self.sockets.lease.has_frame() {
+        let driver = &mut self.sockets.driver;
+        if !driver.lease.has_frame() {
             let now = now();
             // A frame that came during the settling would wait for it.
-            let is_due = now >= self.settle_at || self.sockets.has_news() || self.sockets.lease.ended.is_some();
+            let is_due = now >= self.settle_at || driver.has_news() || driver.lease.ended.is_some();
             return Ok(events + if is_due { self.settle(now, &mut handle)? } else { 0 });
         }
-        self.sockets.is_unsettled = true;
+        driver.lane.unsettle();
         for _ in 0..BUDGET {
             let Some(frame) = self.rx.receive() else { break };
-            self.sockets.wire.ledger.capture(false, frame.bytes);
-            if let Some(event) = self.sockets.input(frame) {
-                events += 1;
-                let datagram = match event {
-                    Event::Datagram { socket, bytes, .. } => Some((socket, bytes.len())),
-                    _ => None,
-                };
-                let outcome = handle(&mut self.sockets, event);
-                if let Some((socket, len)) = datagram {
-                    self.sockets.count_datagram(socket, len);
+            let event = match self.sockets.driver.lane.lend(frame, Record::is_reading) {
+                Some(Lent::Bytes(stream, bytes)) => Event::Data { stream: Stream(stream), bytes },
+                Some(Lent::Datagram(flow, bytes)) => {
+                    Event::Datagram { socket: Udp(flow.local()), from: flow.remote(), bytes }
                 }
-                outcome?;
+                None => continue,
+            };
+            events += 1;
+            handle(&mut self.sockets, event)?;
+            // The handler may have lost the agent, and the rings with it.
+            if self.sockets.driver.lease.ended.is_some() {
+                break;
             }
         }
-        self.sockets.wire.kick();
+        self.sockets.driver.lane.wire.kick();
         Ok(events)
     }
 
     /// Sleeps until a poll may have work, for at most `limit`. Waking takes far longer than a spin on
     /// [`poll`](Self::poll).
     pub fn wait(&mut self, limit: Duration) {
-        let sockets = &mut self.sockets;
-        if !sockets.is_unsettled && sockets.lease.ended.is_none() {
-            let limit = sockets.wire.sleep_limit(limit.min(sockets.next_duty().since(now())));
-            sockets.lease.sleep(&mut self.rx, sockets.udp.values().map(datagrams::Port::kernel_fd), limit);
+        let driver = &mut self.sockets.driver;
+        if !(driver.is_unsettled() || driver.has_news() || driver.lease.ended.is_some()) {
+            let limit = driver.lane.wire.sleep_limit(limit.min(driver.next_duty().since(now())));
+            let kernels = driver.ports.values().filter_map(|key| driver.lane.slots[*key].socket.kernel());
+            driver.lease.sleep(&mut self.rx, kernels, limit);
             // A poll takes in frames before it reads the clock or the sheet.
-            (sockets.now, self.settle_at) = (now(), Time(0));
-            sockets.wire.follow_capture();
+            driver.lane.advance(now());
+            driver.lane.wire.follow_capture();
+            self.settle_at = Time(0);
         }
     }
 
@@ -143,32 +153,41 @@ impl Stack {
         handle: &mut impl FnMut(&mut Sockets, Event<'_>) -> io::Result<()>,
     ) -> io::Result<usize> {
         self.rx.recycle();
-        self.sockets.settle(now);
+        self.sockets.driver.settle(now);
         self.settle_at = now + IDLE_SETTLING;
         let mut events = 0;
-        while self.sockets.has_news()
+        while self.sockets.driver.has_news()
             && events < BUDGET
-            && let Some(event) = self.sockets.next_event(&mut self.scratch)
+            && let Some(event) = self.sockets.driver.next_event(&mut self.scratch)
         {
             events += 1;
-            self.sockets.is_unsettled = true;
+            self.sockets.driver.lane.unsettle();
             handle(&mut self.sockets, event)?;
         }
-        if self.sockets.has_news() { Ok(events) } else { self.sockets.lease.check().map(|()| events) }
+        self.sockets.driver.check().map(|()| events)
+    }
+
+    /// Whether a peer has yet to acknowledge the end of a stream.
+    fn is_lingering(&self) -> bool {
+        let is_owed = |kind: &Kind| matches!(kind, Kind::Tcp(tcp) if tcp.is_shut() && !tcp.is_delivered());
+        self.sockets.driver.lane.slots.iter().any(|(_, slot)| is_owed(&slot.kind))
     }
 }
 
 impl Drop for Stack {
     fn drop(&mut self) {
-        if self.sockets.lease.is_inherited() {
+        if self.sockets.driver.lease.is_inherited() {
             return;
         }
         self.sockets.close_all();
         let deadline = now() + LINGER;
-        while self.poll(|_, _| Ok(())).is_ok() && self.sockets.is_lingering() && now() < deadline {
+        while self.poll(|_, _| Ok(())).is_ok() && self.is_lingering() && now() < deadline {
             self.wait(deadline.since(now()));
         }
-        self.sockets.abort_all();
+        // The ACK of a FIN that came with the last poll is still owed.
+        let driver = &mut self.sockets.driver;
+        driver.settle(now());
+        driver.streams().into_iter().for_each(|key| driver.discard(key));
     }
 }
 

@@ -1,221 +1,138 @@
-//! The table of a stack's sockets, and the ways in which a stream leaves it.
+//! The calls on a stack's sockets.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
-use std::hash::RandomState;
-use std::io;
-use std::net::{SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::io::{self, IoSlice};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream, UdpSocket};
+use std::time::Duration;
 
 use hashbrown::HashMap;
-use sidelane_control::{Packet, Request};
-use sidelane_flow::{BadFrames, Flow, Mode, Options, Path, Protocol, Time};
-use sidelane_lane::Recent;
-use sidelane_ring::Transmitter;
+use sidelane_flow::{Flow, Mode, Options, Protocol, Reason};
+use sidelane_lane::{Backlog, Direction, Kind, SlotKey};
 use sidelane_runtime::now;
-use sidelane_sheet::{Counters, Entry, Ledger, Level};
-use sidelane_stack::{Checksums, Closing, Connection, Expected, Handshake, Info, TIME_WAIT, TimeWait};
-use slotmap::{DefaultKey as Key, SlotMap};
+use sidelane_sheet::Entry;
+use sidelane_stack::Sum;
 
-use super::input::Recipient;
-use super::{Event, Stream, datagrams, opening};
-use crate::lease::Lease;
-use crate::outlet::Outlet;
+use super::adoption::{self, AdoptError};
+use super::datagrams;
+use super::driver::{Driver, SWEEP_EVERY};
+use super::event::{Event, Listener, Stream, Udp};
+use super::prepared::Prepared;
+use super::record::{Origin, Record};
+
+/// How long the next hop gets to answer, as on Linux.
+const RESOLVE_WITHIN: Duration = Duration::from_secs(3);
+/// About as long as Linux retransmits for.
+const USER_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// The sockets of a [`Stack`](super::Stack). A poll lends them to its handler, so that it can answer at once.
 ///
 /// No call waits for the network. Those that open or end a socket wait for the agent, for some tens of microseconds.
 pub struct Sockets {
-    pub(super) lease: Lease,
-    pub(super) wire: Outlet,
-    pub(super) checksums: Checksums,
-    /// When the clock was last read.
-    pub(super) now: Time,
-    /// Whether there is work that was put off.
-    pub(super) is_unsettled: bool,
-    pub(super) streams: SlotMap<Key, Tcp>,
-    pub(super) flows: HashMap<Flow, Key>,
-    pub(super) last_flow: Option<(Expected, Recipient)>,
-    pub(super) ports: HashMap<SocketAddr, opening::Port>,
-    pub(super) udp: Recent<SocketAddr, datagrams::Port>,
-    /// Streams that must be polled.
-    pub(super) dirty: Vec<Key>,
-    /// An entry that differs from its stream's `armed` is stale.
-    pub(super) timers: BinaryHeap<Reverse<(Time, Key)>>,
-    /// Streams that may have an event.
-    pub(super) eventful: VecDeque<Key>,
-    /// Events of listeners, and of streams that have left.
-    pub(super) events: VecDeque<Event<'static>>,
-    /// UDP ports whose kernel socket may hold datagrams.
-    pub(super) kernel_due: Vec<SocketAddr>,
-    /// The streams in TIME-WAIT, oldest first.
-    pub(super) remains: VecDeque<Key>,
-    /// Packets that only the kernel can deal with.
-    pub(super) strays: Vec<Packet>,
-    pub(super) missed: u32,
-    pub(super) secret: RandomState,
-}
-
-pub(super) struct Tcp {
-    pub(super) state: State,
-    pub(super) holder: Holder,
-    pub(super) is_dirty: bool,
-    pub(super) is_paused: bool,
-    /// Whether [`Event::Connected`] is still to come.
-    pub(super) is_new: bool,
-    /// Whether [`Event::Finished`] has been given.
-    pub(super) has_finished: bool,
-    pub(super) wants_room: bool,
-    /// Present once nothing more may be sent.
-    pub(super) closing: Option<Closing>,
-    /// When its timer fires.
-    pub(super) armed: Time,
-    /// When it is given up.
-    pub(super) expiry: Time,
-    /// When to ask the agent for its path.
-    pub(super) route_at: Time,
-    pub(super) bad_frames: BadFrames,
-    pub(super) origin: Origin,
-    pub(super) flow: Flow,
-    pub(super) path: Path,
-    pub(super) options: Options,
-    /// Present while it is open.
-    pub(super) entry: Option<Entry>,
-}
-
-pub(super) enum State {
-    /// The next hop's address is being sought.
-    Resolving,
-    Opening(Box<Handshake>),
-    Open(Box<Connection>),
-    TimeWait(Box<TimeWait>),
-}
-
-/// Who knows of a stream.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Holder {
-    Application,
-    Listener,
-    /// It has been closed, and is seeing its last segments out.
-    Nobody,
-}
-
-pub(super) enum Origin {
-    Connected,
-    Accepted,
-    Adopted { socket: TcpStream, latch: u32 },
-}
-
-impl Tcp {
-    pub(super) fn new(flow: Flow, path: Path, options: Options, origin: Origin, state: State) -> Self {
-        Self {
-            state,
-            holder: if matches!(origin, Origin::Accepted) { Holder::Listener } else { Holder::Application },
-            is_dirty: false,
-            is_paused: false,
-            is_new: matches!(origin, Origin::Connected),
-            has_finished: false,
-            wants_room: false,
-            closing: None,
-            armed: Time::NEVER,
-            expiry: Time::NEVER,
-            route_at: Time::NEVER,
-            origin,
-            flow,
-            path,
-            options,
-            entry: None,
-            bad_frames: BadFrames::default(),
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_adopted(&self) -> bool {
-        matches!(self.origin, Origin::Adopted { .. })
-    }
-
-    /// Brings an open stream's counters on the sheet up to date.
-    #[inline]
-    pub(super) fn report(&mut self, ledger: &mut Ledger) {
-        let State::Open(connection) = &self.state else { return };
-        let Info { segments_in, segments_out, bytes_received, bytes_acked, unacknowledged, retransmits, .. } =
-            connection.info();
-        let counters = Counters {
-            packets_in: segments_in,
-            packets_out: segments_out,
-            bytes_in: bytes_received,
-            drops: self.bad_frames.total,
-            bytes_out: bytes_acked + u64::from(unacknowledged),
-            retransmits: retransmits.into(),
-            ..Counters::default()
-        };
-        let enter = || ledger.enter(Some(Protocol::Tcp), Some(self.flow.local()), Some(self.flow.remote()));
-        let entry = self.entry.get_or_insert_with(enter);
-        ledger.set(entry, counters);
-    }
-
-    /// Takes the stream off the sheet, with its last counts.
-    pub(super) fn retire(&mut self, ledger: &mut Ledger) {
-        self.report(ledger);
-        if let Some(entry) = self.entry.take() {
-            ledger.retire(entry);
-        }
-    }
-
-    /// Has the next settling poll this stream, whose key is `key`.
-    #[inline]
-    pub(super) fn touch(&mut self, key: Key, dirty: &mut Vec<Key>) {
-        if !std::mem::replace(&mut self.is_dirty, true) {
-            dirty.push(key);
-        }
-    }
+    pub(super) driver: Driver,
+    listeners: HashMap<SocketAddr, Entry>,
 }
 
 impl Sockets {
-    pub(super) fn new(lease: Lease, tx: Transmitter<OwnedFd>) -> Self {
-        Self {
-            wire: Outlet::new(Level::Direct, &lease, tx),
-            checksums: if lease.grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished },
-            now: now(),
-            is_unsettled: false,
-            streams: SlotMap::new(),
-            flows: HashMap::new(),
-            last_flow: None,
-            ports: HashMap::new(),
-            udp: Recent::default(),
-            dirty: Vec::new(),
-            timers: BinaryHeap::new(),
-            eventful: VecDeque::new(),
-            events: VecDeque::new(),
-            kernel_due: Vec::new(),
-            remains: VecDeque::new(),
-            strays: Vec::new(),
-            missed: lease.watch.missed(),
-            secret: RandomState::new(),
-            lease,
-        }
+    pub(super) fn new(driver: Driver) -> Self {
+        Self { driver, listeners: HashMap::new() }
     }
 
     /// How frames get between the interface and the rings.
     pub fn mode(&self) -> Mode {
-        self.lease.grant.mode
+        self.driver.lease.grant.mode
     }
 
     /// This host's end of a stream.
     pub fn local_addr(&self, stream: Stream) -> io::Result<SocketAddr> {
-        self.held(stream).map(|tcp| tcp.flow.local())
+        self.flow(stream).map(|flow| flow.local())
     }
 
     /// The peer's end of a stream.
     pub fn peer_addr(&self, stream: Stream) -> io::Result<SocketAddr> {
-        self.held(stream).map(|tcp| tcp.flow.remote())
+        self.flow(stream).map(|flow| flow.remote())
+    }
+
+    /// Begins to connect in user space, **past the host's firewall**. [`Event::Connected`] or [`Event::Failed`]
+    /// follows, within 63 s. The stream has `TCP_NODELAY`.
+    ///
+    /// # Errors
+    /// If the route to `remote` does not leave by this stack's interface.
+    pub fn connect(&mut self, remote: SocketAddr) -> io::Result<Stream> {
+        let remote = SocketAddr::new(remote.ip().to_canonical(), remote.port());
+        // Connecting a UDP socket sends nothing, and has the kernel choose the source address.
+        let any = if remote.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let probe = UdpSocket::bind(SocketAddr::new(any, 0))?;
+        probe.connect(remote)?;
+        let Driver { lane, lease, .. } = &mut self.driver;
+        let (local, ..) = lease.reserve(Protocol::Tcp, SocketAddr::new(probe.local_addr()?.ip(), 0))?;
+        lane.advance(now());
+        let (flow, deadline) = (Flow::new(Protocol::Tcp, local, remote), lane.now + RESOLVE_WITHIN);
+        let key = lane.endpoint().connect(Record::new(Origin::Connected), flow, options(), lease.link);
+        self.driver.route(key, Some(deadline)).inspect_err(|_| self.driver.discard(key))?;
+        Ok(self.name(key))
+    }
+
+    /// Listens in user space, **past the host's firewall**, on one of this host's addresses. Port 0 chooses a free one.
+    /// Its streams have `TCP_NODELAY`, and answer by the Ethernet address that their SYN came from.
+    ///
+    /// # Errors
+    /// `AddrInUse`, `AddrNotAvailable` for a wildcard or a foreign address, and `PermissionDenied` below port 1024 for
+    /// a user who is neither root nor the agent's own.
+    pub fn listen(&mut self, local: SocketAddr, backlog: Backlog) -> io::Result<Listener> {
+        let mut local = SocketAddr::new(local.ip().to_canonical(), local.port());
+        self.driver.heed_lane();
+        let Driver { lane, lease, .. } = &mut self.driver;
+        // An earlier listener's streams may still hold the port.
+        if !lane.endpoint().is_draining(local) {
+            (local, ..) = lease.reserve(Protocol::Tcp, local)?;
+        }
+        lane.endpoint().listen(local, backlog, options(), lease.link);
+        self.listeners.insert(local, lane.wire.ledger.enter(Some(Protocol::Tcp), Some(local), None));
+        Ok(Listener(local))
+    }
+
+    /// The oldest established connection of a listener. What it has received comes with the next poll.
+    pub fn accept(&mut self, listener: Listener) -> Option<Stream> {
+        self.driver.lane.endpoint().accept(listener.0).map(|key| self.name(key))
+    }
+
+    /// Stops listening, and resets the connections that were not accepted.
+    pub fn unlisten(&mut self, listener: Listener) {
+        let Some(entry) = self.listeners.remove(&listener.0) else { return };
+        self.driver.lane.wire.ledger.retire(entry);
+        self.driver.lane.endpoint().unlisten(listener.0);
+        self.driver.heed_lane();
+    }
+
+    /// Takes over a connection that the kernel has made, with its options and its unread and unsent bytes. Nothing
+    /// else may use the socket meanwhile. Set `TCP_NODELAY` first.
+    ///
+    /// It is [handed back](Event::HandedBack) when the route or the firewall changes, on lasting loss or an ICMP
+    /// error, when the peer's packets arrive by another interface, and when the agent stops.
+    pub fn adopt(&mut self, socket: TcpStream) -> Result<Stream, AdoptError> {
+        let Driver { lane, lease, sweep, .. } = &mut self.driver;
+        let key = adoption::adopt(lane, lease, socket)?;
+        sweep.0 = sweep.0.min(lane.now + SWEEP_EVERY);
+        Ok(self.name(key))
+    }
+
+    /// Gives an adopted stream back to the kernel, with its unread and unsent bytes. The next poll passes on the
+    /// segments that were still in the rings.
+    ///
+    /// # Errors
+    /// `Unsupported` if the stream was not adopted. After any other error it has been reset.
+    pub fn hand_back(&mut self, stream: Stream) -> io::Result<TcpStream> {
+        let key = self.held(stream)?;
+        if !self.driver.lane.slots[key].is_promoted() {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "only an adopted stream can go to the kernel"));
+        }
+        adoption::hand_back(&mut self.driver.lane, &mut self.driver.lease, key)
     }
 
     /// Holds back a stream's [`Event::Data`], or lets it come again. The peer stops once the window is full.
     pub fn set_paused(&mut self, stream: Stream, is_paused: bool) -> io::Result<()> {
-        self.held(stream)?;
-        self.streams[stream.0].is_paused = is_paused;
-        self.touch(stream.0);
+        let key = self.held(stream)?;
+        self.driver.lane.slots[key].socket.is_paused = is_paused;
+        self.driver.lane.touch(key);
         Ok(())
     }
 
@@ -223,114 +140,224 @@ impl Sockets {
     ///
     /// Closing an adopted stream is the kernel's job, so that one is [handed back](Event::HandedBack) to be read.
     pub fn shutdown(&mut self, stream: Stream) -> io::Result<()> {
-        if self.held(stream)?.is_adopted() {
-            return self.shut_down_in_kernel(stream);
+        let key = self.held(stream)?;
+        if !self.driver.lane.slots[key].is_promoted() {
+            self.driver.lane.endpoint().shutdown(key);
+            return Ok(());
         }
-        self.streams[stream.0].closing.get_or_insert_default();
-        self.touch(stream.0);
-        Ok(())
+        let socket = self.hand_back(stream)?;
+        let outcome = socket.shutdown(Shutdown::Write);
+        self.driver.events.push_back(Event::HandedBack { stream, socket, reason: Reason::Closing });
+        outcome
     }
 
     /// Ends a stream. Later polls deliver what is queued, for up to a minute, and the kernel does that for an adopted
     /// stream. As on Linux, data that the peer still sends resets the connection.
     pub fn close(&mut self, stream: Stream) {
-        match self.held(stream) {
-            Ok(tcp) if tcp.is_adopted() => drop(self.hand_back(stream)),
-            Ok(Tcp { state: State::Open(_), .. }) => {
-                let tcp = &mut self.streams[stream.0];
-                (tcp.holder, tcp.expiry) = (Holder::Nobody, now() + TIME_WAIT);
-                tcp.closing.get_or_insert_default();
-                self.touch(stream.0);
-            }
-            Ok(_) => self.discard(stream.0),
-            Err(_) => {}
+        let Ok(key) = self.held(stream) else { return };
+        if self.driver.lane.slots[key].is_promoted() {
+            return drop(self.hand_back(stream));
         }
+        self.driver.lane.advance(now());
+        self.driver.lane.endpoint().close(key);
+        self.driver.heed_lane();
     }
 
     /// Ends a stream with a reset. What is queued is lost.
     pub fn abort(&mut self, stream: Stream) {
-        if self.held(stream).is_ok() {
-            self.streams[stream.0].closing = None;
-            self.discard(stream.0);
+        let Ok(key) = self.held(stream) else { return };
+        if self.driver.lane.slots[key].is_promoted() {
+            return self.driver.discard(key);
+        }
+        self.driver.lane.endpoint().abort(key);
+        self.driver.heed_lane();
+    }
+
+    /// Sends as much of `bytes` as the stream's buffer takes, and returns how much. If that is not all,
+    /// [`Event::Writable`] follows. What the windows allow has left when it returns.
+    ///
+    /// # Errors
+    /// `NotConnected` before the stream is open and after it has ended, and `BrokenPipe` after a shutdown or a reset.
+    #[inline]
+    pub fn send(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<usize> {
+        let mut copy = |payload: &mut [u8]| Sum::copying(bytes, payload);
+        if self.send_at_once(stream, bytes.len(), &mut copy) { Ok(bytes.len()) } else { self.queue(stream, bytes) }
+    }
+
+    /// Sends `len` bytes, all of which `fill` must write. If they can leave now as one segment, it writes them in the
+    /// frame itself.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send). `WouldBlock`, without a call of `fill`, if the buffer has no room for all of them,
+    /// and `InvalidInput` if it never will.
+    #[inline]
+    pub fn send_with(&mut self, stream: Stream, len: usize, fill: impl FnOnce(&mut [u8])) -> io::Result<()> {
+        let mut fill = Some(fill);
+        self.send_whole(stream, len, &mut |payload| {
+            if let Some(fill) = fill.take() {
+                fill(payload);
+            }
+            Sum::of(payload)
+        })
+    }
+
+    /// Sends all of a prepared message, or fails as [`send_with`](Self::send_with) does.
+    #[inline]
+    pub fn send_prepared(&mut self, stream: Stream, message: &Prepared) -> io::Result<()> {
+        self.send_whole(stream, message.len(), &mut |payload| {
+            payload.copy_from_slice(message);
+            message.sum
+        })
+    }
+
+    /// Goes through a send of `len` bytes and sends nothing, so that the code, the connection and the next frame are
+    /// in the caches for a real one. Returns whether such a send would leave at once, as one segment.
+    pub fn warm(&mut self, stream: Stream, len: usize) -> bool {
+        self.driver.lane.wire.is_rehearsal = true;
+        let is_clear = self.send_at_once(stream, len, &mut |payload| {
+            payload.fill(0);
+            Sum::of(payload)
+        });
+        self.driver.lane.wire.is_rehearsal = false;
+        is_clear
+    }
+
+    /// Takes a UDP port on one of this host's addresses, **past the host's firewall**. Port 0 chooses a free one.
+    ///
+    /// # Errors
+    /// As [`listen`](Self::listen).
+    pub fn bind(&mut self, local: SocketAddr) -> io::Result<Udp> {
+        let (local, key) = datagrams::bind(&mut self.driver.lane, &mut self.driver.lease, local)?;
+        self.driver.ports.insert(local, key);
+        Ok(Udp(local))
+    }
+
+    /// Gives a UDP port up.
+    pub fn unbind(&mut self, socket: Udp) {
+        if let Some(key) = self.driver.ports.swap_remove(&socket.0) {
+            datagrams::unbind(&mut self.driver.lane, &mut self.driver.lease, socket.0, key);
         }
     }
 
-    pub(super) fn held(&self, stream: Stream) -> io::Result<&Tcp> {
-        let tcp = self.streams.get(stream.0).filter(|tcp| tcp.holder == Holder::Application);
-        tcp.ok_or_else(|| io::ErrorKind::NotConnected.into())
+    /// Sends a datagram. The first to each peer waits for the agent to find its path. The kernel sends those that
+    /// need fragmenting, or have no path by this interface yet.
+    ///
+    /// # Errors
+    /// `WouldBlock` if the ring is full, `NotConnected` if the port was given up, or what the kernel says.
+    #[inline]
+    pub fn send_to(&mut self, socket: Udp, bytes: &[u8], to: SocketAddr) -> io::Result<()> {
+        self.send_datagram(
+            socket,
+            bytes.len(),
+            to,
+            #[inline(always)]
+            |payload| Sum::copying(bytes, payload),
+        )
     }
 
-    pub(super) fn touch(&mut self, key: Key) {
-        self.streams[key].touch(key, &mut self.dirty);
-        self.is_unsettled = true;
-    }
-
-    pub(super) fn insert(&mut self, tcp: Tcp) -> Key {
-        let flow = tcp.flow;
-        if let Some(port) = self.ports.get_mut(&flow.local()).filter(|_| !tcp.is_adopted()) {
-            port.streams += 1;
-        }
-        let key = self.streams.insert(tcp);
-        self.flows.insert(flow, key);
-        self.last_flow = None;
-        self.touch(key);
-        key
-    }
-
-    pub(super) fn take(&mut self, key: Key) -> Option<Tcp> {
-        let mut tcp = self.streams.remove(key)?;
-        tcp.retire(&mut self.wire.ledger);
-        self.flows.remove(&tcp.flow);
-        (self.last_flow, self.is_unsettled) = (None, true);
-        Some(tcp)
-    }
-
-    /// Forgets a stream, and resets its peer unless that knows of the end.
-    pub(super) fn discard(&mut self, key: Key) {
-        let Some(mut tcp) = self.take(key) else { return };
-        if let State::Open(connection) = &mut tcp.state
-            && !matches!(connection.ending(), sidelane_flow::Ending::Reset { .. })
-            && !tcp.closing.as_ref().is_some_and(Closing::is_acknowledged)
-        {
-            connection.reset(&mut self.wire);
-            self.wire.kick();
-        }
-        // These fail only with the agent, which then forgets everything.
-        let _ = match tcp.origin {
-            Origin::Adopted { .. } => return drop(self.lease.call(&Request::Abandon(tcp.flow), &[])),
-            Origin::Connected => self.lease.call(&Request::Unroute(vec![tcp.flow]), &[]).map(drop),
-            Origin::Accepted => Ok(()),
-        };
-        self.leave_port(tcp.flow.local(), key);
-    }
-
-    /// Discards a stream, and tells the application if it knows of it.
-    pub(super) fn fail(&mut self, key: Key, error: impl Into<io::Error>) {
-        if self.held(Stream(key)).is_ok() {
-            self.events.push_back(Event::Failed { stream: Stream(key), error: error.into() });
-        }
-        self.discard(key);
-    }
-
-    pub(super) fn keys(&self) -> Vec<Key> {
-        self.streams.keys().collect()
+    /// As [`send_to`](Self::send_to), for `len` bytes, all of which `fill` must write, in the frame itself.
+    #[inline]
+    pub fn send_to_with(
+        &mut self,
+        socket: Udp,
+        len: usize,
+        to: SocketAddr,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> io::Result<()> {
+        self.send_datagram(socket, len, to, |payload| {
+            fill(payload);
+            Sum::of(payload)
+        })
     }
 
     pub(super) fn close_all(&mut self) {
-        for local in self.ports.keys().copied().collect::<Vec<_>>() {
-            self.unlisten(super::Listener(local));
+        self.listeners.keys().copied().collect::<Vec<_>>().into_iter().for_each(|local| self.unlisten(Listener(local)));
+        self.driver.streams().into_iter().for_each(|key| self.close(self.name(key)));
+    }
+
+    fn name(&self, key: SlotKey) -> Stream {
+        Stream(self.driver.lane.slots.handle(key))
+    }
+
+    fn held(&self, stream: Stream) -> io::Result<SlotKey> {
+        let slots = &self.driver.lane.slots;
+        // A name from another stack may be that of a UDP port here.
+        let is_held = |key: &SlotKey| slots[*key].is_held() && !matches!(slots[*key].kind, Kind::Udp(_));
+        slots.resolve(stream.0).filter(is_held).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    fn flow(&self, stream: Stream) -> io::Result<Flow> {
+        self.driver.lane.slots[self.held(stream)?].kind.flow().ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    /// One copy of this code serves every kind of send, so that a rehearsal warms them all.
+    #[inline(never)]
+    fn send_at_once(&mut self, stream: Stream, len: usize, fill: &mut dyn FnMut(&mut [u8]) -> Sum) -> bool {
+        let lane = &mut self.driver.lane;
+        let in_earnest = !lane.wire.is_rehearsal;
+        if let Some(key) = lane.slots.resolve(stream.0)
+            && let Kind::Tcp(tcp) = &mut lane.slots[key].kind
+            && !tcp.is_shut()
+            && tcp.connection.send_in_place(len, fill, in_earnest, &mut lane.wire)
+        {
+            lane.wire.kick();
+            if in_earnest {
+                tcp.count(Direction::Send, len);
+            }
+            lane.touch(key);
+            return true;
         }
-        self.keys().into_iter().for_each(|key| self.close(Stream(key)));
+        false
     }
 
-    /// Whether a peer has yet to acknowledge the end of a stream.
-    pub(super) fn is_lingering(&self) -> bool {
-        self.streams.values().any(|tcp| tcp.closing.as_ref().is_some_and(|closing| !closing.is_acknowledged()))
+    #[inline]
+    fn send_whole(&mut self, stream: Stream, len: usize, fill: &mut dyn FnMut(&mut [u8]) -> Sum) -> io::Result<()> {
+        if self.send_at_once(stream, len, fill) { Ok(()) } else { self.queue_whole(stream, len, fill) }
     }
 
-    pub(super) fn abort_all(&mut self) {
-        // The ACK of a FIN that came with the last poll is still owed.
-        self.settle(now());
-        self.keys().into_iter().for_each(|key| self.discard(key));
+    fn queue_whole(&mut self, stream: Stream, len: usize, fill: &mut dyn FnMut(&mut [u8]) -> Sum) -> io::Result<()> {
+        self.queue(stream, &[])?;
+        let tcp = self.driver.lane.slots[stream.0.key()].kind.tcp();
+        if tcp.connection.room() < len {
+            if tcp.connection.room() + tcp.connection.queued() < len {
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, "the message exceeds the buffer; use `send`"));
+            }
+            tcp.wants_room = true;
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        let mut bytes = vec![0; len];
+        fill(&mut bytes);
+        self.queue(stream, &bytes).map(drop)
     }
+
+    fn queue(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<usize> {
+        let (key, lane) = (self.held(stream)?, &mut self.driver.lane);
+        let Kind::Tcp(tcp) = &mut lane.slots[key].kind else { return Err(io::ErrorKind::NotConnected.into()) };
+        if tcp.is_shut() || tcp.is_reset() {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let taken = tcp.connection.send(&[IoSlice::new(bytes)], false, lane.now, &mut lane.wire);
+        lane.wire.kick();
+        tcp.wants_room |= taken < bytes.len();
+        tcp.count(Direction::Send, taken);
+        lane.touch(key);
+        Ok(taken)
+    }
+
+    #[inline]
+    fn send_datagram(
+        &mut self,
+        socket: Udp,
+        len: usize,
+        to: SocketAddr,
+        fill: impl FnOnce(&mut [u8]) -> Sum,
+    ) -> io::Result<()> {
+        let Driver { lane, lease, ports, .. } = &mut self.driver;
+        let key = *ports.find(socket.0).ok_or(io::ErrorKind::NotConnected)?;
+        datagrams::send(lane, lease, (socket.0, key), len, to, fill)
+    }
+}
+
+fn options() -> Options {
+    Options { no_delay: true, user_timeout: Some(USER_TIMEOUT), ..Options::default() }
 }

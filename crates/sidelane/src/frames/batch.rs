@@ -6,20 +6,20 @@ use sidelane_sheet::{Counters, Entry};
 use sidelane_stack::Wire;
 
 use super::input::{Bytes, Input};
+use crate::egress::Egress;
 use crate::lease::Lease;
-use crate::outlet::Outlet;
 
 /// The most frames in a batch, so that a flood cannot hold back what was queued.
 const BATCH: u32 = 64;
 
 /// A port's outlet, and the counts of its frames. They reach the sheet after the kick.
 pub(super) struct Exit {
-    pub(super) outlet: Outlet,
+    pub(super) outlet: Egress,
     counters: Counters,
 }
 
 impl Exit {
-    pub(super) fn new(outlet: Outlet) -> Self {
+    pub(super) fn new(outlet: Egress) -> Self {
         Self { outlet, counters: Counters::default() }
     }
 

@@ -36,8 +36,8 @@ use sidelane_sheet::{Entry, Level};
 use self::batch::Exit;
 pub use self::batch::{Batch, Frame};
 use self::input::Input;
+use crate::egress::Egress;
 use crate::lease::Lease;
-use crate::outlet::Outlet;
 
 /// The longest frame that can be sent, with its Ethernet header.
 pub const MAX_FRAME: usize = sidelane_ring::MAX_TRANSMIT;
@@ -79,7 +79,7 @@ impl Port {
     /// [`sidelane::Error`](crate::Error).
     pub fn open(interface: &str) -> io::Result<Self> {
         let (lease, Rings { rx, tx, .. }) = Lease::open(interface)?;
-        let mut outlet = Outlet::new(Level::Frames, &lease, tx);
+        let mut outlet = Egress::new(Level::Frames, &lease, tx);
         let entry = outlet.ledger.enter(None, None, None);
         Ok(Self { input: Input::new(rx, &lease.grant), exit: Exit::new(outlet), entry, lease, is_untidy: false })
     }

@@ -13,13 +13,13 @@ use crate::lease::Lease;
 /// How soon a sleeper kicks a device again that was too busy to take its frames.
 const BUSY_PAUSE: Duration = Duration::from_micros(50);
 
-pub(crate) struct Outlet {
+pub(crate) struct Egress {
     tx: Transmitter<OwnedFd>,
     pub(crate) is_rehearsal: bool,
     pub(crate) ledger: Ledger,
 }
 
-impl Outlet {
+impl Egress {
     pub(crate) fn new(level: Level, lease: &Lease, tx: Transmitter<OwnedFd>) -> Self {
         let port = Port { interface: lease.lane.interface, mode: lease.grant.mode, why: lease.grant.why };
         let fd = lease.watch.socket().map_or(-1, AsRawFd::as_raw_fd);
@@ -61,7 +61,19 @@ impl Outlet {
     }
 }
 
-impl Wire for Outlet {
+impl sidelane_lane::Port for Egress {
+    #[inline(always)]
+    fn kick(&mut self) {
+        self.kick();
+    }
+
+    #[inline(always)]
+    fn capture_received(&self, frame: &[u8]) {
+        self.ledger.capture(false, frame);
+    }
+}
+
+impl Wire for Egress {
     #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.tx.push_or_rehearse(
