@@ -3,5 +3,7 @@
 mod adopted;
 mod datagrams;
 mod frames;
+mod lease;
 mod rig;
+mod service;
 mod streams;

@@ -2,14 +2,14 @@
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, Shutdown, TcpStream};
-use std::os::unix::thread::JoinHandleExt;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use sidelane::direct::{Event, Sockets, Stack, Stream};
-use sidelane_agent::{Agent, Config};
 use sidelane_testbed::Host;
 pub use sidelane_testbed::{PATIENCE, patient};
+
+pub use crate::service::Service;
 
 pub const FAMILIES: [fn(&Host) -> IpAddr; 2] = [|host| host.ipv4().into(), |host| host.ipv6().into()];
 
@@ -105,34 +105,4 @@ pub fn assert_echoes(stream: TcpStream, bulk: usize) {
         stream.read_to_end(&mut echoed).unwrap();
     });
     assert!(echoed == *sent, "{} of {bulk} bytes came back, or they differ", echoed.len());
-}
-
-/// A public agent on a thread. Dropping it stops it.
-pub struct Service(Option<JoinHandle<()>>);
-
-impl Service {
-    pub fn start(host: &Host, config: Config) -> Self {
-        let (bound, wait) = std::sync::mpsc::channel();
-        let serve = move || {
-            let agent = Agent::bind(config).unwrap();
-            bound.send(()).unwrap();
-            agent.run().unwrap();
-        };
-        let service = Self(Some(host.run(|| thread::spawn(serve))));
-        wait.recv().unwrap();
-        service
-    }
-
-    pub fn terminate(&self) {
-        // SAFETY: the thread has not been joined.
-        self.0.as_ref().map(|agent| unsafe { libc::pthread_kill(agent.as_pthread_t(), libc::SIGTERM) });
-    }
-}
-
-impl Drop for Service {
-    fn drop(&mut self) {
-        self.terminate();
-        let outcome = self.0.take().map(JoinHandle::join);
-        assert!(thread::panicking() || matches!(outcome, Some(Ok(()))), "the agent failed");
-    }
 }
