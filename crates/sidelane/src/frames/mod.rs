@@ -124,7 +124,7 @@ impl Port {
         if self.is_untidy {
             self.tidy()?;
         }
-        self.is_untidy = self.input.has_pieces() || self.lease.has_frame();
+        self.is_untidy = (self.input.has_pieces() && self.lease.ended.is_none()) || self.lease.has_frame();
         if !self.is_untidy {
             self.heed_agent()?;
         }
