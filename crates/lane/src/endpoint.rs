@@ -61,6 +61,10 @@ impl<S> Ports<S> {
         Self { ports: HashMap::new(), remains: VecDeque::new(), notices: VecDeque::new(), secret: 0 }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.ports.is_empty()
+    }
+
     pub(crate) fn has(&self, local: SocketAddr) -> bool {
         self.ports.contains_key(&local)
     }

@@ -304,7 +304,8 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
     /// Counts a frame that failed a check against its flow, or else against the last one that had a frame.
     #[cold]
     fn count_bad_frame(&mut self, flow: Option<Flow>) {
-        let last = self.slots.last_flow.map(|(_, key)| key);
+        // Anyone can send to a port of the lane's own, and that must not cost another flow its place.
+        let last = self.slots.last_flow.filter(|_| self.ports.is_empty()).map(|(_, key)| key);
         let Some(key) = flow.and_then(|flow| self.find(&flow)).or(last) else { return };
         self.slots.touch(key);
         if self.slots[key].count_bad_frame() {

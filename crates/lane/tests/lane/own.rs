@@ -174,6 +174,20 @@ fn it_outlasts_loss_and_follows_a_smaller_mtu() {
 }
 
 #[test]
+fn a_strangers_bad_frames_count_against_no_connection() {
+    let mut link = listening(Backlog::default());
+    let (_, promoted) = link.connect(4000);
+    link.pass(5 * STEP);
+    dial(&mut link, 4001);
+    link.near.settle();
+    let mut syn = link.near.lane.wire.sent.pop().unwrap();
+    *syn.last_mut().unwrap() ^= 1;
+    link.far.rx.frames.extend(vec![syn; 5]);
+    link.far.run();
+    assert_eq!((link.far.lane.slots[promoted].counters().drops, link.far.lane.take_evicted()), (0, vec![]));
+}
+
+#[test]
 fn no_frame_panics_a_lane() {
     for seed in 0..200 {
         let (mut random, mut link) =

@@ -69,7 +69,9 @@ pub(super) fn send(
         }
         let mut bytes = vec![0; len];
         fill(&mut bytes);
-        slot.kind.udp().kernel_has_sent = true;
+        // Only a peer with a path could see it overtaken. One for any other may wait in the kernel for seconds.
+        let udp = slot.kind.udp();
+        udp.kernel_has_sent |= udp.peers.contains_key(&to);
         return slot.socket.binding().socket.send_to(&bytes, to).map(drop);
     }
 }

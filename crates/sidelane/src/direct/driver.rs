@@ -24,9 +24,9 @@ use crate::lease::{Lease, reason_of, refused};
 /// How often the agent is asked while a connection's first next hop is sought, and once it has lost its route.
 const RESOLVE_EVERY: Duration = Duration::from_millis(1);
 const REROUTE_EVERY: Duration = Duration::from_millis(100);
-/// How often silent adopted streams are looked at, and how many slots each time.
+/// How often silent adopted streams are looked at, and how many each time.
 pub(super) const SWEEP_EVERY: Duration = Duration::from_millis(100);
-const SWEEP_STEP: usize = 16;
+const SWEEP_STEP: usize = 32;
 
 pub(super) struct Driver {
     pub(super) lease: Lease,
@@ -178,17 +178,19 @@ impl Driver {
 
     /// A stream that only receives has no timer to tell it that its peer's packets arrive by another interface.
     fn sweep(&mut self, now: Time) {
-        let (first, slots) = (self.sweep.1, &self.lane.slots);
-        let adopted = || slots.iter().filter(|(_, slot)| slot.is_promoted());
-        let turn: Vec<_> = adopted().filter(|(key, _)| *key >= first).take(SWEEP_STEP).collect();
-        let due = if first == 0 && turn.is_empty() { Time::NEVER } else { now + SWEEP_EVERY };
-        self.sweep = (due, turn.get(SWEEP_STEP - 1).map_or(0, |(key, _)| key + 1));
-        let is_cut_off = |slot: &Slot| {
-            now.since(slot.last_used) >= SWEEP_EVERY
-                && matches!(&slot.kind, Kind::Tcp(tcp) if tcp.is_missing_packets(&slot.socket))
-        };
-        let keys: Vec<_> = turn.into_iter().filter(|(_, slot)| is_cut_off(slot)).map(|(key, _)| key).collect();
-        keys.into_iter().for_each(|key| self.lane.evict(key, Reason::Asymmetric));
+        let (first, mut left) = (std::mem::take(&mut self.sweep.1), SWEEP_STEP);
+        for key in first..self.lane.slots.capacity() {
+            let Some(Slot { socket, kind: Kind::Tcp(tcp), last_used, .. }) = self.lane.slots.get(key) else { continue };
+            left -= usize::from(tcp.is_promoted());
+            if now.since(*last_used) >= SWEEP_EVERY && tcp.is_missing_packets(socket) {
+                self.lane.evict(key, Reason::Asymmetric);
+            }
+            if left == 0 {
+                self.sweep.1 = key + 1;
+                break;
+            }
+        }
+        self.sweep.0 = if first == 0 && left == SWEEP_STEP { Time::NEVER } else { now + SWEEP_EVERY };
     }
 
     /// Tells the agent and the application what has become of the lane's own connections.
