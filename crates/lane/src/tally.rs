@@ -32,7 +32,7 @@ impl Tally {
     }
 
     /// Counts a read or a write.
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, direction: Direction, bytes: usize) {
         self.bytes += bytes as u64;
         self.transfers = self.transfers.wrapping_add(1);

@@ -156,7 +156,7 @@ impl Tcp {
     }
 
     /// Counts one of the application's reads or writes.
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, direction: Direction, bytes: usize) {
         self.tally.count(direction, bytes);
         self.transfers = self.transfers.wrapping_add(1);

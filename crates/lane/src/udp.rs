@@ -210,7 +210,7 @@ impl Udp {
     }
 
     /// Counts a datagram that was sent.
-    #[inline]
+    #[inline(always)]
     pub fn count_out(&mut self, len: usize) {
         self.transfers = self.transfers.wrapping_add(1);
         self.counters.packets_out += 1;
