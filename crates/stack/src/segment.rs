@@ -1,5 +1,7 @@
 //! The TCP header, read and written.
 
+use smoltcp::wire::{TcpOption, TcpPacket};
+
 use crate::Wire;
 use crate::checksum::{copy_and_sum, fold, sum};
 use crate::framing::{Framing, get, put};
@@ -14,7 +16,6 @@ pub(crate) const PSH: u8 = 0x08;
 pub(crate) const ACK: u8 = 0x10;
 pub(crate) const URG: u8 = 0x20;
 
-const END: u8 = 0;
 const NOP: u8 = 1;
 const SACK: u8 = 5;
 const TIMESTAMPS: u8 = 8;
@@ -82,10 +83,19 @@ impl<'a> Segment<'a> {
 
     #[cold]
     fn read_any(bytes: &'a [u8]) -> Option<Self> {
-        let header = bytes.first_chunk::<TCP_LEN>()?;
-        let (options, payload) = bytes.split_at_checked(usize::from(header[12] >> 4) * 4)?;
-        let (timestamps, sack) = read_options(options.get(TCP_LEN..)?);
-        Some(Self { timestamps, sack, ..Self::bare(header, payload) })
+        let packet = TcpPacket::new_checked(bytes).ok()?;
+        let mut segment = Self::bare(bytes.first_chunk()?, packet.payload());
+        for (option, raw) in options(packet.options()) {
+            match option {
+                TcpOption::TimeStamp { tsval, tsecr } => {
+                    segment.timestamps = Some(Timestamps { value: tsval, echo: tsecr })
+                }
+                // smoltcp's own list has no place for a fourth block.
+                TcpOption::SackRange(_) => segment.sack = &raw[2..],
+                _ => {}
+            }
+        }
+        Some(segment)
     }
 
     #[inline(always)]
@@ -168,22 +178,13 @@ fn timestamps(bytes: &[u8]) -> Timestamps {
     Timestamps { value: u32::from_be_bytes(get(bytes, 0)), echo: u32::from_be_bytes(get(bytes, 4)) }
 }
 
-/// Like Linux, stops at a malformed option and keeps the segment.
-fn read_options(mut options: &[u8]) -> (Option<Timestamps>, &[u8]) {
-    let mut found = (None, &[][..]);
-    loop {
-        options = match *options {
-            [] | [_] | [END, ..] => return found,
-            [NOP, ..] => &options[1..],
-            [kind, len, ..] => {
-                let Some(value) = options.get(2..usize::from(len)) else { return found };
-                match kind {
-                    TIMESTAMPS if value.len() == 8 => found.0 = Some(timestamps(value)),
-                    SACK if value.len() % 8 == 0 => found.1 = value,
-                    _ => {}
-                }
-                &options[usize::from(len)..]
-            }
-        };
-    }
+/// Each option with its bytes. Like Linux, skips one whose length does not suit its kind, and stops at one that has
+/// no possible length.
+pub(crate) fn options(mut bytes: &[u8]) -> impl Iterator<Item = (TcpOption<'_>, &[u8])> {
+    let cut = move || match *bytes {
+        [NOP, ..] => bytes.split_off(..1),
+        [2..=255, len @ 2..=255, ..] => bytes.split_off(..len.into()),
+        _ => None,
+    };
+    std::iter::from_fn(cut).filter_map(|raw| Some((TcpOption::parse(raw).ok()?.1, raw)))
 }

@@ -2,11 +2,12 @@
 
 use sidelane_flow::{Ending, Flow, Options, Path, Protocol, Reason, Snapshot, Time, WindowScales};
 
+use super::buffer::{Buffer, MAX_CAPACITY};
+use super::reassembly::Reassembly;
 use super::receiver::Receiver;
 use super::recovery::Recovery;
 use super::round_trip::RoundTrip;
 use super::sender::Sender;
-use super::streams::Streams;
 use super::timers::Timers;
 use super::timestamps::Clock;
 use super::{Connection, Counters};
@@ -16,7 +17,7 @@ use crate::segment::{TCP_LEN, TIMESTAMPS_LEN};
 
 /// RFC 7323, section 2.3.
 const MAX_SCALE: u8 = 14;
-/// The least that smoltcp cuts segments to, and room for the options of a bare ACK.
+/// Linux's least segment size, which leaves room for the options of a bare ACK.
 pub(super) const MIN_MSS: usize = 48;
 
 impl Connection {
@@ -37,10 +38,9 @@ impl Connection {
             return Err(Reason::Fault);
         }
         let (sender, receiver) = (Sender::new(snapshot, options, mss), Receiver::new(snapshot, peer_mss));
-        let mut streams = Streams::new(receiver.capacity, sender.capacity, mss as u16)?;
-        streams.receive(0, &snapshot.unread);
-        streams.enqueue(&snapshot.unacknowledged);
-        streams.enqueue(&snapshot.unsent);
+        let unread = Buffer::new(&[&snapshot.unread]).filter(|_| receiver.capacity <= MAX_CAPACITY);
+        let queue = Buffer::new(&[&snapshot.unacknowledged, &snapshot.unsent]);
+        let (unread, queue) = unread.zip(queue).ok_or(Reason::NoMemory)?;
         let mut connection = Self {
             now,
             ending: Ending::Open,
@@ -53,13 +53,17 @@ impl Connection {
             clock: Clock::new(snapshot.timestamp, now),
             sender,
             receiver,
-            streams,
+            queue,
+            unread,
+            reassembly: Reassembly::new(),
             recovery: Recovery::new(snapshot.congestion_window as usize, mss, snapshot.sack),
             round_trip: RoundTrip::new(snapshot.round_trip),
             timers: Timers::new(options, now),
             counters: Counters::default(),
             announced_mss: snapshot.mss,
             sack: snapshot.sack,
+            #[cfg(test)]
+            has_short_cuts: true,
         };
         connection.set_options(options);
         Ok(connection)
@@ -69,20 +73,18 @@ impl Connection {
     pub fn export(mut self, now: Time, wire: &mut impl Wire) -> Snapshot {
         self.now = self.now.max(now);
         if self.receiver.owes_ack() && !self.is_dead() {
-            self.receiver.held = None;
+            self.reassembly.clear();
             self.send_ack(wire);
         }
-        let mut unread = vec![0; self.unread()];
-        self.streams.read(&mut [std::io::IoSliceMut::new(&mut unread)]);
         let closed = matches!(self.ending, Ending::Closed | Ending::Reset { closed: true });
         Snapshot {
             snd_una: self.sender.oldest,
             snd_wnd: self.sender.window as u32,
-            unacknowledged: self.copy_queued(0, self.sender.flight),
-            unsent: self.copy_queued(self.sender.flight, self.unsent()),
+            unacknowledged: self.queue.pieces(0, self.sender.flight).concat(),
+            unsent: self.queue.pieces(self.sender.flight, self.unsent()).concat(),
             rcv_nxt: self.receiver.next.wrapping_sub(closed.into()),
             rcv_wnd: self.receiver.promised as u32,
-            unread,
+            unread: self.unread.pieces(0, self.unread()).concat(),
             mss: self.announced_mss,
             scales: WindowScales { send: self.sender.scale, receive: self.receiver.scale },
             sack: self.sack,
@@ -91,15 +93,5 @@ impl Connection {
             congestion_window: self.recovery.window() as u32,
             ending: self.ending,
         }
-    }
-
-    fn copy_queued(&mut self, offset: usize, len: usize) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(len);
-        while bytes.len() < len {
-            let piece = self.streams.segment_at(offset + bytes.len(), len - bytes.len());
-            assert!(!piece.is_empty(), "smoltcp withholds bytes that it has queued");
-            bytes.extend_from_slice(piece);
-        }
-        bytes
     }
 }

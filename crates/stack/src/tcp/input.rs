@@ -17,9 +17,9 @@ impl Connection {
         self.on_arrival(now);
         let Some(acked) = self.predict(segment) else { return self.input_unusual(*segment, wire) };
         self.take_header(segment, acked as isize);
-        if !segment.payload.is_empty() {
-            let (grown, _) = self.streams.receive(0, segment.payload);
-            self.advance(grown);
+        if !segment.payload.is_empty() && self.unread.reserve(segment.payload.len()) {
+            self.unread.push(segment.payload);
+            self.advance(segment.payload.len());
         }
     }
 
@@ -66,10 +66,10 @@ impl Connection {
             && self.ending == Ending::Open
             && self.trouble.is_none()
             && self.receiver.fin.is_none()
-            && !self.streams.has_gap()
+            && !self.reassembly.has_gap()
             && !self.clock.rejects(segment, self.now);
         #[cfg(test)]
-        let expected = expected && self.streams.has_short_cuts();
+        let expected = expected && self.has_short_cuts;
         expected.then_some(acked)
     }
 
@@ -123,7 +123,7 @@ impl Connection {
         if len == 0 {
             return self.challenge(wire);
         }
-        self.receiver.duplicate = Some((segment.seq, after(segment.seq, len)));
+        self.reassembly.duplicate = Some((segment.seq, after(segment.seq, len)));
         self.ack_at_once(wire);
     }
 
@@ -158,7 +158,7 @@ impl Connection {
         let (flight, window) = (self.sender.flight, self.sender.window);
         self.sender.on_ack(segment, acked);
         if acked > 0 {
-            self.streams.acknowledge(acked);
+            self.queue.discard(acked);
             self.round_trip.on_ack(acked, self.now);
             self.recovery.grow(acked, flight);
             self.counters.bytes_acked += acked as u64;
@@ -198,12 +198,13 @@ impl Connection {
         if segment.flags & FIN != 0 && fitting.len() == fresh.len() {
             self.receiver.fin = Some(after(segment.seq, segment.payload.len()));
         }
-        let had_gap = self.streams.has_gap();
+        let had_gap = self.reassembly.has_gap();
+        if known > 0 {
+            self.reassembly.duplicate = Some((segment.seq, self.receiver.next));
+        }
         if !fitting.is_empty() {
-            let (grown, held) = self.streams.receive(offset, fitting);
+            let grown = self.reassembly.add(&mut self.unread, self.receiver.next, offset, fitting);
             self.advance(grown);
-            let next = self.receiver.next;
-            self.receiver.held = held.map(|block| (next.wrapping_add(block.start), next.wrapping_add(block.end)));
         }
         if self.receiver.fin.take_if(|fin| distance(self.receiver.next, *fin) <= 0) == Some(self.receiver.next) {
             self.receiver.next = after(self.receiver.next, 1);

@@ -49,12 +49,12 @@ impl Connection {
         let Some(header) = self.header_if_clear(len) else { return false };
         let fill_and_keep = |payload: &mut [u8]| {
             let Sum(sum) = fill(payload);
-            self.streams.enqueue(&payload[..if in_earnest { len } else { 0 }]);
+            self.queue.push(&payload[..if in_earnest { len } else { 0 }]);
             sum.into()
         };
         let sent = header.transmit_with(&mut self.framing, len, fill_and_keep, wire);
         if in_earnest && self.after_transmit(sent, header.window) {
-            self.after_new(len, len);
+            self.after_new(len);
         }
         sent
     }
@@ -67,21 +67,24 @@ impl Connection {
         let Some(header) = self.header_if_clear(bytes.len()) else { return false };
         let sent = Segment { payload: bytes, ..header }.transmit(&mut self.framing, wire);
         if self.after_transmit(sent, header.window) {
-            self.streams.enqueue(bytes);
-            self.after_new(bytes.len(), bytes.len());
+            self.queue.push(bytes);
+            self.after_new(bytes.len());
         }
         sent
     }
 
     /// The header for `len` new bytes, if they can leave now as one segment.
     #[inline(always)]
-    fn header_if_clear(&self, len: usize) -> Option<Segment<'static>> {
+    fn header_if_clear(&mut self, len: usize) -> Option<Segment<'static>> {
         let flight = self.sender.flight;
         let is_clear = (1..=self.room()).contains(&len)
             && self.unsent() == 0
             && !self.recovery.is_alert()
             && self.sender.due(flight + len) == len
-            && self.recovery.admits(flight, len);
+            && self.recovery.admits(flight, len)
+            && self.queue.reserve(len);
+        #[cfg(test)]
+        let is_clear = is_clear && self.has_short_cuts;
         is_clear.then(|| Segment { flags: ACK | PSH, ..self.header(self.sender.next()) })
     }
 

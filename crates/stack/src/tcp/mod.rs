@@ -1,18 +1,18 @@
 //! A TCP connection: established, and the opening and closing of one that the kernel never sees.
 
+mod buffer;
 mod closing;
-mod engine;
 mod handover;
 mod input;
 mod lending;
 mod opening;
 mod output;
+mod reassembly;
 mod receiver;
 mod recovery;
 mod round_trip;
 mod sender;
 mod sequence;
-mod streams;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -50,7 +50,10 @@ pub struct Connection {
     clock: timestamps::Clock,
     sender: sender::Sender,
     receiver: receiver::Receiver,
-    streams: streams::Streams,
+    /// The bytes that are not acknowledged, sent or not.
+    queue: buffer::Buffer,
+    unread: buffer::Buffer,
+    reassembly: reassembly::Reassembly,
     recovery: recovery::Recovery,
     round_trip: round_trip::RoundTrip,
     timers: timers::Timers,
@@ -58,6 +61,9 @@ pub struct Connection {
     /// The peer's MSS as it was announced, for the next owner.
     announced_mss: u16,
     sack: bool,
+    /// Whether the short ways may be taken.
+    #[cfg(test)]
+    has_short_cuts: bool,
 }
 
 /// Why a connection should leave the lane.
@@ -114,9 +120,9 @@ impl Connection {
     #[inline]
     pub fn recv(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> usize {
         if peek {
-            return self.streams.peek(parts);
+            return parts.iter_mut().fold(0, |done, part| done + self.unread.peek(done, part));
         }
-        let len = self.streams.read(parts);
+        let len = parts.iter_mut().map(|part| self.unread.read(part)).sum();
         self.consider_window_update();
         len
     }
@@ -125,7 +131,7 @@ impl Connection {
     /// as it returns.
     #[inline]
     pub fn recv_with(&mut self, take: impl FnOnce(&[u8]) -> usize) -> usize {
-        let len = self.streams.consume(take);
+        let len = self.unread.consume(take);
         self.consider_window_update();
         len
     }
@@ -147,7 +153,7 @@ impl Connection {
     /// Changes the options. What they release goes out at the next poll.
     pub fn set_options(&mut self, options: &Options) {
         self.framing.mark(options.traffic_class & !ECN_BITS, options.hop_limit);
-        self.sender.set_options(options, self.streams.queued());
+        self.sender.set_options(options, self.queue.len());
         self.receiver.set_options(options);
         self.timers.set_options(options);
         self.consider_window_update();
@@ -165,13 +171,13 @@ impl Connection {
     /// The bytes that can be read: `FIONREAD`.
     #[inline]
     pub fn unread(&self) -> usize {
-        self.streams.unread()
+        self.unread.len()
     }
 
     /// The bytes that are not acknowledged, sent or not: `SIOCOUTQ`.
     #[inline]
     pub fn queued(&self) -> usize {
-        self.streams.queued()
+        self.queue.len()
     }
 
     /// The bytes that have not been sent: `SIOCOUTQNSD`.

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot, Time, WindowScales};
+use smoltcp::wire::{TcpOption, TcpPacket, TcpSeqNumber};
 
 use super::Connection;
 use super::sequence::{after, distance};
 use super::timestamps::Clock;
 use crate::checksum::{fold, sum};
-use crate::framing::{Framing, IPV6_LEN, put};
-use crate::segment::{ACK, FIN, RST, SYN, Segment, TCP_LEN};
+use crate::framing::{Framing, IPV6_LEN};
+use crate::segment::{ACK, FIN, RST, SYN, Segment, TCP_LEN, options};
 use crate::{Body, Packet, Wire};
 
 /// RFC 6298, section 2.1. It doubles with each SYN.
@@ -166,30 +167,28 @@ impl Handshake {
     fn send_syn(&mut self, now: Time, wire: &mut impl Wire) {
         const LEN: usize = TCP_LEN + 20;
         let everything = Offer { mss: 0, scale: Some(0), sack: true, timestamps: true };
-        let (flags, (ack, offer)) = self.peer.map_or((SYN, (0, everything)), |peer| (SYN | ACK, peer));
-        // An option that the peer did not offer leaves NOPs in its place.
-        let mut header = [1; LEN];
-        put(&mut header, 4, self.first.to_be_bytes());
-        put(&mut header, 8, ack.to_be_bytes());
-        put(&mut header, 12, [(LEN as u8 / 4) << 4, flags]);
-        put(&mut header, 14, WINDOW.to_be_bytes());
-        put(&mut header, 16, [0, 0, 0, 0, 2, 4]);
-        put(&mut header, 22, self.mss().to_be_bytes());
-        if offer.sack {
-            put(&mut header, 24, [4, 2]);
-        }
-        if let Some(stamps) = self.clock.stamp(now).filter(|_| offer.timestamps) {
-            put(&mut header, 26, [8, 10]);
-            put(&mut header, 28, stamps.value.to_be_bytes());
-            put(&mut header, 32, stamps.echo.to_be_bytes());
-        }
-        if offer.scale.is_some() {
-            put(&mut header, 37, [3, 3, SCALE]);
-        }
+        let (ack, offer) = self.peer.unwrap_or((0, everything));
+        let mut header = [0; LEN];
+        let mut syn = TcpPacket::new_unchecked(&mut header);
+        syn.set_header_len(LEN as u8);
+        syn.set_syn(true);
+        syn.set_ack(self.peer.is_some());
+        syn.set_seq_number(TcpSeqNumber(self.first.cast_signed()));
+        syn.set_ack_number(TcpSeqNumber(ack.cast_signed()));
+        syn.set_window_len(WINDOW);
+        let stamps = self.clock.stamp(now).filter(|_| offer.timestamps);
+        let agreed = [
+            Some(TcpOption::MaxSegmentSize(self.mss())),
+            offer.sack.then_some(TcpOption::SackPermitted),
+            stamps.map(|stamps| TcpOption::TimeStamp { tsval: stamps.value, tsecr: stamps.echo }),
+            Some(TcpOption::NoOperation),
+            offer.scale.map(|_| TcpOption::WindowScale(SCALE)),
+        ];
+        agreed.iter().flatten().fold(syn.options_mut(), |rest, option| option.emit(rest));
         wire.transmit(self.framing.len() + LEN, |frame| {
             let (segment, total) = self.framing.write(frame);
             segment[4..].copy_from_slice(&header[4..]);
-            put(segment, 16, (!fold(total + sum(&header[4..]))).to_be_bytes());
+            TcpPacket::new_unchecked(segment).set_checksum(!fold(total + sum(&header[4..])));
         });
     }
 }
@@ -203,22 +202,16 @@ impl Offer {
         };
         let mut offer = Self { mss, scale: None, sack: false, timestamps: segment.timestamps.is_some() };
         let end = packet.ip.len().saturating_sub(segment.payload.len());
-        let mut options = packet.ip.get(ip_len + TCP_LEN..end).unwrap_or_default();
-        loop {
-            let len = match *options {
-                [1, ..] => 1,
-                [2..=255, len @ 2..=255, ..] if usize::from(len) <= options.len() => len.into(),
-                _ => return offer,
-            };
-            match options[..len] {
-                [2, 4, high, low] => offer.mss = u16::from_be_bytes([high, low]),
+        for (option, _) in options(packet.ip.get(ip_len + TCP_LEN..end).unwrap_or_default()) {
+            match option {
+                TcpOption::MaxSegmentSize(mss) => offer.mss = mss,
                 // RFC 7323, section 2.3.
-                [3, 3, shift] => offer.scale = Some(shift.min(14)),
-                [4, 2] => offer.sack = true,
+                TcpOption::WindowScale(shift) => offer.scale = Some(shift.min(14)),
+                TcpOption::SackPermitted => offer.sack = true,
                 _ => {}
             }
-            options = &options[len..];
         }
+        offer
     }
 }
 

@@ -5,8 +5,10 @@ use std::io::IoSlice;
 use sidelane_flow::Time;
 
 use super::Connection;
+use super::reassembly::MAX_BLOCKS;
 use super::sequence::after;
 use crate::Wire;
+use crate::checksum::copy_and_sum;
 use crate::framing::put;
 use crate::segment::{ACK, PSH, RST, Segment};
 
@@ -17,15 +19,26 @@ impl Connection {
     /// `now` may be stale. The timers are armed by the poll that must follow.
     #[inline]
     pub fn send(&mut self, parts: &[IoSlice<'_>], more: bool, now: Time, wire: &mut impl Wire) -> usize {
+        if let ([bytes], false) = (parts, more)
+            && self.send_at_once(bytes, now, wire)
+        {
+            return bytes.len();
+        }
+        self.queue_and_send(parts, more, now, wire)
+    }
+
+    fn queue_and_send(&mut self, parts: &[IoSlice<'_>], more: bool, now: Time, wire: &mut impl Wire) -> usize {
         if self.is_dead() {
             return 0;
         }
         self.now = self.now.max(now);
-        let room = self.sender.limit.saturating_sub(self.queued());
         let mut taken = 0;
         for part in parts {
-            let len = part.len().min(room - taken);
-            self.streams.enqueue(&part[..len]);
+            if !self.queue.reserve(part.len().min(self.room())) {
+                self.sender.limit = self.queue.capacity();
+            }
+            let len = part.len().min(self.room());
+            self.queue.push(&part[..len]);
             taken += len;
         }
         self.sender.more = more;
@@ -68,7 +81,7 @@ impl Connection {
             self.resend(wire);
         }
         if self.unsent() > 0 {
-            self.send_new_outlined(wire);
+            self.send_new(wire);
         }
         if self.receiver.ack_at <= self.now || self.probe_owed {
             self.send_ack(wire);
@@ -83,56 +96,59 @@ impl Connection {
     }
 
     #[inline(never)]
-    fn send_new_outlined(&mut self, wire: &mut impl Wire) {
-        self.send_new(wire);
-    }
-
-    #[inline(always)]
     fn send_new(&mut self, wire: &mut impl Wire) {
         while self.unsent() > 0 {
             let (flight, due) = (self.sender.flight, self.sender.due(self.queued()));
-            if due == 0 || !self.recovery.admits(flight, due) {
+            if due == 0 || !self.recovery.admits(flight, due) || !self.send_data(flight, due, wire) {
                 return;
             }
-            let Some(len) = self.send_data(flight, due, wire) else { return };
-            self.after_new(len, due);
+            self.after_new(due);
         }
     }
 
-    /// Of the `due` new bytes, `len` have gone out.
+    /// `len` new bytes have gone out.
     #[inline(always)]
-    pub(super) fn after_new(&mut self, len: usize, due: usize) {
+    pub(super) fn after_new(&mut self, len: usize) {
         self.timers.on_send(self.sender.flight);
-        self.sender.on_send(len, due);
+        self.sender.on_send(len);
         self.round_trip.on_send(self.sender.flight);
     }
 
     #[cold]
     fn resend(&mut self, wire: &mut impl Wire) {
         while let Some(range) = self.recovery.due(self.sender.flight).filter(|range| range.start < self.sender.window) {
-            let Some(len) = self.send_data(range.start, range.len().min(self.sender.mss), wire) else { return };
+            let len = range.len().min(self.sender.mss);
+            if !self.send_data(range.start, len, wire) {
+                return;
+            }
             self.recovery.on_resend(range.start + len);
             self.round_trip.on_resend();
             self.counters.retransmits = self.counters.retransmits.wrapping_add(1);
         }
     }
 
-    /// Sends one segment of up to `len` of the bytes queued at `offset`, and returns its length.
+    /// Sends the `len` bytes that are queued at `offset` as one segment. Returns false if the wire is full.
     #[inline(always)]
-    fn send_data(&mut self, offset: usize, len: usize, wire: &mut impl Wire) -> Option<usize> {
-        let (queued, header) = (self.queued(), self.header(after(self.sender.oldest, offset)));
-        let payload = self.streams.segment_at(offset, len);
-        let len = payload.len();
-        let flags = if offset + len == queued { ACK | PSH } else { ACK };
-        let sent = len > 0 && Segment { flags, payload, ..header }.transmit(&mut self.framing, wire);
-        self.after_transmit(sent, header.window).then_some(len)
+    fn send_data(&mut self, offset: usize, len: usize, wire: &mut impl Wire) -> bool {
+        let flags = if offset + len == self.queued() { ACK | PSH } else { ACK };
+        let header = Segment { flags, ..self.header(after(self.sender.oldest, offset)) };
+        let [first, second] = self.queue.pieces(offset, len);
+        let fill = |payload: &mut [u8]| {
+            let (front, back) = payload.split_at_mut(first.len());
+            // Bytes at an odd offset have the halves of their words swapped.
+            copy_and_sum(first, front)
+                + if back.is_empty() { 0 } else { copy_and_sum(second, back) << (first.len() % 2 * 8) }
+        };
+        let sent = header.transmit_with(&mut self.framing, len, fill, wire);
+        self.after_transmit(sent, header.window)
     }
 
     /// Sends a bare ACK. As a probe it is one byte out of date, which makes the peer answer.
     #[inline(never)]
     pub(super) fn send_ack(&mut self, wire: &mut impl Wire) {
-        let (mut sack, mut len) = ([0; 16], 0);
-        for (start, end) in [self.receiver.duplicate, self.receiver.held].into_iter().flatten().filter(|_| self.sack) {
+        let (mut sack, mut len) = ([0; 8 * MAX_BLOCKS], 0);
+        let fitting = if self.sack { MAX_BLOCKS - usize::from(self.clock.is_negotiated()) } else { 0 };
+        for (start, end) in self.reassembly.blocks().take(fitting) {
             put(&mut sack, len, start.to_be_bytes());
             put(&mut sack, len + 4, end.to_be_bytes());
             len += 8;
@@ -146,7 +162,7 @@ impl Connection {
                 return;
             }
         }
-        (self.receiver.duplicate, self.probe_owed) = (None, false);
+        (self.reassembly.duplicate, self.probe_owed) = (None, false);
     }
 
     #[inline(always)]

@@ -24,16 +24,12 @@ pub(super) struct Receiver {
     pub ack_at: Time,
     /// The most that is held for the application, promises aside.
     limit: usize,
-    /// The most that can be held.
+    /// The largest window that the peer may have seen.
     pub capacity: usize,
     mss: usize,
     pub scale: u8,
     /// Where the peer's FIN is, while a gap lies before it.
     pub fin: Option<u32>,
-    /// A block that is held beyond a gap.
-    pub held: Option<(u32, u32)>,
-    /// A block that arrived twice, for the next bare ACK to report (RFC 2883).
-    pub duplicate: Option<(u32, u32)>,
 }
 
 impl Receiver {
@@ -51,8 +47,6 @@ impl Receiver {
             mss,
             scale,
             fin: None,
-            held: None,
-            duplicate: None,
         }
     }
 

@@ -9,8 +9,6 @@ use crate::segment::Segment;
 
 const MIN_BUFFER: usize = 16 << 10;
 const MAX_BUFFER: usize = 4 << 20;
-/// How far `SO_SNDBUF` can always be raised after adoption.
-const MIN_CAPACITY: usize = 256 << 10;
 
 pub(super) struct Sender {
     /// The sequence number of the oldest unacknowledged byte.
@@ -37,8 +35,6 @@ pub(super) struct Sender {
     pub more: bool,
     /// The most that a write may fill the queue to.
     pub limit: usize,
-    /// The most that the queue can hold.
-    pub capacity: usize,
 }
 
 impl Sender {
@@ -59,7 +55,6 @@ impl Sender {
             cork: options.cork,
             more: false,
             limit: 0,
-            capacity: (options.send_buffer as usize).clamp(MIN_CAPACITY, MAX_BUFFER).max(queued),
         }
     }
 
@@ -70,7 +65,7 @@ impl Sender {
         }
         self.more &= options.cork || !self.cork;
         (self.no_delay, self.cork) = (options.no_delay, options.cork);
-        self.limit = (options.send_buffer as usize).clamp(MIN_BUFFER, MAX_BUFFER).min(self.capacity);
+        self.limit = (options.send_buffer as usize).clamp(MIN_BUFFER, MAX_BUFFER);
     }
 
     /// The sequence number of the first byte that has not been sent.
@@ -110,12 +105,11 @@ impl Sender {
         if wanted < self.mss && held && self.pushed <= self.flight { 0 } else { wanted }
     }
 
-    /// Of the `due` new bytes, `len` have gone out.
+    /// `len` new bytes have gone out.
     #[inline]
-    pub fn on_send(&mut self, len: usize, due: usize) {
+    pub fn on_send(&mut self, len: usize) {
         self.flight += len;
-        // A piece that the end of smoltcp's ring cut off must not hold back the rest of its message.
-        if len == due && len < self.mss {
+        if len < self.mss {
             self.small = self.flight;
         }
     }

@@ -1,4 +1,4 @@
-//! The poll, and the timers that it runs. smoltcp's own never fire.
+//! The poll, and the timers that it runs.
 
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ const CONGESTED_AFTER: Duration = Duration::from_millis(200);
 const MAX_PERSIST: Duration = Duration::from_millis(500);
 /// [`Trouble::Loss`] takes this long and this many timeouts.
 const LOSS_AFTER: (Duration, u32) = (Duration::from_millis(1500), 4);
+/// How long a large buffer is kept without being needed, at least. Its successor costs page faults.
+const SHRINK_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Timers {
     /// When the peer last sent an acceptable segment.
@@ -28,6 +30,8 @@ pub(super) struct Timers {
     /// How often that wait has expired.
     pub timeouts: u32,
     uncork_at: Time,
+    /// When to see whether a large buffer is still needed.
+    shrink_at: Time,
     /// When the next unacceptable segment may be answered.
     pub challenge_at: Time,
     /// The keep-alive probes since `heard`.
@@ -45,6 +49,7 @@ impl Timers {
             waiting_since: now,
             timeouts: 0,
             uncork_at: Time::NEVER,
+            shrink_at: Time::NEVER,
             challenge_at: now,
             keep_alives: 0,
             last_keep_alive: now,
@@ -108,13 +113,17 @@ impl Connection {
 
     #[inline]
     fn deadline(&self) -> Time {
-        self.timers.expiry.min(self.timers.uncork_at).min(self.timers.give_up_at()).min(self.keep_alive_at())
+        let timers = &self.timers;
+        timers.expiry.min(timers.uncork_at).min(timers.shrink_at).min(timers.give_up_at()).min(self.keep_alive_at())
     }
 
     /// Whatever is queued has a timer running: it waits either for the peer or for the application.
     #[inline]
     fn arm(&mut self) {
         self.round_trip.on_poll(self.now);
+        if self.queue.is_large() || self.unread.is_large() {
+            self.timers.shrink_at = self.timers.shrink_at.min(self.now + SHRINK_AFTER);
+        }
         let corked = self.sender.is_corked(self.queued());
         self.timers.uncork_at = if corked { self.timers.uncork_at.min(self.now + CORK_CEILING) } else { Time::NEVER };
         if self.sender.flight == 0 && (corked || self.queued() == 0) {
@@ -128,6 +137,13 @@ impl Connection {
     fn expire(&mut self) {
         if self.timers.uncork_at <= self.now {
             self.sender.push(self.queued());
+        }
+        if self.timers.shrink_at <= self.now {
+            self.timers.shrink_at = Time::NEVER;
+            self.queue.shrink();
+            if !self.reassembly.has_gap() {
+                self.unread.shrink();
+            }
         }
         if self.timers.expiry <= self.now {
             self.time_out();

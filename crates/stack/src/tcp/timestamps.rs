@@ -25,6 +25,10 @@ impl Clock {
         Self { negotiated: timestamp.is_some(), origin, recent: 0, recent_until: Time(0) }
     }
 
+    pub fn is_negotiated(&self) -> bool {
+        self.negotiated
+    }
+
     /// The option for a segment that is sent at `now`.
     #[inline]
     pub fn stamp(&self, now: Time) -> Option<Timestamps> {

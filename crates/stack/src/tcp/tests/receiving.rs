@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sidelane_flow::{Ending, Options};
+use sidelane_flow::{Ending, Options, Snapshot};
 
 use super::noise;
 use super::rig::*;
@@ -97,10 +97,66 @@ fn gaps_and_duplicates_are_reported_at_once() {
     rig.input(peer(0, 0, b"ab"));
     assert!(matches!(rig.only(), Sent { ack: 2, sack, .. } if sack == [(4, 6)]));
     rig.input(peer(1, 0, b"bcd"));
-    assert!(matches!(rig.only(), Sent { ack: 6, sack, .. } if sack.is_empty()));
+    assert!(matches!(rig.only(), Sent { ack: 6, sack, .. } if sack == [(1, 2)]));
     rig.input(peer(0, 0, b"XX"));
     assert!(matches!(rig.only(), Sent { ack: 6, sack, .. } if sack == [(0, 2)]));
     assert_eq!(rig.read(), b"abcdef");
+}
+
+#[test]
+fn sack_blocks_come_latest_first_and_as_many_as_fit() {
+    for (timestamp, fitting) in [(Some(1), 3), (None, 4)] {
+        let mut rig = Rig::with(&Snapshot { timestamp, ..snapshot() }, &no_delay());
+        let mut report = |seq, len| {
+            rig.input(peer(seq, 0, &vec![0; len]));
+            rig.only().sack
+        };
+        for seq in [10, 50, 30, 20, 40, 41, 42, 43] {
+            report(seq, 1);
+        }
+        assert_eq!(report(44, 1), [(40, 45), (20, 21), (30, 31), (50, 51)][..fitting]);
+        assert_eq!(report(21, 9), [(20, 31), (40, 45), (50, 51), (10, 11)][..fitting]);
+        assert_eq!(report(0, 10), [(20, 31), (40, 45), (50, 51)]);
+    }
+}
+
+#[test]
+fn a_duplicate_beyond_a_gap_is_reported_once_and_before_its_block() {
+    let mut rig = Rig::new();
+    rig.input(peer(10, 0, b"abcd"));
+    rig.input(peer(20, 0, b"x"));
+    rig.sent();
+    rig.input(peer(12, 0, b"cde"));
+    assert_eq!(rig.only().sack, [(12, 14), (10, 15), (20, 21)]);
+    rig.input(peer(21, 0, b"y"));
+    assert_eq!(rig.only().sack, [(20, 22), (10, 15)]);
+}
+
+#[test]
+fn a_segment_that_opens_one_gap_too_many_is_neither_kept_nor_reported() {
+    let (mut rig, data) = (Rig::new(), noise(1, 66));
+    for at in (1..66).step_by(2) {
+        rig.input(peer(at as isize, 0, &data[at..=at]));
+        assert_eq!(rig.only().sack[0].0, at.min(63) as isize);
+    }
+    for at in (0..66).step_by(2) {
+        rig.input(peer(at as isize, 0, &data[at..=at]));
+    }
+    assert_eq!(rig.read(), data[..65]);
+}
+
+#[test]
+fn what_is_held_beyond_a_gap_survives_the_growth_of_the_buffer_and_a_long_wait() {
+    let (mut rig, data) = (Rig::with(&Snapshot { rcv_wnd: 1 << 20, ..snapshot() }, &no_delay()), noise(1, 600_000));
+    let arrive = |rig: &mut Rig, from: usize, to: usize| rig.input(peer(from as isize, 0, &data[from..to]));
+    arrive(&mut rig, 0, 3000);
+    assert_eq!(rig.connection.recv_with(|_| 2999), 2999);
+    for (from, to) in [(4000, 5000), (5000, 200_000), (200_000, 600_000)] {
+        arrive(&mut rig, from, to);
+    }
+    rig.wait(Duration::from_secs(60));
+    arrive(&mut rig, 3000, 4000);
+    assert!(rig.read() == data[2999..]);
 }
 
 #[test]

@@ -29,12 +29,15 @@ fn only_a_small_segment_in_flight_holds_back_another() {
 }
 
 #[test]
-fn the_end_of_the_ring_does_not_hold_back_half_a_message() {
-    let queued = Snapshot { unacknowledged: vec![0; (256 << 10) - 10], snd_wnd: 1 << 20, ..snapshot() };
-    let mut rig = Rig::with(&queued, &Options::default());
-    rig.input(peer(0, (256 << 10) - 11, b""));
-    rig.send(&[1; 30]);
-    assert_eq!(rig.sent().iter().map(|sent| sent.payload.len()).collect::<Vec<_>>(), [10, 20]);
+fn the_end_of_the_ring_does_not_cut_a_segment() {
+    for before_end in [9, 10] {
+        let queued = Snapshot { unacknowledged: vec![0; (256 << 10) - before_end], snd_wnd: 1 << 20, ..snapshot() };
+        let mut rig = Rig::with(&queued, &Options::default());
+        rig.input(peer(0, queued.unacknowledged.len() as isize - 1, b""));
+        rig.write(&noise(1, 20), true);
+        rig.send(&noise(2, 10));
+        assert_eq!(rig.only().payload, [noise(1, 20), noise(2, 10)].concat());
+    }
 }
 
 #[test]

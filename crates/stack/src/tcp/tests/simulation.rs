@@ -302,9 +302,7 @@ impl World {
 
 fn adopt(flow: Flow, path: &Path, snapshot: &Snapshot, options: &Options, now: Time, short_cuts: bool) -> Connection {
     let mut connection = Connection::adopt(flow, path, snapshot, options, now).unwrap();
-    if !short_cuts {
-        connection.streams.forgo_short_cuts();
-    }
+    connection.has_short_cuts = short_cuts;
     connection
 }
 
