@@ -57,7 +57,7 @@ impl Closing {
             let fin = Segment { flags: FIN | ACK, ..connection.header(connection.sender.oldest.wrapping_sub(1)) };
             let sent = fin.transmit(&mut connection.framing, wire);
             connection.after_transmit(sent, fin.window);
-            self.due = now + connection.round_trip.timeout(self.attempts.min(16)).min(MAX_PAUSE);
+            self.due = now + connection.recovery.round_trip.timeout(self.attempts.min(16)).min(MAX_PAUSE);
             self.attempts = self.attempts.saturating_add(1);
         }
         self.due

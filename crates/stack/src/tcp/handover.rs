@@ -6,7 +6,6 @@ use super::buffer::{Buffer, MAX_CAPACITY};
 use super::reassembly::Reassembly;
 use super::receiver::Receiver;
 use super::recovery::Recovery;
-use super::round_trip::RoundTrip;
 use super::sender::Sender;
 use super::timers::Timers;
 use super::timestamps::Clock;
@@ -56,8 +55,7 @@ impl Connection {
             queue,
             unread,
             reassembly: Reassembly::new(),
-            recovery: Recovery::new(snapshot.congestion_window as usize, mss, snapshot.sack),
-            round_trip: RoundTrip::new(snapshot.round_trip),
+            recovery: Recovery::new(snapshot, mss),
             timers: Timers::new(options, now),
             counters: Counters::default(),
             announced_mss: snapshot.mss,
@@ -89,7 +87,7 @@ impl Connection {
             scales: WindowScales { send: self.sender.scale, receive: self.receiver.scale },
             sack: self.sack,
             timestamp: self.clock.stamp(self.now).map(|stamps| stamps.value),
-            round_trip: self.round_trip.smoothed(),
+            round_trip: self.recovery.round_trip.smoothed(),
             congestion_window: self.recovery.window() as u32,
             ending: self.ending,
         }

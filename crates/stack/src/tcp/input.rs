@@ -130,7 +130,7 @@ impl Connection {
     /// Answers a segment that is not acceptable, at a rate that cannot sustain a loop of ACKs (RFC 5961, section 7).
     fn challenge(&mut self, wire: &mut impl Wire) {
         if self.now >= self.timers.challenge_at {
-            self.timers.challenge_at = self.now + self.round_trip.timeout(0) * 3 / 4;
+            self.timers.challenge_at = self.now + self.recovery.round_trip.timeout(0) * 3 / 4;
             self.ack_at_once(wire);
         }
     }
@@ -159,31 +159,26 @@ impl Connection {
         self.sender.on_ack(segment, acked);
         if acked > 0 {
             self.queue.discard(acked);
-            self.round_trip.on_ack(acked, self.now);
-            self.recovery.grow(acked, flight);
-            self.counters.bytes_acked += acked as u64;
         }
         if acked > 0 || (window == 0 && self.sender.window > 0) {
             self.timers.on_progress();
             self.trouble = self.trouble.filter(|&trouble| trouble != Trouble::Loss);
         }
-        let is_bare = segment.payload.is_empty() && segment.flags & FIN == 0;
-        let is_duplicate = acked == 0 && is_bare && flight > 0 && window == self.sender.window;
-        if is_duplicate || !segment.sack.is_empty() || self.recovery.is_alert() {
-            self.take_loss_signs(*segment, acked, is_duplicate);
+        let is_bare = segment.payload.is_empty() && segment.flags & FIN == 0 && window == self.sender.window;
+        let is_news = if self.recovery.is_alert() { acked > 0 || is_bare } else { is_bare && acked == 0 && flight > 0 };
+        if is_news || !segment.sack.is_empty() {
+            self.take_loss_signs(*segment, acked, flight, is_bare);
+        } else if acked > 0 {
+            self.recovery.on_plain_ack(acked, flight, self.now);
         }
         self.stirred |= self.unsent() > 0;
     }
 
     #[cold]
-    fn take_loss_signs(&mut self, segment: Segment<'_>, acked: usize, is_duplicate: bool) {
-        let segment = &segment;
-        let reports_duplicate = segment.sack_blocks().next().is_some_and(|(_, end)| distance(segment.ack, end) <= 0);
-        if reports_duplicate {
-            self.round_trip.on_duplicate();
-        }
-        self.recovery.on_ack(&Ack { segment, acked, flight: self.sender.flight, is_duplicate, reports_duplicate });
-        self.stirred |= self.recovery.is_alert();
+    fn take_loss_signs(&mut self, segment: Segment<'_>, acked: usize, flight: usize, is_bare: bool) {
+        let echo = self.clock.echoed(&segment, self.now);
+        self.recovery.on_ack(&Ack { segment: &segment, acked, flight, is_bare, echo }, self.now);
+        self.stirred |= self.recovery.is_alert() && self.sender.flight > 0;
     }
 
     /// Takes what fits the window of the data and FIN of a segment that starts `offset` after the next byte expected.

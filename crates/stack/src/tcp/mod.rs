@@ -2,15 +2,18 @@
 
 mod buffer;
 mod closing;
+mod cubic;
 mod handover;
 mod input;
 mod lending;
 mod opening;
 mod output;
+mod rack;
 mod reassembly;
 mod receiver;
 mod recovery;
 mod round_trip;
+mod scoreboard;
 mod sender;
 mod sequence;
 #[cfg(test)]
@@ -55,7 +58,6 @@ pub struct Connection {
     unread: buffer::Buffer,
     reassembly: reassembly::Reassembly,
     recovery: recovery::Recovery,
-    round_trip: round_trip::RoundTrip,
     timers: timers::Timers,
     counters: Counters,
     /// The peer's MSS as it was announced, for the next owner.
@@ -111,7 +113,6 @@ struct Counters {
     retransmits: u32,
     segments_in: u64,
     segments_out: u64,
-    bytes_acked: u64,
     bytes_received: u64,
 }
 
@@ -207,9 +208,9 @@ impl Connection {
     /// The estimates and counters.
     pub fn info(&self) -> Info {
         Info {
-            round_trip: self.round_trip.smoothed(),
-            round_trip_variance: self.round_trip.variance(),
-            timeout: self.round_trip.timeout(self.timers.timeouts),
+            round_trip: self.recovery.round_trip.smoothed(),
+            round_trip_variance: self.recovery.round_trip.variance(),
+            timeout: self.recovery.round_trip.timeout(self.timers.timeouts),
             congestion_window: self.recovery.window() as u32,
             mss: self.sender.mss as u16,
             snd_wnd: self.sender.window as u32,
@@ -217,7 +218,7 @@ impl Connection {
             retransmits: self.counters.retransmits,
             segments_in: self.counters.segments_in,
             segments_out: self.counters.segments_out,
-            bytes_acked: self.counters.bytes_acked,
+            bytes_acked: self.recovery.acknowledged() as u64,
             bytes_received: self.counters.bytes_received,
         }
     }

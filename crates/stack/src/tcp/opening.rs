@@ -6,6 +6,7 @@ use sidelane_flow::{Flow, Options, Path, Reason, Snapshot, Time, WindowScales};
 use smoltcp::wire::{TcpOption, TcpPacket, TcpSeqNumber};
 
 use super::Connection;
+use super::cubic::INITIAL_SEGMENTS;
 use super::sequence::{after, distance};
 use super::timestamps::Clock;
 use crate::checksum::{fold, sum};
@@ -21,8 +22,6 @@ const ATTEMPTS: u32 = 6;
 const SCALE: u8 = 7;
 /// A SYN's window is never scaled.
 const WINDOW: u16 = u16::MAX;
-/// RFC 6928.
-const INITIAL_SEGMENTS: u32 = 10;
 
 /// What a SYN's options offer.
 #[derive(Clone, Copy)]
@@ -146,7 +145,7 @@ impl Handshake {
             timestamp: self.clock.stamp(now).filter(|_| offer.timestamps).map(|stamps| stamps.value),
             // Karn's rule.
             round_trip: if self.attempts == 1 { now.since(self.sent_at) } else { Duration::ZERO },
-            congestion_window: INITIAL_SEGMENTS * u32::from(offer.mss.min(self.mss())),
+            congestion_window: INITIAL_SEGMENTS as u32 * u32::from(offer.mss.min(self.mss())),
             ..Snapshot::default()
         };
         match Connection::adopt(self.flow, &self.path, &snapshot, options, now) {

@@ -6,6 +6,8 @@ use sidelane_flow::Time;
 
 use super::Connection;
 use super::reassembly::MAX_BLOCKS;
+use super::recovery::Probe;
+use super::sender::Sender;
 use super::sequence::after;
 use crate::Wire;
 use crate::checksum::copy_and_sum;
@@ -111,18 +113,27 @@ impl Connection {
     pub(super) fn after_new(&mut self, len: usize) {
         self.timers.on_send(self.sender.flight);
         self.sender.on_send(len);
-        self.round_trip.on_send(self.sender.flight);
     }
 
     #[cold]
     fn resend(&mut self, wire: &mut impl Wire) {
-        while let Some(range) = self.recovery.due(self.sender.flight).filter(|range| range.start < self.sender.window) {
-            let len = range.len().min(self.sender.mss);
-            if !self.send_data(range.start, len, wire) {
+        let fresh = self.sender.due(self.queued());
+        if self.recovery.owed_probe() == Some(Probe::Tail) && fresh > 0 {
+            if self.send_data(self.sender.flight, fresh, wire) {
+                self.after_new(fresh);
+                self.recovery.on_fresh_probe();
+            }
+            return;
+        }
+        let Sender { flight, mss, window, .. } = self.sender;
+        while let Some(range) = self.recovery.due(flight, mss).filter(|range| range.start < window) {
+            if !self.send_data(range.start, range.len(), wire) {
                 return;
             }
-            self.recovery.on_resend(range.start + len);
-            self.round_trip.on_resend();
+            if range.start == 0 {
+                self.timers.postpone(self.now + self.recovery.round_trip.timeout(0));
+            }
+            self.recovery.on_resend(range, flight, self.now);
             self.counters.retransmits = self.counters.retransmits.wrapping_add(1);
         }
     }

@@ -11,8 +11,6 @@ use crate::Wire;
 const RETRY: Duration = Duration::from_micros(50);
 /// Linux's ceiling for `TCP_CORK` and `MSG_MORE`.
 const CORK_CEILING: Duration = Duration::from_millis(200);
-/// Linux's least retransmission timeout. A shorter silence may be a delayed ACK, and only draws probes.
-const CONGESTED_AFTER: Duration = Duration::from_millis(200);
 /// The longest wait between window probes. Linux answers no more than two a second.
 const MAX_PERSIST: Duration = Duration::from_millis(500);
 /// [`Trouble::Loss`] takes this long and this many timeouts.
@@ -73,6 +71,11 @@ impl Timers {
         (self.expiry, self.timeouts) = (Time::NEVER, 0);
     }
 
+    /// Has the running wait last until `expiry` at least.
+    pub fn postpone(&mut self, expiry: Time) {
+        self.expiry = self.expiry.max(expiry);
+    }
+
     /// New data has gone out behind `flight` bytes.
     #[inline]
     pub fn on_send(&mut self, flight: usize) {
@@ -80,6 +83,12 @@ impl Timers {
         if flight == 0 {
             self.on_progress();
         }
+    }
+
+    /// Whether the peer or the application is being waited for.
+    #[cfg(test)]
+    pub fn is_waiting(&self) -> bool {
+        self.expiry.min(self.uncork_at) != Time::NEVER
     }
 
     /// When the running wait exceeds the user timeout.
@@ -114,13 +123,19 @@ impl Connection {
     #[inline]
     fn deadline(&self) -> Time {
         let timers = &self.timers;
-        timers.expiry.min(timers.uncork_at).min(timers.shrink_at).min(timers.give_up_at()).min(self.keep_alive_at())
+        timers
+            .expiry
+            .min(timers.uncork_at)
+            .min(timers.shrink_at)
+            .min(timers.give_up_at())
+            .min(self.keep_alive_at())
+            .min(self.recovery.deadline())
     }
 
     /// Whatever is queued has a timer running: it waits either for the peer or for the application.
     #[inline]
     fn arm(&mut self) {
-        self.round_trip.on_poll(self.now);
+        self.recovery.on_poll(self.sender.flight, self.now);
         if self.queue.is_large() || self.unread.is_large() {
             self.timers.shrink_at = self.timers.shrink_at.min(self.now + SHRINK_AFTER);
         }
@@ -129,7 +144,8 @@ impl Connection {
         if self.sender.flight == 0 && (corked || self.queued() == 0) {
             self.timers.on_progress();
         } else if self.timers.expiry == Time::NEVER {
-            (self.timers.waiting_since, self.timers.expiry) = (self.now, self.now + self.round_trip.timeout(0));
+            (self.timers.waiting_since, self.timers.expiry) =
+                (self.now, self.now + self.recovery.round_trip.timeout(0));
         }
     }
 
@@ -140,10 +156,15 @@ impl Connection {
         }
         if self.timers.shrink_at <= self.now {
             self.timers.shrink_at = Time::NEVER;
-            self.queue.shrink();
+            if self.queue.shrink() {
+                self.recovery.on_idle();
+            }
             if !self.reassembly.has_gap() {
                 self.unread.shrink();
             }
+        }
+        if self.recovery.deadline() <= self.now {
+            self.recovery.detect(self.sender.flight, 0, self.now);
         }
         if self.timers.expiry <= self.now {
             self.time_out();
@@ -159,20 +180,19 @@ impl Connection {
     fn time_out(&mut self) {
         let timers = &mut self.timers;
         timers.timeouts = timers.timeouts.saturating_add(1).min(64);
-        let mut wait = self.round_trip.timeout(timers.timeouts);
+        let mut wait = self.recovery.round_trip.timeout(timers.timeouts);
         let mut silence = self.now.since(timers.waiting_since);
         if self.sender.flight == 0 || self.sender.window == 0 {
             self.probe_owed = true;
-            wait = wait.min(MAX_PERSIST.max(self.round_trip.timeout(0)));
+            wait = wait.min(MAX_PERSIST.max(self.recovery.round_trip.timeout(0)));
             // A peer that answers may keep its window shut for ever.
             if !self.blocked {
                 silence = silence.min(self.now.since(timers.heard));
             }
-        } else if silence < CONGESTED_AFTER || timers.timeouts == 1 {
-            self.recovery.probe(self.sender.flight, self.clock.stamp(self.now).map_or(0, |stamps| stamps.value));
-            self.round_trip.on_probe();
+        } else if silence < self.recovery.round_trip.retransmission_timeout() || timers.timeouts == 1 {
+            self.recovery.probe(timers.timeouts == 1 && self.sender.flight <= self.sender.window);
         } else {
-            self.recovery.time_out(self.sender.flight);
+            self.recovery.time_out(self.sender.flight, self.now);
         }
         timers.expiry = self.now + wait;
         if silence >= LOSS_AFTER.0 && timers.timeouts >= LOSS_AFTER.1 {

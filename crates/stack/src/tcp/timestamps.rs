@@ -36,6 +36,13 @@ impl Clock {
             .then(|| Timestamps { value: self.origin.wrapping_add((now.0 / TICK) as u32), echo: self.recent })
     }
 
+    /// The end of the tick in which we sent the timestamp that `segment` echoes.
+    pub fn echoed(&self, segment: &Segment<'_>, now: Time) -> Option<Time> {
+        let echo = segment.timestamps.map(|stamps| stamps.echo).filter(|&echo| echo != 0)?;
+        let age = u64::try_from(distance(echo, self.stamp(now)?.value)).ok()?;
+        Some(Time(((now.0 / TICK).checked_sub(age)? + 1).saturating_mul(TICK)))
+    }
+
     /// Whether PAWS rejects `segment`. Like Linux, it forgives one tick of reordering.
     #[inline]
     pub fn rejects(&self, segment: &Segment<'_>, now: Time) -> bool {

@@ -1,7 +1,11 @@
 //! Connections in virtual time.
 
+mod congestion;
+mod goodput;
 mod handover;
 mod hostile;
+mod interop;
+mod link;
 mod loss;
 mod opening;
 mod receiving;
@@ -52,6 +56,17 @@ fn segment(frame: &[u8]) -> Segment<'_> {
     match parse(frame, Checksums::Finished).unwrap().body {
         Body::Tcp(segment) => segment,
         body => panic!("not TCP: {body:?}"),
+    }
+}
+
+/// The seeds that `STACK_SEEDS=COUNT` or `STACK_SEEDS=FIRST..END` chooses, each given to `run`.
+fn for_each_seed(default: u64, run: fn(u64)) {
+    let seeds = std::env::var("STACK_SEEDS").unwrap_or(default.to_string());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    let number = |text: &str| text.parse::<u64>().expect("STACK_SEEDS must be COUNT or FIRST..END");
+    for seed in number(first)..number(end) {
+        let outcome = std::panic::catch_unwind(|| run(seed));
+        assert!(outcome.is_ok(), "repeat this with STACK_SEEDS={seed}..{}", seed + 1);
     }
 }
 

@@ -60,6 +60,12 @@ pub fn blocks(blocks: &[(usize, usize)]) -> Vec<u8> {
         .collect()
 }
 
+/// The peer's bare ACK up to the full segment `ack`, with SACK blocks that count segments too.
+pub fn sack(rig: &mut Rig, ack: usize, held: &[(usize, usize)]) {
+    let held: Vec<_> = held.iter().map(|(start, end)| (start * MSS, end * MSS)).collect();
+    rig.input(Segment { sack: &blocks(&held), ..peer(0, at(ack), b"") });
+}
+
 /// A segment that we sent.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Sent {
@@ -137,6 +143,11 @@ impl Rig {
         let mut bytes = vec![0; self.connection.unread()];
         assert_eq!(self.connection.recv(&mut [IoSliceMut::new(&mut bytes)], false), bytes.len());
         bytes
+    }
+
+    /// The congestion window in full segments.
+    pub fn window(&self) -> usize {
+        self.connection.info().congestion_window as usize / MSS
     }
 
     pub fn export(mut self) -> Snapshot {

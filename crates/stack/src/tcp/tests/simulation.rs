@@ -1,28 +1,18 @@
 //! Two connections over a bad link, handed over at random, under the calling rules of the public interface.
-//!
-//! `STACK_SEEDS=COUNT` or `STACK_SEEDS=FIRST..END` chooses the seeds.
 
-use std::collections::BTreeMap;
 use std::io::{IoSlice, IoSliceMut};
-use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
 use sidelane_flow::{Ending, Flow, Options, Path, Snapshot, Time, WindowScales};
 
-use super::{Frames, PATH, flow, noise, pick, segment};
+use super::link::{Link, Quality};
+use super::{Frames, PATH, flow, for_each_seed, noise, pick, segment};
 use crate::Connection;
 use crate::tcp::sequence::{after, distance};
 
 const MICROSECOND: u64 = 1_000;
 const MILLISECOND: u64 = 1_000_000;
-
-fn seeds(default: u64) -> Range<u64> {
-    let Ok(seeds) = std::env::var("STACK_SEEDS") else { return 0..default };
-    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    let number = |text: &str| text.parse().expect("STACK_SEEDS must be COUNT or FIRST..END");
-    number(first)..number(end)
-}
 
 /// Any number, often one that is about to wrap.
 fn wrapping(random: &mut Rng, within: u32) -> u32 {
@@ -30,15 +20,11 @@ fn wrapping(random: &mut Rng, within: u32) -> u32 {
     pick(random, &[0, 1 << 31, anywhere]).wrapping_sub(random.u32(..within))
 }
 
-/// The chances of each fault, in thousandths, and the delays.
-#[derive(Clone, Copy, Debug, Default)]
+/// The chances of each fault at the ends, in thousandths.
+#[derive(Clone, Copy, Debug)]
 struct Faults {
-    loss: u32,
-    duplication: u32,
-    reordering: u32,
     full_wire: u32,
     handover: u32,
-    delay: u64,
 }
 
 struct End {
@@ -61,9 +47,7 @@ struct World {
     path: Path,
     now: Time,
     ends: [End; 2],
-    /// Frames on their way, by arrival time and serial number, with the end that they go to.
-    link: BTreeMap<(Time, usize), (usize, Vec<u8>)>,
-    frames: usize,
+    link: Link,
     largest_write: usize,
     short_cuts: bool,
 }
@@ -72,14 +56,8 @@ impl World {
     fn new(seed: u64, short_cuts: bool) -> Self {
         let mut random = Rng::with_seed(seed);
         let rng = &mut random;
-        let faults = Faults {
-            loss: pick(rng, &[0, 0, 10, 50, 200]),
-            duplication: pick(rng, &[0, 0, 20, 200]),
-            reordering: pick(rng, &[0, 0, 20, 300]),
-            full_wire: pick(rng, &[0, 0, 50, 500]),
-            handover: pick(rng, &[0, 5, 100]),
-            delay: pick(rng, &[2 * MICROSECOND, 100 * MICROSECOND, 10 * MILLISECOND]),
-        };
+        let link = Link::new(rng.u64(..), Quality::any(rng));
+        let faults = Faults { full_wire: pick(rng, &[0, 0, 50, 500]), handover: pick(rng, &[0, 5, 100]) };
         let path = Path { mtu: pick(rng, &[1280, 1500, 1500, 9000]), ..PATH };
         let (now, flow) = (Time(rng.u64(..1 << 60)), flow(rng.bool()));
         let (largest_write, mss) = (pick(rng, &[40, 2000, 100_000]), pick(rng, &[536, 1460, 8960]));
@@ -119,7 +97,7 @@ impl World {
                 scale: scales[us],
             }
         });
-        Self { random, faults, path, now, ends, link: BTreeMap::new(), frames: 0, largest_write, short_cuts }
+        Self { random, faults, path, now, ends, link, largest_write, short_cuts }
     }
 
     fn chance(&mut self, thousandths: u32) -> bool {
@@ -145,15 +123,7 @@ impl World {
             let edge = after(sent.ack, usize::from(sent.window) << end.scale);
             assert!(distance(end.edge, edge) > -(1 << end.scale), "the window shrank");
             end.edge = after(end.edge, distance(end.edge, edge).max(0) as usize);
-            for _ in 0..1 + u8::from(self.chance(self.faults.duplication)) {
-                let late =
-                    if self.chance(self.faults.reordering) { self.random.u64(..4 * self.faults.delay) } else { 0 };
-                self.frames += 1;
-                if !self.chance(self.faults.loss) {
-                    let arrival = Time(self.now.0 + self.faults.delay + late);
-                    self.link.insert((arrival, self.frames), (1 - us, frame.clone()));
-                }
-            }
+            self.link.send(1 - us, frame, self.now);
         }
         result
     }
@@ -161,7 +131,10 @@ impl World {
     fn poll(&mut self, us: usize) {
         let deadline = self.with_wire(us, |end, now, wire| end.connection.as_mut().unwrap().poll(now, wire));
         assert!(deadline > self.now && !self.connection(us).wants_poll());
-        assert!(deadline != Time::NEVER || self.connection(us).queued() == 0, "bytes are queued with no timer");
+        assert!(
+            self.connection(us).timers.is_waiting() || self.connection(us).queued() == 0,
+            "bytes are queued with no timer"
+        );
         self.ends[us].poll_at = deadline;
     }
 
@@ -258,7 +231,7 @@ impl World {
             self.read(us)
         }
         // A long pause lets the window fill.
-        let longest = if self.chance(10) { 50 * MILLISECOND } else { self.faults.delay.max(50 * MICROSECOND) };
+        let longest = if self.chance(10) { 50 * MILLISECOND } else { self.link.quality.delay.max(50 * MICROSECOND) };
         self.ends[us].act_at = Time(self.now.0 + self.random.u64(1..longest));
     }
 
@@ -275,15 +248,18 @@ impl World {
             }
             // Heavy loss can defeat many tries in a row. After 2 s of that the link heals, and progress must follow.
             let stalled = self.now.since(progress.0);
-            if stalled > Duration::from_secs(2) && self.faults.loss >= 50 {
-                (self.faults.loss, progress.0) = (0, self.now + Duration::from_secs(4));
+            if stalled > Duration::from_secs(2) && self.link.quality.loss >= 50 {
+                (self.link.quality.loss, progress.0) = (0, self.now + Duration::from_secs(4));
             }
-            assert!(stalled < Duration::from_secs(3), "stalled with {left:?} bytes left under {:?}", self.faults);
+            assert!(
+                stalled < Duration::from_secs(3),
+                "stalled with {left:?} bytes left under {:?}",
+                (self.faults, self.link.quality)
+            );
 
-            let arrival = self.link.first_key_value().map_or(Time::NEVER, |(key, _)| key.0);
+            let arrival = self.link.next_arrival();
             self.now = self.ends.iter().fold(arrival, |next, end| next.min(end.poll_at).min(end.act_at));
-            if arrival == self.now {
-                let (_, (us, frame)) = self.link.pop_first().unwrap();
+            if let Some((us, frame)) = self.link.receive(self.now) {
                 self.deliver(us, &frame);
                 continue;
             }
@@ -308,8 +284,5 @@ fn adopt(flow: Flow, path: &Path, snapshot: &Snapshot, options: &Options, now: T
 
 #[test]
 fn every_byte_arrives_once_and_in_order_whatever_the_link_does() {
-    for seed in seeds(200) {
-        let run = std::panic::catch_unwind(|| World::new(seed, seed % 4 != 0).run());
-        assert!(run.is_ok(), "repeat this with STACK_SEEDS={seed}..{}", seed + 1);
-    }
+    for_each_seed(200, |seed| _ = World::new(seed, seed % 4 != 0).run());
 }
