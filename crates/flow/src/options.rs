@@ -23,6 +23,10 @@ pub struct Options {
     pub send_buffer: u32,
     /// `SO_RCVBUF`.
     pub receive_buffer: u32,
+    /// Whether the application chose `send_buffer`. Otherwise TCP's grows by itself.
+    pub is_send_buffer_locked: bool,
+    /// The same for `receive_buffer`.
+    pub is_receive_buffer_locked: bool,
     /// The receive timestamps that it asks for.
     pub timestamps: Timestamps,
 }
@@ -70,6 +74,8 @@ impl Default for Options {
             hop_limit: 64,
             send_buffer: 212_992,
             receive_buffer: 212_992,
+            is_send_buffer_locked: false,
+            is_receive_buffer_locked: false,
             timestamps: Timestamps::default(),
         }
     }

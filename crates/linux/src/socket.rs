@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK};
 use rustix::io::Errno;
 use sidelane_flow::{KeepAlive, Options, Protocol};
 
@@ -87,7 +88,10 @@ pub(crate) fn read_options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire:
         return Ok(common);
     }
     let user_timeout = opt::TCP_USER_TIMEOUT.read(fd)?;
+    let locks = opt::SO_BUF_LOCK.read(fd)? as u32;
     Ok(Options {
+        is_send_buffer_locked: locks & SOCK_SNDBUF_LOCK != 0,
+        is_receive_buffer_locked: locks & SOCK_RCVBUF_LOCK != 0,
         no_delay: opt::TCP_NODELAY.read(fd)? != 0,
         cork: opt::TCP_CORK.read(fd)? != 0,
         keep_alive: KeepAlive {
