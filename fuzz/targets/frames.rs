@@ -23,7 +23,8 @@ struct Case<'a> {
     ours: u32,
     theirs: u32,
     scale: u8,
-    receive_buffer: u16,
+    /// `SO_RCVBUF`, if the application chose it.
+    receive_buffer: Option<u16>,
     steps: Vec<Step<'a>>,
 }
 
@@ -275,9 +276,14 @@ libfuzzer_sys::fuzz_target!(|case: Case<'_>| {
         congestion_window: 14_600,
         ..Snapshot::default()
     };
-    let (no_delay, receive_buffer) = (case.no_delay, case.receive_buffer.into());
-    let (options, now) =
-        (Options { no_delay, receive_buffer, send_buffer: 40_000, ..Options::default() }, Time(1 << 32));
+    let options = Options {
+        no_delay: case.no_delay,
+        send_buffer: 40_000,
+        receive_buffer: case.receive_buffer.unwrap_or(0).into(),
+        is_receive_buffer_locked: case.receive_buffer.is_some(),
+        ..Options::default()
+    };
+    let now = Time(1 << 32);
     let connection = Connection::adopt(flow(), &PATH, &snapshot, &options, now).expect("a sound snapshot was refused");
     let wire = Inspector { clogged: false };
     let session = Session { connection, wire, options, now, written: case.ours, read: case.theirs };

@@ -8,6 +8,7 @@ use sidelane_flow::{Flow, Options, Path, Protocol, Snapshot, Time, WindowScales}
 use sidelane_stack::{Body, Checksums, Connection, MAX_FRAME, Wire, parse};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local!(static HELD: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -15,17 +16,20 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HELD.set(HELD.get().wrapping_add(layout.size()));
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HELD.set(HELD.get().wrapping_add(layout.size()));
         // SAFETY: the caller's promises are passed on.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HELD.set(HELD.get().wrapping_sub(layout.size()));
         // SAFETY: the caller's promises are passed on.
         unsafe { System.dealloc(block, layout) }
     }
@@ -60,7 +64,10 @@ fn carry(ends: &mut [Connection; 2], wires: &mut [Frames; 2], now: &mut Time, me
             wires.swap(0, 1);
         }
     }
-    assert_eq!(ends[1].recv(&mut [IoSliceMut::new(&mut [0; 20_000])], false), message.len());
+    let read: usize = (0..message.len().div_ceil(20_000))
+        .map(|_| ends[1].recv(&mut [IoSliceMut::new(&mut [0; 20_000])], false))
+        .sum();
+    assert_eq!(read, message.len());
 }
 
 fn serve(end: &mut Connection, inbound: &mut Frames, outbound: &mut Frames, now: Time) {
@@ -78,7 +85,7 @@ fn resident_kb() -> usize {
 }
 
 #[test]
-fn a_connection_stays_small_and_allocates_only_at_adoption() {
+fn a_connection_stays_small_and_allocates_only_for_a_large_backlog() {
     const PAIRS: usize = 250;
     let flow = Flow::new(Protocol::Tcp, "198.18.0.1:1".parse().unwrap(), "198.18.0.2:2".parse().unwrap());
     let path = Path { interface: 2, source: [2; 6], next_hop: [4; 6], mtu: 1500 };
@@ -100,9 +107,24 @@ fn a_connection_stays_small_and_allocates_only_at_adoption() {
     }
     assert_eq!(ALLOCATIONS.get(), allocations);
     let each = (resident_kb() - resident) / (2 * PAIRS);
-    assert!(each <= 28, "a connection keeps {each} KB resident");
+    assert!(each <= 24, "a connection keeps {each} KB resident");
 
     let allocations = ALLOCATIONS.get();
     carry(&mut pairs[0], &mut wires, &mut now, &[7; 20_000], true);
     assert_eq!((ALLOCATIONS.get(), pairs[0][0].info().retransmits), (allocations, 1));
+
+    // A backlog of megabytes takes as much, and gives it back though small messages go on.
+    let (ends, message) = (&mut pairs[1], vec![7; 3 << 20]);
+    let roomy =
+        Options { send_buffer: 4 << 20, receive_buffer: 4 << 20, is_receive_buffer_locked: true, ..Options::default() };
+    ends.iter_mut().for_each(|end| end.set_options(&roomy));
+    wires.iter_mut().for_each(|wire| wire.0.reserve(4096));
+    let held = HELD.get();
+    carry(ends, &mut wires, &mut now, &message, false);
+    assert!((6 << 20..9 << 20).contains(&HELD.get().wrapping_sub(held)));
+    for _ in 0..25 {
+        now.0 += 1_000_000_000;
+        carry(ends, &mut wires, &mut now, &[7; 1000], false);
+    }
+    assert_eq!(HELD.get(), held);
 }

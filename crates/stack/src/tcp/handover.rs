@@ -36,7 +36,7 @@ impl Connection {
         if flow.protocol() != Protocol::Tcp || mss < MIN_MSS || send.max(receive) > MAX_SCALE {
             return Err(Reason::Fault);
         }
-        let (sender, receiver) = (Sender::new(snapshot, options, mss), Receiver::new(snapshot, peer_mss));
+        let (sender, receiver) = (Sender::new(snapshot, options, mss), Receiver::new(snapshot, peer_mss, now));
         let unread = Buffer::new(&[&snapshot.unread]).filter(|_| receiver.capacity <= MAX_CAPACITY);
         let queue = Buffer::new(&[&snapshot.unacknowledged, &snapshot.unsent]);
         let (unread, queue) = unread.zip(queue).ok_or(Reason::NoMemory)?;

@@ -8,10 +8,11 @@ use super::sequence::{after, distance};
 
 /// Long enough for a reply to carry the ACK, and short enough not to stall a peer under Nagle's algorithm.
 const ACK_DELAY: Duration = Duration::from_micros(500);
-/// The window that is offered unless the socket's buffer is small.
-const USUAL_WINDOW: usize = 256 << 10;
-/// Linux's default `SO_RCVBUF`, which it grows by itself. Anything less was asked for.
-const DEFAULT_BUFFER: usize = 128 << 10;
+/// The window to begin with, unless the application chose its buffer.
+const FIRST_WINDOW: usize = 256 << 10;
+/// How far that grows: the long-standing ceiling of Linux's `tcp_rmem`.
+const MAX_TUNED: usize = 6 << 20;
+const MAX_BUFFER: usize = 32 << 20;
 
 pub(super) struct Receiver {
     /// The next sequence number that is expected. It counts a FIN that was taken.
@@ -24,6 +25,8 @@ pub(super) struct Receiver {
     pub ack_at: Time,
     /// The most that is held for the application, promises aside.
     limit: usize,
+    /// `None` if the application chose the limit.
+    round: Option<Round>,
     /// The largest window that the peer may have seen.
     pub capacity: usize,
     mss: usize,
@@ -32,9 +35,19 @@ pub(super) struct Receiver {
     pub fin: Option<u32>,
 }
 
+/// The time until the peer sends beyond the window that was open when it began. That takes a round trip at least.
+struct Round {
+    /// The edge of that window, and what had been read, in bytes since adoption.
+    end: u64,
+    read: u64,
+    began: Time,
+    /// The shortest round so far.
+    shortest: Duration,
+}
+
 impl Receiver {
     /// `mss` is the size of the peer's full segments.
-    pub fn new(snapshot: &Snapshot, mss: usize) -> Self {
+    pub fn new(snapshot: &Snapshot, mss: usize, now: Time) -> Self {
         let scale = snapshot.scales.receive;
         let promised = (snapshot.rcv_wnd as usize).min(usize::from(u16::MAX) << scale);
         Self {
@@ -42,8 +55,9 @@ impl Receiver {
             acknowledged: snapshot.rcv_nxt,
             promised,
             ack_at: Time(0),
-            limit: 0,
-            capacity: USUAL_WINDOW.max(snapshot.unread.len() + promised),
+            limit: FIRST_WINDOW,
+            round: Some(Round { end: promised as u64, began: now, read: 0, shortest: Duration::MAX }),
+            capacity: FIRST_WINDOW.max(snapshot.unread.len() + promised),
             mss,
             scale,
             fin: None,
@@ -51,9 +65,26 @@ impl Receiver {
     }
 
     pub fn set_options(&mut self, options: &Options) {
-        let asked = options.receive_buffer as usize;
-        let wanted = if asked < DEFAULT_BUFFER { asked } else { USUAL_WINDOW };
-        self.limit = wanted.max(2 * self.mss).max(2 << self.scale);
+        if options.is_receive_buffer_locked {
+            (self.limit, self.round) = (MAX_BUFFER.min(options.receive_buffer as usize), None);
+        }
+        self.limit = self.limit.max(2 * self.mss).max(2 << self.scale);
+        self.capacity = self.capacity.max(self.limit);
+    }
+
+    /// Like Linux, keeps the window at twice what the application reads in a round trip, so that a sender in slow
+    /// start is not held up. `received` counts from adoption, and `round_trip` is zero if unknown.
+    #[inline]
+    pub fn tune(&mut self, received: u64, unread: usize, round_trip: Duration, now: Time) {
+        let Some(round) = self.round.as_mut().filter(|round| received > round.end && now > round.began) else { return };
+        let (span, read) = (now.since(round.began), received.saturating_sub(unread as u64));
+        let shortest = round.shortest.min(span);
+        let round_trip = if round_trip.is_zero() { shortest } else { round_trip.min(shortest) };
+        let wanted = 2.0 * read.saturating_sub(round.read) as f64 * round_trip.div_duration_f64(span);
+        self.limit = self.limit.max(MAX_TUNED.min(wanted as usize));
+        self.capacity = self.capacity.max(self.limit);
+        let open = self.promised.max(self.limit.saturating_sub(unread));
+        *round = Round { end: received + open as u64, read, began: now, shortest };
     }
 
     /// The window field for a segment that is sent with `unread` bytes waiting.

@@ -8,7 +8,9 @@ use super::sequence::{after, distance};
 use crate::segment::Segment;
 
 const MIN_BUFFER: usize = 16 << 10;
-const MAX_BUFFER: usize = 4 << 20;
+/// As far as Linux grows a buffer by itself.
+const MAX_TUNED: usize = 4 << 20;
+const MAX_BUFFER: usize = 32 << 20;
 
 pub(super) struct Sender {
     /// The sequence number of the oldest unacknowledged byte.
@@ -35,6 +37,7 @@ pub(super) struct Sender {
     pub more: bool,
     /// The most that a write may fill the queue to.
     pub limit: usize,
+    is_locked: bool,
 }
 
 impl Sender {
@@ -55,6 +58,7 @@ impl Sender {
             cork: options.cork,
             more: false,
             limit: 0,
+            is_locked: false,
         }
     }
 
@@ -65,7 +69,17 @@ impl Sender {
         }
         self.more &= options.cork || !self.cork;
         (self.no_delay, self.cork) = (options.no_delay, options.cork);
-        self.limit = (options.send_buffer as usize).clamp(MIN_BUFFER, MAX_BUFFER);
+        self.is_locked = options.is_send_buffer_locked;
+        let asked = (options.send_buffer as usize).clamp(MIN_BUFFER, MAX_BUFFER);
+        self.limit = if self.is_locked { asked } else { self.limit.max(asked) };
+    }
+
+    /// Like Linux, makes room for a flight and for as much again to follow it.
+    #[inline]
+    pub fn tune(&mut self, congestion_window: usize) {
+        if !self.is_locked {
+            self.limit = self.limit.max(MAX_TUNED.min(2 * congestion_window.min(self.max_window)));
+        }
     }
 
     /// The sequence number of the first byte that has not been sent.

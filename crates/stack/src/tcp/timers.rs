@@ -111,6 +111,9 @@ impl Connection {
             }
             if self.reset_owed == Some(true) { self.now + RETRY } else { Time::NEVER }
         } else {
+            let round_trip = self.recovery.round_trip.smoothed();
+            self.receiver.tune(self.counters.bytes_received, self.unread(), round_trip, self.now);
+            self.sender.tune(self.recovery.window());
             self.flush(wire);
             self.arm();
             // An ACK can only be overdue here if the wire was full.

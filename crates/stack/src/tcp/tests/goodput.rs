@@ -6,13 +6,16 @@ use std::time::Duration;
 use sidelane_flow::{Options, Snapshot, Time};
 
 use super::link::{Link, Quality};
-use super::rig::{MSS, ms, snapshot};
+use super::rig::{MSS, buffers, ms, snapshot};
 use super::{Frames, PATH, flow, for_each_seed, noise, segment};
 use crate::Connection;
 
 /// 100 Mbit/s and a round trip of 10 ms, behind a queue of as much.
 const METRO: Quality =
     Quality { loss: 0, duplication: 0, reordering: 0, lateness: 0, delay: 5_000_000, byte_time: 80, queue: 10_000_000 };
+
+/// The same rate with a round trip of 100 ms, so that the path holds 1.2 MB.
+const OCEAN: Quality = Quality { delay: 50_000_000, queue: 200_000_000, ..METRO };
 
 struct Outcome {
     /// In bytes a second.
@@ -22,16 +25,21 @@ struct Outcome {
     /// The segments that the link lost, and those that were sent again.
     lost: u32,
     resent: u32,
+    /// The window that the receiver ended with.
+    window: u32,
 }
 
 /// Sends as fast as it can for `span`, to a reader that keeps up and checks every byte.
 fn transfer(seed: u64, quality: Quality, sack: bool, span: Duration) -> Outcome {
     let round_trip = Duration::from_nanos(2 * quality.delay);
+    transfer_with(seed, quality, &Snapshot { sack, round_trip, ..snapshot() }, &Options::default(), span)
+}
+
+fn transfer_with(seed: u64, quality: Quality, like: &Snapshot, options: &Options, span: Duration) -> Outcome {
     let (snd_una, rcv_nxt) = (seed as u32, seed as u32);
-    let snapshot = Snapshot { snd_una, rcv_nxt, snd_wnd: 1024, sack, round_trip, congestion_window: 0, ..snapshot() };
-    let options = Options { send_buffer: 1 << 20, ..Options::default() };
+    let snapshot = Snapshot { snd_una, rcv_nxt, snd_wnd: 1024, congestion_window: 0, ..like.clone() };
     let mut ends = [flow(false), flow(false).reversed()]
-        .map(|flow| Connection::adopt(flow, &PATH, &snapshot, &options, Time(0)).unwrap());
+        .map(|flow| Connection::adopt(flow, &PATH, &snapshot, options, Time(0)).unwrap());
     // The stream repeats after a prime number of bytes.
     const PERIOD: usize = 65_521;
     let stream = noise(seed, PERIOD).repeat(2);
@@ -61,7 +69,7 @@ fn transfer(seed: u64, quality: Quality, sack: bool, span: Duration) -> Outcome 
     let (goodput, lost, resent) = (read as f64 / span.as_secs_f64(), link.lost[1], ends[0].info().retransmits);
     let share = goodput / (1e9 / quality.byte_time as f64 * MSS as f64 / 1514.0);
     println!("{quality:?}: {:.1} Mbit/s, share {share:.3}, {lost} lost, {resent} sent again", goodput * 8e-6);
-    Outcome { goodput, share, lost, resent }
+    Outcome { goodput, share, lost, resent, window: ends[0].info().snd_wnd }
 }
 
 #[test]
@@ -70,6 +78,31 @@ fn a_clean_link_is_filled_and_its_shallow_queue_costs_little() {
     for (sack, share) in [(true, 0.95), (false, 0.6)] {
         let outcome = transfer(0, Quality { queue: 5_000_000, ..METRO }, sack, ms(3000));
         assert!(outcome.share > share && outcome.lost > 0);
+    }
+}
+
+#[test]
+fn both_buffers_grow_to_fill_a_long_path_whether_or_not_its_round_trip_is_known() {
+    for round_trip in [ms(100), Duration::ZERO] {
+        let outcome = transfer_with(0, OCEAN, &Snapshot { round_trip, ..snapshot() }, &Options::default(), ms(3000));
+        // Slow start takes the first second.
+        assert!(outcome.share > 0.6 && (1_200_000..4_000_000).contains(&outcome.window));
+    }
+}
+
+#[test]
+fn a_short_path_keeps_the_first_window() {
+    let outcome = transfer(0, Quality { delay: 20_000, byte_time: 1, ..METRO }, true, ms(10));
+    assert!(outcome.share > 0.9 && outcome.window == 256 << 10);
+}
+
+#[test]
+fn a_buffer_that_the_application_chose_bounds_what_a_round_trip_carries() {
+    for (send, receive) in [(100_000, 2 << 20), (2 << 20, 100_000), (2 << 20, 400_000)] {
+        let like = Snapshot { round_trip: ms(100), ..snapshot() };
+        let outcome = transfer_with(0, OCEAN, &like, &buffers(send, receive), ms(3000));
+        let share = outcome.goodput * 0.1 / f64::from(send.min(receive));
+        assert!((0.6..1.0).contains(&share) && outcome.window <= receive, "{share}");
     }
 }
 

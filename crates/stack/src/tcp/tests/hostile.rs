@@ -51,7 +51,11 @@ fn no_segment_panics_a_connection_or_spoils_what_it_sends() {
     let data = noise(0, 11_000);
     for seed in 0..300 {
         let mut random = Rng::with_seed(seed);
-        let options = Options { no_delay: random.bool(), receive_buffer: random.u32(..200_000), ..no_delay() };
+        let options = Options {
+            no_delay: random.bool(),
+            is_receive_buffer_locked: random.bool(),
+            ..buffers(200_000, random.u32(..200_000))
+        };
         let mut rig = Rig::with(&Snapshot { sack: random.bool(), ..snapshot() }, &options);
         for _ in 0..300 {
             step(&mut random, &mut rig, &data);
@@ -137,7 +141,7 @@ fn no_snapshot_or_option_panics_adoption() {
         };
         let keep_alive = KeepAlive { enabled: true, idle, interval, probes: number() as u8 };
         let options =
-            Options { keep_alive, user_timeout, send_buffer: number(), receive_buffer: number(), ..no_delay() };
+            Options { keep_alive, user_timeout, is_receive_buffer_locked: seed % 3 > 0, ..buffers(number(), number()) };
         let (path, now) = (Path { mtu: number() as u16, ..PATH }, Time(u64::from(number()) << 30));
         let Ok(mut connection) = Connection::adopt(flow(seed % 2 == 0), &path, &snapshot, &options, now) else {
             continue;

@@ -14,7 +14,7 @@ fn flagged(segment: Segment<'_>, flags: u8) -> Segment<'_> {
 }
 
 fn small_buffer() -> Rig {
-    Rig::with(&snapshot(), &Options { receive_buffer: 4096, ..no_delay() })
+    Rig::with(&snapshot(), &buffers(100_000, 4096))
 }
 
 #[test]
@@ -87,6 +87,39 @@ fn unsplit_segments_fill_the_whole_window_again_and_again() {
         rig.poll();
         assert_eq!(rig.only().window, data.len());
     }
+}
+
+#[test]
+fn the_window_doubles_with_what_is_read_in_a_round_trip_up_to_6_mb() {
+    let mut rig = Rig::with(&Snapshot { round_trip: ms(50), ..snapshot() }, &no_delay());
+    let (mut seq, mut windows) = (0, vec![256 << 10]);
+    for ack in 0..12 {
+        rig.wait(ms(50));
+        for _ in 0..windows[windows.len() - 1] >> 15 {
+            rig.connection.input_into(&peer(seq, ack, &[0; 1 << 15]), &mut [0; 1 << 15], rig.now, &mut rig.wire);
+            seq += 1 << 15;
+        }
+        rig.connection.input(&peer(seq - 1, ack, &[0; 2]), rig.now, &mut rig.wire);
+        seq += rig.read().len() as isize;
+        rig.poll();
+        rig.send(b"x");
+        rig.input(peer(seq, ack + 1, b""));
+        windows.push(rig.sent().last().unwrap().window);
+    }
+    windows.dedup();
+    assert_eq!(windows, [256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20, 6 << 20]);
+}
+
+#[test]
+fn a_buffer_that_is_chosen_later_opens_the_window_at_once_and_never_takes_it_back() {
+    let mut rig = Rig::new();
+    rig.set_options(buffers(100_000, 1 << 20));
+    assert_eq!(rig.only().window, 1 << 20);
+    rig.set_options(buffers(100_000, 8192));
+    rig.input(peer(0, 0, &noise(1, (1 << 20) - 1024)));
+    assert_eq!((rig.only().window, rig.read().len()), (1024, (1 << 20) - 1024));
+    rig.poll();
+    assert_eq!(rig.only().window, 8192);
 }
 
 #[test]

@@ -41,6 +41,11 @@ pub fn no_delay() -> Options {
     Options { no_delay: true, ..Options::default() }
 }
 
+/// With buffers that the application chose.
+pub fn buffers(send_buffer: u32, receive_buffer: u32) -> Options {
+    Options { send_buffer, receive_buffer, is_send_buffer_locked: true, is_receive_buffer_locked: true, ..no_delay() }
+}
+
 /// The peer's segment with `payload` at `seq` of its stream, which acknowledges ours up to `ack`.
 pub fn peer(seq: isize, ack: isize, payload: &[u8]) -> Segment<'_> {
     let (seq, ack) = (THEIRS.wrapping_add(seq as u32), OURS.wrapping_add(ack as u32));

@@ -139,7 +139,7 @@ fn a_stale_clock_at_the_send_does_not_shorten_the_timer() {
 
 #[test]
 fn a_full_buffer_is_writable_again_once_a_third_is_free() {
-    let mut rig = Rig::with(&snapshot(), &Options { send_buffer: 30_000, ..no_delay() });
+    let mut rig = Rig::with(&snapshot(), &buffers(30_000, 100_000));
     assert_eq!((rig.write(&[0; 40_000], false), rig.write(b"x", false)), (30_000, 0));
     rig.input(peer(0, 9_000, b""));
     assert!(!rig.connection.writable());

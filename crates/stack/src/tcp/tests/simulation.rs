@@ -81,6 +81,8 @@ impl World {
                 no_delay: rng.bool(),
                 send_buffer: pick(rng, &[0, 87_040, 1 << 20]),
                 receive_buffer: pick(rng, &[0, 20_000, 1 << 20]),
+                is_send_buffer_locked: rng.bool(),
+                is_receive_buffer_locked: rng.u8(..4) > 0,
                 ..Options::default()
             };
             let flow = if us == 0 { flow } else { flow.reversed() };
@@ -203,7 +205,10 @@ impl World {
     fn hand_over(&mut self, us: usize) {
         let mut snapshot = self.with_wire(us, |end, now, wire| end.connection.take().unwrap().export(now, wire));
         assert_eq!(after(snapshot.rcv_nxt, snapshot.rcv_wnd as usize), self.ends[us].edge);
-        assert!(snapshot.unread.len() + snapshot.rcv_wnd as usize <= 256 << 10, "the window grew");
+        let Options { is_receive_buffer_locked, receive_buffer, .. } = self.ends[us].options;
+        // The first promise may be larger than a chosen buffer, and a reader of 600 KB cannot earn more than twice that.
+        let most = if is_receive_buffer_locked { receive_buffer.max(65_535) } else { 1_200_000 };
+        assert!(snapshot.unread.len() as u32 + snapshot.rcv_wnd <= most, "the window grew");
         // A kernel that is being frozen may have sent more than it says.
         if self.chance(300) {
             let forgotten = snapshot.unacknowledged.split_off(self.random.usize(..=snapshot.unacknowledged.len()));
