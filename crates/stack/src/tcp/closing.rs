@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sidelane_flow::{Ending, Time};
 
-use super::Connection;
+use super::connection::Connection;
 use super::sequence::{after, distance};
 use super::timestamps::Clock;
 use crate::Wire;
@@ -38,7 +38,7 @@ impl Closing {
         let offset = distance(connection.receiver.next, segment.seq);
         self.is_acknowledged |= self.attempts > 0
             && segment.flags & (ACK | RST) == ACK
-            && segment.ack == connection.sender.oldest
+            && segment.ack == connection.transmitter.sender.oldest
             && offset.unsigned_abs() <= connection.receiver.capacity;
     }
 
@@ -49,15 +49,17 @@ impl Closing {
             return Time::NEVER;
         }
         if self.attempts == 0 {
-            connection.sender.oldest = after(connection.sender.oldest, 1);
-            self.is_first = connection.ending == Ending::Open;
+            connection.transmitter.sender.oldest = after(connection.transmitter.sender.oldest, 1);
+            self.is_first = connection.ending() == Ending::Open;
         }
         if self.due <= now {
-            connection.now = connection.now.max(now);
-            let fin = Segment { flags: FIN | ACK, ..connection.header(connection.sender.oldest.wrapping_sub(1)) };
-            let sent = fin.transmit(&mut connection.framing, wire);
-            connection.after_transmit(sent, fin.window);
-            self.due = now + connection.recovery.round_trip.timeout(self.attempts.min(16)).min(MAX_PAUSE);
+            let Connection { transmitter, receiver, .. } = connection;
+            transmitter.set_time(now);
+            let fin =
+                Segment { flags: FIN | ACK, ..transmitter.header(transmitter.sender.oldest.wrapping_sub(1), receiver) };
+            let sent = fin.transmit(&mut transmitter.framing, wire);
+            transmitter.after_transmit(sent, fin.window, receiver);
+            self.due = now + transmitter.recovery.round_trip.timeout(self.attempts.min(16)).min(MAX_PAUSE);
             self.attempts = self.attempts.saturating_add(1);
         }
         self.due
@@ -70,10 +72,10 @@ impl Closing {
 
     /// What must stay behind of a connection that both sides have ended.
     pub fn time_wait(&self, connection: &Connection) -> Option<TimeWait> {
-        (self.is_first && connection.ending == Ending::Closed).then(|| TimeWait {
-            framing: connection.framing.clone(),
-            clock: connection.clock.clone(),
-            seq: connection.sender.oldest,
+        (self.is_first && connection.ending() == Ending::Closed).then(|| TimeWait {
+            framing: connection.transmitter.framing.clone(),
+            clock: connection.transmitter.clock.clone(),
+            seq: connection.transmitter.sender.oldest,
             ack: connection.receiver.next,
             answer_at: Time(0),
         })

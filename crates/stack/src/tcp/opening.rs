@@ -5,7 +5,7 @@ use std::time::Duration;
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot, Time, WindowScales};
 use smoltcp::wire::{TcpOption, TcpPacket, TcpSeqNumber};
 
-use super::Connection;
+use super::connection::Connection;
 use super::cubic::INITIAL_SEGMENTS;
 use super::sequence::{after, distance};
 use super::timestamps::Clock;
@@ -151,7 +151,7 @@ impl Handshake {
         match Connection::adopt(self.flow, &self.path, &snapshot, options, now) {
             Ok(mut connection) => {
                 // Linux checks the timestamp that the handshake's last ACK echoes.
-                connection.clock.record(segment, now);
+                connection.transmitter.clock.record(segment, now);
                 Opening::Established(Box::new(connection))
             }
             Err(reason) => Opening::Failed(reason),

@@ -1,10 +1,13 @@
-//! The receiving half: the window that we offer and the ACKs that we owe.
+//! The receiving half: the bytes that have arrived, the window that we offer and the ACKs that we owe.
 
 use std::time::Duration;
 
-use sidelane_flow::{Options, Snapshot, Time};
+use sidelane_flow::{Ending, Options, Snapshot, Time};
 
+use super::buffer::{Buffer, MAX_CAPACITY};
+use super::reassembly::Reassembly;
 use super::sequence::{after, distance};
+use crate::segment::{FIN, Segment};
 
 /// Long enough for a reply to carry the ACK, and short enough not to stall a peer under Nagle's algorithm.
 const ACK_DELAY: Duration = Duration::from_micros(500);
@@ -32,7 +35,12 @@ pub(super) struct Receiver {
     mss: usize,
     pub scale: u8,
     /// Where the peer's FIN is, while a gap lies before it.
-    pub fin: Option<u32>,
+    fin: Option<u32>,
+    pub ending: Ending,
+    /// The bytes that have arrived in order since adoption.
+    pub received: u64,
+    pub unread: Buffer,
+    pub reassembly: Reassembly,
 }
 
 /// The time until the peer sends beyond the window that was open when it began. That takes a round trip at least.
@@ -46,22 +54,28 @@ struct Round {
 }
 
 impl Receiver {
-    /// `mss` is the size of the peer's full segments.
-    pub fn new(snapshot: &Snapshot, mss: usize, now: Time) -> Self {
+    /// `mss` is the size of the peer's full segments. `None` if the memory cannot be had.
+    pub fn new(snapshot: &Snapshot, mss: usize, now: Time) -> Option<Self> {
         let scale = snapshot.scales.receive;
         let promised = (snapshot.rcv_wnd as usize).min(usize::from(u16::MAX) << scale);
-        Self {
+        let capacity = FIRST_WINDOW.max(snapshot.unread.len() + promised);
+        let unread = Buffer::new(&[&snapshot.unread]).filter(|_| capacity <= MAX_CAPACITY)?;
+        Some(Self {
             next: snapshot.rcv_nxt,
             acknowledged: snapshot.rcv_nxt,
             promised,
             ack_at: Time(0),
             limit: FIRST_WINDOW,
             round: Some(Round { end: promised as u64, began: now, read: 0, shortest: Duration::MAX }),
-            capacity: FIRST_WINDOW.max(snapshot.unread.len() + promised),
+            capacity,
             mss,
             scale,
             fin: None,
-        }
+            ending: Ending::Open,
+            received: 0,
+            unread,
+            reassembly: Reassembly::new(),
+        })
     }
 
     pub fn set_options(&mut self, options: &Options) {
@@ -73,9 +87,10 @@ impl Receiver {
     }
 
     /// Like Linux, keeps the window at twice what the application reads in a round trip, so that a sender in slow
-    /// start is not held up. `received` counts from adoption, and `round_trip` is zero if unknown.
+    /// start is not held up. `round_trip` is zero if unknown.
     #[inline]
-    pub fn tune(&mut self, received: u64, unread: usize, round_trip: Duration, now: Time) {
+    pub fn tune(&mut self, round_trip: Duration, now: Time) {
+        let (received, unread) = (self.received, self.unread.len());
         let Some(round) = self.round.as_mut().filter(|round| received > round.end && now > round.began) else { return };
         let (span, read) = (now.since(round.began), received.saturating_sub(unread as u64));
         let shortest = round.shortest.min(span);
@@ -87,22 +102,78 @@ impl Receiver {
         *round = Round { end: received + open as u64, read, began: now, shortest };
     }
 
-    /// The window field for a segment that is sent with `unread` bytes waiting.
+    /// The window field for a segment that is sent now.
     ///
     /// An earlier promise is rounded down to the scale and honoured in full (RFC 7323, section 2.4). Rounding up
     /// would move the edge with every ACK, past any buffer.
     #[inline]
-    pub fn window(&self, unread: usize) -> u16 {
+    pub fn window(&self) -> u16 {
         // RFC 9293, section 3.8.6.2.2: room for less than a segment is not offered.
-        let free = Some(self.limit.saturating_sub(unread)).filter(|&free| free >= self.mss).unwrap_or(0);
+        let free = Some(self.limit.saturating_sub(self.unread.len())).filter(|&free| free >= self.mss).unwrap_or(0);
         (free.max(self.promised) >> self.scale).min(u16::MAX.into()) as u16
     }
 
-    /// Whether the window has at least doubled since the peer heard of it.
+    /// Owes an ACK now if the window has at least doubled since the peer heard of it, and says so.
     #[inline(always)]
-    pub fn owes_update(&self, unread: usize) -> bool {
-        2 * self.promised <= self.limit
-            && usize::from(self.window(unread)) >= (2 * (self.promised >> self.scale)).max(1)
+    pub fn consider_update(&mut self) -> bool {
+        let is_owed = 2 * self.promised <= self.limit
+            && usize::from(self.window()) >= (2 * (self.promised >> self.scale)).max(1)
+            && self.ending == Ending::Open;
+        if is_owed {
+            self.ack_now();
+        }
+        is_owed
+    }
+
+    /// Whether `segment` continues an open stream that has no gap, within the window.
+    #[inline(always)]
+    pub fn expects(&self, segment: &Segment<'_>) -> bool {
+        segment.seq == self.next
+            && segment.payload.len() <= self.promised
+            && self.ending == Ending::Open
+            && self.fin.is_none()
+            && !self.reassembly.has_gap()
+    }
+
+    /// Takes the payload of a segment that it [`Self::expects`]. Without memory that is left for the peer to send again.
+    #[inline(always)]
+    pub fn push(&mut self, payload: &[u8], now: Time) {
+        if self.unread.reserve(payload.len()) {
+            self.unread.push(payload);
+            self.advance(payload.len(), now);
+        }
+    }
+
+    /// Takes what fits the window of the data and FIN of a segment that starts `offset` after the next byte expected.
+    /// Returns whether an ACK must go out at once.
+    pub fn take(&mut self, segment: &Segment<'_>, offset: isize, now: Time) -> bool {
+        let (known, offset) = ((-offset).max(0) as usize, offset.max(0) as usize);
+        let fresh = &segment.payload[known..];
+        let fitting = &fresh[..fresh.len().min(self.promised - offset)];
+        // A FIN behind bytes that were cut off would end the stream short.
+        if segment.flags & FIN != 0 && fitting.len() == fresh.len() {
+            self.fin = Some(after(segment.seq, segment.payload.len()));
+        }
+        let had_gap = self.reassembly.has_gap();
+        if known > 0 {
+            self.reassembly.duplicate = Some((segment.seq, self.next));
+        }
+        if !fitting.is_empty() {
+            let grown = self.reassembly.add(&mut self.unread, self.next, offset, fitting);
+            self.advance(grown, now);
+        }
+        if self.fin.take_if(|fin| distance(self.next, *fin) <= 0) == Some(self.next) {
+            self.next = after(self.next, 1);
+            self.ending = Ending::Closed;
+        }
+        // RFC 5681, section 4.2: whatever bears on a gap is acknowledged at once.
+        had_gap || offset > 0 || fitting.len() < segment.payload.len() || self.ending != Ending::Open
+    }
+
+    pub fn shrink(&mut self) {
+        if !self.reassembly.has_gap() {
+            self.unread.shrink();
+        }
     }
 
     /// A segment has gone out with this window field.
@@ -117,6 +188,7 @@ impl Receiver {
     pub fn advance(&mut self, len: usize, now: Time) {
         self.next = after(self.next, len);
         self.promised -= len;
+        self.received += len as u64;
         self.ack_at = self.ack_at.min(now + ACK_DELAY);
         if distance(self.acknowledged, self.next) >= 2 * self.mss as isize {
             self.ack_now();

@@ -20,7 +20,7 @@ fn around(random: &mut Rng, centre: u32) -> u32 {
 fn step(random: &mut Rng, rig: &mut Rig, data: &[u8]) {
     let longest = pick(random, &[0, 10, 1500, 1500, 10_000]);
     let payload = &data[random.usize(..100)..][..random.usize(..=longest)];
-    let (oldest, flight) = (rig.connection.sender.oldest, rig.connection.sender.flight as u32);
+    let (oldest, flight) = (rig.connection.transmitter.sender.oldest, rig.connection.transmitter.sender.flight as u32);
     let [ack, edges @ ..] = [(); 5].map(|()| {
         let within = random.u32(..=flight);
         let centre = oldest.wrapping_add(pick(random, &[0, flight, within]));
@@ -89,7 +89,7 @@ fn the_short_cuts_receive_and_acknowledge_as_the_plain_path_does() {
             let longest = pick(&mut random, &[40, MSS, 6000]);
             let (request, reply) = (&data[1..][..random.usize(..=longest)], &data[..random.usize(..=longest)]);
             let seq = around(&mut random, rigs[0].connection.receiver.next);
-            let ack = rigs[0].connection.sender.next();
+            let ack = rigs[0].connection.transmitter.sender.next();
             let segment = stamped(Segment { seq, ack, ..peer(0, 0, request) }, around(&mut random, 7), 0);
             let (room, reads, writes) = (random.usize(..2 * longest), random.bool(), random.bool());
             let [short, plain] = rigs.each_mut().map(|rig| {
@@ -104,7 +104,7 @@ fn the_short_cuts_receive_and_acknowledge_as_the_plain_path_does() {
                     rig.send(reply);
                 }
                 rig.wait(Duration::from_micros(300));
-                let last = (rig.connection.receiver.next, rig.connection.sender.next());
+                let last = (rig.connection.receiver.next, rig.connection.transmitter.sender.next());
                 rig.input(Segment { seq: last.0, ack: last.1, ..peer(0, 0, b"") });
                 // Only the plain path may have a large buffer to give up, much later.
                 (received, rig.sent(), rig.connection.info(), rig.deadline.min(rig.now + ms(5000)))

@@ -134,7 +134,7 @@ impl World {
         let deadline = self.with_wire(us, |end, now, wire| end.connection.as_mut().unwrap().poll(now, wire));
         assert!(deadline > self.now && !self.connection(us).wants_poll());
         assert!(
-            self.connection(us).timers.is_waiting() || self.connection(us).queued() == 0,
+            self.connection(us).transmitter.timers.is_waiting() || self.connection(us).queued() == 0,
             "bytes are queued with no timer"
         );
         self.ends[us].poll_at = deadline;
