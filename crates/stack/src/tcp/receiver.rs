@@ -86,12 +86,17 @@ impl Receiver {
         self.capacity = self.capacity.max(self.limit);
     }
 
+    /// Whether [`Self::tune`] is due.
+    #[inline]
+    pub fn has_ended_round(&self) -> bool {
+        self.round.as_ref().is_some_and(|round| self.received > round.end)
+    }
+
     /// Like Linux, keeps the window at twice what the application reads in a round trip, so that a sender in slow
     /// start is not held up. `round_trip` is zero if unknown.
-    #[inline]
     pub fn tune(&mut self, round_trip: Duration, now: Time) {
         let (received, unread) = (self.received, self.unread.len());
-        let Some(round) = self.round.as_mut().filter(|round| received > round.end && now > round.began) else { return };
+        let Some(round) = self.round.as_mut().filter(|round| now > round.began) else { return };
         let (span, read) = (now.since(round.began), received.saturating_sub(unread as u64));
         let shortest = round.shortest.min(span);
         let round_trip = if round_trip.is_zero() { shortest } else { round_trip.min(shortest) };

@@ -96,11 +96,15 @@ impl Scoreboard {
             if run.fate != Fate::Sacked {
                 delivered(&covered);
             }
-            run.start = covered.end;
-            if run.start == run.end {
-                // Starting over keeps requests and replies to one cache line.
-                if self.runs.len() == 1 { self.runs.clear() } else { _ = self.runs.pop_front() }
+            if covered.end < run.end {
+                run.start = covered.end;
+                return;
             }
+            if self.runs.len() == 1 {
+                // Starting over keeps requests and replies to one cache line.
+                return self.runs.clear();
+            }
+            self.runs.pop_front();
         }
     }
 

@@ -120,7 +120,11 @@ impl Timers {
     /// The earliest timer. Keep-alive runs only while nothing is queued.
     #[inline]
     pub fn deadline(&self, is_idle: bool) -> Time {
-        self.expiry.min(self.uncork_at).min(self.shrink_at).min(self.give_up_at()).min(self.keep_alive_at(is_idle))
+        let usual = self.expiry.min(self.uncork_at).min(self.shrink_at);
+        if self.user_timeout.is_none() && !self.keep_alive.enabled {
+            return usual;
+        }
+        usual.min(self.give_up_at()).min(self.keep_alive_at(is_idle))
     }
 
     pub fn is_uncorking(&self, now: Time) -> bool {

@@ -208,8 +208,9 @@ impl Transmitter {
     /// Sends all that is due, sets the timers, and returns when to do so again.
     #[inline]
     pub fn poll(&mut self, receiver: &mut Receiver, wire: &mut impl Wire) -> Time {
-        receiver.tune(self.recovery.round_trip.smoothed(), self.now);
-        self.sender.tune(self.recovery.window());
+        if receiver.has_ended_round() {
+            receiver.tune(self.recovery.round_trip.smoothed(), self.now);
+        }
         self.flush(receiver, wire);
         self.recovery.on_poll(self.sender.flight, self.now);
         let is_corked = self.sender.is_corked(self.queue.len());
@@ -217,6 +218,7 @@ impl Transmitter {
         self.timers.arm(awaits_peer, is_corked, &self.recovery.round_trip, self.now);
         if self.queue.is_large() || receiver.unread.is_large() {
             self.timers.arm_shrinking(self.now);
+            self.sender.tune(self.recovery.window());
         }
         // An ACK can only be overdue here if the wire was full.
         self.deadline().min(if self.blocked { self.now + RETRY } else { receiver.ack_at })
