@@ -1,8 +1,9 @@
 //! Checking a received frame and naming its flow.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use sidelane_flow::{Flow, Protocol, canonical};
+use smoltcp::wire::{Ipv4Packet, Ipv6Packet, UdpPacket};
 
 use crate::checksum::{fold, fold_short, is_valid, sum};
 use crate::framing::{ETHERNET_LEN, ETHERTYPE_IPV4, ETHERTYPE_IPV6, IPV4_LEN, IPV6_LEN, get};
@@ -133,13 +134,15 @@ fn parse_ipv6(ip: &[u8], checksums: Checksums) -> Result<Packet<'_>, Malformed> 
     Header::ipv6(ip)?.packet(ip, checksums)
 }
 
-/// An IP header of either version.
+/// An IP header of either version. Its lengths are not checked against the packet, of which an ICMP error quotes
+/// only the start.
 #[derive(Clone, Copy)]
 struct Header {
     source: IpAddr,
     destination: IpAddr,
     address_sum: u64,
     protocol: u8,
+    /// The flags and the offset, which are tested in one go.
     fragment: u16,
     len: usize,
     packet_len: usize,
@@ -148,42 +151,42 @@ struct Header {
 impl Header {
     #[inline(always)]
     fn ipv4(ip: &[u8]) -> Result<Self, Malformed> {
-        let header = ip.first_chunk::<IPV4_LEN>().ok_or(Malformed::Length)?;
-        if header[0] >> 4 != 4 {
+        let header = Ipv4Packet::new_unchecked(ip.first_chunk::<IPV4_LEN>().ok_or(Malformed::Length)?);
+        if header.version() != 4 {
             return Err(Malformed::Unsupported);
         }
-        let len = usize::from(header[0] & 0xf) * 4;
+        let len = usize::from(header.header_len());
         if len < IPV4_LEN || len > ip.len() {
             return Err(Malformed::Length);
         }
-        let (source, destination) = (get(header, 12), get(header, 16));
+        let (source, destination) = (header.src_addr(), header.dst_addr());
         Ok(Self {
             source: source.into(),
             destination: destination.into(),
-            address_sum: u64::from(u32::from_be_bytes(source)) + u64::from(u32::from_be_bytes(destination)),
-            protocol: header[9],
-            fragment: u16::from_be_bytes(get(header, 6)),
+            address_sum: u64::from(source.to_bits()) + u64::from(destination.to_bits()),
+            protocol: header.next_header().into(),
+            fragment: u16::from_be_bytes(get(ip, 6)),
             len,
-            packet_len: u16::from_be_bytes(get(header, 2)).into(),
+            packet_len: header.total_len().into(),
         })
     }
 
     #[inline(always)]
     fn ipv6(ip: &[u8]) -> Result<Self, Malformed> {
-        let header = ip.first_chunk::<IPV6_LEN>().ok_or(Malformed::Length)?;
-        let (source, destination) = (Ipv6Addr::from(get::<16>(header, 8)), Ipv6Addr::from(get::<16>(header, 24)));
+        let header = Ipv6Packet::new_unchecked(ip.first_chunk::<IPV6_LEN>().ok_or(Malformed::Length)?);
+        let (source, destination) = (header.src_addr(), header.dst_addr());
         // A v4-mapped address on the wire would pass for a packet of an IPv4 flow.
-        if header[0] >> 4 != 6 || canonical(source.into()).is_ipv4() || canonical(destination.into()).is_ipv4() {
+        if header.version() != 6 || canonical(source.into()).is_ipv4() || canonical(destination.into()).is_ipv4() {
             return Err(Malformed::Unsupported);
         }
         Ok(Self {
             source: source.into(),
             destination: destination.into(),
-            address_sum: sum(&header[8..]),
-            protocol: header[6],
+            address_sum: sum(&ip[8..IPV6_LEN]),
+            protocol: header.next_header().into(),
             fragment: 0,
             len: IPV6_LEN,
-            packet_len: IPV6_LEN + usize::from(u16::from_be_bytes(get(header, 4))),
+            packet_len: header.total_len(),
         })
     }
 
@@ -201,13 +204,13 @@ impl Header {
                 (Protocol::Tcp, Body::Tcp(segment))
             }
             UDP => {
-                let header = transport.first_chunk::<UDP_LEN>().ok_or(Malformed::Length)?;
-                let datagram = transport.get(..u16::from_be_bytes(get(header, 4)).into()).ok_or(Malformed::Length)?;
+                let header = UdpPacket::new_unchecked(transport.first_chunk::<UDP_LEN>().ok_or(Malformed::Length)?);
+                let datagram = transport.get(..header.len().into()).ok_or(Malformed::Length)?;
                 let payload = datagram.get(UDP_LEN..).ok_or(Malformed::Length)?;
                 // Only IPv4 lets a sender leave the checksum out (RFC 8200, section 8.1).
-                match get(header, 6) {
-                    [0, 0] if self.source.is_ipv4() => {}
-                    [0, 0] => return Err(Malformed::Checksum),
+                match header.checksum() {
+                    0 if self.source.is_ipv4() => {}
+                    0 => return Err(Malformed::Checksum),
                     _ => self.verify(datagram, 6, checksums)?,
                 }
                 (Protocol::Udp, Body::Udp(payload))
