@@ -4,7 +4,8 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
 use sidelane_testbed::{Host, Network};
@@ -67,11 +68,7 @@ impl Middle {
     /// Carries frames both ways during `work`. `fate` is asked about each TCP segment over IPv4, by its number in its
     /// direction. Returns the result, and how many frames were mistreated.
     pub fn relay<T>(&self, rig: &Rig, fate: impl Fn(u64) -> Fate + Sync, work: impl FnOnce() -> T) -> (T, usize) {
-        for host in [&rig.client, &rig.server] {
-            // As on a real wire, frames must be of the MTU and have whole checksums.
-            host.ethtool(&format!("-K {} tx off", host.interface()));
-        }
-        let [near, far] = SIDES.map(|side| self.0.run(|| packet_socket(side)).expect("opening a packet socket"));
+        let [near, far] = self.tap(rig);
         let (is_over, mistreated) = (AtomicBool::new(false), AtomicUsize::new(0));
         let carry = |mut from: &Socket, to: &Socket| {
             let (mut buffer, mut held, mut number) = ([0; 2048], None::<Vec<u8>>, 0);
@@ -103,6 +100,43 @@ impl Middle {
             work()
         });
         (result, mistreated.into_inner())
+    }
+
+    /// Carries frames both ways during `work`, each after `delay`.
+    pub fn delay<T>(&self, rig: &Rig, delay: Duration, work: impl FnOnce() -> T) -> T {
+        let ([near, far], is_over) = (self.tap(rig), &AtomicBool::new(false));
+        thread::scope(|scope| {
+            for (mut from, to) in [(&near, &far), (&far, &near)] {
+                // A whole window may come at once.
+                rustix::net::sockopt::set_socket_recv_buffer_size_force(from, 32 << 20).expect("enlarging a buffer");
+                let (queue, queued) = mpsc::channel();
+                scope.spawn(move || {
+                    let mut buffer = [0; 2048];
+                    while !is_over.load(Relaxed) {
+                        if let Ok(length) = from.read(&mut buffer) {
+                            let _ = queue.send((Instant::now() + delay, buffer[..length].to_vec()));
+                        }
+                    }
+                });
+                scope.spawn(move || {
+                    for (due, frame) in queued {
+                        thread::sleep(due.saturating_duration_since(Instant::now()));
+                        let _ = to.send(&frame);
+                    }
+                });
+            }
+            let _end = Raise(is_over);
+            work()
+        })
+    }
+
+    /// A packet socket on each side.
+    fn tap(&self, rig: &Rig) -> [Socket; 2] {
+        for host in [&rig.client, &rig.server] {
+            // As on a real wire, frames must be of the MTU and have whole checksums.
+            host.ethtool(&format!("-K {} tx off", host.interface()));
+        }
+        SIDES.map(|side| self.0.run(|| packet_socket(side)).expect("opening a packet socket"))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Accelerated servers on a host and a network that change under them.
 
 mod changes;
+mod distance;
 mod firewall;
 mod links;
 mod wire;
