@@ -28,7 +28,7 @@ const FDS_PER_CALL: usize = 250;
 const HEADER: usize = 8;
 const SMALL_READ: usize = 4096;
 
-/// Why a channel failed. After any of these but [`Error::Descriptors`] it is useless.
+/// Why a channel failed. After any of these but [`Error::Descriptors`] and [`Error::TimedOut`] it is useless.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The other side hung up.

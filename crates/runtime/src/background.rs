@@ -4,6 +4,7 @@
 //! sleeping on the same rings would cost a wake-up for every frame, perhaps on the application's own core. The thread
 //! ends when there is nothing left to look after.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -24,6 +25,8 @@ use crate::{process, switch};
 const TICKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(16));
 /// A lane that has not been driven for this long is taken over.
 pub(crate) const UNATTENDED: Duration = Duration::from_micros(500);
+/// How long the thread pauses before it tries the link's lock again.
+const RETRY: rustix::time::Timespec = rustix::time::Timespec { tv_sec: 0, tv_nsec: 200_000 };
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 /// How long lanes are kept without a socket. Opening one takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
@@ -38,6 +41,40 @@ static KEPT: AtomicBool = AtomicBool::new(false);
 /// The lanes whose rings the thread sleeps on.
 static PARKED: AtomicU64 = AtomicU64::new(0);
 static SIGNAL: Signal = Signal::new();
+
+thread_local! {
+    /// When the lanes were last tended from within a chore.
+    static TENDED: Cell<Time> = const { Cell::new(Time(0)) };
+}
+
+pub(crate) fn is_this_thread() -> bool {
+    crate::thread::current().is_background.get()
+}
+
+/// Keeps ACKs and retransmissions going while a chore waits. Returns how soon to call again. No lane may be held.
+pub(crate) fn tend_meanwhile() -> Duration {
+    let now = now();
+    if now.since(TENDED.get()) >= TICKS.0 {
+        TENDED.set(now);
+        for lane in LaneSet::open().iter().filter(|lane| is_unattended(lane, now)) {
+            if let Some(mut engine) = lane.lock() {
+                engine.drain(now);
+                engine.settle(now);
+            }
+        }
+    }
+    TICKS.0
+}
+
+/// Lets another thread get on with what a chore waits for.
+pub(crate) fn pause() {
+    tend_meanwhile();
+    let _ = rustix::thread::nanosleep(&RETRY);
+}
+
+fn is_unattended(lane: &Lane, now: Time) -> bool {
+    now.since(lane.last_driven()) >= UNATTENDED && !lane.is_held_up(now)
+}
 
 /// Gets the thread off the rings of a lane that the application drives again.
 #[inline]
@@ -218,6 +255,9 @@ impl Keeper {
             return None;
         }
         self.next_chores = self.next_sweep.min(next_probe.unwrap_or(Time::NEVER));
+        if !link.put_off.is_empty() {
+            self.next_chores = self.next_chores.min(now + TICKS.0);
+        }
         let notices = link.notice_fd();
         drop(link);
         switch::restore_displaced();
@@ -233,7 +273,7 @@ impl Keeper {
         let now = now();
         let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_chores, false);
         for lane in LaneSet::open().iter() {
-            if now.since(lane.last_driven()) < UNATTENDED || lane.is_held_up(now) {
+            if !is_unattended(lane, now) {
                 is_attended = true;
             } else if lane.has_sleepers() {
                 // The sleeper's alarm knows nothing of what other threads have sent since.

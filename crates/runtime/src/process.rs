@@ -241,11 +241,12 @@ pub fn before_fork() {
 /// This thread has called [`before_fork`], and nothing else of the runtime since.
 pub unsafe fn after_fork(is_child: bool) {
     // SAFETY: `before_fork` took these.
-    locks().rev().chain([&LINK.raw]).for_each(|lock| unsafe { lock.release() });
+    locks().rev().chain([&LINK.0.raw]).for_each(|lock| unsafe { lock.release() });
     if !is_child {
         LINK.lock().drop_bequest();
         return release();
     }
+    LINK.0.raw.forget_contenders();
     let kept: Vec<_> = [report::reopen(), LINK.lock().inherit()].into_iter().flatten().collect();
     LANES.iter().for_each(|lane| lane.forget_inherited());
     *epoll_wait::KNOCKER.lock() = None;

@@ -85,7 +85,7 @@ impl Vigil {
         if now >= until || self.thread.is_interrupted(0) {
             return Next::LetGo(None);
         }
-        if !self.lane.is_undisturbed(now) || errands::are_posted() {
+        if !self.lane.is_undisturbed(now) || errands::are_overdue(now) {
             return Next::LetGo(Some(until.min(now + ASIDE)));
         }
         if now >= engine.due() {

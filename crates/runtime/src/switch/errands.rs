@@ -1,16 +1,16 @@
 //! Work for the holder of the link: what a lane could not do under its own lock, the agent's notices, and expiry.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use sidelane_control::Notice;
 use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 
-use super::lanes::live;
 use super::link::{LINK, Link};
 use crate::lane::{Kind, Lane, LaneSet, Slot, SlotKey};
+use crate::os::clock::now;
 use crate::socket::{Socket, ready};
 use crate::{background, policy, process};
 
@@ -23,23 +23,33 @@ const SWEEP_STEP: usize = 32;
 /// The most silent connections of a lane that one sweep asks the kernel about.
 const ASKED_PER_SWEEP: usize = 256;
 
-static POSTED: AtomicBool = AtomicBool::new(false);
+/// Errands are the background thread's. If it has not got to them in this time, a waiter may be keeping it from a core.
+const OVERDUE: Duration = Duration::from_millis(5);
+
+/// When the oldest errand that waits was posted, or zero.
+static POSTED: AtomicU64 = AtomicU64::new(0);
 
 /// Notes that a lane has evictions or strays.
 pub(crate) fn post() {
-    if !POSTED.swap(true, SeqCst) {
+    if !are_posted() && POSTED.compare_exchange(0, now().0, SeqCst, SeqCst).is_ok() {
         background::wake();
     }
 }
 
 pub(crate) fn are_posted() -> bool {
-    POSTED.load(SeqCst)
+    POSTED.load(SeqCst) != 0
 }
 
-/// Runs the errands, unless another thread is at the link. The caller holds no lock.
 #[inline]
-pub(crate) fn run_if_any() {
-    if POSTED.load(Relaxed)
+pub(crate) fn are_overdue(now: Time) -> bool {
+    let posted = POSTED.load(Relaxed);
+    posted != 0 && now.since(Time(posted)) > OVERDUE
+}
+
+/// Runs the errands that are overdue, unless another thread is at the link. The caller holds no lock.
+#[inline]
+pub(crate) fn run_if_overdue(now: Time) {
+    if are_overdue(now)
         && let Some(mut link) = LINK.try_lock()
     {
         link.run_errands();
@@ -49,13 +59,18 @@ pub(crate) fn run_if_any() {
 impl Link {
     #[cold]
     pub(crate) fn run_errands(&mut self) {
-        while POSTED.swap(false, SeqCst) {
-            for lane in LaneSet::open().iter() {
-                for (socket, reason) in lane.lock().map(|mut engine| engine.take_evicted()).unwrap_or_default() {
-                    self.hand_back(&socket, reason);
-                }
+        let put_off = std::mem::replace(&mut self.put_off, LaneSet::EMPTY);
+        let lanes = if POSTED.swap(0, SeqCst) == 0 { put_off } else { LaneSet::open() };
+        for lane in lanes.iter() {
+            // Waiting for it would keep the link from every other flow.
+            if lane.is_held_up(now()) {
+                self.put_off |= LaneSet::of(lane);
+                continue;
             }
-            self.return_strays();
+            for (socket, reason) in lane.lock().map(|mut engine| engine.take_evicted()).unwrap_or_default() {
+                self.hand_back(&socket, reason);
+            }
+            self.return_strays(LaneSet::of(lane));
         }
     }
 
@@ -67,8 +82,7 @@ impl Link {
                 }
                 Notice::Alone { ticket } => self.end_watch(ticket),
                 Notice::Detach { interface } => {
-                    let affected = live().filter(|engine| engine.id.interface == interface);
-                    let lanes = affected.fold(LaneSet::EMPTY, |lanes, engine| lanes | LaneSet::of(engine.lane()));
+                    let lanes = self.lanes(Some(interface));
                     self.hand_back_all(lanes, Reason::PathChanged);
                     self.close_empty(lanes);
                 }
@@ -85,7 +99,10 @@ impl Link {
     }
 
     fn hand_back_flow(&mut self, flow: Flow, reason: Reason) {
-        let Some((engine, key)) = live().find_map(|engine| engine.find(&flow).map(|key| (engine, key))) else { return };
+        let mut engines = self.lanes(None).iter().filter_map(Lane::lock);
+        let Some((engine, key)) = engines.find_map(|engine| engine.find(&flow).map(|key| (engine, key))) else {
+            return;
+        };
         match flow.protocol() {
             Protocol::Udp => self.unsteer(engine, key, vec![flow], reason),
             Protocol::Tcp => {
@@ -94,7 +111,6 @@ impl Link {
                 self.hand_back(&socket, reason);
             }
         }
-        self.return_strays();
     }
 
     /// Whether the background thread has anything to look after.
@@ -120,7 +136,6 @@ impl Link {
         }
         for (socket, reason) in sweep.leaving {
             self.hand_back(&socket, reason);
-            self.return_strays();
         }
         sweep.is_neglected
     }

@@ -20,7 +20,6 @@ pub(crate) fn revise<R>(socket: &Socket, is_affected: impl Fn(&Party) -> bool, c
         let flows: Vec<_> = engine.slots[key].kind.udp().flows().filter(|flow| is_affected(&Party::of(flow))).collect();
         if !flows.is_empty() {
             link.unsteer(engine, key, flows, Reason::UnusualCall);
-            link.return_strays();
         }
     }
     if let Some(candidates) = &mut socket.record.lock().candidates {

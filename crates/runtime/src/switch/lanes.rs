@@ -13,12 +13,24 @@ use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::thread;
 
-/// The lanes that the agent knows.
-pub(super) fn live() -> impl Iterator<Item = Driver> {
-    LaneSet::open().iter().filter_map(Lane::lock).filter(|engine| !engine.orphaned)
+/// A lane that the agent knows.
+#[derive(Clone, Copy)]
+pub(super) struct Granted {
+    id: LaneId,
+    seat: u32,
+    lane: &'static Lane,
+}
+
+fn lanes_of<'a>(granted: impl IntoIterator<Item = &'a Granted>) -> LaneSet {
+    granted.into_iter().fold(LaneSet::EMPTY, |lanes, granted| lanes | LaneSet::of(granted.lane))
 }
 
 impl Link {
+    /// The lanes that the agent knows, on this interface or on any.
+    pub(super) fn lanes(&self, interface: Option<u32>) -> LaneSet {
+        lanes_of(self.granted.iter().filter(|granted| interface.is_none_or(|index| index == granted.id.interface)))
+    }
+
     /// Makes a request that offers this thread's lanes, and opens one if the agent says which is missing. Returns the
     /// reply, and the lanes that were offered.
     pub(super) fn call_with_lanes(
@@ -27,16 +39,15 @@ impl Link {
         fd: BorrowedFd<'_>,
     ) -> Result<(Reply, Offer), Refusal> {
         let seat = thread::current().seat();
-        let mut offer =
-            Offer(live().filter(|engine| engine.seat == seat).map(|engine| (engine.id, engine.lane())).collect());
+        let mut offer = Offer(self.granted.iter().filter(|granted| granted.seat == seat).copied().collect());
         // The route may change between two requests, but not for ever.
         for _ in 0..3 {
-            match self.call(&request(offer.0.iter().map(|(id, _)| *id).collect()), &[fd])?.0 {
+            let answer = self.call(&request(offer.0.iter().map(|granted| granted.id).collect()), &[fd]);
+            // A flow may have been steered for a moment before it was refused.
+            match answer.inspect_err(|_| self.return_strays(offer.lanes()))?.0 {
                 Reply::NeedLane { interface } => {
-                    let shared = || {
-                        live().find(|engine| engine.id.interface == interface).map(|engine| (engine.id, engine.lane()))
-                    };
-                    offer.0.push(self.open_lane(interface, seat).or_else(|refusal| shared().ok_or(refusal))?);
+                    let shared = self.granted.iter().find(|granted| granted.id.interface == interface).copied();
+                    offer.0.push(self.open_lane(interface, seat).or_else(|refusal| shared.ok_or(refusal))?);
                 }
                 reply => return Ok((reply, offer)),
             }
@@ -44,7 +55,7 @@ impl Link {
         Err(Reason::PathChanged.into())
     }
 
-    fn open_lane(&mut self, interface: u32, seat: u32) -> Result<(LaneId, &'static Lane), Refusal> {
+    fn open_lane(&mut self, interface: u32, seat: u32) -> Result<Granted, Refusal> {
         let (Reply::Lane(grant), fds) = self.call(&Request::OpenLane { interface }, &[])? else {
             return Err(Reason::Fault.into());
         };
@@ -57,12 +68,14 @@ impl Link {
         if opened.is_err() {
             let _ = self.call(&Request::CloseLane(id), &[]);
         }
-        Ok((id, opened?))
+        let granted = Granted { id, seat, lane: opened? };
+        self.granted.push(granted);
+        Ok(granted)
     }
 
     /// Closes those of `lanes` that have no sockets, and no probes to send.
     pub(crate) fn close_empty(&mut self, lanes: LaneSet) {
-        self.return_strays();
+        self.return_strays(lanes);
         let is_probing = !self.probes.is_empty();
         let is_done = |engine: Driver| engine.slots.is_empty() && !(engine.orphaned && is_probing);
         for lane in lanes.iter().filter(|lane| lane.lock().is_some_and(is_done)) {
@@ -95,15 +108,16 @@ impl Link {
 
     fn close(&mut self, lane: &Lane) {
         self.orphans = self.orphans.without(lane);
+        self.granted.retain(|granted| granted.lane.index() != lane.index());
         if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {
             let _ = self.call(&Request::CloseLane(engine.id), &[]);
         }
     }
 
-    /// Gives the kernel the packets that the rings have caught for flows that are not in them.
-    pub(crate) fn return_strays(&mut self) {
+    /// Gives the kernel the packets that these lanes have caught for flows that are not in them.
+    pub(super) fn return_strays(&mut self, lanes: LaneSet) {
         let mut strays = Vec::new();
-        for mut engine in live() {
+        for mut engine in lanes.iter().filter_map(Lane::lock).filter(|engine| !engine.orphaned) {
             engine.drain(now());
             strays.extend(engine.take_strays().into_iter().map(|(_, packet)| packet));
         }
@@ -114,7 +128,7 @@ impl Link {
 
     /// Follows the loss of the agent, without which no connection can go back to the kernel.
     pub(super) fn orphan_lanes(&mut self) {
-        for mut engine in live() {
+        for mut engine in std::mem::take(&mut self.granted).iter().filter_map(|granted| granted.lane.lock()) {
             engine.orphaned = true;
             self.orphans |= LaneSet::of(engine.lane());
             engine.drain(now());
@@ -132,11 +146,16 @@ impl Link {
 }
 
 /// The lanes that a request offered.
-pub(super) struct Offer(Vec<(LaneId, &'static Lane)>);
+pub(super) struct Offer(Vec<Granted>);
 
 impl Offer {
+    pub(super) fn lanes(&self) -> LaneSet {
+        lanes_of(&self.0)
+    }
+
     /// The one that the agent chose.
     pub(super) fn on(&self, interface: u32) -> Result<Driver, Reason> {
-        self.0.iter().rfind(|(id, _)| id.interface == interface).and_then(|(_, lane)| lane.lock()).ok_or(Reason::Fault)
+        let chosen = self.0.iter().rfind(|granted| granted.id.interface == interface);
+        chosen.and_then(|granted| granted.lane.lock()).ok_or(Reason::Fault)
     }
 }

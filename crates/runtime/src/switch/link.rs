@@ -8,11 +8,13 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use sidelane_control::{Channel, Error, Hello, Notice, Refusal, Reply, Request, VERSION};
 use sidelane_flow::{Reason, Time};
 
+use super::lanes::Granted;
 use super::launch;
 use super::probes::Probes;
+use crate::background;
 use crate::lane::{self, LaneSet};
 use crate::os::clock::now;
-use crate::os::lock::Mutex;
+use crate::os::lock::{Guard, Mutex};
 use crate::os::private::PrivateFd;
 use crate::os::sys;
 use crate::process::{self, Epoch};
@@ -25,7 +27,7 @@ const GREETING_DEADLINE: Duration = Duration::from_secs(30);
 /// How often a process that has lost its agent looks for another.
 const RECONNECT_EVERY: Duration = Duration::from_secs(1);
 
-pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
+pub(crate) static LINK: LinkLock = LinkLock(Mutex::new(Link {
     requests: None,
     notices: None,
     retry_at: Time(0),
@@ -33,10 +35,37 @@ pub(crate) static LINK: Mutex<Link> = Mutex::new(Link {
     tickets: 0,
     displaced: Vec::new(),
     probes: Probes::NONE,
+    granted: Vec::new(),
     orphans: LaneSet::EMPTY,
+    put_off: LaneSet::EMPTY,
     vacated: Vec::new(),
     bequest: None,
-});
+}));
+
+/// The lock of the link. Its holder may be waiting for the agent, for seconds.
+pub(crate) struct LinkLock(pub(crate) Mutex<Link>);
+
+impl LinkLock {
+    /// The background thread lets the program's threads go first, and tends the lanes while it waits.
+    pub(crate) fn lock(&self) -> Guard<'_, Link> {
+        if !background::is_this_thread() {
+            return self.0.lock();
+        }
+        let mut gives_way = self.0.raw.is_wanted();
+        loop {
+            if !std::mem::take(&mut gives_way)
+                && let Some(link) = self.0.try_lock()
+            {
+                return link;
+            }
+            background::pause();
+        }
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, Link>> {
+        self.0.try_lock()
+    }
+}
 
 pub(crate) struct Link {
     requests: Option<Channel<PrivateFd>>,
@@ -48,8 +77,12 @@ pub(crate) struct Link {
     /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
     pub(super) displaced: Vec<(Weak<Socket>, u32)>,
     pub(crate) probes: Probes,
-    /// The open lanes whose agent has gone. Asking the engines would take the locks of live lanes from their readers.
+    /// The lanes that the agent knows. Asking the engines would take their locks from their readers.
+    pub(super) granted: Vec<Granted>,
+    /// The open lanes whose agent has gone.
     pub(super) orphans: LaneSet,
+    /// The lanes that may have errands, and whose locks were not to be had.
+    pub(crate) put_off: LaneSet,
     /// Their rings, until no waiter has them. The last close of each socket takes milliseconds, which a waiter must
     /// not spend.
     pub(super) vacated: Vec<Arc<lane::Watch>>,
@@ -70,6 +103,22 @@ pub(crate) fn has_files_to_spare() -> bool {
     rustix::process::getrlimit(rustix::process::Resource::Nofile).current.is_none_or(|limit| limit >= LEAST_FILES)
 }
 
+/// The background thread goes on tending the lanes meanwhile.
+fn await_reply(requests: &mut Channel<PrivateFd>, patience: Duration) -> Result<(Reply, Vec<OwnedFd>), Error> {
+    if !background::is_this_thread() {
+        return requests.wait(patience);
+    }
+    let give_up = now() + patience;
+    loop {
+        // Read first: a process that was stopped past the deadline must look once more.
+        let is_last = now() >= give_up;
+        match requests.wait(background::tend_meanwhile()) {
+            Err(Error::TimedOut) if !is_last => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 impl Link {
     /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
     pub(crate) fn open(&mut self, stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
@@ -86,7 +135,7 @@ impl Link {
         let (interfaces, excluded) = (settings.interfaces.clone(), settings.excluded_interfaces.clone());
         // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
         let _ = requests.send(&Hello { version: VERSION, interfaces, excluded, mode: settings.mode }, &[]);
-        match requests.wait(GREETING_DEADLINE) {
+        match await_reply(&mut requests, GREETING_DEADLINE) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 self.notices = Some(Channel::new(PrivateFd::new(fds.pop().ok_or(Reason::AgentVersion)?)));
                 self.requests = Some(requests);
@@ -119,7 +168,7 @@ impl Link {
     /// Asks the agent. If it does not answer, the link is lost and with it every connection in a lane.
     pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
         let requests = self.requests.as_mut().ok_or(Reason::AgentGone)?;
-        match requests.send(request, fds).and_then(|()| requests.wait(DEADLINE)) {
+        match requests.send(request, fds).and_then(|()| await_reply(requests, DEADLINE)) {
             Ok((Reply::Refused(refusal), _)) => Err(refusal),
             Ok(answer) => Ok(answer),
             Err(Error::Descriptors) => Err(Reason::NoDescriptors.into()),
@@ -214,7 +263,8 @@ impl Link {
         self.watches.clear();
         self.displaced.clear();
         self.vacated.clear();
-        (self.probes, self.orphans) = (Probes::NONE, LaneSet::EMPTY);
+        self.granted.clear();
+        (self.probes, self.orphans, self.put_off) = (Probes::NONE, LaneSet::EMPTY, LaneSet::EMPTY);
         fd
     }
 }

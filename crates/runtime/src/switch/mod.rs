@@ -93,9 +93,7 @@ pub(crate) fn restore_displaced() {
 
 #[cold]
 pub(crate) fn hand_back(socket: &Socket, reason: Reason) {
-    let mut link = LINK.lock();
-    link.hand_back(socket, reason);
-    link.return_strays();
+    LINK.lock().hand_back(socket, reason);
 }
 
 impl Link {
@@ -118,7 +116,6 @@ impl Link {
         if matches!(socket.place.get(), Place::Switching) {
             settle_in_kernel(socket);
         }
-        self.return_strays();
         outcome.inspect(|()| {
             crowd::note_switch();
             report::sheet().inspect(|sheet| sheet.set_obstacle(None));
@@ -143,7 +140,7 @@ impl Link {
         Ok(())
     }
 
-    /// Hands a socket back if it is in a lane. [`Link::return_strays`] must follow.
+    /// Hands a socket back if it is in a lane.
     pub(crate) fn hand_back(&mut self, socket: &Socket, reason: Reason) {
         let Place::Lane(lane, key) = socket.place.get() else { return };
         let Some(engine) = lane.lock() else { return };
@@ -152,7 +149,10 @@ impl Link {
             crowd::note_switch();
         }
         match socket.protocol() {
-            Protocol::Tcp => self.thaw(engine, key, reason),
+            Protocol::Tcp => {
+                self.thaw(engine, key, reason);
+                self.return_strays(LaneSet::of(lane));
+            }
             Protocol::Udp => self.release(engine, key, reason),
         }
     }
@@ -173,7 +173,6 @@ impl Link {
             let slots = lane.lock().map(|engine| engine.slots.iter().map(|(_, slot)| slot.socket.clone()).collect());
             for socket in slots.unwrap_or_else(Vec::new) {
                 self.hand_back(&socket, reason);
-                self.return_strays();
             }
         }
     }

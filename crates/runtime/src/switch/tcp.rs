@@ -52,6 +52,7 @@ impl Link {
         });
         if let Err(reason) = adopted {
             let _ = self.give_to_kernel(socket, flow, &path, snapshot, options, reason);
+            self.return_strays(offer.lanes());
         }
         Ok(adopted?)
     }

@@ -118,11 +118,12 @@ impl Link {
             engine.drain(now());
             dismiss(&mut engine, key, &flows, reason);
         }
+        self.return_strays(LaneSet::of(lane));
     }
 
     /// Hands back the socket at `key`.
     pub(super) fn release(&mut self, mut engine: Driver, key: SlotKey, reason: Reason) {
-        let watch = engine.watch.clone();
+        let (lane, watch) = (engine.lane(), engine.watch.clone());
         engine.slots[key].kind.udp().close_latch(&watch);
         engine.drain(now());
         engine.kick();
@@ -137,7 +138,7 @@ impl Link {
             let _ = self.call(&Request::Unsteer { flows, unread }, &[]);
         }
         // An ICMP error must be on the socket before the application's next call.
-        self.return_strays();
+        self.return_strays(LaneSet::of(lane));
         settle_in_kernel(&slot.socket);
     }
 }

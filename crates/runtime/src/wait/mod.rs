@@ -153,7 +153,7 @@ impl Wait {
             if self.forget_departed() {
                 return Woken::Lane;
             }
-            switch::errands::run_if_any();
+            switch::errands::run_if_overdue(self.now);
             if lanes.is_empty() || self.now >= self.spin_until {
                 return self.sleep(awaited);
             }
