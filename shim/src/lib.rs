@@ -12,6 +12,7 @@ compile_error!("the preload library needs x86-64 Linux with the GNU C library");
 mod address;
 mod allocator;
 mod call;
+mod file_actions;
 mod hooks;
 mod inside;
 mod message;

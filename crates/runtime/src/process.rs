@@ -1,11 +1,12 @@
 //! What holds for the whole process: its settings, its agent, and what a fork, an exec or an exit asks of its sockets.
 
-use std::os::fd::OwnedFd;
-use std::sync::OnceLock;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use rustix::io::{FdFlags, fcntl_getfd};
 pub use sidelane_control::Refusal;
 use sidelane_flow::{Reason, Settings};
 use sidelane_sheet::Sheet;
@@ -14,11 +15,11 @@ pub use sidelane_sheet::Totals;
 use crate::lane::{LANES, LaneSet};
 use crate::os::clock::now;
 use crate::os::lock::{Mutex, RawLock};
-use crate::os::{bell, private, thread};
+use crate::os::{bell, private, sys, thread};
 use crate::switch::link::LINK;
 use crate::switch::probes::await_probes;
 use crate::wait::{epoll, epoll_wait};
-use crate::{background, crowd, report, socket};
+use crate::{Socket, background, crowd, report, socket, switch};
 
 /// How the runtime calls on whoever installed it. No lock is held during any of these.
 #[derive(Clone, Copy)]
@@ -163,7 +164,7 @@ impl Epoch {
     }
 }
 
-/// Hands every socket back and keeps them in the kernel until [`release`], for an exec or a spawn.
+/// Hands every socket back and keeps them in the kernel until [`release`], for an exec, or a child that may use any.
 pub fn hold() {
     HOLDS.fetch_add(1, SeqCst);
     EPOCH.fetch_add(1, SeqCst);
@@ -171,19 +172,38 @@ pub fn hold() {
     await_probes();
 }
 
-/// Ends a [`hold`].
+/// As [`hold`], for a child that does nothing but execute a program. Of the process's `sockets`, it hands back only
+/// those which that program gets: by a descriptor that stays open, or by one of those that are `copied` for it.
+pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawFd]) {
+    HOLDS.fetch_add(1, SeqCst);
+    let ended = EPOCH.fetch_add(1, SeqCst);
+    let is_passed = |fd: &RawFd| {
+        copied.contains(fd) || !fcntl_getfd(sys::borrow(*fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC))
+    };
+    for socket in sockets {
+        let mut record = socket.record.lock();
+        if record.fds.iter().any(is_passed) {
+            drop(record);
+            switch::displace(&socket);
+        } else if record.alone_in == Epoch(ended) {
+            record.alone_in = Epoch(ended + 1);
+        }
+    }
+}
+
+/// Ends a [`hold`] or a [`hold_for_spawn`].
 pub fn release() {
     HOLDS.fetch_sub(1, SeqCst);
     background::wake();
 }
 
-/// A [`hold`] that lapses by itself, for a call that starts a process at once and then waits for it.
+/// A [`hold_for_spawn`] that lapses by itself, for a call that starts a process at once and then waits for it.
 pub struct BriefHold(u64);
 
 impl BriefHold {
-    /// Hands every socket back.
-    pub fn begin() -> Self {
-        hold();
+    /// Hands back those of `sockets` that stay open across an exec.
+    pub fn begin(sockets: impl Iterator<Item = Arc<Socket>>) -> Self {
+        hold_for_spawn(sockets, &[]);
         let until = (now() + Duration::from_millis(250)).0;
         // Where two overlap, neither may end the other early.
         let overlaps = HELD_UNTIL.fetch_max(until, SeqCst) > now().0;

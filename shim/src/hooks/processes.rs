@@ -1,18 +1,20 @@
-//! Forking, spawning, executing and exiting. Each hands every socket back first.
+//! Forking, spawning, executing and exiting. Each first hands back the sockets that another program may get.
 
 use std::arch::naked_asm;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
+use std::sync::Arc;
 
 use libc::{CLONE_FILES, CLONE_THREAD, CLONE_VFORK, CLONE_VM, FILE, pid_t};
 use rustix::io::Errno;
 use sidelane_flow::Reason;
 use sidelane_runtime::process::{self, BriefHold};
+use sidelane_runtime::{Pollable, Socket};
 
 use crate::call::{errno, fail};
 use crate::inside::{self, Side};
 use crate::real::{self, Strings};
-use crate::{allocator, signals, start, table};
+use crate::{allocator, file_actions, signals, start, table};
 
 hooks! {
     fn _Fork() -> pid_t {
@@ -63,19 +65,19 @@ hooks! {
     }
 
     fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
-        holding(|| real::posix_spawn(pid, path, actions, attributes, arguments, environment))
+        spawning(actions, || real::posix_spawn(pid, path, actions, attributes, arguments, environment))
     }
 
     fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
-        holding(|| real::posix_spawnp(pid, file, actions, attributes, arguments, environment))
+        spawning(actions, || real::posix_spawnp(pid, file, actions, attributes, arguments, environment))
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        holding(|| real::popen(command, mode))
+        spawning(0, || real::popen(command, mode))
     }
 
     fn system(command: *const c_char) -> c_int {
-        let hold = start::is_enabled().then(|| inside::run(BriefHold::begin)).flatten();
+        let hold = start::is_enabled().then(|| inside::run(|| BriefHold::begin(sockets()))).flatten();
         let status = real::system(command);
         hold.and_then(|hold| inside::run(|| hold.end()));
         status
@@ -94,12 +96,30 @@ hooks! {
 
 /// Keeps every socket in the kernel for the length of `call`.
 pub fn holding<R>(call: impl FnOnce() -> R) -> R {
-    let is_held = start::is_enabled() && inside::run(process::hold).is_some();
+    under(process::hold, call)
+}
+
+/// As [`holding`], for the sockets that the child of a `posix_spawn` with these file actions gets.
+///
+/// # Safety
+/// `actions` is zero, or the address of an initialised `posix_spawn_file_actions_t`.
+unsafe fn spawning<R>(actions: usize, call: impl FnOnce() -> R) -> R {
+    // SAFETY: the caller vouches for it.
+    let copied = || unsafe { file_actions::copied(std::ptr::with_exposed_provenance(actions)) };
+    under(|| copied().map_or_else(process::hold, |copied| process::hold_for_spawn(sockets(), &copied)), call)
+}
+
+fn under<R>(hold: impl FnOnce(), call: impl FnOnce() -> R) -> R {
+    let is_held = start::is_enabled() && inside::run(hold).is_some();
     let result = call();
     if is_held {
         inside::run(process::release);
     }
     result
+}
+
+fn sockets() -> impl Iterator<Item = Arc<Socket>> {
+    table::all().filter_map(|object| if let Pollable::Socket(socket) = object { Some(socket) } else { None })
 }
 
 thread_local! {

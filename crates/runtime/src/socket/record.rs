@@ -18,7 +18,7 @@ use crate::process::{self, Epoch};
 use crate::report::Listing;
 
 pub(crate) struct Record {
-    pub(super) fds: Vec<RawFd>,
+    pub(crate) fds: Vec<RawFd>,
     /// Stands in for the application's last descriptor while calls are still blocked.
     pub(super) orphan: Option<PrivateFd>,
     pub(super) registrations: Vec<Registration>,

@@ -31,6 +31,10 @@ impl Link {
         lanes_of(self.granted.iter().filter(|granted| interface.is_none_or(|index| index == granted.id.interface)))
     }
 
+    pub(super) fn seat_of(&self, lane: &Lane) -> Option<u32> {
+        self.granted.iter().find(|granted| granted.lane.index() == lane.index()).map(|granted| granted.seat)
+    }
+
     /// Makes a request that offers this thread's lanes, and opens one if the agent says which is missing. Returns the
     /// reply, and the lanes that were offered.
     pub(super) fn call_with_lanes(

@@ -21,7 +21,7 @@ use std::time::Duration;
 use sidelane_control::Refusal;
 use sidelane_flow::{Profile, Protocol, Reason};
 
-use crate::lane::{Lane, LaneSet};
+use crate::lane::{Driver, Lane, LaneSet};
 use crate::os::clock::now;
 use crate::socket::{Party, Place, Socket};
 use crate::wait::epoll_wait::{KNOCKER, knocker_of};
@@ -96,6 +96,13 @@ pub(crate) fn hand_back(socket: &Socket, reason: Reason) {
     LINK.lock().hand_back(socket, reason);
 }
 
+/// Hands a socket back because another process is about to get it.
+pub(crate) fn displace(socket: &Arc<Socket>) {
+    if matches!(socket.place.get(), Place::Lane(..) | Place::Switching) {
+        LINK.lock().displace(socket);
+    }
+}
+
 impl Link {
     fn promote(&mut self, socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Refusal> {
         process::obstacle().map_or(Ok(()), Err)?;
@@ -157,25 +164,31 @@ impl Link {
         }
     }
 
-    /// Hands every socket back because another process is about to get them. Under `latency` the connections come
-    /// back by themselves: see [`restore_displaced`].
-    pub(crate) fn displace_all(&mut self) {
-        let is_eager = |_: &&Lane| process::settings().profile == Profile::Latency;
-        for engine in LaneSet::open().iter().filter(is_eager).filter_map(Lane::lock) {
-            let connections = engine.slots.iter().filter(|(_, slot)| slot.socket.protocol() == Protocol::Tcp);
-            self.displaced.extend(connections.map(|(_, slot)| (Arc::downgrade(&slot.socket), engine.seat)));
+    /// Under `latency` a connection comes back by itself: see [`restore_displaced`].
+    fn displace(&mut self, socket: &Arc<Socket>) {
+        if let Place::Lane(lane, _) = socket.place.get()
+            && let Some(seat) = self.seat_of(lane)
+            && (socket.protocol(), process::settings().profile) == (Protocol::Tcp, Profile::Latency)
+        {
+            self.displaced.push((Arc::downgrade(socket), seat));
         }
-        self.hand_back_all(LaneSet::open(), Reason::Forked);
+        self.hand_back(socket, Reason::Forked);
+    }
+
+    /// Hands every socket back because another process is about to get them.
+    pub(crate) fn displace_all(&mut self) {
+        sockets_in(LaneSet::open()).for_each(|socket| self.displace(&socket));
     }
 
     pub(crate) fn hand_back_all(&mut self, lanes: LaneSet, reason: Reason) {
-        for lane in lanes.iter() {
-            let slots = lane.lock().map(|engine| engine.slots.iter().map(|(_, slot)| slot.socket.clone()).collect());
-            for socket in slots.unwrap_or_else(Vec::new) {
-                self.hand_back(&socket, reason);
-            }
-        }
+        sockets_in(lanes).for_each(|socket| self.hand_back(&socket, reason));
     }
+}
+
+/// No lane is locked between two items.
+fn sockets_in(lanes: LaneSet) -> impl Iterator<Item = Arc<Socket>> {
+    let sockets = |engine: Driver| engine.slots.iter().map(|(_, slot)| slot.socket.clone()).collect::<Vec<_>>();
+    lanes.iter().filter_map(Lane::lock).flat_map(sockets)
 }
 
 fn check_ports(socket: &Socket, peer: Option<SocketAddr>) -> Result<(), Reason> {

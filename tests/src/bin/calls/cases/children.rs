@@ -19,6 +19,8 @@ cases![
     by_posix_spawn,
     by_system,
     by_popen,
+    spawns_beside_close_on_exec,
+    spawn_by_a_duplicate,
     passed_to_a_child,
     passed_to_ourselves,
 ];
@@ -150,6 +152,27 @@ fn by_system() {
 
 fn by_popen() {
     lend(|s| see!(Stream::popen(&command(s))));
+}
+
+/// The child gets none of these sockets, so none leaves its lane.
+fn spawns_beside_close_on_exec() {
+    let ((pipe, _), flows) = (Fd::pipe(), [accepted(), connected(), udp()]);
+    for (s, peer) in &flows {
+        s.fcntl(F_SETFD, FD_CLOEXEC).unwrap();
+        promoted(*s, peer);
+    }
+    let script = format!("test -e /dev/fd/{}", flows[0].0.0);
+    see!(process::spawn(&script, None, false).wait(), process::spawn(&script, Some(pipe), true).wait());
+    see!(process::system(c"exit 3"), Stream::popen(c"echo done"));
+    flows.iter().for_each(|(s, peer)| in_lane(*s, peer));
+}
+
+/// One descriptor that stays open is enough.
+fn spawn_by_a_duplicate() {
+    lend(|s| {
+        let twin = s.dup().unwrap();
+        see!(s.fcntl(F_SETFD, FD_CLOEXEC), process::spawn(&answer_on(twin), None, false).wait());
+    });
 }
 
 fn passed_to_a_child() {
