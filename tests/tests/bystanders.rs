@@ -84,8 +84,8 @@ fn unacknowledged(stream: &TcpStream) -> i32 {
 fn a_slow_agent_holds_up_no_acknowledgement() {
     let mut scene = Scene::new();
     let (mut first, _second) = (scene.promoted("open"), scene.promoted("open"));
-    // The agent is awaited by the program's thread for a hand-back, and by the background thread for a promotion.
-    for order in ["close 1", "open"] {
+    // The agent is awaited by the background thread for a promotion, and by the program's thread for a hand-back.
+    for order in ["open", "close 1"] {
         scene.assert_in_lane(0, &mut first);
         scene.agent.signal(Signal::STOP);
         scene.order(order);
@@ -116,4 +116,29 @@ fn a_switch_leaves_the_lanes_of_other_threads_alone() {
         scene.obeys(Duration::from_secs(3))
     });
     assert!(is_left_alone);
+}
+
+/// If `connect` waited for the agent, the program would give up on it, and reset the first connection.
+#[test]
+fn connecting_waits_for_no_agent() {
+    let mut scene = Scene::new();
+    let mut first = scene.promoted("open");
+    scene.agent.signal(Signal::STOP);
+    let open = |_| {
+        scene.order("open");
+        scene.accept()
+    };
+    let mut others: Vec<_> = (0..20).map(open).collect();
+    assert!(scene.obeys(PATIENCE));
+    scene.assert_in_lane(0, &mut first);
+    let last = others.last_mut().unwrap();
+    last.write_all(b"soon").unwrap();
+    scene.await_echo(20, last, b"soon");
+
+    // All are promoted without any traffic.
+    scene.agent.signal(Signal::CONT);
+    assert!(eventually(PATIENCE, || scene.rig.server.counters().get("TcpEstabResets") == 21));
+    for (number, stream) in (1..).zip(&mut others) {
+        scene.assert_in_lane(number, stream);
+    }
 }

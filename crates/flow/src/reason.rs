@@ -128,6 +128,7 @@ reasons! {
     UnusualEpoll lasting "the socket is in an epoll set that cannot be followed";
     Exiting lasting "the process is exiting";
     Fault lasting "moving the connection failed" "report this, with the output of `sidelane agent`";
+    Queued passing "the flow waits for its turn to be promoted";
 }
 
 impl fmt::Display for Reason {

@@ -57,6 +57,8 @@ pub struct Udp {
     port: Option<SocketAddr>,
     /// The latch of the peers, while there are any.
     pub latch: Option<u32>,
+    /// Keeps the latch closed while a further peer is steered. Until then its datagrams go to the kernel uncounted.
+    pub is_steering: bool,
     /// The peer of a send that names none.
     pub connected: Option<SocketAddr>,
     /// Its unicast flows, and those that it sends to groups.
@@ -97,6 +99,7 @@ impl Udp {
         let mut udp = Self {
             port: None,
             latch: None,
+            is_steering: false,
             connected,
             peers: Recent::default(),
             feeds: HashMap::new(),
@@ -355,7 +358,7 @@ impl Udp {
         self.queue_first &= !self.queue.is_empty();
         let events = socket.kernel_readiness();
         (self.kernel_readable, self.assured) = (events & ready::IN != 0, 0);
-        if counted != 0 && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
+        if counted != 0 && !self.is_steering && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
             self.short_since = self.short_since.min(now);
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
                 && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())

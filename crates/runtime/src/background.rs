@@ -249,7 +249,7 @@ impl Keeper {
                 link.close_empty(LaneSet::open());
             }
         }
-        if !link.needs_tending() && !KEPT.load(SeqCst) {
+        if !link.needs_tending() && switch::queue::is_idle() && !KEPT.load(SeqCst) {
             // Under the lock, so that a promotion either is seen above or starts another thread.
             RUNNING.store(false, SeqCst);
             return None;
@@ -261,6 +261,9 @@ impl Keeper {
         let notices = link.notice_fd();
         drop(link);
         switch::restore_displaced();
+        if switch::queue::serve() {
+            self.next_chores = now;
+        }
         if is_neglected && now >= self.suspicion.0 {
             self.suspicion = (now + self.suspicion.1, (2 * self.suspicion.1).min(Duration::from_secs(4)));
             process::look_for_unseen_use();

@@ -140,7 +140,7 @@ pub(crate) fn obstacle() -> Option<Reason> {
     FORBIDDEN.lock().or(is_held().then_some(Reason::Forked))
 }
 
-fn is_held() -> bool {
+pub(crate) fn is_held() -> bool {
     let until = HELD_UNTIL.load(SeqCst);
     HOLDS.load(SeqCst) > 0 || (until != 0 && now().0 < until)
 }
@@ -241,8 +241,14 @@ pub fn keep_thread() {
 
 /// Every lock but the link's, in their order.
 fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
-    let last =
-        [&crowd::TRIAL.raw, &epoll_wait::KNOCKER.raw, &thread::CANCELLED.raw, &report::BOOK.raw, &private::NUMBERS.raw];
+    let last = [
+        &switch::queue::QUEUE.raw,
+        &crowd::TRIAL.raw,
+        &epoll_wait::KNOCKER.raw,
+        &thread::CANCELLED.raw,
+        &report::BOOK.raw,
+        &private::NUMBERS.raw,
+    ];
     LANES.iter().map(|lane| &lane.engine.raw).chain(&socket::LOCKS.locks).chain(&epoll::LOCKS.locks).chain(last)
 }
 
@@ -273,6 +279,7 @@ pub unsafe fn after_fork(is_child: bool) {
     thread::CANCELLED.lock().clear();
     bell::forget_inherited();
     crowd::forget_inherited();
+    switch::queue::forget_inherited();
     background::forget_inherited();
     private::close_inherited(&kept);
     HOLDS.store(0, SeqCst);

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use sidelane_flow::{Mode, Reason};
 use sidelane_ring::shared::{LANES, XDP_LANES};
-use sidelane_testbed::{Process, allow_files};
+use sidelane_testbed::{Process, allow_files, eventually};
 use sidelane_tests::{EAGER, EchoClient, Echoes, Footprint, PATIENCE, PORT, Pair, Rig, Share, start_agent};
 
 use crate::MODE;
@@ -116,6 +116,8 @@ fn ten_thousand_connections_cost_at_most_32_kb_each() {
         stream
     };
     let streams: Vec<TcpStream> = rig.client.run(|| (0..CONNECTIONS).map(connect).collect());
+    // The kernel counts each freeze.
+    assert!(eventually(PATIENCE, || rig.server.counters().get("TcpEstabResets") > CONNECTIONS as u64));
     let carried = rig.server.counters().kernel_packets();
     Share::during(&rig.server, &rig.client, || (0..3).for_each(|_| streams.iter().for_each(exchange)))
         .assert_bypassed();

@@ -7,8 +7,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use sidelane_testbed::Signal;
-use sidelane_testbed::allow_files;
+use sidelane_testbed::{Signal, allow_files, eventually};
 use sidelane_tests::{EAGER, EchoClient, Echoes, LATENCY, PATIENCE, PORT, Rig, Share, connect, start_agent};
 
 /// A peer's delayed ACK would draw a reset too.
@@ -73,7 +72,12 @@ fn reset_a_crowd(signal: Signal) {
         stream
     };
     let streams: Vec<_> = (0..CONNECTIONS).map(open).collect();
-    Share::during(&rig.server, &rig.client, || streams.iter().for_each(exchange)).assert_bypassed();
+    let is_bypassed = || {
+        let before = rig.server.counters().kernel_packets();
+        let share = Share::during(&rig.server, &rig.client, || streams.iter().for_each(exchange));
+        share.is_bypassed() && rig.server.counters().kernel_packets() == before
+    };
+    assert!(eventually(PATIENCE, is_bypassed), "some connections stay in the kernel");
     thread::sleep(SETTLING);
     agent.signal(signal);
     // A stopped agent is missed only once there is something to ask of it.

@@ -115,11 +115,6 @@ impl Thread {
         }
     }
 
-    /// Promotes on behalf of the threads of `seat`.
-    pub(crate) fn take_seat(&self, seat: u32) {
-        self.seat.set(seat);
-    }
-
     #[inline]
     pub(crate) fn seat(&self) -> u32 {
         static SEATS: AtomicU32 = AtomicU32::new(0);

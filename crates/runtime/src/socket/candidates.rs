@@ -66,6 +66,13 @@ impl Candidate {
         self.steered != Ways::default()
     }
 
+    /// Whether the kernel has carried it in a way that the agent may now be asked for.
+    pub(super) fn is_due(&self) -> bool {
+        !self.refused
+            && ![self.steered, Ways::default()].contains(&self.carried)
+            && (self.is_steered() || self.backoff.allows(now()))
+    }
+
     /// Starts over, after a refusal or the end of its steering.
     pub(crate) fn refuse(&mut self, reason: Reason) {
         let now = now();

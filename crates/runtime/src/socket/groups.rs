@@ -144,11 +144,12 @@ impl Socket {
             self.receive_informed(is_on, &mut [], libc::MSG_PEEK | libc::MSG_TRUNC).ok()
         };
         match switch::groups::exclusively(self, peek) {
-            Ok(received) => {
+            None => {}
+            Some(Ok(received)) => {
                 self.groups.glances.store(self.groups.glances.load(Relaxed).saturating_sub(1), Relaxed);
                 received.inspect(|received| Visit::aside(self).finish_with(received));
             }
-            Err(refusal) => {
+            Some(Err(refusal)) => {
                 self.groups.glances.store(0, Relaxed);
                 self.record.lock().note(refusal.reason);
             }

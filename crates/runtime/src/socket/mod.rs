@@ -7,6 +7,7 @@ mod groups;
 mod held;
 mod options;
 mod place;
+mod promotion;
 mod record;
 mod registrations;
 mod stream;
@@ -109,6 +110,8 @@ pub struct Socket {
     pub(crate) corked: AtomicBool,
     /// The calls that began in a lane and wait.
     waiters: AtomicU32,
+    /// Its flows that are queued for promotion, or being taken from the queue.
+    queued: AtomicU32,
     /// The calls to `shutdown` that have yet to reach the kernel.
     shutdowns: AtomicU32,
     /// One of its descriptors, or -1 once all are closed.
@@ -138,6 +141,7 @@ impl Socket {
             pinned: AtomicBool::new(false),
             corked: AtomicBool::new(false),
             waiters: AtomicU32::new(0),
+            queued: AtomicU32::new(0),
             shutdowns: AtomicU32::new(0),
             fd: AtomicI32::new(fd),
             habits: options::Habits::default(),
@@ -190,8 +194,9 @@ impl Socket {
         self.pinned.load(SeqCst) && matches!(self.place.get(), Place::Kernel)
     }
 
-    /// Who carries its traffic now.
+    /// Who carries its traffic now. A promotion that is due is made first.
     pub fn status(self: &Arc<Self>) -> Status {
+        self.finish_promotions();
         match self.enter() {
             Entry::Lane(engine, _) if !engine.orphaned => Status::Accelerated(engine.mode),
             _ => Status::InKernel(self.record.lock().listing.reason()),
@@ -218,12 +223,16 @@ impl Socket {
     ) -> Result<Received, Stop> {
         use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
         let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
+        let mut receive = |begun| match self.protocol {
+            Protocol::Tcp => self.read_stream(parts, flags, begun),
+            Protocol::Udp => self.receive_datagram(parts, flags, begun),
+        };
         match self.protocol {
             // A UDP socket's error queue never leaves the kernel.
             Protocol::Udp if flags & libc::MSG_ERRQUEUE != 0 => Err(Stop::Kernel(Visit::aside(self))),
             _ if flags & !known != 0 => Err(Stop::Kernel(self.detour())),
-            Protocol::Tcp => self.read_stream(parts, flags, begun),
-            Protocol::Udp => self.receive_datagram(parts, flags, begun),
+            _ if begun.is_none() && self.is_queued() => self.receive_when_promoted(flags, receive),
+            _ => receive(begun),
         }
     }
 
@@ -350,7 +359,7 @@ impl Socket {
         } else if was_ours && self.protocol == Protocol::Udp {
             self.hand_back(Reason::InUse);
         } else if matches!(self.place.get(), Place::Switching) {
-            switch::await_end();
+            self.place.await_end();
         }
     }
 
@@ -393,7 +402,8 @@ impl Socket {
         self.waiters.store(0, Relaxed);
         self.shutdowns.store(0, Relaxed);
         let mut record = self.record.lock();
-        record.watched = false;
+        self.queued.store(0, Relaxed);
+        (record.watched, record.pending) = Default::default();
         record.listing.publish();
     }
 
@@ -434,7 +444,7 @@ impl Socket {
                 }
                 Place::Kernel if self.place.arrive() => return Entry::Kernel(Visit::counted(self)),
                 Place::Kernel => {}
-                Place::Switching => switch::await_end(),
+                Place::Switching => self.place.await_end(),
                 Place::Wrecked => return Entry::Wrecked,
             }
         }
@@ -447,7 +457,7 @@ impl Socket {
                 Place::Lane(lane, _) => return Err(LaneSet::of(lane)),
                 Place::Kernel if self.place.arrive() => return Ok(Visit::counted(self)),
                 Place::Kernel => {}
-                Place::Switching => switch::await_end(),
+                Place::Switching => self.place.await_end(),
                 Place::Wrecked => return Err(LaneSet::EMPTY),
             }
         }

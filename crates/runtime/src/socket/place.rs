@@ -4,8 +4,10 @@
 //! one compare-and-swap both checks and shuts the door. It enters and leaves a lane under that lane's lock, and is
 //! switching only while the link to the agent is locked.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use rustix::thread::futex;
 
 use crate::lane::{self, Lane, SlotKey};
 
@@ -15,6 +17,11 @@ const LANE: u64 = 2;
 const WRECKED: u64 = 3;
 const TAG: u64 = 3;
 const ONE: u64 = 4;
+
+/// Whether a thread may be asleep on [`ENDS`]. There is one switch at a time, so all sockets share the two.
+static IS_AWAITED: AtomicBool = AtomicBool::new(false);
+/// Counts the ends of switches that were awaited.
+static ENDS: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
@@ -69,6 +76,23 @@ impl Whereabouts {
             Place::Wrecked => WRECKED,
         };
         self.0.store(word, SeqCst);
+        if IS_AWAITED.swap(false, SeqCst) {
+            ENDS.fetch_add(1, SeqCst);
+            let _ = futex::wake(&ENDS, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
+    }
+
+    /// Returns once the socket is not switching. The link's lock would also make it wait for the switches that follow.
+    #[cold]
+    pub(super) fn await_end(&self) {
+        loop {
+            let seen = ENDS.load(SeqCst);
+            IS_AWAITED.store(true, SeqCst);
+            if !matches!(self.get(), Place::Switching) {
+                return;
+            }
+            let _ = futex::wait(&ENDS, futex::Flags::PRIVATE, seen, None);
+        }
     }
 
     /// Counts a visitor, if the socket is in the kernel.

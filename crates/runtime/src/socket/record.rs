@@ -9,6 +9,7 @@ use sidelane_flow::{Profile, Protocol, Reason, Time};
 
 use super::Direction;
 use super::candidates::{Candidate, Candidates, Party};
+use super::promotion::Pending;
 use super::registrations::Registration;
 use crate::crowd;
 use crate::os::clock::now;
@@ -37,8 +38,7 @@ pub(crate) struct Record {
     skipped: u32,
     /// Whether the connection has earned a lane, and the attempt was put off.
     pub(super) is_owed_a_try: bool,
-    /// Whether a waiting call is to try a promotion.
-    pub(super) is_awaited_in_lane: bool,
+    pub(super) pending: Pending,
     /// Whether a `connect` has been begun and has not yet returned success.
     pub(super) connect_unreported: bool,
     pub(crate) counts: Option<Counts>,
@@ -91,7 +91,7 @@ impl Record {
             asymmetries: 0,
             skipped: 0,
             is_owed_a_try: false,
-            is_awaited_in_lane: false,
+            pending: Pending::default(),
             connect_unreported: false,
             counts: Some(Counts::default()),
             proof: None,

@@ -87,7 +87,7 @@ impl Socket {
             record.deferred = false;
             let peer = record.ripe.take();
             drop(record);
-            self.try_promotion(peer);
+            self.try_promotion_here(peer);
             record = self.record.lock();
         }
         let (position, outside) = (record.position(epoll, fd), record.outside);

@@ -14,7 +14,7 @@ use super::{Direction, Entry, Socket, Visit, Wreck};
 use crate::Stop;
 use crate::lane::{Engine, LaneSet, SlotKey};
 use crate::os::bell::Signal;
-use crate::os::clock;
+use crate::os::{clock, sys};
 use crate::wait::{Awaited, Interrupted, Limit, Wait, Woken};
 
 /// One call's buffers and progress. Each step returns whether the call is complete.
@@ -67,6 +67,12 @@ impl<'a> Blocked<'a> {
     pub(super) fn on(socket: &'a Socket) -> Self {
         socket.waiters.fetch_add(1, SeqCst);
         Self { socket, seen: socket.signal.count(), kernel: None }
+    }
+
+    /// Waits from now on for the socket's signal, and for the kernel to have something to read.
+    pub(super) fn expect_input(&mut self) {
+        self.seen = self.socket.signal.count();
+        self.kernel = Some(sys::readable(self.socket.fd()));
     }
 }
 
@@ -169,8 +175,8 @@ impl Socket {
                     Woken::Lane | Woken::Kernel | Woken::TimedOut => {}
                 }
             }
-            if visit.map(drop).is_some() && std::mem::take(&mut self.record.lock().is_awaited_in_lane) {
-                self.try_promotion(None);
+            if visit.map(drop).is_some() {
+                self.promote_if_left();
             }
             entry = self.enter();
             if let Entry::Lane(engine, key) = &mut entry {

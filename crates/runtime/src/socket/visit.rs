@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::io::Errno;
-use sidelane_flow::{Profile, Protocol, Reason};
+use sidelane_flow::Protocol;
 
 use super::{Direction, Party, Received, Socket};
-use crate::os::clock::now;
+use crate::crowd;
 use crate::os::sys;
-use crate::{crowd, policy, process, switch, thread};
 
 /// Keeps a socket in the kernel. One that is leaked, as by a cancellation, keeps it there for good.
 pub struct Visit {
@@ -120,42 +119,6 @@ impl Drop for Visit {
 }
 
 impl Socket {
-    /// Notes that a connection may just have been established. Under `latency` it is promoted.
-    pub fn established(self: &Arc<Self>) {
-        if self.protocol == Protocol::Tcp && process::settings().profile == Profile::Latency {
-            self.try_promotion(None);
-        }
-    }
-
-    /// Promotes a connection now, whatever the profile and however lately it was refused.
-    pub fn promote(self: &Arc<Self>) -> Result<(), Reason> {
-        match self.protocol {
-            Protocol::Tcp => switch::promote(self, None),
-            Protocol::Udp => Err(Reason::NotConnected),
-        }
-    }
-
-    /// Has a call that waits in the runtime, and whose visit is in the way, promote the socket itself.
-    pub(crate) fn ask_waiter_to_promote(&self) {
-        self.record.lock().is_awaited_in_lane = true;
-        self.signal.raise();
-    }
-
-    pub(super) fn try_promotion(self: &Arc<Self>, peer: Option<Party>) {
-        let mut record = self.record.lock();
-        if !record.may_try() {
-            return;
-        }
-        let (next, start) = (&thread::current().next_promotion, now());
-        if self.protocol == Protocol::Tcp && start < next.get() {
-            record.is_owed_a_try = true;
-            return;
-        }
-        drop(record);
-        let _ = switch::promote(self, peer);
-        next.set(policy::next_promotion(process::settings().profile, start, now()));
-    }
-
     /// Looks up whom a UDP socket is connected to. Connecting may also have changed its own address.
     pub(super) fn note_peer(&self) {
         if self.protocol == Protocol::Udp {

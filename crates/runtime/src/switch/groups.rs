@@ -28,10 +28,11 @@ pub(crate) fn revise<R>(socket: &Socket, is_affected: impl Fn(&Party) -> bool, c
     change()
 }
 
-/// Calls `look` on a socket in the kernel, while no other thread or process can make a call on it.
-pub(crate) fn exclusively<R>(socket: &Arc<Socket>, look: impl FnOnce() -> R) -> Result<R, Refusal> {
+/// Calls `look` on a socket in the kernel, while no other thread or process can make a call on it. Gives `None`
+/// rather than wait for another flow's switch.
+pub(crate) fn exclusively<R>(socket: &Arc<Socket>, look: impl FnOnce() -> R) -> Option<Result<R, Refusal>> {
     process::prepare_for_promotion();
-    let mut link = LINK.lock();
+    let mut link = LINK.try_lock()?;
     let outcome = link.with_claim(socket, look);
     // It is the background thread that hears when a forked socket is ours alone.
     let needs_tending = outcome.is_err() && link.needs_tending();
@@ -39,7 +40,7 @@ pub(crate) fn exclusively<R>(socket: &Arc<Socket>, look: impl FnOnce() -> R) -> 
     if needs_tending {
         crate::background::start();
     }
-    outcome
+    Some(outcome)
 }
 
 impl Link {

@@ -7,11 +7,11 @@ use sidelane_control::{LaneId, Refusal, Reply, Request};
 use sidelane_flow::{Protocol, Reason};
 
 use super::link::Link;
+use super::{Sponsor, queue};
 use crate::lane::{Driver, Engine, Lane, LaneSet};
 use crate::os::bell;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
-use crate::thread;
 
 /// A lane that the agent knows.
 #[derive(Clone, Copy)]
@@ -35,20 +35,25 @@ impl Link {
         self.granted.iter().find(|granted| granted.lane.index() == lane.index()).map(|granted| granted.seat)
     }
 
-    /// Makes a request that offers this thread's lanes, and opens one if the agent says which is missing. Returns the
+    fn admit_seats(&self) {
+        queue::admit(self.granted.iter().map(|granted| granted.seat));
+    }
+
+    /// Makes a request that offers the sponsor's lanes, and opens one if the agent says which is missing. Returns the
     /// reply, and the lanes that were offered.
     pub(super) fn call_with_lanes(
         &mut self,
+        Sponsor { seat, opens_lanes }: Sponsor,
         request: impl Fn(Vec<LaneId>) -> Request,
         fd: BorrowedFd<'_>,
     ) -> Result<(Reply, Offer), Refusal> {
-        let seat = thread::current().seat();
         let mut offer = Offer(self.granted.iter().filter(|granted| granted.seat == seat).copied().collect());
         // The route may change between two requests, but not for ever.
         for _ in 0..3 {
             let answer = self.call(&request(offer.0.iter().map(|granted| granted.id).collect()), &[fd]);
             // A flow may have been steered for a moment before it was refused.
             match answer.inspect_err(|_| self.return_strays(offer.lanes()))?.0 {
+                Reply::NeedLane { .. } if !opens_lanes => return Err(Reason::Attaching.into()),
                 Reply::NeedLane { interface } => {
                     let shared = self.granted.iter().find(|granted| granted.id.interface == interface).copied();
                     offer.0.push(self.open_lane(interface, seat).or_else(|refusal| shared.ok_or(refusal))?);
@@ -74,6 +79,7 @@ impl Link {
         }
         let granted = Granted { id, seat, lane: opened? };
         self.granted.push(granted);
+        self.admit_seats();
         Ok(granted)
     }
 
@@ -113,6 +119,7 @@ impl Link {
     fn close(&mut self, lane: &Lane) {
         self.orphans = self.orphans.without(lane);
         self.granted.retain(|granted| granted.lane.index() != lane.index());
+        self.admit_seats();
         if let Some(engine) = lane.close().filter(|engine| !engine.orphaned) {
             let _ = self.call(&Request::CloseLane(engine.id), &[]);
         }
@@ -132,7 +139,9 @@ impl Link {
 
     /// Follows the loss of the agent, without which no connection can go back to the kernel.
     pub(super) fn orphan_lanes(&mut self) {
-        for mut engine in std::mem::take(&mut self.granted).iter().filter_map(|granted| granted.lane.lock()) {
+        let lanes = lanes_of(&std::mem::take(&mut self.granted));
+        self.admit_seats();
+        for mut engine in lanes.iter().filter_map(Lane::lock) {
             engine.orphaned = true;
             self.orphans |= LaneSet::of(engine.lane());
             engine.drain(now());

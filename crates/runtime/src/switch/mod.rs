@@ -1,7 +1,7 @@
 //! Promotion and hand-back.
 //!
-//! One lock, that of the link to the agent, is held through every switch. A thread that finds a socket in mid-switch
-//! waits for that lock, and nothing asks the agent while it holds a lane.
+//! One lock, that of the link to the agent, is held through every switch. Nothing asks the agent while it holds a
+//! lane.
 
 pub(crate) mod errands;
 pub(crate) mod groups;
@@ -9,6 +9,7 @@ mod lanes;
 pub mod launch;
 pub(crate) mod link;
 pub(crate) mod probes;
+pub(crate) mod queue;
 mod salvage;
 mod tcp;
 mod udp;
@@ -32,20 +33,26 @@ use link::{LINK, Link};
 const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 const ATTACH_POLL: rustix::time::Timespec = rustix::time::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
-/// Returns once the switch that is under way has ended.
-#[cold]
-pub(crate) fn await_end() {
-    drop(LINK.lock());
+/// On whose behalf a flow is promoted.
+#[derive(Clone, Copy)]
+struct Sponsor {
+    seat: u32,
+    /// If not, a flow that needs a new lane is refused with [`Reason::Attaching`].
+    opens_lanes: bool,
 }
 
 /// Promotes a connection, or a UDP socket's flow with `peer`. A refusal is noted in the socket's record.
 #[cold]
 pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
+    promote_for(thread::current().seat(), socket, peer)
+}
+
+fn promote_for(seat: u32, socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
     process::prepare_for_promotion();
     let give_up = now() + ATTACH_PATIENCE;
     let (outcome, needs_tending) = loop {
         let mut link = LINK.lock();
-        let outcome = link.promote(socket, peer);
+        let outcome = link.promote(socket, peer, Sponsor { seat, opens_lanes: true });
         let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
         if !is_attaching || process::settings().profile != Profile::Latency || now() >= give_up {
             break (outcome, link.needs_tending());
@@ -58,14 +65,15 @@ pub(crate) fn promote(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), R
         process::withdraw(Reason::NoThread);
         return Err(Reason::NoThread);
     }
-    outcome.map_err(|refusal| {
-        process::explain(&refusal);
-        match peer {
-            Some(peer) => udp::refuse(socket, peer, refusal.reason),
-            None => socket.refuse(refusal.reason),
-        }
-        refusal.reason
-    })
+    outcome.inspect_err(|refusal| note_refusal(socket, peer, refusal)).map_err(|refusal| refusal.reason)
+}
+
+fn note_refusal(socket: &Socket, peer: Option<Party>, refusal: &Refusal) {
+    process::explain(refusal);
+    match peer {
+        Some(peer) => udp::refuse(socket, peer, refusal.reason),
+        None => socket.refuse(refusal.reason),
+    }
 }
 
 /// Promotes the connections that a fork displaced, as each is this process's alone again. For the background thread.
@@ -81,9 +89,8 @@ pub(crate) fn restore_displaced() {
         if socket.record.lock().watched {
             return !socket.is_pinned();
         }
-        thread::current().take_seat(*seat);
-        match promote(&socket, None) {
-            Err(Reason::InUse) => socket.ask_waiter_to_promote(),
+        match promote_for(*seat, &socket, None) {
+            Err(Reason::InUse) => socket.leave_promotion_to_caller(None),
             outcome => return outcome == Err(Reason::Forked),
         }
         false
@@ -104,20 +111,23 @@ pub(crate) fn displace(socket: &Arc<Socket>) {
 }
 
 impl Link {
-    fn promote(&mut self, socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Refusal> {
+    fn promote(&mut self, socket: &Arc<Socket>, peer: Option<Party>, sponsor: Sponsor) -> Result<(), Refusal> {
         process::obstacle().map_or(Ok(()), Err)?;
-        self.connect()?;
+        if sponsor.opens_lanes {
+            self.connect()?;
+        }
         self.read_notices();
+        self.is_up().then_some(()).ok_or(Reason::AgentGone)?;
         check_ports(socket, peer.map(|peer| peer.remote))?;
         match (socket.place.get(), peer) {
             (Place::Lane(..), None) => return Ok(()),
-            (Place::Lane(..), Some(peer)) => return self.steer(socket, peer),
+            (Place::Lane(..), Some(peer)) => return self.steer(socket, peer, sponsor),
             _ if !socket.place.claim() => return Err(Reason::InUse.into()),
             _ => {}
         }
         let outcome = self.check(socket).and_then(|()| match (socket.protocol(), peer) {
-            (Protocol::Tcp, _) => self.freeze(socket),
-            (Protocol::Udp, Some(peer)) => self.steer(socket, peer),
+            (Protocol::Tcp, _) => self.freeze(socket, sponsor),
+            (Protocol::Udp, Some(peer)) => self.steer(socket, peer, sponsor),
             (Protocol::Udp, None) => Err(Reason::NotConnected.into()),
         });
         if matches!(socket.place.get(), Place::Switching) {
@@ -164,15 +174,20 @@ impl Link {
         }
     }
 
-    /// Under `latency` a connection comes back by itself: see [`restore_displaced`].
     fn displace(&mut self, socket: &Arc<Socket>) {
         if let Place::Lane(lane, _) = socket.place.get()
             && let Some(seat) = self.seat_of(lane)
-            && (socket.protocol(), process::settings().profile) == (Protocol::Tcp, Profile::Latency)
         {
-            self.displaced.push((Arc::downgrade(socket), seat));
+            self.restore_later(socket, seat);
         }
         self.hand_back(socket, Reason::Forked);
+    }
+
+    /// Under `latency` a connection that another process may hold comes back by itself: see [`restore_displaced`].
+    fn restore_later(&mut self, socket: &Arc<Socket>, seat: u32) {
+        if (socket.protocol(), process::settings().profile) == (Protocol::Tcp, Profile::Latency) {
+            self.displaced.push((Arc::downgrade(socket), seat));
+        }
     }
 
     /// Hands every socket back because another process is about to get them.

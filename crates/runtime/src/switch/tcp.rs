@@ -10,7 +10,7 @@ use sidelane_stack::{Connection, Trouble};
 
 use super::link::Link;
 use super::salvage::{Remains, flow_of};
-use super::settle_in_kernel;
+use super::{Sponsor, settle_in_kernel};
 use crate::lane::{Driver, Engine, Kind, LaneSet, Slot, SlotKey, Tcp};
 use crate::os::clock::now;
 use crate::os::sys;
@@ -19,11 +19,11 @@ use crate::{policy, process};
 
 impl Link {
     /// Promotes a connection that has been claimed.
-    pub(super) fn freeze(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
+    pub(super) fn freeze(&mut self, socket: &Arc<Socket>, sponsor: Sponsor) -> Result<(), Refusal> {
         let progress = examine(socket)?;
         let flow = flow_of(socket).ok_or(Reason::Closing)?;
         socket.leave_kernel_sets()?;
-        let answer = self.call_with_lanes(|lanes| Request::Freeze { lanes }, sys::borrow(socket.fd()));
+        let answer = self.call_with_lanes(sponsor, |lanes| Request::Freeze { lanes }, sys::borrow(socket.fd()));
         if answer.is_err() && !self.is_up() {
             self.mend_broken_freeze(socket, flow);
         }

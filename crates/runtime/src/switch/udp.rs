@@ -7,7 +7,7 @@ use sidelane_flow::{Flow, Reason};
 use sidelane_stack::Datagrams;
 
 use super::link::Link;
-use super::settle_in_kernel;
+use super::{Sponsor, settle_in_kernel};
 use crate::lane::{Driver, Engine, Feed, Kind, LaneSet, Peer, SlotKey, Udp};
 use crate::os::clock::now;
 use crate::os::sys;
@@ -18,7 +18,7 @@ const PEERS: usize = 1024;
 
 impl Link {
     /// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
-    pub(super) fn steer(&mut self, socket: &Arc<Socket>, party: Party) -> Result<(), Refusal> {
+    pub(super) fn steer(&mut self, socket: &Arc<Socket>, party: Party, sponsor: Sponsor) -> Result<(), Refusal> {
         let Party { remote, group } = party;
         let candidate = socket.record.lock().candidate(&party).map(|candidate| (candidate.carried, candidate.local));
         let (mut ways, local) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
@@ -44,15 +44,18 @@ impl Link {
                 }
                 // The kernel may hold more of this peer's datagrams, and they come first.
                 udp.close_latch(&watch);
+                udp.is_steering = true;
                 let latch = udp.latch;
                 drop(engine);
-                let reply = self.call(&request(latch, vec![id]), &[fd])?.0;
-                (reply, lane.lock().ok_or(Reason::AgentGone)?, Some(key))
+                let answer = self.call(&request(latch, vec![id]), &[fd]);
+                let mut engine = lane.lock().ok_or(Reason::AgentGone)?;
+                engine.slots[key].kind.udp().is_steering = false;
+                (answer?.0, engine, Some(key))
             }
             _ => {
                 socket.leave_kernel_sets()?;
                 socket.read_habits();
-                match self.call_with_lanes(|lanes| request(None, lanes), fd)? {
+                match self.call_with_lanes(sponsor, |lanes| request(None, lanes), fd)? {
                     (reply @ Reply::Steered { path, .. }, offer) => (reply, offer.on(path.interface)?, None),
                     _ => return Err(Reason::Fault.into()),
                 }

@@ -39,6 +39,12 @@ struct Followed {
     visit: Option<Visit>,
 }
 
+impl Followed {
+    fn is_queued(&self) -> bool {
+        matches!(&self.object, Pollable::Socket(socket) if socket.is_queued())
+    }
+}
+
 struct Polling {
     followed: Vec<Followed>,
     /// The caller's entries, with those that a lane answers for left out.
@@ -65,9 +71,10 @@ impl Polling {
     /// Finds out who answers for each entry. Returns the lanes, and whether an entry has gone to the kernel.
     fn sort(&mut self, entries: &[pollfd]) -> (LaneSet, bool) {
         let (mut lanes, mut moved) = (LaneSet::EMPTY, false);
-        for entry in self.followed.iter_mut().filter(|entry| entry.visit.is_none()) {
+        for entry in &mut self.followed {
             entry.seen = entry.object.signal().count();
             match &entry.object {
+                _ if entry.visit.is_some() => {}
                 Pollable::Epoll(epoll) => lanes |= epoll.lanes(),
                 Pollable::Socket(socket) => match socket.visit_or_lanes() {
                     Ok(visit) => {
@@ -79,6 +86,12 @@ impl Polling {
         }
         self.asks_kernel = self.kernel.iter().any(|entry| entry.fd >= 0);
         (lanes, moved)
+    }
+
+    /// Ends the visits that would keep the background thread from a promotion. The kernel is still asked about those
+    /// sockets during a pause, but only to end it.
+    fn make_way(&mut self) {
+        self.followed.iter_mut().filter(|entry| entry.is_queued()).for_each(|entry| entry.visit = None);
     }
 
     /// Writes every entry's events, and returns how many have any.
@@ -114,7 +127,7 @@ pub fn poll(
     loop {
         let (lanes, moved) = polling.sort(entries);
         lanes.iter().for_each(|lane| lane.drive(wait.now));
-        let only_sockets = || polling.followed.iter().all(|entry| entry.visit.is_some());
+        let only_sockets = || polling.followed.iter().all(|entry| entry.visit.is_some() && !entry.is_queued());
         let asked = if wait.now < limit.deadline
             && only_sockets()
             && let Some((bell, fd)) = Bell::borrow()
@@ -140,6 +153,7 @@ pub fn poll(
             0 => wait.refresh(),
             ready => return Ok(ready),
         }
+        polling.make_way();
         woken = wait.pause(lanes, &polling);
         match woken {
             Woken::Interrupted => return Err(Stop::Interrupted(Interrupted { restartable: false })),

@@ -60,6 +60,14 @@ pub fn promoted(socket: Fd, peer: &Peer) {
     promoted_by(|| ping_pong(socket, peer));
 }
 
+/// Waits, without any traffic, for a connection to be frozen since the last check, and starts to watch from there.
+pub fn await_freeze() {
+    let (deadline, is_freeze) = (Instant::now() + PATIENCE, |(name, _): &(&str, u64)| *name == "TcpEstabResets");
+    while !moved().iter().any(is_freeze) && scene().accelerated && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
 /// Checks that the kernel has had no part in any flow since the last check.
 #[track_caller]
 pub fn stayed() {

@@ -7,7 +7,9 @@ cases![
     among_many_descriptors,
     shutdown_ends_a_datagram_wait,
     edge_for_the_end,
-    polling_under_a_timer
+    polling_under_a_timer,
+    promoted_under_a_wait,
+    order_while_flows_are_promoted
 ];
 
 /// The flow returns to its lane without any traffic.
@@ -16,6 +18,44 @@ fn idle_across_a_fork() {
     see!(fork(|| ()).wait());
     std::thread::sleep(std::time::Duration::from_millis(300));
     promoted(s, &peer);
+}
+
+/// The wait begins as soon as the connection is made, and is not in the way of its promotion.
+fn promoted_under_a_wait() {
+    let _first = accepted();
+    let waits: [fn(Fd); 3] =
+        [|_| (), |s| see!(poll(&[(s, POLLIN)], FOREVER)), |s| see!(Epoll::of(s, EPOLLIN).wait(FOREVER))];
+    for wait in waits {
+        let (listener, address) = listening();
+        let peer = dial(address);
+        let (s, _) = listener.accept(0).unwrap();
+        let receive = || {
+            wait(s);
+            s.read(9)
+        };
+        let send = || {
+            await_freeze();
+            peer.send(b"first");
+        };
+        see!(during(receive, send));
+        stayed();
+    }
+}
+
+/// Each peer numbers its datagrams, and they are read while the background thread steers one peer after another.
+fn order_while_flows_are_promoted() {
+    let _first = accepted();
+    let (s, address) = bound(SOCK_DGRAM);
+    let peers: Vec<_> = (0..40).map(|_| udp_peer(address)).collect();
+    let burst = || {
+        for (index, peer) in (0..).zip(&peers) {
+            for numbers in (0..60).step_by(4).map(|first| first..first + 4) {
+                numbers.clone().for_each(|number| peer.send(&[index, number]));
+                numbers.for_each(|number| assert_eq!(s.recv(9, 0).unwrap().0, [index, number]));
+            }
+        }
+    };
+    promoted_by(burst);
 }
 
 fn among_many_descriptors() {

@@ -31,7 +31,9 @@ mod timestamps;
 mod prelude {
     pub use libc::*;
 
-    pub use crate::bypass::{in_kernel, in_kernel_by, in_lane, ping_pong, promoted, promoted_by, stayed, undisturbed};
+    pub use crate::bypass::{
+        await_freeze, in_kernel, in_kernel_by, in_lane, ping_pong, promoted, promoted_by, stayed, undisturbed,
+    };
     pub use crate::peer::Peer;
     pub use crate::scene::{
         BACKLOG, accepted, bound, connect, connected, dial, during, fill, listening, narrow, noise, pause,
