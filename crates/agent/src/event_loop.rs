@@ -11,13 +11,13 @@ use rustix::io::Errno;
 use slotmap::KeyData;
 
 use crate::config::Config;
-use crate::door::Door;
 use crate::error::{Doing, Error};
 use crate::holders::Family;
 use crate::host::Host;
-use crate::lobby::Lobby;
+use crate::listener::Listener;
 use crate::news::Mailbox;
 use crate::process::{Log, StopSignals};
+use crate::registry::Registration;
 use crate::service::Service;
 
 /// How long an on-demand agent waits for another client, which then need not wait for an attachment.
@@ -30,10 +30,10 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_WORDS: Duration = Duration::from_millis(100);
 
 /// The pause before connections that had to wait are accepted.
-const DOOR_PAUSE: Duration = Duration::from_millis(2);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(2);
 
 // Tokens in the epoll set. Those of clients are above 2³².
-const DOOR: u64 = 0;
+const LISTENER: u64 = 0;
 const SIGNALS: u64 = 1;
 const NEWS: u64 = 2;
 const ROUTING: u64 = 3;
@@ -55,8 +55,8 @@ pub(crate) struct EventLoop {
     service: Service,
     poller: Arc<OwnedFd>,
     mailbox: Mailbox,
-    public: Option<(Door, StopSignals)>,
-    lobby: Option<Lobby>,
+    public: Option<(Listener, StopSignals)>,
+    registration: Option<Registration>,
     life: Life,
     accept_at: Option<Instant>,
     idle_since: Option<Instant>,
@@ -68,14 +68,14 @@ impl EventLoop {
         host: Host,
         config: Config,
         life: Life,
-        public: Option<(Door, StopSignals)>,
+        public: Option<(Listener, StopSignals)>,
         log: Log,
     ) -> Result<Self, Error> {
         const ACTION: &str = "set up the event loop";
         let poller = Arc::new(epoll::create(CreateFlags::CLOEXEC).doing(ACTION)?);
         let mailbox = Mailbox::new().doing(ACTION)?;
         let sources: [(Option<BorrowedFd<'_>>, _); _] = [
-            (public.as_ref().map(|(door, _)| door.as_fd()), DOOR),
+            (public.as_ref().map(|(listener, _)| listener.as_fd()), LISTENER),
             (public.as_ref().map(|(_, signals)| signals.as_fd()), SIGNALS),
             (Some(mailbox.as_fd()), NEWS),
             (Some(host.routing.as_fd()), ROUTING),
@@ -83,8 +83,8 @@ impl EventLoop {
             (host.ipsec.events(), IPSEC),
         ];
         for (fd, token) in sources {
-            // The door stays readable while there is no descriptor to accept with.
-            let events = if token == DOOR { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
+            // The listener stays readable while there is no descriptor to accept with.
+            let events = if token == LISTENER { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
         let service = Service::new(host, config, poller.clone(), mailbox.clone(), log);
@@ -93,7 +93,7 @@ impl EventLoop {
             poller,
             mailbox,
             public,
-            lobby: None,
+            registration: None,
             life,
             accept_at: None,
             idle_since: None,
@@ -103,14 +103,14 @@ impl EventLoop {
 
     /// Makes this the process's private agent, with `client` as its first. Returns false if another agent has taken
     /// the client.
-    pub fn open_lobby(&mut self, namespace: u64, client: OwnedFd) -> bool {
-        self.lobby = Lobby::enter(namespace, client, &self.mailbox);
-        self.admit_from_lobby(false);
-        self.lobby.is_some()
+    pub fn register(&mut self, namespace: u64, client: OwnedFd) -> bool {
+        self.registration = Registration::enter(namespace, client, &self.mailbox);
+        self.admit_waiting(false);
+        self.registration.is_some()
     }
 
-    fn admit_from_lobby(&mut self, is_leaving: bool) {
-        let clients = self.lobby.as_mut().map(|lobby| lobby.take(is_leaving)).unwrap_or_default();
+    fn admit_waiting(&mut self, is_leaving: bool) {
+        let clients = self.registration.as_mut().map(|registration| registration.take(is_leaving)).unwrap_or_default();
         clients.into_iter().for_each(|socket| self.admit(socket, Some(std::process::id())));
     }
 
@@ -137,7 +137,7 @@ impl EventLoop {
             if self.exit_time(now).is_some_and(|due| due <= now) && !self.has_latecomer(now) {
                 return Ok(());
             }
-            let refused = self.public.as_mut().and_then(|(door, _)| door.tend(now));
+            let refused = self.public.as_mut().and_then(|(listener, _)| listener.tend(now));
             let next = [chores, refused, self.accept_at, self.exit_time(now)].into_iter().flatten().min();
             let timeout = next.and_then(|next| Timespec::try_from(next.saturating_duration_since(Instant::now())).ok());
             match epoll::wait(&self.poller, spare_capacity(&mut events), timeout.as_ref()) {
@@ -152,7 +152,7 @@ impl EventLoop {
 
     fn dispatch(&mut self, event: Event) {
         match event.data.u64() {
-            DOOR => self.accept(Instant::now()),
+            LISTENER => self.accept(Instant::now()),
             SIGNALS => {
                 if self.public.as_ref().is_some_and(|(_, signals)| signals.take()) && self.stop_at.is_none() {
                     self.stop_at = Some(Instant::now() + STOP_PATIENCE);
@@ -161,7 +161,7 @@ impl EventLoop {
             }
             NEWS => {
                 self.mailbox.collect().into_iter().for_each(|news| self.service.hear(news));
-                self.admit_from_lobby(false);
+                self.admit_waiting(false);
             }
             ROUTING => self.service.follow_routing(),
             FIREWALL => self.service.follow_firewall(),
@@ -174,8 +174,8 @@ impl EventLoop {
     }
 
     fn accept(&mut self, now: Instant) {
-        let arrivals = self.public.as_mut().map(|(door, _)| door.accept(now)).unwrap_or_default();
-        self.accept_at = arrivals.more.then(|| now + DOOR_PAUSE);
+        let arrivals = self.public.as_mut().map(|(listener, _)| listener.accept(now)).unwrap_or_default();
+        self.accept_at = arrivals.more.then(|| now + ACCEPT_PAUSE);
         arrivals.admitted.into_iter().for_each(|(socket, process)| self.admit(socket, process));
     }
 
@@ -203,7 +203,7 @@ impl EventLoop {
         }
         self.service.close();
         self.accept(now);
-        self.admit_from_lobby(true);
+        self.admit_waiting(true);
         self.service.has_clients()
     }
 }

@@ -7,19 +7,19 @@
 mod attachment;
 mod client;
 mod config;
-mod door;
 mod error;
 mod event_loop;
 mod flows;
 mod holders;
 mod host;
 mod interfaces;
-mod lobby;
+mod listener;
 pub mod modes;
 pub mod needs;
 mod news;
 mod process;
 mod recent;
+mod registry;
 mod resets;
 mod rules;
 mod sentinel;
@@ -33,10 +33,10 @@ pub use config::Config;
 pub use error::Error;
 use sidelane_flow::settings::Tuning;
 
-use crate::door::Door;
 use crate::error::Doing;
 use crate::event_loop::{EventLoop, Life};
 use crate::host::Host;
+use crate::listener::Listener;
 use crate::process::{Log, StopSignals};
 
 /// An agent that holds its namespace's address. Clients can connect, and are served once it [runs](Agent::run).
@@ -55,9 +55,9 @@ impl Agent {
         }
         process::raise_limits();
         let signals = StopSignals::block().doing("take over the signals")?;
-        let door = Door::open(config.allowed_users.clone(), config.allowed_groups.clone())?;
+        let listener = Listener::open(config.allowed_users.clone(), config.allowed_groups.clone())?;
         let life = if config.on_demand { Life::OnDemand } else { Life::Service };
-        EventLoop::new(host, config, life, Some((door, signals)), Log::Stderr).map(Self)
+        EventLoop::new(host, config, life, Some((listener, signals)), Log::Stderr).map(Self)
     }
 
     /// Serves until one of those signals comes or, on demand, the last client has gone. It leaves nothing attached.
@@ -76,7 +76,7 @@ pub fn spawn_private(tuning: Tuning) -> Result<OwnedFd, Error> {
     let namespace = host.namespace;
     let mut agent = EventLoop::new(host, Config { tuning, ..Config::default() }, Life::Private, None, Log::Nowhere)?;
     let (ours, theirs) = client::socket_pair().doing("make a socket pair")?;
-    if !agent.open_lobby(namespace, ours) {
+    if !agent.register(namespace, ours) {
         return Ok(theirs);
     }
     let spawn = || thread::Builder::new().name("sidelane-agent".into()).spawn(move || agent.run());

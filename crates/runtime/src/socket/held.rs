@@ -14,8 +14,8 @@ use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Protocol};
 
+use super::busy_wait::{BusyWait, Ended, Next};
 use super::place::{Place, Whereabouts};
-use super::vigil::{Ended, Next, Vigil};
 use super::visit::canonical;
 use super::{Destination, Entry, Received, Socket, datagram};
 use crate::lane::{Driver, SlotKey, Spin};
@@ -145,9 +145,9 @@ impl Held {
             }
             self.receive_anyhow(buffer, flags)
         } else {
-            let mut vigil = Vigil::begin(&mut self.engine, key, lane, thread, flags);
+            let mut wait = BusyWait::begin(&mut self.engine, key, lane, thread, flags);
             loop {
-                let spin = Spin { looks: vigil.looks, goes_on: || !lane.engine.raw.is_wanted() };
+                let spin = Spin { looks: wait.looks, goes_on: || !lane.engine.raw.is_wanted() };
                 let miss = match protocol {
                     Protocol::Tcp => match self.engine.read_at_once(key, buffer, least, spin) {
                         Ok(len) => return Ok(self.end(Received { len, ..Received::default() }, &finish)),
@@ -158,14 +158,15 @@ impl Held {
                         Err(miss) => miss,
                     },
                 };
-                match vigil.pause(&mut self.engine, key, miss) {
+                match wait.pause(&mut self.engine, key, miss) {
                     Next::Attempt => {}
                     Next::GiveUp => return self.release(Err(Errno::AGAIN.into())),
-                    Next::LetGo(aside) => match vigil.let_go(ManuallyDrop::into_inner(self.engine), key, aside, buffer)
-                    {
-                        Continue(engine) => self.engine = ManuallyDrop::new(engine),
-                        Break(ended) => break ended,
-                    },
+                    Next::LetGo(aside) => {
+                        match wait.let_go(ManuallyDrop::into_inner(self.engine), key, aside, buffer) {
+                            Continue(engine) => self.engine = ManuallyDrop::new(engine),
+                            Break(ended) => break ended,
+                        }
+                    }
                 }
             }
         };

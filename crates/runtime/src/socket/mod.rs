@@ -1,5 +1,6 @@
 //! One kernel socket, wherever its state is.
 
+mod busy_wait;
 mod candidates;
 mod datagram;
 mod file;
@@ -12,7 +13,6 @@ mod record;
 mod registrations;
 mod stream;
 mod transfer;
-mod vigil;
 mod visit;
 
 use std::io::{IoSlice, IoSliceMut};

@@ -1,7 +1,7 @@
 //! Where a socket's state is, in one word.
 //!
 //! A socket leaves the kernel only while no thread is inside a system call on it. The word counts those threads, so
-//! one compare-and-swap both checks and shuts the door. It enters and leaves a lane under that lane's lock, and is
+//! one compare-and-swap both checks for them and keeps others out. It enters and leaves a lane under that lane's lock, and is
 //! switching only while the link to the agent is locked.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -29,37 +29,37 @@ pub(crate) struct Arrivals {
     pub more: bool,
 }
 
-pub(crate) struct Door {
-    listener: OwnedFd,
+pub(crate) struct Listener {
+    socket: OwnedFd,
     users: Vec<u32>,
     groups: Vec<u32>,
     /// Nothing is ever read from these.
     refused: VecDeque<(Instant, Channel)>,
 }
 
-impl AsFd for Door {
+impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
+        self.socket.as_fd()
     }
 }
 
-impl Door {
+impl Listener {
     pub fn open(mut users: Vec<u32>, groups: Vec<u32>) -> Result<Self, Error> {
         const ACTION: &str = "listen for clients";
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let listener = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).doing(ACTION)?;
-        match bind(&listener, &SocketAddrUnix::new_abstract_name(ADDRESS).doing(ACTION)?) {
+        let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).doing(ACTION)?;
+        match bind(&socket, &SocketAddrUnix::new_abstract_name(ADDRESS).doing(ACTION)?) {
             Err(Errno::ADDRINUSE) => return Err(Error::AlreadyRunning),
-            bound => bound.and_then(|()| listen(&listener, i32::MAX)).doing(ACTION)?,
+            bound => bound.and_then(|()| listen(&socket, i32::MAX)).doing(ACTION)?,
         }
         users.extend([0, rustix::process::geteuid().as_raw()]);
-        Ok(Self { listener, users, groups, refused: VecDeque::new() })
+        Ok(Self { socket, users, groups, refused: VecDeque::new() })
     }
 
     pub fn accept(&mut self, now: Instant) -> Arrivals {
         let mut admitted = Vec::new();
         for _ in 0..BATCH {
-            let socket = match accept_with(&self.listener, SocketFlags::CLOEXEC) {
+            let socket = match accept_with(&self.socket, SocketFlags::CLOEXEC) {
                 Ok(socket) => socket,
                 Err(errno) => return Arrivals { admitted, more: errno != Errno::AGAIN },
             };

@@ -21,11 +21,11 @@ fn entries() -> MutexGuard<'static, Vec<Entry>> {
 }
 
 /// Where clients wait for a private agent. Dropping it hangs up on them.
-pub(crate) struct Lobby(Option<Address>);
+pub(crate) struct Registration(Option<Address>);
 
-impl Lobby {
+impl Registration {
     /// Leaves `client` with the namespace's private agent. If there is none, the caller's becomes it, and gets the
-    /// lobby.
+    /// registration.
     pub fn enter(namespace: u64, client: OwnedFd, mailbox: &Mailbox) -> Option<Self> {
         let (address, mut entries) = ((std::process::id(), namespace), entries());
         if let Some(entry) = entries.iter_mut().find(|entry| entry.address == address) {
@@ -50,7 +50,7 @@ impl Lobby {
     }
 }
 
-impl Drop for Lobby {
+impl Drop for Registration {
     fn drop(&mut self) {
         entries().retain(|entry| Some(entry.address) != self.0);
     }

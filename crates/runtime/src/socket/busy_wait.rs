@@ -23,7 +23,7 @@ const LOOKS: u32 = 256;
 const ASIDE: Duration = Duration::from_millis(1);
 
 /// The course of one receive that has found nothing waiting.
-pub(super) struct Vigil {
+pub(super) struct BusyWait {
     lane: &'static Lane,
     thread: &'static Thread,
     flags: i32,
@@ -47,7 +47,7 @@ pub(super) enum Next {
 /// What the general path made of a receive.
 pub(super) type Ended = (Arc<Socket>, Result<Received, Stop>);
 
-impl Vigil {
+impl BusyWait {
     #[inline]
     pub(super) fn begin(
         engine: &mut Engine,
