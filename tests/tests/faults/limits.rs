@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use sidelane_flow::{Mode, Reason};
 use sidelane_ring::shared::{LANES, XDP_LANES};
 use sidelane_testbed::{Process, allow_files, eventually};
-use sidelane_tests::{EAGER, EchoClient, Echoes, Footprint, PATIENCE, PORT, Pair, Rig, Share, start_agent};
+use sidelane_tests::{EAGER, EchoClient, Echoes, Footprint, LIMIT, PATIENCE, PORT, Pair, Rig, Share, start_agent};
 
 use crate::MODE;
 use crate::rig::rig;
@@ -26,7 +26,8 @@ fn assert_told(server: &Process, reason: Reason) {
 
 #[test]
 fn a_program_beyond_the_last_lane_stays_in_the_kernel_until_one_is_free() {
-    let rig = rig();
+    // The first holder must live until the last has started, which takes minutes on a busy machine.
+    let rig = rig().with_limit(5 * LIMIT);
     let lanes = if MODE == Mode::Tc { LANES } else { XDP_LANES };
     allow_files(10 * lanes as usize);
     let serve = |port| (rig.mirror(EAGER, port, "--epoll"), rig.bypassing(port));
