@@ -22,7 +22,8 @@ pub use os::lock::RawLock;
 pub use os::sys::receive_from_kernel;
 pub use os::{clock::now, private, thread};
 pub use socket::{
-    Arrival, Destination, Direction, Hint, MSG_BATCH, PacketInfo, QueueLength, Received, Socket, Status, Visit,
+    Arrival, Destination, Direction, Hint, MOST_MESSAGES, PacketInfo, QueueLength, Received, Socket, Status, Visit,
+    receive_many, send_many,
 };
 pub use switch::launch;
 pub use wait::epoll::{Epoll, Event, Operation};

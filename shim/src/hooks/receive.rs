@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use libc::{MSG_ERRQUEUE, MSG_PEEK, iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
-use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, now};
+use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, receive_many};
 
 use super::check_room;
 use super::poll::duration;
@@ -79,25 +79,14 @@ hooks! {
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
             return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
         }
-        let deadline = limit.flatten().map(|limit| now() + limit);
-        let (mut done, mut flags, errno) = (0, flags, call::errno().get());
-        while done < count.min(libc::UIO_MAXIOV as c_uint) {
-            let message = &mut *messages.add(done as usize);
-            match recvmsg(fd, &raw mut message.msg_hdr, flags & !libc::MSG_WAITFORONE) {
-                ..0 if done == 0 => return -1,
-                ..0 => break,
-                len => (message.msg_len, done) = (len as c_uint, done + 1),
-            }
-            if flags & libc::MSG_WAITFORONE != 0 {
-                flags |= libc::MSG_DONTWAIT;
-            }
-            // As in the kernel, the timeout is only looked at between datagrams.
-            if let Some(left) = deadline.map(|deadline| deadline.since(now())) {
-                *timeout = timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
-                if left.is_zero() {
-                    break;
-                }
-            }
+        let (mut left, errno) = (limit.flatten(), call::errno().get());
+        let done = receive_many(count as usize, flags, &mut left, |index, flags| {
+            let message = &mut *messages.add(index);
+            c_uint::try_from(recvmsg(fd, &raw mut message.msg_hdr, flags)).map(|len| message.msg_len = len).is_ok()
+        });
+        let Some(done) = done else { return -1 };
+        if let Some(left) = left {
+            *timeout = timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
         }
         call::errno().set(errno);
         done as c_int

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use sidelane_flow::{Protocol, Reason};
-use sidelane_runtime::{Direction, MSG_BATCH, Socket, Stop};
+use sidelane_runtime::{Direction, MOST_MESSAGES, Socket, Stop, send_many};
 
 use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
 use crate::message::{self, header, single, with_parts};
@@ -40,7 +40,7 @@ hooks! {
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
-        let headers = (0..if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) }).map(|at| messages.add(at as usize));
+        let headers = (0..if messages.is_null() { 0 } else { MOST_MESSAGES.min(count as usize) }).map(|at| messages.add(at));
         headers.clone().for_each(|message| give_up_passed(&(*message).msg_hdr));
         let is_odd = messages.is_null() || flags & (libc::MSG_MORE | libc::MSG_OOB) != 0;
         let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.unusual_send(flags)) } else { socket.visit() };
@@ -56,22 +56,16 @@ hooks! {
             });
             return result;
         }
-        let (mut done, errno) = (0, call::errno().get());
-        let (last, batch) = (headers.len() as c_int - 1, with_socket(fd, |socket| socket.protocol() == Protocol::Udp));
-        for message in headers.map(|message| &mut *message) {
-            let more = if done < last && batch == Some(true) { MSG_BATCH } else { 0 };
-            match sendmsg(fd, &raw const message.msg_hdr, flags | more) {
-                ..0 if done == 0 => return -1,
-                ..0 => break,
-                len => (message.msg_len, done) = (len as c_uint, done + 1),
-            }
-            let wanted: usize = (0..message.msg_hdr.msg_iovlen).map(|at| (*message.msg_hdr.msg_iov.add(at)).iov_len).sum();
-            if (message.msg_len as usize) < wanted {
-                break;
-            }
-        }
+        let (protocol, errno) = (with_socket(fd, |socket| socket.protocol()), call::errno().get());
+        let done = send_many(protocol.unwrap_or(Protocol::Tcp), count as usize, flags, |index, flags| {
+            let message = &mut *messages.add(index);
+            message.msg_len = sendmsg(fd, &raw const message.msg_hdr, flags).try_into().ok()?;
+            let lens = (0..message.msg_hdr.msg_iovlen).map(|at| (*message.msg_hdr.msg_iov.add(at)).iov_len);
+            Some(message.msg_len as usize == lens.sum::<usize>())
+        });
+        let Some(done) = done else { return -1 };
         call::errno().set(errno);
-        done
+        done as c_int
     }
 
     fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off_t, count: usize) -> isize {

@@ -169,6 +169,9 @@ impl Receive<'_, '_> {
         key: SlotKey,
         time: &mut Clock,
     ) -> Result<bool, Errno> {
+        if socket.would_hide_error(self.flags) {
+            return Err(Errno::AGAIN);
+        }
         let udp = engine.core.slots[key].kind.udp();
         let outcome = socket.receive_aside(self.parts, self.flags, udp.peers.values().any(|peer| peer.is_unconfirmed));
         udp.transfers += 1;

@@ -17,7 +17,7 @@ use sidelane_flow::{Flow, Protocol};
 use super::busy_wait::{BusyWait, Ended, Next};
 use super::place::{Place, Whereabouts};
 use super::visit::canonical;
-use super::{Destination, Entry, Received, Socket, datagram};
+use super::{Destination, Entry, MSG_FOLLOWING, Received, Socket, datagram};
 use crate::lane::{Driver, SlotKey, Spin};
 use crate::{Stop, thread};
 
@@ -130,7 +130,7 @@ impl Held {
         let (thread, key, lane) = (thread::current(), self.key, self.engine.lane());
         self.engine.note_reader(key, thread.seat());
         let slot = &self.engine.slots[key];
-        let is_plain = flags & !(MSG_DONTWAIT | MSG_WAITALL | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC) == 0;
+        let is_plain = flags & !(MSG_DONTWAIT | MSG_WAITALL | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC | MSG_FOLLOWING) == 0;
         let (protocol, least) = (slot.socket.protocol, if flags & MSG_WAITALL == 0 { 1 } else { buffer.len() });
         // Each way calls `finish` by itself: an outcome that they shared would have to be built in full.
         let (socket, outcome) = if !is_plain || buffer.is_empty() || slot.is_stamped {

@@ -6,6 +6,7 @@ mod datagram;
 mod file;
 mod groups;
 mod held;
+mod many;
 mod options;
 mod place;
 mod promotion;
@@ -29,6 +30,7 @@ pub(crate) use sidelane_lane::ready;
 
 pub(crate) use candidates::{Party, Ways};
 pub use held::Hint;
+pub use many::{MOST_MESSAGES, receive_many, send_many};
 pub use options::{PacketInfo, QueueLength};
 pub(crate) use place::Place;
 pub(crate) use record::{Counts, Record, Wreck};
@@ -48,7 +50,10 @@ pub(crate) static LOCKS: Stripes = Stripes::new();
 
 /// The kernel's own flag for a datagram that another follows at once. The batch leaves with the first send that
 /// lacks it or that the kernel makes.
-pub const MSG_BATCH: i32 = 0x40000;
+const MSG_BATCH: i32 = 0x40000;
+/// Marks a receive that follows another in one call. Its failure goes unreported, so it must leave the socket's error
+/// for the next call. The kernel has no flag with this bit, and ignores it.
+const MSG_FOLLOWING: i32 = 0x1000_0000;
 
 /// The outcome of a receive.
 #[derive(Clone, Copy, Debug, Default)]
@@ -222,7 +227,7 @@ impl Socket {
         begun: Option<Begun>,
     ) -> Result<Received, Stop> {
         use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
-        let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
+        let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC | MSG_FOLLOWING;
         let mut receive = |begun| match self.protocol {
             Protocol::Tcp => self.read_stream(parts, flags, begun),
             Protocol::Udp => self.receive_datagram(parts, flags, begun),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use sidelane_flow::Time;
 
-use super::{Direction, Entry, Socket, Visit, Wreck};
+use super::{Direction, Entry, MSG_FOLLOWING, Socket, Visit, Wreck};
 use crate::Stop;
 use crate::lane::{Engine, LaneSet, SlotKey};
 use crate::os::bell::Signal;
@@ -116,7 +116,7 @@ impl Socket {
     ) -> Result<(), Stop> {
         let (mut time, terms) = (Clock::default(), begun.as_ref().map(|begun| (begun.since, begun.patience)));
         let entry = match begun.map_or_else(|| self.enter(), |begun| begun.entry) {
-            Entry::Kernel(visit) if terms.is_none() => return Err(Stop::Kernel(visit)),
+            Entry::Kernel(visit) if terms.is_none() && flags & MSG_FOLLOWING == 0 => return Err(Stop::Kernel(visit)),
             Entry::Lane(mut engine, key) => {
                 if T::DIRECTION == Direction::Receive {
                     engine.note_reader(key, crate::thread::current().seat());
@@ -130,14 +130,20 @@ impl Socket {
             entry => entry,
         };
         let (since, patience) = terms.unwrap_or_else(|| (time.now(), self.habits.patience(T::DIRECTION, flags)));
-        match self.persist(transfer, Begun { entry, since, patience }, time.now()) {
+        match self.persist(transfer, flags, Begun { entry, since, patience }, time.now()) {
             Err(Stop::Errno(_) | Stop::Interrupted(_)) if transfer.has_progress() => Ok(()),
             outcome => outcome,
         }
     }
 
     /// Goes on from an entry that has been tried if it is a lane's.
-    fn persist<T: Transfer>(self: &Arc<Self>, transfer: &mut T, begun: Begun, now: Time) -> Result<(), Stop> {
+    fn persist<T: Transfer>(
+        self: &Arc<Self>,
+        transfer: &mut T,
+        flags: i32,
+        begun: Begun,
+        now: Time,
+    ) -> Result<(), Stop> {
         let Begun { mut entry, since, patience } = begun;
         let mut blocked = Blocked::on(self);
         let mut wait = Wait::new(Limit::counted_from(|| since, patience), now).since(since);
@@ -145,6 +151,8 @@ impl Socket {
             blocked.seen = self.signal.count();
             // `None` if the socket is about to move, so that there is nothing to wait for.
             let (lanes, visit) = match entry {
+                Entry::Wrecked if flags & MSG_FOLLOWING != 0 => return Err(Errno::AGAIN.into()),
+                Entry::Kernel(_) if self.would_hide_error(flags) => return Err(Errno::AGAIN.into()),
                 Entry::Wrecked => return Ok(self.salvage(transfer)?),
                 Entry::Lane(engine, key) => {
                     engine.lane().note_driven(wait.now);
@@ -186,6 +194,11 @@ impl Socket {
                 wait.refresh();
             }
         }
+    }
+
+    /// Whether a receive from the kernel would take an error that its caller cannot report.
+    pub(super) fn would_hide_error(&self, flags: i32) -> bool {
+        flags & MSG_FOLLOWING != 0 && sys::events(self.fd()) & libc::EPOLLERR as u32 != 0
     }
 
     #[cold]

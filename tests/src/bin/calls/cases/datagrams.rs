@@ -19,6 +19,7 @@ cases![
     built_in_pieces,
     segmentation_offload,
     port_unreachable,
+    port_unreachable_in_a_batch,
     port_unreachable_unconnected,
     strangers_are_not_heard,
     connecting_elsewhere,
@@ -182,6 +183,18 @@ fn port_unreachable() {
     see!(s.write(b"lost"), s.await_ready(POLLIN), s.error(), s.ready());
     see!(during(|| s.read(9), || assert_eq!(s.write(b"lost"), Ok(4))));
     promoted(s, &Peer::on_port(SocketType::DGRAM, port).connect(address));
+}
+
+/// The batch ends with what it has, and the error is the next call's.
+fn port_unreachable_in_a_batch() {
+    let (s, peer) = udp();
+    peer.send(b"last");
+    drop(peer);
+    let provoke = || {
+        while s.recv(9, MSG_PEEK | MSG_DONTWAIT).is_ok() {}
+        assert_eq!(s.write(b"lost"), Ok(4));
+    };
+    see!(s.await_ready(POLLIN), during(|| s.recvmmsg(&[9, 9], 0), provoke), s.recv(9, MSG_DONTWAIT));
 }
 
 fn port_unreachable_unconnected() {
