@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rustix::io::{FdFlags, fcntl_getfd};
+use rustix::io::{Errno, FdFlags, fcntl_getfd};
 pub use sidelane_control::Refusal;
 use sidelane_flow::{Reason, Settings};
 use sidelane_sheet::Sheet;
@@ -250,6 +250,24 @@ fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
         &private::NUMBERS.raw,
     ];
     LANES.iter().map(|lane| &lane.engine.raw).chain(&socket::LOCKS.locks).chain(&epoll::LOCKS.locks).chain(last)
+}
+
+/// Moves the runtime's descriptor away from `fd`, if one is there, so that `dup2` may replace it.
+///
+/// A thread that has read the old number may be about to use it. Each does so under a lock, which is waited for here.
+/// The only calls that are made without one are a poll and a peek, which do the program's file no harm.
+pub fn vacate(fd: RawFd) -> Result<(), Errno> {
+    if private::renumber(fd)? {
+        drop(LINK.lock());
+        for lock in locks().chain(bell::locks()) {
+            lock.acquire();
+            // SAFETY: it has just been taken.
+            unsafe { lock.release() };
+        }
+        // A sleeper knows the old number.
+        bell::ring_all();
+    }
+    Ok(())
 }
 
 /// Hands every socket back and takes every lock. The same thread then forks, and calls [`after_fork`].

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use sidelane_runtime::{QueueLength, private};
+use sidelane_runtime::{QueueLength, private, process};
 use syscalls::{Sysno, syscall};
 
 use super::sockets::steadily;
@@ -125,7 +125,7 @@ fn replace(fd: c_int, target: c_int, call: impl FnOnce() -> c_int) -> c_int {
         let is_open = unsafe { syscall!(Sysno::fcntl, fd, libc::F_GETFD) }.is_ok();
         let clear = || {
             table::remove(target);
-            private::vacate(target)
+            process::vacate(target)
         };
         if let Some(Err(errno)) = is_open.then(|| inside::run(clear)).flatten() {
             return fail(errno);

@@ -7,6 +7,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{Ipv6Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -26,6 +27,9 @@ struct Options {
     /// Fork a short-lived child at this interval, in milliseconds
     #[arg(long)]
     fork_every: Option<u64>,
+    /// Put a socket at each descriptor that the input names, and at its end count what was sent there
+    #[arg(long)]
+    trample: bool,
 }
 
 fn main() -> io::Result<()> {
@@ -35,6 +39,10 @@ fn main() -> io::Result<()> {
     SockRef::from(&listener).listen(4096)?;
     if let Some(interval) = options.fork_every {
         thread::spawn(move || keep_forking(Duration::from_millis(interval)));
+    }
+    if options.trample {
+        let pair = UnixDatagram::pair()?;
+        thread::spawn(move || trample(pair).expect("trampling"));
     }
     if options.epoll { serve_by_epoll(&listener, &udp) } else { serve_by_threads(&listener, udp, &options) }
 }
@@ -169,6 +177,18 @@ fn keep_forking(interval: Duration) {
             libc::waitpid(child, ptr::null_mut(), 0);
         }
     }
+}
+
+fn trample((planted, other_end): (UnixDatagram, UnixDatagram)) -> io::Result<()> {
+    for line in io::stdin().lines() {
+        let number = line?.parse().map_err(io::Error::other)?;
+        println!("trampling");
+        // SAFETY: the number is none of this program's.
+        check(unsafe { libc::dup2(planted.as_raw_fd(), number) })?;
+    }
+    other_end.set_nonblocking(true)?;
+    println!("strays: {}", std::iter::from_fn(|| other_end.recv(&mut [0]).ok()).count());
+    Ok(())
 }
 
 fn check(result: i32) -> io::Result<i32> {

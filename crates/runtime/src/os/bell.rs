@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::lock::Mutex;
+use super::lock::{Mutex, RawLock};
 use super::private::PrivateFd;
 
 /// A thread that finds no bell sleeps in short naps.
@@ -76,6 +76,11 @@ fn ring(bits: u64) {
 /// Wakes every sleeper.
 pub(crate) fn ring_all() {
     ring(u64::MAX);
+}
+
+/// The locks under which bells are rung and silenced.
+pub(crate) fn locks() -> impl Iterator<Item = &'static RawLock> {
+    SLOTS[..USED.load(SeqCst)].iter().map(|slot| &slot.fd.raw)
 }
 
 /// Forgets the parent's bells, in the child of a fork.

@@ -5,7 +5,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicI32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, getrlimit};
@@ -24,12 +24,17 @@ pub(crate) struct PrivateFd(Arc<AtomicI32>);
 
 impl PrivateFd {
     pub(crate) fn new(fd: OwnedFd) -> Self {
+        Self::kept_in(Arc::default(), fd)
+    }
+
+    /// One whose number others can follow in `number`.
+    pub(crate) fn kept_in(number: Arc<AtomicI32>, fd: OwnedFd) -> Self {
         let mut numbers = NUMBERS.lock();
         let (kept, spare) = match copy_high(fd.as_fd()) {
             Ok(copy) => (copy, Some(fd)),
             Err(_) => (fd, None),
         };
-        let number = Arc::new(AtomicI32::new(noted(kept)));
+        number.store(noted(kept), SeqCst);
         numbers.push(number.clone());
         drop((numbers, spare));
         Self(number)
@@ -92,16 +97,12 @@ pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
     found
 }
 
-/// Moves the runtime's descriptor away from `fd`, if one is there. `fd` stays open, for `dup2` to replace.
-pub fn vacate(fd: RawFd) -> Result<(), Errno> {
+/// Gives the runtime's descriptor at `fd` another number, and returns whether there was one. `fd` stays open.
+pub(crate) fn renumber(fd: RawFd) -> Result<bool, Errno> {
     let numbers = NUMBERS.lock();
-    if let Some(number) = numbers.iter().find(|number| number.load(Relaxed) == fd) {
-        number.store(noted(copy_high(super::sys::borrow(fd))?), Relaxed);
-        drop(numbers);
-        // A sleeper knows the old number.
-        super::bell::ring_all();
-    }
-    Ok(())
+    let Some(number) = numbers.iter().find(|number| number.load(Relaxed) == fd) else { return Ok(false) };
+    number.store(noted(copy_high(super::sys::borrow(fd))?), Relaxed);
+    Ok(true)
 }
 
 /// Closes every descriptor but `kept`, in the child of a fork.

@@ -120,7 +120,7 @@ pub struct Socket {
     /// The calls to `shutdown` that have yet to reach the kernel.
     shutdowns: AtomicU32,
     /// One of its descriptors, or -1 once all are closed.
-    fd: AtomicI32,
+    fd: Arc<AtomicI32>,
     habits: options::Habits,
     groups: groups::Groups,
     protocol: Protocol,
@@ -148,7 +148,7 @@ impl Socket {
             waiters: AtomicU32::new(0),
             queued: AtomicU32::new(0),
             shutdowns: AtomicU32::new(0),
-            fd: AtomicI32::new(fd),
+            fd: Arc::new(fd.into()),
             habits: options::Habits::default(),
             groups: groups::Groups::default(),
             protocol,
@@ -395,7 +395,7 @@ impl Socket {
             && self.waiters.load(SeqCst) > 0
             && let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(sys::borrow(fd), 3)
         {
-            self.fd.store(record.orphan.insert(PrivateFd::new(copy)).number(), SeqCst);
+            record.orphan = Some(PrivateFd::kept_in(self.fd.clone(), copy));
         }
     }
 
