@@ -83,6 +83,8 @@ pub struct Udp {
     queue_first: bool,
     /// The steered peers' datagrams that were read from the kernel since the latch closed.
     accounted: u32,
+    /// Those of other peers that were read while one was being steered. The latch may have counted them.
+    in_doubt: u32,
     /// The kernel's count of drops when the latch was last open.
     drops: u32,
     /// How many more datagrams may be read from the kernel without asking it whether it has another.
@@ -112,6 +114,7 @@ impl Udp {
             kernel_readable: false,
             queue_first: false,
             accounted: 0,
+            in_doubt: 0,
             drops: socket.kernel_drops(),
             assured: 0,
             short_since: Time::NEVER,
@@ -331,13 +334,16 @@ impl Udp {
         };
         if is_steered && self.is_latched(watch) {
             self.accounted = self.accounted.wrapping_add(1);
+        } else if self.is_steering {
+            self.in_doubt = self.in_doubt.saturating_add(1);
         }
     }
 
     /// Follows a read from the kernel. Returns whether it surely has another datagram, which spares the reader of a
     /// backlog every second system call: with those, it would fall behind a sender that a plain reader keeps up with.
     pub fn is_assured_of_more(&mut self, socket: &impl Socket, watch: &impl Latches) -> bool {
-        let backlog = self.latch(watch).map_or(0, |latch| latch.load(SeqCst)).saturating_sub(self.accounted);
+        let counted = self.latch(watch).map_or(0, |latch| latch.load(SeqCst));
+        let backlog = counted.saturating_sub(self.accounted).saturating_sub(self.in_doubt);
         if self.assured == 0 && backlog >= BACKLOG {
             // Some of them may be on their way still.
             self.assured = backlog.saturating_sub(socket.kernel_drops().wrapping_sub(self.drops)) / 2;
@@ -363,7 +369,7 @@ impl Udp {
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
                 && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
             {
-                (self.accounted, self.short_since, self.straggler) = (0, Time::NEVER, true);
+                (self.accounted, self.in_doubt, self.short_since, self.straggler) = (0, 0, Time::NEVER, true);
                 self.drops = socket.kernel_drops();
             }
         }
