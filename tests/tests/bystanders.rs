@@ -102,13 +102,15 @@ fn a_slow_agent_holds_up_no_acknowledgement() {
 #[test]
 fn a_switch_leaves_the_lanes_of_other_threads_alone() {
     let mut scene = Scene::new();
+    let _ours = [scene.promoted("open"), scene.promoted("open")];
     let mut theirs = scene.promoted("thread");
     assert!(eventually(PATIENCE, || scene.program.stdout().contains("thread ")));
     let output = scene.program.stdout();
     let reader = output.split("thread ").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse().ok()).unwrap();
     // The background thread looks through every lane now and then, and may get there just as the reader is stopped.
-    let is_left_alone = (0..3).any(|number| {
-        let _ours = scene.promoted("open");
+    let is_left_alone = (0..2).any(|number| {
+        // For 10 s after another thread has asked for the lock, the reader spins without it.
+        std::thread::sleep(Duration::from_secs(11 * number));
         theirs.write_all(b"x").and_then(|()| theirs.read_exact(&mut [0])).unwrap();
         std::thread::sleep(Duration::from_millis(50));
         let _held = Tracer::seize(reader);
