@@ -139,7 +139,7 @@ fn converse(seed: u64, has_short_way: bool) -> (Vec<Seen>, [u32; 5]) {
         streams.iter().for_each(|(_, theirs)| _ = peer.read(*theirs, 5000));
         carry(std::mem::take(&mut peer.lane.wire.sent), &mut program.host.rx, &mut random);
         match (random.u8(..5), is_tcp) {
-            (0, true) => written = program.send(ours, &bytes[..bytes.len().min(300)], None),
+            (0, true) => written = program.send(ours, &bytes, None),
             (0, false) => written = program.send(socket, &bytes, Some(port)),
             (_, true) => read.1 = program.read(ours, *random.choice(&[bytes.len(), 100, 20_000, 20_000]).unwrap()),
             (_, false) => read = program.receive(socket),
