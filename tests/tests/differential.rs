@@ -10,14 +10,16 @@ use std::ops::Range;
 use std::process::{Command, ExitCode};
 use std::sync::Mutex;
 use std::time::Duration;
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use sidelane::Mode;
-use sidelane_testbed::{Host, Process};
+use sidelane_testbed::{Host, Process, eventually};
 use sidelane_tests::{LATENCY, Rig};
 
 const LIMIT: Duration = Duration::from_secs(10);
+/// Time for a delayed ACK and a retransmission. Connections that take longer to close are left with their network.
+const SETTLING: Duration = Duration::from_millis(300);
 /// What marks a line as a reading of the kernel's counters.
 const READING: &str = "the kernel saw [";
 
@@ -70,7 +72,15 @@ impl Case {
     fn compare(&self, side: Side) -> Result<(), Failed> {
         let kept = RIG.lock().unwrap().take().filter(|(mode, _)| *mode == self.mode);
         let rig = kept.map_or_else(|| new_rig(self.mode), |(_, rig)| rig);
-        let (expected, actual) = (self.run(&rig, Side::Kernel)?, self.run(&rig, side)?);
+        let expected = self.run(&rig, Side::Kernel)?;
+        // A late segment of an earlier run's connection would count against the bypass.
+        let rig = if eventually(SETTLING, || is_quiet(&rig)) {
+            rig
+        } else {
+            drop(rig);
+            new_rig(self.mode)
+        };
+        let actual = self.run(&rig, side)?;
         let faults = [actual.differences_from(&expected), expected.wrong_readings(), actual.wrong_readings()].concat();
         if !faults.is_empty() {
             return Err(format!("{}\n{}", faults.join("\n"), actual.stderr).into());
@@ -112,6 +122,13 @@ impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Kernel { "  kernel" } else { "sidelane" })
     }
+}
+
+/// Whether neither host has a TCP connection, those in TIME-WAIT aside.
+fn is_quiet(rig: &Rig) -> bool {
+    let read = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap();
+    let has_none = || read("sockstat").contains("TCP: inuse 0") && read("sockstat6").contains("TCP6: inuse 0");
+    rig.server.run(has_none) && rig.client.run(has_none)
 }
 
 fn new_rig(mode: Mode) -> Rig {
