@@ -59,6 +59,8 @@ pub struct Udp {
     pub latch: Option<u32>,
     /// Keeps the latch closed while a further peer is steered. Until then its datagrams go to the kernel uncounted.
     pub is_steering: bool,
+    /// Whether the options have changed meanwhile, so that those which come with that peer may be out of date.
+    pub has_newer_options: bool,
     /// The peer of a send that names none.
     pub connected: Option<SocketAddr>,
     /// Its unicast flows, and those that it sends to groups.
@@ -102,6 +104,7 @@ impl Udp {
             port: None,
             latch: None,
             is_steering: false,
+            has_newer_options: false,
             connected,
             peers: Recent::default(),
             feeds: HashMap::new(),
@@ -138,6 +141,7 @@ impl Udp {
 
     /// A dual-stack socket has separate options for each kind of peer.
     pub fn set_options(&mut self, ipv4: &Options, ipv6: &Options) {
+        self.has_newer_options |= self.is_steering;
         self.queue.resize(ipv4.receive_buffer as usize);
         for peer in self.peers.values_mut().filter(|peer| peer.headers.is_some()) {
             let options = if peer.flow.remote().is_ipv4() { ipv4 } else { ipv6 };

@@ -83,9 +83,9 @@ impl Notes {
 }
 
 impl Engine {
-    pub(crate) fn new(id: LaneId, seat: u32, grant: &Grant, rings: Rings<PrivateFd>, now: Time) -> Self {
+    pub(crate) fn new(id: LaneId, seat: u32, grant: &Grant, rings: Rings<PrivateFd>, now: Time) -> Result<Self, Errno> {
         let checksums = if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished };
-        Self {
+        Ok(Self {
             core: Core::new(Egress::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
             id,
             index: 0,
@@ -97,9 +97,9 @@ impl Engine {
             orphaned: false,
             rx: rings.rx,
             batch: Batch::new(now),
-            side: Side::EMPTY,
+            side: Side::new()?,
             notes: Vec::new(),
-        }
+        })
     }
 
     pub(crate) fn insert(&mut self, socket: Arc<Socket>, kind: Kind, now: Time) -> Result<SlotKey, Errno> {
@@ -155,7 +155,7 @@ impl Engine {
     }
 
     pub(crate) fn side(&self) -> Option<&PrivateFd> {
-        self.side.set.as_ref()
+        self.side.set()
     }
 
     /// Has a thread that holds no lock see to the core's evictions and strays.

@@ -14,32 +14,32 @@ use crate::wait::KERNEL_INTERVAL;
 use crate::wait::epoll::Event;
 
 pub(super) struct Side {
-    /// Made for the first socket.
-    pub(super) set: Option<PrivateFd>,
+    set: PrivateFd,
     /// When it is next looked at.
     pub(super) due: Time,
     sockets: usize,
 }
 
 impl Side {
-    pub(super) const EMPTY: Self = Self { set: None, due: Time::NEVER, sockets: 0 };
+    /// It is made with the lane, as the background thread must take no descriptor.
+    pub(super) fn new() -> Result<Self, Errno> {
+        Ok(Self { set: PrivateFd::new(create(CreateFlags::CLOEXEC)?), due: Time::NEVER, sockets: 0 })
+    }
 
-    fn number(&self) -> RawFd {
-        self.set.as_ref().map_or(-1, PrivateFd::number)
+    /// The set, unless it is empty.
+    pub(super) fn set(&self) -> Option<&PrivateFd> {
+        (self.sockets > 0).then_some(&self.set)
     }
 
     pub(super) fn add(&mut self, fd: RawFd, key: SlotKey, now: Time) -> Result<(), Errno> {
-        if self.set.is_none() {
-            self.set = Some(PrivateFd::new(create(CreateFlags::CLOEXEC)?));
-        }
         let event = Event { events: (libc::EPOLLIN | libc::EPOLLET) as u32, data: key as u64 };
-        sys::epoll_ctl(self.number(), libc::EPOLL_CTL_ADD, fd, event)?;
+        sys::epoll_ctl(self.set.number(), libc::EPOLL_CTL_ADD, fd, event)?;
         (self.sockets, self.due) = (self.sockets + 1, now);
         Ok(())
     }
 
     pub(super) fn remove(&mut self, fd: RawFd) {
-        let _ = sys::epoll_ctl(self.number(), libc::EPOLL_CTL_DEL, fd, Event::default());
+        let _ = sys::epoll_ctl(self.set.number(), libc::EPOLL_CTL_DEL, fd, Event::default());
         self.sockets -= 1;
     }
 
@@ -52,7 +52,7 @@ impl Side {
     /// Gives `each` the sockets to which the kernel has delivered something.
     pub(super) fn look(&mut self, now: Time, mut each: impl FnMut(SlotKey)) {
         let mut events = [MaybeUninit::uninit(); 32];
-        let count = sys::epoll_wait(self.number(), &mut events, None).unwrap_or(0);
+        let count = sys::epoll_wait(self.set.number(), &mut events, None).unwrap_or(0);
         self.due = match (self.sockets, count) {
             (0, _) => Time::NEVER,
             (_, 0) => now + 2 * KERNEL_INTERVAL,

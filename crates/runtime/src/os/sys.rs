@@ -66,7 +66,11 @@ pub(crate) fn usage() -> Option<Usage> {
 
 /// The events that `fd` has now.
 pub(crate) fn events(fd: RawFd) -> u32 {
-    let mut fds = [libc::pollfd { fd, events: libc::POLLIN | libc::POLLRDNORM | libc::POLLRDHUP, revents: 0 }];
+    events_among(fd, libc::POLLIN | libc::POLLRDNORM | libc::POLLRDHUP)
+}
+
+pub(crate) fn events_among(fd: RawFd, events: i16) -> u32 {
+    let mut fds = [libc::pollfd { fd, events, revents: 0 }];
     let _ = ppoll(&mut fds, &NO_TIME.into(), None);
     fds[0].revents as u32
 }

@@ -154,14 +154,19 @@ impl Socket {
         }
         set()?;
         self.read_habits();
-        if self.reread_options(&mut engine, key).is_none() {
-            engine.evict(key, Reason::Fault);
-        }
+        self.reread_options(&mut engine, key);
         engine.after_send(key);
         Ok(())
     }
 
-    fn reread_options(&self, engine: &mut Engine, key: SlotKey) -> Option<()> {
+    /// Gives the lane the options that the kernel's socket has now.
+    pub(crate) fn reread_options(&self, engine: &mut Engine, key: SlotKey) {
+        if self.copy_options(engine, key).is_none() {
+            engine.evict(key, Reason::Fault);
+        }
+    }
+
+    fn copy_options(&self, engine: &mut Engine, key: SlotKey) -> Option<()> {
         let read = |ipv6| sidelane_linux::socket::options(sys::borrow(self.fd()), self.protocol, ipv6).ok();
         match &mut engine.slots[key].kind {
             Kind::Tcp(tcp) => {

@@ -83,7 +83,10 @@ impl Socket {
             return;
         }
         drop(record);
-        let _ = switch::promote(self, peer);
+        // The thread that is in the way may be the only one that can do it, between two of its calls.
+        if switch::promote(self, peer) == Err(Reason::InUse) {
+            self.record.lock().pending.is_callers = true;
+        }
         next.set(policy::next_promotion(process::settings().profile, start, now()));
     }
 
@@ -164,7 +167,7 @@ impl Socket {
         if !(may_block && matches!(self.place.get(), Place::Kernel) && self.blocks_for_ever()) {
             return receive(None);
         }
-        let mut blocked = Blocked::on(self);
+        let (mut blocked, fds) = (Blocked::on(self), self.record.lock().fds.clone());
         let mut wait = Wait::new(Limit::after(None), now());
         let mut woken = Woken::Lane;
         while woken == Woken::Lane {
@@ -178,8 +181,10 @@ impl Socket {
         if woken == Woken::Interrupted {
             return Err(Stop::Interrupted(Interrupted { restartable: true }));
         }
-        // The call has outlived its descriptor, so the caller could not make it.
-        let is_closed = self.record.lock().is_closed();
+        // If the call may have outlived its descriptor, the caller cannot make it.
+        let record = self.record.lock();
+        let is_closed = record.is_closed() || !fds.iter().all(|fd| record.fds.contains(fd));
+        drop(record);
         receive(is_closed.then(|| Begun::now(self, Direction::Receive, flags)))
     }
 

@@ -145,7 +145,9 @@ impl Socket {
     pub(crate) fn leave_kernel_sets(self: &Arc<Self>) -> Result<(), Reason> {
         let mut record = self.record.lock();
         record.registrations.retain(|entry| !entry.epoll.is_closed());
-        self.readiness.store(0, SeqCst);
+        // What holds now is reported until the switch ends, since no call can read or write before then.
+        let shown = ready::IN | ready::OUT | ready::OUT_BAND | ready::PEER_CLOSED;
+        self.readiness.store(sys::events_among(self.fd(), shown as i16), SeqCst);
         let Record { registrations, fds, deferred, .. } = &mut *record;
         // The kernel keeps a registration whose descriptor is closed, and nothing can name it any more.
         let is_nameless = |entry: &Registration| entry.state == State::Kernel && !fds.contains(&entry.fd);
@@ -162,12 +164,13 @@ impl Socket {
         self.registered.store(!record.registrations.is_empty(), SeqCst);
         record.outside = Some(LaneSet::EMPTY);
         for entry in record.registrations.iter_mut().filter(|entry| !matches!(entry.state, State::Item(_))) {
-            let armed = entry.state == State::Kernel;
-            if armed {
+            entry.state = State::Item(match entry.state {
                 // Failure means that somebody has changed the set behind our back.
-                entry.epoll.tell_kernel(entry.fd, Operation::Delete).map_err(|_| Reason::UnusualEpoll)?;
-            }
-            entry.state = State::Item(entry.epoll.insert(self.clone(), LaneSet::EMPTY, entry.event, armed));
+                State::Kernel => {
+                    entry.epoll.take_over(self.clone(), entry.fd, entry.event).map_err(|_| Reason::UnusualEpoll)?
+                }
+                _ => entry.epoll.insert(self.clone(), LaneSet::EMPTY, entry.event, false),
+            });
         }
         Ok(())
     }

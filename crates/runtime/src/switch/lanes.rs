@@ -71,9 +71,8 @@ impl Link {
         let id = LaneId { interface, number: grant.lane };
         let opened = sidelane_ring::open(&grant, fds, PrivateFd::new)
             .map_err(|error| Refusal { reason: error.reason(), detail: error.to_string() })
-            .and_then(|rings| {
-                Lane::open(Engine::new(id, seat, &grant, rings, now())).ok_or(Reason::TooManyLanes.into())
-            });
+            .and_then(|rings| Engine::new(id, seat, &grant, rings, now()).map_err(|_| Reason::NoDescriptors.into()))
+            .and_then(|engine| Lane::open(engine).ok_or(Reason::TooManyLanes.into()));
         if opened.is_err() {
             let _ = self.call(&Request::CloseLane(id), &[]);
         }

@@ -86,6 +86,9 @@ impl Link {
             let is_unconfirmed = is_wildcard && !ways.inbound;
             udp.peers.insert(remote, Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
         }
+        if std::mem::take(&mut udp.has_newer_options) {
+            socket.reread_options(&mut engine, key);
+        }
         if let Some(candidate) = socket.record.lock().candidate(&party) {
             candidate.steered = ways;
             if is_wildcard {

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
@@ -17,7 +17,7 @@ use slotmap::{SlotMap, new_key_type};
 use super::epoll_wait::KernelSide;
 use crate::lane::{self, LaneSet};
 use crate::os::bell::Signal;
-use crate::os::lock::{Striped, Stripes};
+use crate::os::lock::{Guard, Striped, Stripes};
 use crate::os::sys;
 use crate::socket::{Socket, ready};
 
@@ -97,6 +97,8 @@ pub struct Epoll {
     /// Whether the kernel alone cannot answer for this set.
     pub(super) mixed: AtomicBool,
     pub(super) nests: AtomicBool,
+    /// Counts the items that it has taken on. It changes under the lock.
+    pub(super) admissions: AtomicU32,
     /// Set once another process may wait on the set.
     passed: AtomicBool,
     pub(crate) signal: Signal,
@@ -120,6 +122,7 @@ impl Epoll {
             lanes: AtomicU64::new(0),
             mixed: AtomicBool::new(false),
             nests: AtomicBool::new(false),
+            admissions: AtomicU32::new(0),
             passed: AtomicBool::new(false),
             signal: Signal::new(),
             kernel: KernelSide::default(),
@@ -206,9 +209,22 @@ impl Epoll {
 
     /// Takes on a socket that is not in the kernel's set.
     pub(crate) fn insert(&self, socket: Arc<Socket>, lanes: LaneSet, event: Event, armed: bool) -> ItemKey {
-        let mut members = self.members.lock();
-        let item = Item { socket, lanes, event, armed, queued: false };
-        let is_ready = item.events() != 0;
+        self.admit(self.members.lock(), Item { socket, lanes, event, armed, queued: false })
+    }
+
+    /// Takes on one that is there as `fd`, in one step as a waiter sees it.
+    pub(crate) fn take_over(&self, socket: Arc<Socket>, fd: RawFd, event: Event) -> Result<ItemKey, Errno> {
+        // The lock also keeps the set's descriptor from being closed.
+        let members = self.members.lock();
+        if !self.is_closed() {
+            self.tell_kernel(fd, Operation::Delete)?;
+        }
+        Ok(self.admit(members, Item { socket, lanes: LaneSet::EMPTY, event, armed: true, queued: false }))
+    }
+
+    fn admit(&self, mut members: Guard<'_, Members>, item: Item) -> ItemKey {
+        self.admissions.fetch_add(1, SeqCst);
+        let (is_ready, lanes) = (item.events() != 0, item.lanes);
         let key = members.items.insert(item);
         let mut grew = members.items.len() == 1;
         for lane in lanes.iter() {
@@ -337,8 +353,12 @@ impl Epoll {
 
     /// Reports ready sockets. A level-triggered one goes to the back of the list, so all get their turn.
     #[inline]
-    pub(super) fn harvest(&self, events: &mut [MaybeUninit<Event>]) -> usize {
+    pub(super) fn harvest(&self, events: &mut [MaybeUninit<Event>], admissions: Option<u32>) -> usize {
         let mut members = self.members.lock();
+        // The kernel has reported events since that count, and a new item's socket must not be reported twice.
+        if admissions.is_some_and(|seen| seen != self.admissions.load(SeqCst)) {
+            return 0;
+        }
         let mut count = 0;
         for _ in 0..members.ready.len() {
             let Some(place) = events.get_mut(count) else { break };

@@ -137,12 +137,12 @@ impl Epoll {
     ) -> Result<usize, Errno> {
         if self.kernel.crowded_out.load(Relaxed) {
             self.kernel.crowded_out.store(false, Relaxed);
-            let count = self.harvest(events);
+            let count = self.harvest(events, None);
             if count > 0 {
                 return Ok(count);
             }
         }
-        let mut count = 0;
+        let (mut count, admissions) = (0, self.admissions.load(SeqCst));
         if asks_kernel || !self.mixed.load(SeqCst) {
             count = without_knocks(self.kernel.ask(|| sys::epoll_wait(fd, events, None))?, events);
             // A kernel that has events is asked again at once: they may be level-triggered, or have company.
@@ -154,7 +154,7 @@ impl Epoll {
             // SAFETY: the kernel has written these.
             count += self.harvest_children(unsafe { &*(std::ptr::from_ref(reported) as *const [Event]) }, room);
         }
-        Ok(count + self.harvest(&mut events[count..]))
+        Ok(count + self.harvest(&mut events[count..], (count > 0).then_some(admissions)))
     }
 
     /// Leaves the wait to the kernel if it holds the whole set, so that such a wait costs one system call as ever.

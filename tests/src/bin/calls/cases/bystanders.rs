@@ -1,5 +1,7 @@
 //! Moments at which the program does nothing with its socket, and something else must.
 
+use std::collections::BTreeSet;
+
 use super::prelude::*;
 
 cases![
@@ -9,7 +11,9 @@ cases![
     edge_for_the_end,
     polling_under_a_timer,
     promoted_under_a_wait,
-    order_while_flows_are_promoted
+    order_while_flows_are_promoted,
+    reported_once_while_promoted,
+    options_while_flows_are_promoted
 ];
 
 /// The flow returns to its lane without any traffic.
@@ -56,6 +60,38 @@ fn order_while_flows_are_promoted() {
         }
     };
     promoted_by(burst);
+}
+
+/// A level is reported by every wait, and once by each, whichever step of its promotion the socket has reached.
+fn reported_once_while_promoted() {
+    let _first = accepted();
+    let (listener, address) = listening();
+    let mut connections = Vec::new();
+    for _ in 0..20 {
+        let peer = dial(address);
+        let (s, _) = listener.accept(0).unwrap();
+        let epoll = Epoll::of(s, EPOLLOUT);
+        let reports: BTreeSet<_> = (0..500).map(|_| format!("{:?}", epoll.wait(0))).collect();
+        see!(reports);
+        connections.push((s, peer));
+    }
+    promoted_by(|| connections.iter().for_each(|(s, peer)| ping_pong(*s, peer)));
+}
+
+/// Each change comes at another moment of a new peer's promotion.
+fn options_while_flows_are_promoted() {
+    let (s, address) = bound(SOCK_DGRAM);
+    let first = udp_peer(address);
+    promoted(s, &first);
+    let (level, name) = if scene().carries_ipv4() { (SOL_IP, IP_TTL) } else { (SOL_IPV6, IPV6_UNICAST_HOPS) };
+    for hops in 1..=12 {
+        let peer = udp_peer(address);
+        ping_pong(s, &peer);
+        std::thread::sleep(std::time::Duration::from_micros(10 * hops as u64));
+        see!(s.set(level, name, hops));
+        promoted(s, &peer);
+        see!(peer.header_of(|| see!(s.send_to(b"look", 0, peer.address()))));
+    }
 }
 
 fn among_many_descriptors() {
