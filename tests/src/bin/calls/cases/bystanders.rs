@@ -1,6 +1,7 @@
 //! Moments at which the program does nothing with its socket, and something else must.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use super::prelude::*;
 
@@ -20,7 +21,7 @@ cases![
 fn idle_across_a_fork() {
     let (s, peer) = accepted();
     see!(fork(|| ()).wait());
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    std::thread::sleep(Duration::from_millis(300));
     promoted(s, &peer);
 }
 
@@ -84,11 +85,16 @@ fn options_while_flows_are_promoted() {
     let first = udp_peer(address);
     promoted(s, &first);
     let (level, name) = if scene().carries_ipv4() { (SOL_IP, IP_TTL) } else { (SOL_IPV6, IPV6_UNICAST_HOPS) };
-    for hops in 1..=12 {
+    for hops in 1..=60 {
         let peer = udp_peer(address);
-        ping_pong(s, &peer);
-        std::thread::sleep(std::time::Duration::from_micros(10 * hops as u64));
-        see!(s.set(level, name, hops));
+        // Each direction is steered by itself, and only the last reading of the options stays.
+        peer.send(b"in");
+        see!(s.recv(9, 0));
+        std::thread::sleep(Duration::from_millis(2));
+        see!(s.send_to(b"out", 0, peer.address()));
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_micros(4 * hops as u64) {}
+        see!(s.set(level, name, hops), peer.recv(9));
         promoted(s, &peer);
         see!(peer.header_of(|| see!(s.send_to(b"look", 0, peer.address()))));
     }
