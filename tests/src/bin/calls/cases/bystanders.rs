@@ -88,12 +88,13 @@ fn options_while_flows_are_promoted() {
     for hops in 1..=60 {
         let peer = udp_peer(address);
         // Each direction is steered by itself, and only the last reading of the options stays.
-        peer.send(b"in");
-        see!(s.recv(9, 0));
-        std::thread::sleep(Duration::from_millis(2));
+        promoted_by(|| {
+            peer.send(b"in");
+            assert_eq!(s.recv(9, 0).unwrap().0, b"in");
+        });
         see!(s.send_to(b"out", 0, peer.address()));
         let start = Instant::now();
-        while start.elapsed() < Duration::from_micros(4 * hops as u64) {}
+        while start.elapsed() < Duration::from_micros(5 * hops as u64) {}
         see!(s.set(level, name, hops), peer.recv(9));
         promoted(s, &peer);
         see!(peer.header_of(|| see!(s.send_to(b"look", 0, peer.address()))));
