@@ -15,10 +15,11 @@ const SLICE: Duration = Duration::from_millis(15);
 const PAIRS: usize = 301;
 const BULK: usize = 128 << 10;
 
-/// The rates on a link that is attached in `mode`, as a share of those on a plain one.
-pub fn turn(setup: &Setup, mode: Option<Mode>) -> Turn {
+/// The rates on a link whose server and client are attached in the `modes` given, as a share of those on a plain one.
+pub fn turn(setup: &Setup, modes: &[Mode]) -> Turn {
     let [plain, attached] = [(); 2].map(|()| Rig::new(setup, KERNEL));
-    let _holders = mode.map(|mode| attached.attach(mode));
+    let hosts = [&attached.network.server, &attached.network.client];
+    let _holders: Vec<_> = hosts.into_iter().zip(modes).map(|(host, mode)| attached.attach(host, *mode)).collect();
     let links = [&plain.network, &attached.network];
     let figure = |(heading, len)| (heading, 100.0 * ratio(links, len));
     let (figures, bypassed) = attached.share_during(|| [("% of bulk", BULK), ("% of exchanges", 32)].map(figure));

@@ -32,9 +32,10 @@ pub const ROWS: &[Row] = &[
         name: "bystander",
         about: "a plain program on a link to which sidelane has attached, against one on another link",
         contenders: &[
-            ("not attached", |setup| bystander::turn(setup, None)),
-            ("tc", |setup| bystander::turn(setup, Some(Mode::Tc))),
-            ("copy", |setup| bystander::turn(setup, Some(Mode::Copy))),
+            ("not attached", |setup| bystander::turn(setup, &[])),
+            ("tc", |setup| bystander::turn(setup, &[Mode::Tc])),
+            ("tc, both ends", |setup| bystander::turn(setup, &[Mode::Tc; 2])),
+            ("copy, both ends", |setup| bystander::turn(setup, &[Mode::Copy; 2])),
         ],
     },
     Row {

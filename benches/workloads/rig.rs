@@ -118,18 +118,13 @@ impl<'a> Rig<'a> {
         (outcome.expect("the client prints its outcome"), busy, idle)
     }
 
-    /// Has sidelane attach to both ends of the link, for as long as the results live.
-    pub fn attach(&self, mode: Mode) -> [Process; 2] {
-        [&self.network.client, &self.network.server].map(|host| {
-            let mut command = self.command(host, Some("auto"), "sleep infinity");
-            let holder =
-                self.spawn(command.env("SIDELANE_INTERFACE", host.interface()).env("SIDELANE_MODE", mode.name()));
-            assert!(
-                eventually(Duration::from_secs(10), || host.is_attached() && host.has_xdp() == (mode != Mode::Tc)),
-                "sidelane did not attach"
-            );
-            holder
-        })
+    /// Has sidelane attach to a host's end of the link, for as long as the result lives.
+    pub fn attach(&self, host: &Host, mode: Mode) -> Process {
+        let mut command = self.command(host, Some("auto"), "sleep infinity");
+        let holder = self.spawn(command.env("SIDELANE_INTERFACE", host.interface()).env("SIDELANE_MODE", mode.name()));
+        let is_attached = || host.is_attached() && host.has_xdp() == (mode != Mode::Tc);
+        assert!(eventually(Duration::from_secs(10), is_attached), "sidelane did not attach");
+        holder
     }
 
     pub fn server_address(&self) -> std::net::SocketAddr {
