@@ -29,7 +29,7 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
         let report =
             sidelane_measure::on_veth(&plan, &sidelane, cpus, Some(mode)).map_err(|error| error.to_string())?;
         let folder = format!("{}/pingpong/{mode}", env!("CARGO_TARGET_TMPDIR"));
-        match report.save(folder.as_ref()) {
+        match sidelane_measure::save(&report, folder.as_ref()) {
             Ok(()) => eprintln!("JSON, the log and the charts are in {folder}\n"),
             Err(error) => eprintln!("{error}\n"),
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use sidelane_runtime::{Direction, Hint, Interrupted, Socket, Stop, Visit, process, thread};
+use sidelane_runtime::{Direction, Hint, Interrupted, Socket, Stop, Visit, calls, process, thread};
 
 use crate::inside::{self, Handled};
 use crate::{real, signals, table};
@@ -152,7 +152,7 @@ pub fn on_socket(fd: c_int, mut attempt: impl FnMut(&Arc<Socket>) -> Result<usiz
 #[inline(always)]
 pub fn by_hint(fd: c_int, attempt: impl FnOnce(&Hint) -> Option<Result<usize, Stop>>) -> Option<Served> {
     let hint = table::hint(fd).filter(|_| !CANCELS.load(Relaxed))?;
-    // What is unusual leaves by a side door, so that a count can stay in a register.
+    // What is unusual leaves by another variable, so that a count can stay in a register.
     let mut other = None;
     let (count, handled) = inside::run_noting_signals(
         #[inline(always)]
@@ -181,5 +181,5 @@ pub fn with_socket<R>(fd: c_int, work: impl FnOnce(&Arc<Socket>) -> R) -> Option
 
 /// Keeps `fd` in the kernel for a call that the runtime does not model.
 pub fn detour(fd: c_int) -> Trip {
-    with_socket(fd, |socket| Trip::new(socket.detour())).unwrap_or(Trip::UNFOLLOWED)
+    with_socket(fd, |socket| Trip::new(calls::detour(socket))).unwrap_or(Trip::UNFOLLOWED)
 }

@@ -172,7 +172,9 @@ pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut
         // SAFETY: the caller vouches for the buffer.
         unsafe { write_timestamps(socket, time, message, room) };
     }
-    let (Some(Arrival { interface, to, local }), wanted) = (received.arrival, socket.packet_info()) else { return };
+    let (Some(Arrival { interface, to, local }), wanted) = (received.arrival, socket.habits.packet_info()) else {
+        return;
+    };
     if wanted.ipv6 {
         let info = in6_pktinfo { ipi6_addr: in6_addr { s6_addr: mapped(to).octets() }, ipi6_ifindex: interface };
         // SAFETY: the caller vouches for the buffer.
@@ -192,7 +194,7 @@ pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut
 /// The header's control buffer is null or has `room` bytes.
 unsafe fn write_timestamps(socket: &Socket, time: Stamp, message: &mut msghdr, room: usize) {
     const SO_TIMESTAMP_NEW: c_int = 63;
-    let (wanted, time) = (socket.timestamps(), time.since_epoch());
+    let (wanted, time) = (socket.habits.timestamps(), time.since_epoch());
     let (seconds, nanoseconds) = (time.as_secs(), u64::from(time.subsec_nanos()));
     let (plain, extended) = (c_int::from(wanted.plain), c_int::from(wanted.extended));
     if plain != 0 {

@@ -158,6 +158,7 @@ next! {
     posix_spawn(pid: *mut pid_t, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int;
     posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int;
     system(command: *const c_char) -> c_int;
+    daemon(stays: c_int, keeps_files: c_int) -> c_int;
     popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
     _exit(status: c_int) -> !;
     quick_exit(status: c_int) -> !;

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use rustix::fs::{readlink, stat};
 use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Pollable, Socket, private};
+use sidelane_runtime::{Epoll, Pollable, calls, private};
 
 use crate::table;
 
@@ -35,11 +35,11 @@ pub fn adopt_inherited() {
     for (fd, name) in strangers(1 << 16).unwrap_or_default() {
         if name == EPOLL {
             let epoll = Epoll::new(fd);
-            epoll.escape();
+            sidelane_runtime::epoll::escape(&epoll);
             table::insert(fd, Pollable::Epoll(epoll));
         } else if let Some((_, socket)) = sockets.iter().find(|(other, _)| *other == name) {
             table::insert_duplicate(fd, socket.clone());
-        } else if let Some(socket) = name.starts_with(b"socket:").then(|| Socket::adopt(fd)).flatten() {
+        } else if let Some(socket) = name.starts_with(b"socket:").then(|| calls::adopt(fd)).flatten() {
             table::insert(fd, Pollable::Socket(socket.clone()));
             sockets.push((name, Pollable::Socket(socket)));
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Hint, Pollable, Socket};
+use sidelane_runtime::{Epoll, Hint, Pollable, Socket, calls, epoll};
 
 /// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
 const ENTRIES: usize = 1 << 20;
@@ -129,8 +129,8 @@ pub fn remove(fd: RawFd) {
     let Some(entry) = TABLE.get(fd as usize) else { return };
     // Other threads must find the socket until it is in the kernel, or they would call on a frozen one.
     match get(fd) {
-        Some(Pollable::Socket(socket)) => socket.closing(fd),
-        Some(Pollable::Epoll(epoll)) => epoll.closing(fd),
+        Some(Pollable::Socket(socket)) => calls::closing(&socket, fd),
+        Some(Pollable::Epoll(epoll)) => epoll::closing(&epoll, fd),
         None => return,
     }
     if lock(entry).is_some() {
@@ -142,9 +142,9 @@ pub fn remove(fd: RawFd) {
 /// Leaves `object` to the kernel for good.
 pub fn give_up(object: &Pollable, reason: Reason) {
     match object {
-        Pollable::Socket(socket) => socket.hand_back(reason),
+        Pollable::Socket(socket) => calls::hand_back(socket, reason),
         Pollable::Epoll(_) if reason == Reason::Stdio => {}
-        Pollable::Epoll(epoll) => epoll.escape(),
+        Pollable::Epoll(epoll) => epoll::escape(epoll),
     }
 }
 
@@ -160,15 +160,9 @@ pub fn forget_all() {
     }
 }
 
-/// Forgets what the parent's other threads were doing, in the child of a fork.
+/// Unlocks the entries that the parent's other threads had locked, in the child of a fork.
 pub fn forked() {
     for entry in TABLE[..end() as usize].iter().filter(|entry| entry.load(Relaxed) & LOCKED != 0) {
         entry.fetch_and(!LOCKED, Relaxed);
-    }
-    for object in all() {
-        match object {
-            Pollable::Socket(socket) => socket.forked(),
-            Pollable::Epoll(epoll) => epoll.forked(),
-        }
     }
 }

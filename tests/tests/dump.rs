@@ -82,11 +82,11 @@ fn a_second_dump_is_refused_until_the_first_is_killed() {
     assert!(second.status.code() == Some(1) && second.stderr.contains("another `sidelane dump`"), "{second}");
     assert!(!rig.path("second.pcapng").exists());
 
-    // The sheet is one mapping, and the lane has another of the same file while it copies.
+    // The stats file is one mapping, and the lane has another of the same file while it copies.
     let maps = format!("/proc/{}/maps", server.id());
     let mut is_copying = || {
         client.exchange(5);
-        std::fs::read_to_string(&maps).unwrap().matches("sidelane-sheet").count() > 1
+        std::fs::read_to_string(&maps).unwrap().matches("sidelane-stats").count() > 1
     };
     assert!(is_copying());
     drop(first);

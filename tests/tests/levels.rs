@@ -165,7 +165,7 @@ fn dump_has_each_frame_once_and_no_rehearsal() {
 
     let maps = format!("/proc/{}/maps", scene.server.id());
     scene.exchange();
-    assert_eq!(std::fs::read_to_string(maps).unwrap().matches("sidelane-sheet").count(), 3, "it is still copying");
+    assert_eq!(std::fs::read_to_string(maps).unwrap().matches("sidelane-stats").count(), 3, "it is still copying");
 }
 
 #[test]

@@ -13,7 +13,7 @@ use sidelane_agent::{Config, Error};
 use sidelane_flow::settings::{SWITCH, Setting, TABLE, Tuning};
 use sidelane_flow::{Reason, Settings};
 
-use crate::say;
+use crate::complaint::say;
 
 const FAILED: u8 = 1;
 /// `EX_NOPERM` and `EX_CONFIG` of sysexits.h. The preload library turns them back into reasons.

@@ -8,7 +8,8 @@ use hdrhistogram::Histogram;
 use serde::Serialize;
 use sidelane::frames::{Filter, Port};
 
-use crate::{interrupt, say};
+use crate::complaint::say;
+use crate::interrupt;
 
 const EXAMPLE: &str = "\
 Examples:

@@ -5,10 +5,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::{Command, say};
+use crate::complaint::say;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,15 +33,15 @@ enum Product {
 }
 
 impl Generate {
-    pub fn main(self) -> ExitCode {
+    pub fn main(self, mut command: clap::Command) -> ExitCode {
         let outcome = match self.product {
             Product::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Command::command(), "sidelane", &mut script);
+                clap_complete::generate(shell, &mut command, "sidelane", &mut script);
                 io::stdout().write_all(&script)
             }
             Product::Man { folder } => {
-                fs::create_dir_all(&folder).and_then(|()| clap_mangen::generate_to(Command::command(), folder))
+                fs::create_dir_all(&folder).and_then(|()| clap_mangen::generate_to(command, folder))
             }
         };
         outcome

@@ -3,6 +3,7 @@
 mod agent;
 mod bench;
 mod bounce;
+mod complaint;
 mod doctor;
 mod dump;
 mod generate;
@@ -12,15 +13,13 @@ mod preload;
 mod program;
 mod run;
 mod settings;
-mod sheets;
 mod status;
 mod unpack;
+mod writers;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 const EXAMPLE: &str = "\
 Example:
@@ -49,11 +48,6 @@ fn main() -> ExitCode {
         Command::Doctor(doctor) => doctor.main(),
         Command::Bench(bench) => bench.main(),
         Command::Bounce(bounce) => bounce.main(),
-        Command::Generate(generate) => generate.main(),
+        Command::Generate(generate) => generate.main(Command::command()),
     }
-}
-
-/// Prints one line in one write. Unlike `eprintln!`, it carries on if nobody is listening.
-fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("sidelane: {message}\n").as_bytes());
 }

@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sidelane_flow::settings::REFUSED;
 use sidelane_linux::topology;
 
-use crate::{preload, program, say, settings};
+use crate::complaint::say;
+use crate::{preload, program, settings};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -1,8 +1,11 @@
-//! The protocol between the agent and its clients. It carries requests and decides nothing.
+//! The protocol of the agent, and the one client of it. It carries requests and decides nothing.
 #![forbid(unsafe_code)]
 
 mod channel;
+mod client;
+pub mod launch;
 mod message;
 
 pub use channel::{Channel, Error, MAX_FDS, MAX_MESSAGE};
+pub use client::{Client, Failure, FreezeError, Frozen, Owner, Placed, ThawError, end_without_agent};
 pub use message::{ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, VERSION};

@@ -7,6 +7,7 @@
 mod control;
 pub mod end;
 mod latencies;
+mod orders;
 mod pace;
 mod plan;
 mod progress;
@@ -19,7 +20,7 @@ use std::io;
 
 pub use latencies::Spread;
 pub use plan::{Level, Payload, Plan, Protocol};
-pub use report::{Report, Row};
+pub use report::{Report, Row, save};
 pub use run::{on_veth, with_peer};
 pub use serve::serve;
 pub use site::Site;

@@ -11,7 +11,7 @@ use sidelane_flow::Mode;
 use sidelane_testbed::Network;
 
 use crate::control::{Count, Lines, Opening, PATIENCE, VERSION};
-use crate::end::{Orders, Outcome, Role};
+use crate::orders::{Orders, Outcome, Role};
 use crate::plan::{Burst, Turn};
 use crate::progress::Progress;
 use crate::report::Sample;

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use crate::control::{Answer, Count, Lines, Opening, PATIENCE, VERSION};
-use crate::end::{Orders, Role};
+use crate::orders::{Orders, Role};
 use crate::site::{self, End};
 use crate::{Error, Site, Step};
 

@@ -18,7 +18,7 @@ use sidelane_linux::topology::{Root, Topology};
 use sidelane_testbed::{Counters, eventually};
 
 use crate::control::{Lines, PATIENCE};
-use crate::end::Orders;
+use crate::orders::Orders;
 use crate::plan::Level;
 use crate::{Error, Step};
 
@@ -28,7 +28,7 @@ const DETACHING: Duration = Duration::from_secs(5);
 /// How this host runs its ends.
 #[derive(Clone, Debug)]
 pub struct Site {
-    /// The `sidelane` command, whose `bench end` calls [`crate::end::main`].
+    /// The `sidelane` command, whose `bench end` calls [`crate::orders::main`].
     pub command: PathBuf,
     /// The CPU to pin them to.
     pub cpu: usize,

@@ -9,57 +9,61 @@ use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::policy::trial::Trial;
 
-/// Only a fork waits for this lock, so it may be tried under any other.
-pub(crate) static TRIAL: Mutex<Trial> = Mutex::new(Trial::NONE);
-// What the trial says, for readers without the lock.
-static IS_ON: AtomicBool = AtomicBool::new(false);
-static DUE: AtomicU64 = AtomicU64::new(0);
-static KERNEL_UNTIL: AtomicU64 = AtomicU64::new(0);
+pub(crate) struct Crowd {
+    /// It is only ever tried, so that may be done under any other lock.
+    trial: Mutex<Trial>,
+    // What the trial says, for readers without the lock.
+    is_on: AtomicBool,
+    due: AtomicU64,
+    kernel_until: AtomicU64,
 
-static TRANSFERS: AtomicU64 = AtomicU64::new(0);
-static SWITCHED: AtomicU64 = AtomicU64::new(0);
+    transfers: AtomicU64,
+    switched: AtomicU64,
+}
 
-fn update(change: impl FnOnce(&mut Trial)) {
-    if let Some(mut trial) = TRIAL.try_lock() {
-        change(&mut trial);
-        DUE.store(trial.due.0, Relaxed);
-        KERNEL_UNTIL.store(trial.kernel_until.0, Relaxed);
-        IS_ON.store(trial.is_on(), Relaxed);
+impl Crowd {
+    pub(crate) fn new() -> Self {
+        let [due, kernel_until, transfers, switched] = Default::default();
+        Self { trial: Mutex::new(Trial::NONE), is_on: false.into(), due, kernel_until, transfers, switched }
     }
-}
 
-/// Notes that a thread's core seems crowded.
-pub(crate) fn suspect(now: Time) {
-    update(|trial| trial.begin(now));
-}
-
-/// Counts a send or a receive, in a lane or in the kernel.
-#[inline(always)]
-pub(crate) fn count_transfer() {
-    if IS_ON.load(Relaxed) {
-        count_on_trial();
+    fn update(&self, change: impl FnOnce(&mut Trial)) {
+        if let Some(mut trial) = self.trial.try_lock() {
+            change(&mut trial);
+            self.due.store(trial.due.0, Relaxed);
+            self.kernel_until.store(trial.kernel_until.0, Relaxed);
+            self.is_on.store(trial.is_on(), Relaxed);
+        }
     }
-}
 
-#[cold]
-fn count_on_trial() {
-    let (transfers, now) = (TRANSFERS.fetch_add(1, Relaxed), now());
-    if now.0 >= DUE.load(Relaxed) {
-        update(|trial| trial.step(now, transfers, Time(SWITCHED.load(Relaxed))));
+    /// Notes that a thread's core seems crowded.
+    pub(crate) fn suspect(&self, now: Time) {
+        self.update(|trial| trial.begin(now));
     }
-}
 
-/// Notes a promotion, or a hand-back for crowding.
-pub(crate) fn note_switch() {
-    SWITCHED.store(now().0, Relaxed);
-}
+    /// Counts a send or a receive, in a lane or in the kernel.
+    #[inline(always)]
+    pub(crate) fn count_transfer(&self) {
+        if self.is_on.load(Relaxed) {
+            self.count_on_trial();
+        }
+    }
 
-/// Whether the flows of threads that have to give way belong in the kernel.
-pub(crate) fn prefers_kernel(now: Time) -> bool {
-    now.0 < KERNEL_UNTIL.load(Relaxed)
-}
+    #[cold]
+    fn count_on_trial(&self) {
+        let (transfers, now) = (self.transfers.fetch_add(1, Relaxed), now());
+        if now.0 >= self.due.load(Relaxed) {
+            self.update(|trial| trial.step(now, transfers, Time(self.switched.load(Relaxed))));
+        }
+    }
 
-/// The child of a fork has threads and flows of its own.
-pub(crate) fn forget_inherited() {
-    update(|trial| *trial = Trial::NONE);
+    /// Notes a promotion, or a hand-back for crowding.
+    pub(crate) fn note_switch(&self) {
+        self.switched.store(now().0, Relaxed);
+    }
+
+    /// Whether the flows of threads that have to give way belong in the kernel.
+    pub(crate) fn prefers_kernel(&self, now: Time) -> bool {
+        now.0 < self.kernel_until.load(Relaxed)
+    }
 }

@@ -1,255 +1,149 @@
-//! What holds for the whole process: its settings, its agent, and what a fork, an exec or an exit asks of its sockets.
+//! What a fork, an exec or an exit asks of a process's sockets.
 
 use std::os::fd::{OwnedFd, RawFd};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags, fcntl_getfd};
 pub use sidelane_control::Refusal;
-use sidelane_flow::{Reason, Settings};
-use sidelane_sheet::Sheet;
-pub use sidelane_sheet::Totals;
+use sidelane_flow::{Reason, Time};
+pub use sidelane_stats::Totals;
 
-use crate::lane::{LANES, LaneSet};
+pub use crate::gate::Epoch;
+use crate::loan::Inbox;
 use crate::os::clock::now;
-use crate::os::lock::{Mutex, RawLock};
-use crate::os::{bell, private, sys, thread};
-use crate::switch::link::LINK;
-use crate::switch::probes::await_probes;
-use crate::wait::{epoll, epoll_wait};
-use crate::{Socket, background, crowd, report, socket, switch};
-
-/// How the runtime calls on whoever installed it. No lock is held during any of these.
-#[derive(Clone, Copy)]
-pub struct Hooks {
-    /// Called first on the background thread.
-    pub start_thread: fn(),
-    /// Called before the first promotion.
-    pub prepare: fn(),
-    /// Looks for a way in which the process uses sockets unseen. If there is one, nothing is promoted any more.
-    pub find_unseen_use: fn() -> Option<Reason>,
-    /// Told of a refusal that the operator can mend. It may be called with the link to the agent locked.
-    pub explain: fn(&Refusal),
-}
-
-impl Default for Hooks {
-    fn default() -> Self {
-        Self { start_thread: || {}, prepare: || {}, find_unseen_use: || None, explain: |_| {} }
-    }
-}
-
-struct Installed {
-    settings: Settings,
-    hooks: Hooks,
-    /// The CPUs that the process had at first, before it pinned a thread to spin on one.
-    cpus: Option<libc::cpu_set_t>,
-}
-
-static INSTALLED: OnceLock<Installed> = OnceLock::new();
-static PREPARED: AtomicBool = AtomicBool::new(false);
-/// Moves whenever another process may have got the sockets.
-static EPOCH: AtomicU64 = AtomicU64::new(1);
-static HOLDS: AtomicU32 = AtomicU32::new(0);
-static HELD_UNTIL: AtomicU64 = AtomicU64::new(0);
-/// Why nothing is promoted any more. It is written with the link locked.
-static FORBIDDEN: Mutex<Option<Reason>> = Mutex::new(None);
-
-/// Fixes the settings, unless an earlier call has. Sockets may be followed from then on.
-pub fn install(settings: Settings, hooks: Hooks) {
-    // SAFETY: all zeros is an empty set, and the call writes no more than its size.
-    let cpus = unsafe {
-        let mut cpus: libc::cpu_set_t = std::mem::zeroed();
-        (libc::sched_getaffinity(0, size_of_val(&cpus), &raw mut cpus) == 0).then_some(cpus)
-    };
-    let profile = settings.profile;
-    if INSTALLED.set(Installed { settings, hooks, cpus }).is_ok() {
-        report::open(profile);
-    }
-}
+use crate::os::lock::RawLock;
+use crate::os::private::PrivateFd;
+use crate::os::{bell, private, sys};
+use crate::runtime::{self, Runtime};
+pub use crate::setup::{Hooks, install, settings};
+use crate::state::socket::Socket;
+use crate::state::{kernel_set, set, socket};
+pub use crate::stats::{show_obstacle, totals};
+use crate::switch::{lending, moves};
+use crate::wait::poll::Pollable;
+use crate::{background, stats, thread};
 
 /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
 pub fn join(stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
-    LINK.lock().open(stream)
-}
-
-/// Shows the operator why the process accelerates nothing. The next promotion takes it back.
-pub fn show_obstacle(reason: Reason) {
-    report::sheet().inspect(|sheet| sheet.set_obstacle(Some(reason)));
-}
-
-/// What the process has bypassed so far, and why the rest was not.
-pub fn totals() -> Option<Totals> {
-    report::sheet().map(Sheet::totals)
-}
-
-#[inline]
-fn installed() -> &'static Installed {
-    INSTALLED.get().expect("the runtime is installed before a socket is followed")
-}
-
-/// The settings that were installed.
-#[inline]
-pub fn settings() -> &'static Settings {
-    &installed().settings
+    runtime::current().link.lock().open(stream)
 }
 
 /// Whether any lane is open.
 #[inline]
 pub fn has_lanes() -> bool {
-    !LaneSet::open().is_empty()
+    runtime::existing().is_some_and(|runtime| !runtime.lanes.open_set().is_empty())
 }
 
-pub(crate) fn housekeeping_cpus() -> Option<&'static libc::cpu_set_t> {
-    installed().cpus.as_ref()
+/// To be read before the system call that makes a socket.
+#[inline]
+pub fn epoch() -> Epoch {
+    runtime::existing().map_or(Epoch::UNKNOWN, |runtime| runtime.gate.epoch())
 }
 
-pub(crate) fn start_thread() {
-    (installed().hooks.start_thread)();
-}
-
-pub(crate) fn prepare_for_promotion() {
-    if !PREPARED.load(Relaxed) {
-        (installed().hooks.prepare)();
-        look_for_unseen_use();
-        PREPARED.store(true, Relaxed);
-    }
-}
-
-pub(crate) fn look_for_unseen_use() {
-    if let Some(reason) = (installed().hooks.find_unseen_use)() {
-        (installed().hooks.explain)(&reason.into());
-        forbid(reason);
-    }
-}
-
-pub(crate) fn explain(refusal: &Refusal) {
-    use Reason::{
-        DriverRefused, Fault, LoopbackDown, NoDescriptors, NoMemory, NoThread, OtherXdpProgram, TooManyLanes,
-    };
-    if [OtherXdpProgram, DriverRefused, LoopbackDown, TooManyLanes, NoDescriptors, NoMemory, NoThread, Fault]
-        .contains(&refusal.reason)
-    {
-        (installed().hooks.explain)(refusal);
-    }
-}
-
-/// Why nothing may be promoted now. The caller holds the link.
-pub(crate) fn obstacle() -> Option<Reason> {
-    FORBIDDEN.lock().or(is_held().then_some(Reason::Forked))
-}
-
-pub(crate) fn is_held() -> bool {
-    let until = HELD_UNTIL.load(SeqCst);
-    HOLDS.load(SeqCst) > 0 || (until != 0 && now().0 < until)
-}
-
-/// A stretch of time in which no process was started. A socket made in the current one is this process's alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Epoch(u64);
-
-impl Epoch {
-    pub(crate) const UNKNOWN: Self = Self(0);
-
-    /// To be read before the system call that makes a socket.
-    #[inline]
-    pub fn current() -> Self {
-        let epoch = EPOCH.load(SeqCst);
-        if is_held() { Self::UNKNOWN } else { Self(epoch) }
-    }
-
-    pub(crate) fn is_current(self) -> bool {
-        self.0 == EPOCH.load(SeqCst)
-    }
-}
-
-/// Hands every socket back and keeps them in the kernel until [`release`], for an exec, or a child that may use any.
+/// Puts every socket in the kernel and keeps it there until [`release`], for a child that may use any unseen.
 pub fn hold() {
-    HOLDS.fetch_add(1, SeqCst);
-    EPOCH.fetch_add(1, SeqCst);
-    LINK.lock().displace_all();
-    await_probes();
+    hold_with(|_| true);
+}
+
+/// As [`hold`], for an exec. A lent socket that the exec closes stays in its lender's lane.
+pub fn hold_for_exec() {
+    hold_with(|socket| is_passed(&socket.record.lock().fds, &[]));
+}
+
+fn hold_with(is_wanted: impl Fn(&Socket) -> bool) {
+    let runtime = runtime::current();
+    runtime.gate.hold();
+    let mut link = runtime.link.lock();
+    moves::displace_all(&mut link);
+    lending::recall_all(&mut link, is_wanted);
+    drop(link);
+    runtime.link.await_probes();
+}
+
+/// Whether a program that is executed gets one of `fds`: because it stays open, or is among those `copied` for it.
+fn is_passed(fds: &[RawFd], copied: &[RawFd]) -> bool {
+    let is_closed = |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
+    fds.iter().any(|fd| copied.contains(fd) || !is_closed(*fd))
 }
 
 /// As [`hold`], for a child that does nothing but execute a program. Of the process's `sockets`, it hands back only
 /// those which that program gets: by a descriptor that stays open, or by one of those that are `copied` for it.
 pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawFd]) {
-    HOLDS.fetch_add(1, SeqCst);
-    let ended = EPOCH.fetch_add(1, SeqCst);
-    let is_passed = |fd: &RawFd| {
-        copied.contains(fd) || !fcntl_getfd(sys::borrow(*fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC))
-    };
+    let runtime = runtime::current();
+    let ended = runtime.gate.hold();
     for socket in sockets {
         let mut record = socket.record.lock();
-        if record.fds.iter().any(is_passed) {
+        if is_passed(&record.fds, copied) {
             drop(record);
-            switch::displace(&socket);
-        } else if record.alone_in == Epoch(ended) {
-            record.alone_in = Epoch(ended + 1);
+            runtime.displace(&socket);
+        } else if record.alone_in == ended {
+            record.alone_in = ended.next();
         }
     }
 }
 
-/// Ends a [`hold`] or a [`hold_for_spawn`].
+/// Ends a [`hold`] of any kind.
 pub fn release() {
-    HOLDS.fetch_sub(1, SeqCst);
-    background::wake();
+    runtime::current().gate.release();
+    runtime::current().wake();
 }
 
 /// A [`hold_for_spawn`] that lapses by itself, for a call that starts a process at once and then waits for it.
-pub struct BriefHold(u64);
+pub struct BriefHold(Option<Time>);
 
 impl BriefHold {
     /// Hands back those of `sockets` that stay open across an exec.
     pub fn begin(sockets: impl Iterator<Item = Arc<Socket>>) -> Self {
         hold_for_spawn(sockets, &[]);
-        let until = (now() + Duration::from_millis(250)).0;
+        let until = now() + Duration::from_millis(250);
         // Where two overlap, neither may end the other early.
-        let overlaps = HELD_UNTIL.fetch_max(until, SeqCst) > now().0;
+        let is_alone = runtime::current().gate.hold_until(until);
         release();
-        Self(if overlaps { 0 } else { until })
+        Self(is_alone.then_some(until))
     }
 
     /// Ends it before its time, once the process is known to have started.
     pub fn end(self) {
-        let _ = HELD_UNTIL.compare_exchange(self.0, 0, SeqCst, SeqCst);
-        background::wake();
+        self.0.inspect(|until| runtime::current().gate.release_early(*until));
+        runtime::current().wake();
     }
 }
 
-/// Hands every socket back, and promotes none from now on.
+/// Puts every socket in the kernel, and promotes none from now on.
 pub fn forbid(reason: Reason) {
-    let mut link = LINK.lock();
-    show_obstacle(*FORBIDDEN.lock().get_or_insert(reason));
-    link.hand_back_all(LaneSet::open(), reason);
-    drop(link);
-    await_probes();
+    runtime::current().forbid(reason);
 }
 
 /// As [`forbid`], and returns only once the runtime has stopped making system calls of its own.
 pub fn withdraw(reason: Reason) {
     forbid(reason);
-    LINK.lock().leave();
-    background::stop();
+    moves::leave(&mut runtime::current().link.lock());
+    background::stop(runtime::current());
 }
 
 /// Starts the background thread now, and keeps it even while there is nothing to look after.
 pub fn keep_thread() {
-    background::keep();
+    background::keep(runtime::current());
 }
 
 /// Every lock but the link's, in their order.
-fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
+fn locks(runtime: &'static Runtime) -> impl DoubleEndedIterator<Item = &'static RawLock> {
     let last = [
-        &switch::queue::QUEUE.raw,
-        &crowd::TRIAL.raw,
-        &epoll_wait::KNOCKER.raw,
+        &runtime.queue.entries.raw,
+        &kernel_set::KNOCKER.raw,
         &thread::CANCELLED.raw,
-        &report::BOOK.raw,
+        &stats::BOOK.raw,
         &private::NUMBERS.raw,
     ];
-    LANES.iter().map(|lane| &lane.engine.raw).chain(&socket::LOCKS.locks).chain(&epoll::LOCKS.locks).chain(last)
+    runtime
+        .lanes
+        .all
+        .iter()
+        .map(|lane| &lane.engine.raw)
+        .chain(&socket::LOCKS.locks)
+        .chain(&set::LOCKS.locks)
+        .chain(last)
 }
 
 /// Moves the runtime's descriptor away from `fd`, if one is there, so that `dup2` may replace it.
@@ -258,8 +152,8 @@ fn locks() -> impl DoubleEndedIterator<Item = &'static RawLock> {
 /// The only calls that are made without one are a poll and a peek, which do the program's file no harm.
 pub fn vacate(fd: RawFd) -> Result<(), Errno> {
     if private::renumber(fd)? {
-        drop(LINK.lock());
-        for lock in locks().chain(bell::locks()) {
+        drop(runtime::current().link.lock());
+        for lock in locks(runtime::current()).chain(bell::locks()) {
             lock.acquire();
             // SAFETY: it has just been taken.
             unsafe { lock.release() };
@@ -270,36 +164,64 @@ pub fn vacate(fd: RawFd) -> Result<(), Errno> {
     Ok(())
 }
 
-/// Hands every socket back and takes every lock. The same thread then forks, and calls [`after_fork`].
+/// Takes every lock. The same thread then forks, and calls [`after_fork_in_parent`] or [`after_fork_in_child`].
+///
+/// The sockets stay in their lanes, and are lent to the child. So the fork must return without waiting for the child,
+/// unless a [`hold`] has come first.
 pub fn before_fork() {
-    hold();
-    let mut link = LINK.lock();
+    let runtime = runtime::current();
+    let forked_at = runtime.gate.hold().next();
+    let mut link = runtime.link.lock();
+    if link.inbox.is_none() && has_lanes() {
+        link.inbox = Inbox::open().inspect_err(|_| moves::displace_all(&mut link)).ok();
+    }
+    link.inbox.iter_mut().for_each(|inbox| inbox.forked_at = forked_at);
     link.bequeath();
     std::mem::forget(link);
-    locks().for_each(RawLock::acquire);
+    locks(runtime).for_each(RawLock::acquire);
 }
 
-/// Ends a fork, in the parent or in the child.
+/// # Safety
+/// This thread has called [`before_fork`], and nothing else of the runtime since.
+unsafe fn unlock(runtime: &'static Runtime) {
+    // SAFETY: `before_fork` took these.
+    locks(runtime).rev().chain([&runtime.link.mutex.raw]).for_each(|lock| unsafe { lock.release() });
+}
+
+/// Ends a fork.
 ///
 /// # Safety
 /// This thread has called [`before_fork`], and nothing else of the runtime since.
-pub unsafe fn after_fork(is_child: bool) {
-    // SAFETY: `before_fork` took these.
-    locks().rev().chain([&LINK.0.raw]).for_each(|lock| unsafe { lock.release() });
-    if !is_child {
-        LINK.lock().drop_bequest();
-        return release();
-    }
-    LINK.0.raw.forget_contenders();
-    let kept: Vec<_> = [report::reopen(), LINK.lock().inherit()].into_iter().flatten().collect();
-    LANES.iter().for_each(|lane| lane.forget_inherited());
-    *epoll_wait::KNOCKER.lock() = None;
-    thread::CANCELLED.lock().clear();
+pub unsafe fn after_fork_in_parent() {
+    // SAFETY: the caller vouches for it.
+    unsafe { unlock(runtime::current()) };
+    runtime::current().link.lock().bequest = None;
+    release();
+}
+
+/// Begins the life of a forked child, which has these sockets and epoll sets.
+///
+/// # Safety
+/// As for [`after_fork_in_parent`].
+pub unsafe fn after_fork_in_child(objects: impl Iterator<Item = Pollable>) {
+    let parent = runtime::current();
+    // SAFETY: the caller vouches for it.
+    unsafe { unlock(parent) };
     bell::forget_inherited();
-    crowd::forget_inherited();
-    switch::queue::forget_inherited();
-    background::forget_inherited();
+    thread::CANCELLED.lock().clear();
+    let lender = parent.link.lock().inbox.as_mut().and_then(Inbox::lender);
+    let mut link = parent.succeed().link.lock();
+    let mut kept: Vec<_> =
+        [stats::reopen(), link.admission.as_ref().map(PrivateFd::number)].into_iter().flatten().collect();
+    for object in objects {
+        match object {
+            Pollable::Epoll(epoll) => epoll.forked(),
+            Pollable::Socket(socket) => {
+                let Some(lender) = socket.forked(lender.as_ref()) else { continue };
+                link.borrowed.push(Arc::downgrade(&socket));
+                kept.extend(Some(lender.fd()).filter(|fd| !kept.contains(fd)));
+            }
+        }
+    }
     private::close_inherited(&kept);
-    HOLDS.store(0, SeqCst);
-    HELD_UNTIL.store(0, SeqCst);
 }

@@ -3,10 +3,9 @@
 use std::env;
 use std::os::fd::OwnedFd;
 
+use sidelane_control::{Refusal, launch};
 use sidelane_flow::Reason;
 use sidelane_flow::settings::Tuning;
-use sidelane_runtime::launch;
-use sidelane_runtime::process::Refusal;
 
 /// A stream on which to say hello: to the namespace's agent, to one that the command starts, or to a private one.
 pub(crate) fn connect() -> Result<OwnedFd, Refusal> {

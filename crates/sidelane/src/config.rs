@@ -1,12 +1,10 @@
 //! The settings of a process, from its code and its environment.
 
-use std::env;
 use std::time::Duration;
 
-use sidelane_flow::settings::Environment;
 use sidelane_flow::{Mode, Profile, Settings};
 
-use crate::error::{Cause, Error};
+use crate::error::Error;
 use crate::process;
 
 /// The settings of the whole process. Without one, the first socket starts sidelane with the default.
@@ -25,7 +23,7 @@ pub struct Config(Settings);
 
 impl Default for Config {
     fn default() -> Self {
-        Self(Settings::default()).profile(Profile::Latency)
+        Self(process::defaults())
     }
 }
 
@@ -67,12 +65,6 @@ impl Config {
     /// If a variable is misspelt or has a bad value, if sidelane has already started, or if nothing can be accelerated. In the last
     /// case the error has a [reason](Error::reason), and a program that carries on runs on the kernel.
     pub fn start(self) -> Result<(), Error> {
-        process::start(self.settings()?)
-    }
-
-    pub(crate) fn settings(self) -> Result<Settings, Error> {
-        // Onload's variables are for programs that were written for Onload.
-        let ours = env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"EF_"));
-        Environment::new(ours).apply(self.0).map_err(|bad| Cause::Setting(bad).into())
+        process::start(process::settings_over(self.0)?)
     }
 }

@@ -1,12 +1,12 @@
-//! The way out of a stack or a port, and the sheet on which `sidelane status` and `sidelane dump` see it.
+//! The way out of a stack or a port, and the stats file in which `sidelane status` and `sidelane dump` see it.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use sidelane_ring::{Lent, Transmitter};
 use sidelane_runtime::now;
-use sidelane_sheet::{Ledger, Level, Port};
 use sidelane_stack::Wire;
+use sidelane_stats::{Ledger, Level, Port};
 
 use crate::lease::Lease;
 

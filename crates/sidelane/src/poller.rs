@@ -8,10 +8,10 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::event::epoll;
-use sidelane_runtime::{self as runtime, Epoll, Limit, Operation, Stop, thread};
+use sidelane_runtime::{self as runtime, Epoll, Limit, Operation, Pollable, Stop, thread};
 
 use crate::net::{TcpListener, TcpStream, UdpSocket};
-use crate::process::{self, Member, Membership};
+use crate::process::{self, Membership};
 
 /// Waits for sockets in lanes, sockets in the kernel and other descriptors together.
 ///
@@ -74,7 +74,7 @@ impl Poller {
         process::ensure_started()?;
         let fd = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let epoll = Epoll::new(fd.as_raw_fd());
-        Ok(Self { _membership: Membership::new(Member::Epoll(epoll.clone())), epoll, fd })
+        Ok(Self { _membership: Membership::new(Pollable::Epoll(epoll.clone())), epoll, fd })
     }
 
     /// Adds `source`, whose events will carry `key`. It fails if the source is here already.
@@ -98,7 +98,7 @@ impl Poller {
     #[inline]
     pub fn wait(&self, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
         events.len = 0;
-        match self.epoll.wait(self.fd.as_raw_fd(), &mut events.room, Limit::after(timeout)) {
+        match runtime::epoll::wait(&self.epoll, self.fd.as_raw_fd(), &mut events.room, Limit::after(timeout)) {
             Ok(len) => events.len = len,
             Err(Stop::Errno(errno)) => return Err(errno.into()),
             Err(Stop::Interrupted(_) | Stop::Kernel(_)) => return Err(io::ErrorKind::Interrupted.into()),
@@ -124,7 +124,7 @@ impl Poller {
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        self.epoll.closing(self.fd.as_raw_fd());
+        runtime::epoll::closing(&self.epoll, self.fd.as_raw_fd());
     }
 }
 

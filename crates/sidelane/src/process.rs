@@ -1,25 +1,27 @@
 //! Starting the runtime, and seeing it through a fork and an exit.
 
 use std::cell::Cell;
+use std::env;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use sidelane_flow::{Reason, Settings};
+use sidelane_flow::settings::Environment;
+use sidelane_flow::{Profile, Reason, Settings};
 use sidelane_linux::topology;
+use sidelane_runtime::Pollable;
 use sidelane_runtime::process::{self, Hooks, Refusal};
-use sidelane_runtime::{Epoll, Socket};
 use slab::Slab;
 
 use crate::error::{Cause, Error};
-use crate::{Config, affinity, agent};
+use crate::{affinity, agent};
 
 /// Set at the start, with why nothing could be accelerated then.
 static OBSTACLE: OnceLock<Option<Refusal>> = OnceLock::new();
 /// The latest refusal that came with a detail. It is only ever tried, as a fork may copy it locked.
 static EXPLAINED: Mutex<Option<Refusal>> = Mutex::new(None);
-static MEMBERS: Mutex<Slab<Member>> = Mutex::new(Slab::new());
+static MEMBERS: Mutex<Slab<Pollable>> = Mutex::new(Slab::new());
 
-type Members = MutexGuard<'static, Slab<Member>>;
+type Members = MutexGuard<'static, Slab<Pollable>>;
 
 thread_local! {
     /// [`MEMBERS`], locked from before a fork until after it.
@@ -36,8 +38,21 @@ pub(crate) fn start(settings: Settings) -> Result<(), Error> {
 pub(crate) fn ensure_started() -> Result<(), Error> {
     match OBSTACLE.get() {
         Some(_) => Ok(()),
-        None => start_once(Config::new().settings()?).map(drop),
+        None => start_once(settings_over(defaults())?).map(drop),
     }
+}
+
+pub(crate) fn defaults() -> Settings {
+    let mut settings = Settings::default();
+    settings.profile = Profile::Latency;
+    settings
+}
+
+/// The settings that the environment makes of `defaults`.
+pub(crate) fn settings_over(defaults: Settings) -> Result<Settings, Error> {
+    // Onload's variables are for programs that were written for Onload.
+    let ours = env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"EF_"));
+    Environment::new(ours).apply(defaults).map_err(|bad| Cause::Setting(bad).into())
 }
 
 pub(crate) fn has_started() -> bool {
@@ -99,17 +114,11 @@ extern "C" fn at_exit() {
     hand_back_all();
 }
 
-/// What must be told in the child of a fork that the other threads are gone.
-pub(crate) enum Member {
-    Socket(Arc<Socket>),
-    Epoll(Arc<Epoll>),
-}
-
-/// Keeps a [`Member`] on the list.
+/// Keeps a socket or an epoll set on the list of those that the child of a fork must be told of.
 pub(crate) struct Membership(usize);
 
 impl Membership {
-    pub(crate) fn new(member: Member) -> Self {
+    pub(crate) fn new(member: Pollable) -> Self {
         Self(members().insert(member))
     }
 }
@@ -128,6 +137,8 @@ fn members() -> Members {
 
 extern "C" fn before_fork() {
     FORKING.set(Some(ManuallyDrop::new(members())));
+    // Nothing tells us if this process goes on to `_exit`, as `daemon` does, or what its child executes.
+    process::hold();
     process::before_fork();
 }
 
@@ -142,13 +153,11 @@ extern "C" fn in_child() {
 fn after_fork(is_child: bool) {
     let Some(members) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
     // SAFETY: the guard shows that this thread has run `before_fork`, and it has only forked since.
-    unsafe { process::after_fork(is_child) };
-    if is_child {
-        for (_, member) in members.iter() {
-            match member {
-                Member::Socket(socket) => socket.forked(),
-                Member::Epoll(epoll) => epoll.forked(),
-            }
+    unsafe {
+        if is_child {
+            return process::after_fork_in_child(members.iter().map(|(_, member)| member.clone()));
         }
+        process::after_fork_in_parent();
     }
+    process::release();
 }

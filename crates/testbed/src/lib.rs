@@ -21,6 +21,7 @@
 //! assert!(bypass.share() < 0.05, "the kernel carried these");
 //! ```
 
+mod bypass;
 mod counters;
 mod host;
 mod namespace;
@@ -33,7 +34,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use counters::{Bypass, Counters};
+pub use bypass::Bypass;
+pub use counters::Counters;
 pub use host::Host;
 pub use network::{Link, Network};
 pub use process::{Finished, Process};

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use sidelane_runtime::{QueueLength, private, process};
+use sidelane_runtime::{QueueLength, calls, private, process};
 use syscalls::{Sysno, syscall};
 
 use super::sockets::steadily;
@@ -86,7 +86,7 @@ hooks! {
             other if DEVICE_REQUESTS.contains(&other) => return call(),
             _ => return steadily(fd, call),
         };
-        let length = which.and_then(|which| with_socket(fd, |socket| socket.queue_length(which).map_err(Trip::new)));
+        let length = which.and_then(|which| with_socket(fd, |socket| calls::queue_length(socket, which).map_err(Trip::new)));
         match length.unwrap_or_else(|| Err(call::detour(fd))) {
             Ok(length) => {
                 argument.cast::<c_int>().write_unaligned(length as c_int);
@@ -103,7 +103,7 @@ hooks! {
 
 fn set_non_blocking(fd: c_int, result: c_int, on: impl FnOnce() -> bool) -> c_int {
     if result == 0 {
-        with_socket(fd, |socket| socket.steadily(|| socket.set_non_blocking(on())));
+        with_socket(fd, |socket| calls::steadily(socket, || socket.habits.set_non_blocking(on())));
     }
     result
 }

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{FILE, aiocb, iovec, off_t};
 use sidelane_flow::Reason;
-use sidelane_runtime::Direction;
+use sidelane_runtime::{Direction, calls};
 
 use crate::call::detour;
 use crate::real::{self, Next, next};
@@ -73,7 +73,7 @@ hooks! {
 
 fn pin(fd: c_int, reason: Reason) {
     if table::is_followed(fd) {
-        inside::run(|| table::socket(fd).into_iter().for_each(|socket| socket.hand_back(reason)));
+        inside::run(|| table::socket(fd).into_iter().for_each(|socket| calls::hand_back(&socket, reason)));
     }
 }
 

@@ -5,7 +5,7 @@ use std::slice;
 
 use libc::{epoll_event, sigset_t, timespec};
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Event, Limit, Operation, Pollable};
+use sidelane_runtime::{Epoll, Event, Limit, Operation, Pollable, calls};
 
 use super::poll::{after_millis, limit, under};
 use crate::call::{self, Served, fail, serve};
@@ -30,8 +30,8 @@ hooks! {
             _ => None,
         };
         let control = |change| match (table::epoll(epoll), table::get(fd)?) {
-            (Some(epoll), Pollable::Socket(socket)) => Some(socket.control(&epoll, fd, change)),
-            (Some(epoll), Pollable::Epoll(child)) => Some(epoll.control_child(&child, fd, change)),
+            (Some(epoll), Pollable::Socket(socket)) => Some(calls::control(&socket, &epoll, fd, change)),
+            (Some(epoll), Pollable::Epoll(child)) => Some(sidelane_runtime::epoll::control_child(&epoll, &child, fd, change)),
             (None, object) => {
                 // It may be a set that no hook has seen made. Only a set answers this with `ENOENT`.
                 let mut probe = epoll_event { events: 0, u64: 0 };
@@ -88,7 +88,7 @@ unsafe fn wait(
     let limit = (table::is_followed(fd) && room > 0 && !events.is_null()).then(limit)??;
     // SAFETY: the caller vouches for the array, and `Event` has the layout of its elements.
     let events = unsafe { slice::from_raw_parts_mut(events.cast(), room as usize) };
-    match serve(limit.mask, || table::epoll(fd).map(|epoll| epoll.wait(fd, events, limit))) {
+    match serve(limit.mask, || table::epoll(fd).map(|epoll| sidelane_runtime::epoll::wait(&epoll, fd, events, limit))) {
         Served::Returned(result) => Some(result as c_int),
         Served::Kernel(_) => None,
     }

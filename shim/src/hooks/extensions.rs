@@ -2,16 +2,16 @@
 
 use std::ffi::c_int;
 
-use sidelane_runtime::Status;
+use sidelane_runtime::{Status, calls};
 
 use crate::call::with_socket;
 
 hooks! {
     fn sidelane_v1_is_accelerated(fd: c_int) -> c_int {
-        with_socket(fd, |socket| matches!(socket.status(), Status::Accelerated(_))).unwrap_or(false).into()
+        with_socket(fd, |socket| matches!(calls::status(socket), Status::Accelerated(_))).unwrap_or(false).into()
     }
 
     fn sidelane_v1_warm(fd: c_int) -> c_int {
-        with_socket(fd, |socket| socket.warm()).unwrap_or(false).into()
+        with_socket(fd, |socket| calls::warm(socket)).unwrap_or(false).into()
     }
 }

@@ -1,4 +1,4 @@
-//! Forking, spawning, executing and exiting. Each first hands back the sockets that another program may get.
+//! Forking, spawning, executing and exiting. A fork lends the sockets; the others hand back those that another program may get.
 
 use std::arch::naked_asm;
 use std::cell::Cell;
@@ -18,7 +18,7 @@ use crate::{allocator, file_actions, signals, start, table};
 
 hooks! {
     fn _Fork() -> pid_t {
-        forking(|| real::_Fork())
+        forking(0, || real::_Fork())
     }
 
     fn clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int {
@@ -27,7 +27,7 @@ hooks! {
             _ if flags & CLONE_THREAD != 0 || entry == 0 || !start::is_enabled() => call(entry, argument),
             0 | CLONE_VFORK => {
                 let start = (entry, argument);
-                forking(|| call(enter_clone as *const () as usize, (&raw const start).expose_provenance()))
+                forking(flags, || call(enter_clone as *const () as usize, (&raw const start).expose_provenance()))
             }
             shared if shared == CLONE_VM | CLONE_VFORK => {
                 let is_lent = before_vfork();
@@ -41,27 +41,27 @@ hooks! {
     }
 
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        holding(|| real::execve(path, arguments, environment))
+        executing(|| real::execve(path, arguments, environment))
     }
 
     fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        holding(|| real::execv(path, arguments))
+        executing(|| real::execv(path, arguments))
     }
 
     fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        holding(|| real::execvp(file, arguments))
+        executing(|| real::execvp(file, arguments))
     }
 
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        holding(|| real::execvpe(file, arguments, environment))
+        executing(|| real::execvpe(file, arguments, environment))
     }
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-        holding(|| real::fexecve(fd, arguments, environment))
+        executing(|| real::fexecve(fd, arguments, environment))
     }
 
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
-        holding(|| real::execveat(folder, path, arguments, environment, flags))
+        executing(|| real::execveat(folder, path, arguments, environment, flags))
     }
 
     fn posix_spawn(pid: *mut pid_t, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
@@ -83,6 +83,17 @@ hooks! {
         status
     }
 
+    // Its parent exits by a call that no hook sees.
+    fn daemon(stays: c_int, keeps_files: c_int) -> c_int {
+        let is_held = start::is_enabled() && inside::run(process::hold).is_some();
+        let parent = std::process::id();
+        let result = real::daemon(stays, keeps_files);
+        if is_held && std::process::id() == parent {
+            inside::run(process::release);
+        }
+        result
+    }
+
     fn _exit | _Exit(status: c_int) -> ! {
         start::before_exit();
         real::_exit(status)
@@ -94,12 +105,12 @@ hooks! {
     }
 }
 
-/// Keeps every socket in the kernel for the length of `call`.
-pub fn holding<R>(call: impl FnOnce() -> R) -> R {
-    under(process::hold, call)
+/// Keeps the sockets that an exec may pass on in the kernel, for the length of `call`.
+pub fn executing<R>(call: impl FnOnce() -> R) -> R {
+    under(process::hold_for_exec, call)
 }
 
-/// As [`holding`], for the sockets that the child of a `posix_spawn` with these file actions gets.
+/// The same for the sockets that the child of a `posix_spawn` with these file actions gets.
 ///
 /// # Safety
 /// `actions` is zero, or the address of an initialised `posix_spawn_file_actions_t`.
@@ -155,21 +166,28 @@ fn after_fork(is_child: bool) {
         unsafe {
             allocator::LOCK.release();
             signals::LOCK.release();
-            process::after_fork(is_child);
-        }
-        if is_child {
-            table::forked();
+            if is_child {
+                table::forked();
+                process::after_fork_in_child(table::all());
+            } else {
+                process::after_fork_in_parent();
+            }
         }
         inside::border().leave();
         errno().set(saved);
     }
 }
 
-/// Makes a call that forks without running the C library's handlers.
-pub fn forking<R: Copy + Default + PartialEq>(call: impl FnOnce() -> R) -> R {
+/// Makes a call that forks, with these `CLONE_*` flags, without running the C library's handlers.
+pub fn forking<R: Copy + Default + PartialEq>(flags: c_int, call: impl FnOnce() -> R) -> R {
+    // A parent that waits for its child with every lock held can hand nothing back to it.
+    let is_held = flags & CLONE_VFORK != 0 && start::is_enabled() && inside::run(process::hold).is_some();
     before_fork();
     let result = call();
     after_fork(result == R::default());
+    if is_held && result != R::default() {
+        inside::run(process::release);
+    }
     result
 }
 

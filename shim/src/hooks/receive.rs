@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use libc::{MSG_ERRQUEUE, MSG_PEEK, iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
-use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, receive_many};
+use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, calls, receive_many};
 
 use super::check_room;
 use super::poll::duration;
@@ -75,7 +75,7 @@ hooks! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let limit = timeout.as_ref().map(duration);
         let is_odd = messages.is_null() || limit == Some(None);
-        let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.detour()) } else { socket.visit().filter(|_| !socket.wants_next_datagram()) };
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::detour(socket)) } else { calls::visit(socket).filter(|_| !socket.wants_next_datagram()) };
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
             return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
         }
@@ -130,8 +130,10 @@ unsafe fn receive(
     ) -> Served {
         on_socket(fd, |socket| {
             // SAFETY: the caller vouches for them.
-            let outcome = unsafe { with_parts(parts, count, |parts| socket.receive(parts, flags)) };
-            outcome.unwrap_or_else(|| Err(Stop::Kernel(socket.detour()))).map(|received| finish(socket, &received))
+            let outcome = unsafe { with_parts(parts, count, |parts| calls::receive(socket, parts, flags)) };
+            outcome
+                .unwrap_or_else(|| Err(Stop::Kernel(calls::detour(socket))))
+                .map(|received| finish(socket, &received))
         })
     }
     if !table::is_followed(fd) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use sidelane_flow::{Protocol, Reason};
-use sidelane_runtime::{Direction, MOST_MESSAGES, Socket, Stop, send_many};
+use sidelane_runtime::{Direction, MOST_MESSAGES, Socket, Stop, calls, send_many};
 
 use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
 use crate::message::{self, header, single, with_parts};
@@ -43,7 +43,7 @@ hooks! {
         let headers = (0..if messages.is_null() { 0 } else { MOST_MESSAGES.min(count as usize) }).map(|at| messages.add(at));
         headers.clone().for_each(|message| give_up_passed(&(*message).msg_hdr));
         let is_odd = messages.is_null() || flags & (libc::MSG_MORE | libc::MSG_OOB) != 0;
-        let visit = |socket: &Arc<Socket>| if is_odd { Some(socket.unusual_send(flags)) } else { socket.visit() };
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::unusual_send(socket, flags)) } else { calls::visit(socket) };
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
             let result = real::sendmmsg(fd, messages, count, flags);
             call::touch_kernel();
@@ -70,7 +70,7 @@ hooks! {
 
     fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off_t, count: usize) -> isize {
         let source = call::detour(file);
-        let result = match on_socket(fd, |socket| socket.send_file(file, offset.as_mut(), count)) {
+        let result = match on_socket(fd, |socket| calls::send_file(socket, file, offset.as_mut(), count)) {
             Served::Returned(result) => result,
             Served::Kernel(trip) => trip.moved(Direction::Send, real::sendfile(fd, file, offset, count), || None),
         };
@@ -131,8 +131,10 @@ unsafe fn send_anyhow(
             Protocol::Udp => message::destination(socket, &message),
         };
         destination
-            .and_then(|to| with_parts(message.msg_iov, message.msg_iovlen, |parts| socket.send(parts, &to, flags)))
-            .unwrap_or_else(|| Err(Stop::Kernel(socket.unusual_send(flags))))
+            .and_then(|to| {
+                with_parts(message.msg_iov, message.msg_iovlen, |parts| calls::send(socket, parts, &to, flags))
+            })
+            .unwrap_or_else(|| Err(Stop::Kernel(calls::unusual_send(socket, flags))))
     };
     if message.msg_iovlen > message::MOST_PARTS {
         return call();

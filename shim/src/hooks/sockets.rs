@@ -7,14 +7,14 @@ use libc::{sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::process::Epoch;
-use sidelane_runtime::{Pollable, Socket};
+use sidelane_runtime::{Pollable, Socket, calls};
 
 use crate::call::{Trip, fail, touch_kernel, with_socket};
 use crate::{inside, real, start, table};
 
 hooks! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-        let born = Epoch::current();
+        let born = sidelane_runtime::process::epoch();
         let fd = real::socket(domain, kind, protocol);
         let protocol = match (kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC), protocol) {
             _ if ![libc::AF_INET, libc::AF_INET6].contains(&domain) => None,
@@ -32,15 +32,15 @@ hooks! {
     }
 
     fn accept(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
-        accepted(fd, Epoch::current(), real::accept(fd, address, length))
+        accepted(fd, sidelane_runtime::process::epoch(), real::accept(fd, address, length))
     }
 
     fn accept4(fd: c_int, address: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int {
-        accepted(fd, Epoch::current(), real::accept4(fd, address, length, flags))
+        accepted(fd, sidelane_runtime::process::epoch(), real::accept4(fd, address, length, flags))
     }
 
     fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
-        let begin = || table::socket(fd).map(|socket| Trip::new(socket.connecting()));
+        let begin = || table::socket(fd).map(|socket| Trip::new(calls::connecting(&socket)));
         let trip = table::is_followed(fd).then(|| inside::run(begin)).flatten().flatten().unwrap_or(Trip::UNFOLLOWED);
         let mut result = checked(real::connect(fd, address, length)).map(drop);
         touch_kernel();
@@ -54,15 +54,15 @@ hooks! {
     fn listen(fd: c_int, backlog: c_int) -> c_int {
         let call = || real::listen(fd, backlog);
         let listen = |socket: &std::sync::Arc<Socket>| {
-            let outcome = socket.steadily(|| checked(call()));
-            outcome.inspect(|_| socket.hand_back(Reason::Listening))
+            let outcome = calls::steadily(socket, || checked(call()));
+            outcome.inspect(|_| calls::hand_back(socket, Reason::Listening))
         };
         with_socket(fd, listen).map_or_else(call, unchecked)
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {
         let call = || real::shutdown(fd, how);
-        let shut_down = |socket: &std::sync::Arc<Socket>| socket.shut_down(|| checked(call()));
+        let shut_down = |socket: &std::sync::Arc<Socket>| calls::shut_down(socket, || checked(call()));
         touch_kernel();
         let is_valid = (libc::SHUT_RD..=libc::SHUT_RDWR).contains(&how);
         is_valid.then(|| with_socket(fd, shut_down)).flatten().map_or_else(call, unchecked)
@@ -82,7 +82,7 @@ hooks! {
             return steadily(fd, call);
         }
         let value = slice::from_raw_parts(value.cast(), length as usize);
-        with_socket(fd, |socket| socket.set_option(level, name, value)).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
+        with_socket(fd, |socket| calls::set_option(socket, level, name, value)).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
     }
 
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int {
@@ -91,7 +91,7 @@ hooks! {
             return steadily(fd, call);
         }
         let answer = |socket: &std::sync::Arc<Socket>| {
-            socket.option(level, name, slice::from_raw_parts_mut(value.cast(), *length as usize)).map(|len| *length = len as socklen_t)
+            calls::option(socket, level, name, slice::from_raw_parts_mut(value.cast(), *length as usize)).map(|len| *length = len as socklen_t)
         };
         with_socket(fd, answer).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
     }
@@ -107,7 +107,7 @@ fn accepted(listener: c_int, born: Epoch, fd: c_int) -> c_int {
             };
             let Some(socket) = socket else { return table::remove(fd) };
             table::insert(fd, Pollable::Socket(socket.clone()));
-            socket.established();
+            calls::established(&socket);
         });
     }
     fd
@@ -115,7 +115,7 @@ fn accepted(listener: c_int, born: Epoch, fd: c_int) -> c_int {
 
 /// Makes a call that neither waits nor is a cancellation point, while the socket is not in mid-switch.
 pub fn steadily(fd: c_int, call: impl Fn() -> c_int) -> c_int {
-    with_socket(fd, |socket| socket.steadily(|| checked(call()))).map_or_else(call, unchecked)
+    with_socket(fd, |socket| calls::steadily(socket, || checked(call()))).map_or_else(call, unchecked)
 }
 
 /// Keeps the `errno` of a call that is made inside, which the way out would overwrite.

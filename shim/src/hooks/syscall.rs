@@ -88,8 +88,8 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_epoll_wait => to!(epoll::epoll_wait: a b c d),
             libc::SYS_epoll_pwait => to!(epoll::epoll_pwait: a b c d e),
             libc::SYS_epoll_pwait2 => to!(epoll::epoll_pwait2: a b c d e),
-            libc::SYS_execve | libc::SYS_execveat => processes::holding(call),
-            libc::SYS_fork => processes::forking(call),
+            libc::SYS_execve | libc::SYS_execveat => processes::executing(call),
+            libc::SYS_fork => processes::forking(0, call),
             libc::SYS_clone | libc::SYS_clone3 => {
                 let flags = if number == libc::SYS_clone {
                     a as c_int
@@ -97,7 +97,7 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
                     (a as *const c_int).as_ref().copied().unwrap_or(CLONE_THREAD)
                 };
                 if flags & (CLONE_VM | CLONE_FILES | CLONE_THREAD) == 0 {
-                    return processes::forking(call);
+                    return processes::forking(flags, call);
                 }
                 if flags & CLONE_THREAD == 0 {
                     inside::run(|| process::forbid(Reason::UnseenUse));

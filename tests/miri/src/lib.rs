@@ -9,9 +9,11 @@
 mod bell;
 #[path = "../../../crates/runtime/src/os/futex.rs"]
 mod futex;
+#[path = "../../../crates/runtime/src/state/lane_set.rs"]
+mod lane_set;
 #[path = "../../../crates/runtime/src/os/lock.rs"]
 mod lock;
-#[path = "../../../crates/runtime/src/socket/place.rs"]
+#[path = "../../../crates/runtime/src/state/place.rs"]
 mod place;
 mod races;
 
@@ -34,22 +36,6 @@ mod private {
     impl AsFd for PrivateFd {
         fn as_fd(&self) -> BorrowedFd<'_> {
             self.0.as_fd()
-        }
-    }
-}
-
-/// Lanes that have only a number.
-mod lane {
-    pub const MOST: usize = 2;
-    pub static LANES: [Lane; MOST] = [Lane(0), Lane(1)];
-
-    pub type SlotKey = usize;
-
-    pub struct Lane(usize);
-
-    impl Lane {
-        pub fn index(&self) -> usize {
-            self.0
         }
     }
 }

@@ -8,7 +8,6 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use crate::bell::{Bell, Signal};
-use crate::lane::LANES;
 use crate::lock::{Mutex, Stripes};
 use crate::place::{Place, Whereabouts};
 
@@ -107,8 +106,8 @@ fn no_switch_overlaps_a_visit() {
             if is_switcher {
                 // SAFETY: the claim has shut everyone else out.
                 unsafe { *state += 1 };
-                place.set(Place::Lane(&LANES[number], key));
-                assert!(matches!(place.get(), Place::Lane(lane, seen) if (lane.index(), seen) == (number, key)));
+                place.set(Place::Lane(number, key));
+                assert!(matches!(place.get(), Place::Lane(lane, seen) if (lane, seen) == (number, key)));
                 place.set(Place::Kernel);
             } else {
                 // SAFETY: nothing is written during a visit.

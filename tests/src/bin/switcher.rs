@@ -14,8 +14,8 @@ use clap::Parser;
 use fastrand::Rng;
 use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason, Settings};
-use sidelane_runtime::process::{Epoch, Hooks, forbid, install, join};
-use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, launch};
+use sidelane_runtime::process::{Hooks, epoch, forbid, install, join};
+use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, calls, launch};
 
 #[derive(Parser)]
 struct Options {
@@ -40,22 +40,22 @@ fn main() {
     let agent = launch::connect_or_start(env::current_exe().ok().as_deref());
     assert_eq!(agent.and_then(join), Ok(None));
 
-    let born = Epoch::current();
+    let born = epoch();
     let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, options.port)).unwrap();
     let (stream, _) = listener.accept().unwrap();
     stream.set_nodelay(true).and(stream.set_nonblocking(true)).unwrap();
     let socket = Socket::new(stream.as_raw_fd(), Protocol::Tcp, true, born);
-    socket.set_non_blocking(true);
+    socket.habits.set_non_blocking(true);
     let mut echo = Echo { stream, socket, queue: VecDeque::new(), rng: Rng::new() };
 
     let (mut switches, mut with_unread, mut with_unacknowledged) = (0, 0, 0);
     while switches < options.switches {
         echo.work();
         // The kernel keeps a connection while it recovers from a loss, and after one while anything is unread.
-        let mut outcome = echo.socket.promote();
+        let mut outcome = calls::promote(&echo.socket);
         if outcome == Err(Reason::Loss) {
             echo.read(1 << 16);
-            outcome = echo.socket.promote();
+            outcome = calls::promote(&echo.socket);
         }
         if outcome == Err(Reason::AgentGone) {
             // The error comes after the bytes that had arrived.
@@ -65,16 +65,16 @@ fn main() {
         }
         assert!(!outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
         echo.work();
-        let was_promoted = matches!(echo.socket.status(), Status::Accelerated(_));
+        let was_promoted = matches!(calls::status(&echo.socket), Status::Accelerated(_));
         // Whether the ACK is back by the end of the thaw is up to the scheduler, so this is counted in the lane.
         if echo.rng.bool() {
             echo.read(2000);
             echo.write(2000);
         }
-        let in_flight = matches!(echo.socket.queue_length(QueueLength::Unacknowledged), Ok(1..));
-        echo.socket.hand_back(Reason::UnusualCall);
-        if was_promoted && echo.socket.status() != Status::InKernel(Reason::AgentGone) {
-            assert_eq!(echo.socket.status(), Status::InKernel(Reason::UnusualCall));
+        let in_flight = matches!(calls::queue_length(&echo.socket, QueueLength::Unacknowledged), Ok(1..));
+        calls::hand_back(&echo.socket, Reason::UnusualCall);
+        if was_promoted && calls::status(&echo.socket) != Status::InKernel(Reason::AgentGone) {
+            assert_eq!(calls::status(&echo.socket), Status::InKernel(Reason::UnusualCall));
             switches += 1;
             with_unread += usize::from(echo.kernel_queue(libc::FIONREAD) > 0);
             with_unacknowledged += usize::from(in_flight);
@@ -100,10 +100,10 @@ impl Echo {
 
     fn read(&mut self, length: usize) {
         let mut buffer = vec![0; length];
-        let outcome = self.socket.receive(&mut [IoSliceMut::new(&mut buffer)], 0).map(|received| received.len);
+        let outcome = calls::receive(&self.socket, &mut [IoSliceMut::new(&mut buffer)], 0).map(|received| received.len);
         match complete(outcome, Direction::Receive, || (&self.stream).read(&mut buffer)) {
             Some(0) => {
-                self.socket.closing(self.stream.as_raw_fd());
+                calls::closing(&self.socket, self.stream.as_raw_fd());
                 process::exit(0)
             }
             length => self.queue.extend(&buffer[..length.unwrap_or(0)]),
@@ -113,7 +113,7 @@ impl Echo {
     fn write(&mut self, most: usize) {
         let bytes = self.queue.as_slices().0;
         let bytes = &bytes[..most.min(bytes.len())];
-        let outcome = self.socket.send(&[IoSlice::new(bytes)], &Destination::default(), 0);
+        let outcome = calls::send(&self.socket, &[IoSlice::new(bytes)], &Destination::default(), 0);
         let length = complete(outcome, Direction::Send, || (&self.stream).write(bytes));
         self.queue.drain(..length.unwrap_or(0));
     }

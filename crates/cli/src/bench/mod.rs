@@ -11,7 +11,7 @@ use std::{env, fs};
 
 use sidelane_measure::{Plan, Report, Site};
 
-use crate::say;
+use crate::complaint::say;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -138,7 +138,7 @@ impl Options {
             fs::create_dir_all(folder).map_err(|error| format!("cannot make {}: {error}", folder.display()))?;
         }
         let report = run(&self.plan)?;
-        let saved = self.out.as_ref().map_or(Ok(()), |folder| report.save(folder));
+        let saved = self.out.as_ref().map_or(Ok(()), |folder| sidelane_measure::save(&report, folder));
         report.failures.iter().for_each(say);
         if self.json || !report.rows.is_empty() {
             let text = if self.json { report.json() } else { report.to_string() };

@@ -4,11 +4,11 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use sidelane_agent::needs;
 use sidelane_control::Attached;
+use sidelane_control::launch;
 use sidelane_flow::Reason;
 use sidelane_linux::netdev::has_tcx;
 use sidelane_linux::routing::{LOOPBACK, Link};
 use sidelane_linux::topology::Root;
-use sidelane_runtime::launch;
 
 use super::report::{Check, Finding};
 use crate::inquiry;

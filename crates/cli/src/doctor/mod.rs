@@ -14,7 +14,7 @@ use sidelane_linux::netdev::Device;
 use sidelane_linux::routing::{Link, LinkKind, Routing};
 use sidelane_linux::topology::{Nic, Root, Topology};
 
-use crate::say;
+use crate::complaint::say;
 use host::Access;
 use report::{Report, Section};
 

@@ -11,7 +11,8 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use crate::{interrupt, say};
+use crate::complaint::say;
+use crate::interrupt;
 use filter::Filter;
 use output::Output;
 use sources::Sources;

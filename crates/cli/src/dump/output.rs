@@ -13,7 +13,7 @@ use pcap_file::pcapng::blocks::interface_description::{
 };
 use pcap_file::pcapng::{PcapNgWriteError, PcapNgWriter};
 use rustix::net::{AddressFamily, SocketType, netdevice};
-use sidelane_sheet::Captured;
+use sidelane_stats::Captured;
 
 /// The values of `epb_flags`.
 const INBOUND: u32 = 1;

@@ -1,4 +1,4 @@
-//! The processes that are captured. Each copies its frames only while we renew a lease on its sheet, so a dump that
+//! The processes that are captured. Each copies its frames only while we renew a lease in its stats file, so a dump that
 //! is killed or stopped switches itself off.
 
 use std::collections::HashSet;
@@ -11,10 +11,10 @@ use std::{io, iter};
 
 use sidelane_flow::Time;
 use sidelane_runtime::now;
-use sidelane_sheet::{Captured, LANES, Mapped, Tap, Taps};
+use sidelane_stats::{Captured, LANES, Mapped, Tap, Taps};
 
-use crate::say;
-use crate::sheets::{self, Found, Owner};
+use crate::complaint::say;
+use crate::writers::{self, Found, Owner};
 
 const LEASE: Duration = Duration::from_secs(2);
 /// How often the leases are renewed, and new processes are sought.
@@ -36,17 +36,17 @@ pub enum Error {
 
 /// Checks that these processes, or all if there are none, can be captured.
 pub fn check(pids: &[u32]) -> Result<(), Error> {
-    let Found { owners, unseen, .. } = sheets::find(pids)?;
+    let Found { owners, unseen, .. } = writers::find(pids)?;
     unseen.notes().for_each(say);
     if let Some(pid) = pids.iter().find(|pid| owners.iter().all(|owner| owner.process.pid != **pid)) {
         return Err(Error::NoProcess(*pid));
     }
     // The lease of a dump that lives moves on. That of one that was killed runs out.
-    let leases: Vec<_> = owners.iter().map(|owner| (owner, owner.sheet.capture_until())).collect();
+    let leases: Vec<_> = owners.iter().map(|owner| (owner, owner.stats.capture_until())).collect();
     let deadline = now() + LEASE;
     while leases.iter().any(|(_, until)| now() < deadline.min(*until)) {
         thread::sleep(ROUND);
-        if let Some((owner, _)) = leases.iter().find(|(owner, until)| owner.sheet.capture_until() > *until) {
+        if let Some((owner, _)) = leases.iter().find(|(owner, until)| owner.stats.capture_until() > *until) {
             return Err(Error::Taken(owner.process.pid));
         }
     }
@@ -69,7 +69,7 @@ impl Lease {
         let (pid, file) = (owner.process.pid, owner.file.as_fd());
         let taps = Taps::make_room(file).and_then(|()| (0..LANES).map(|lane| Taps::map(file, lane)).collect());
         let taps: Vec<_> = taps.map_err(|errno| Error::NoRoom(pid, errno))?;
-        let (old, until) = (owner.sheet.capture_until(), now() + LEASE);
+        let (old, until) = (owner.stats.capture_until(), now() + LEASE);
         if old > now() {
             return Err(Error::Taken(pid));
         }
@@ -77,7 +77,7 @@ impl Lease {
             tap.skip_all();
             tap.take_dropped();
         }
-        let is_ours = owner.sheet.lease_capture(old, until);
+        let is_ours = owner.stats.lease_capture(old, until);
         is_ours.then(|| Self { source: Arc::new(Source { owner, taps }), until }).ok_or(Error::Taken(pid))
     }
 
@@ -87,7 +87,7 @@ impl Lease {
         if now() > self.until {
             say(format_args!("frames of process {} were missed while this dump was held up", owner.process.pid));
         }
-        let holds = owner.is_alive() && owner.sheet.lease_capture(self.until, until);
+        let holds = owner.is_alive() && owner.stats.lease_capture(self.until, until);
         if holds {
             self.until = until;
         }
@@ -97,7 +97,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.source.owner.sheet.lease_capture(self.until, Time(0));
+        self.source.owner.stats.lease_capture(self.until, Time(0));
     }
 }
 
@@ -105,7 +105,7 @@ impl Drop for Lease {
 struct Keeper {
     pids: Vec<u32>,
     leases: Vec<Lease>,
-    /// The sheets that the user has been told are out of reach.
+    /// The stats files that the user has been told are out of reach.
     refused: HashSet<u64>,
     found: Sender<Arc<Source>>,
 }
@@ -113,7 +113,7 @@ struct Keeper {
 impl Keeper {
     fn search(&mut self) -> io::Result<()> {
         // A process that is captured already may have opened another stack or port.
-        for owner in sheets::find(&self.pids)?.owners {
+        for owner in writers::find(&self.pids)?.owners {
             let inode = owner.inode;
             if self.leases.iter().any(|lease| lease.source.owner.inode == inode) {
                 continue;

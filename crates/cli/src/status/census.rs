@@ -8,15 +8,16 @@ use std::{fmt, io};
 
 use serde::Serialize;
 use sidelane_control::Attached;
-use sidelane_flow::{Profile, Protocol, Reason};
+use sidelane_flow::{Profile, Protocol};
 use sidelane_linux::netdev::is_attached;
 use sidelane_linux::routing::{Link, Routing};
-use sidelane_sheet::{Counters, LANES, Level, Mode, Port, SocketState};
+use sidelane_stats::{Counters, LANES, Level, Mode, Port, SocketState};
 
 use super::endpoints::{self, Endpoints};
 use super::unlisted;
+use super::why::Why;
 use crate::inquiry;
-use crate::sheets::{self, Found, Owner, Resident, Unseen};
+use crate::writers::{self, Found, Owner, Resident, Unseen};
 
 #[derive(Serialize)]
 pub struct Census {
@@ -72,23 +73,9 @@ pub struct Socket {
     pub counters: Counters,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rates: Option<Counters>,
-    /// The inode of its sheet, and its own inode or serial.
+    /// The inode of its stats file, and its own inode or serial.
     #[serde(skip)]
     identity: (u64, u64),
-}
-
-/// A [`Reason`] spelt out, or why a process has no sheet on which to give one.
-#[derive(Serialize)]
-pub struct Why {
-    pub name: String,
-    pub cause: String,
-    pub remedy: Option<&'static str>,
-}
-
-impl From<Reason> for Why {
-    fn from(reason: Reason) -> Self {
-        Self { name: format!("{reason:?}"), cause: reason.cause().into(), remedy: reason.remedy() }
-    }
 }
 
 impl fmt::Display for Why {
@@ -101,13 +88,13 @@ impl fmt::Display for Why {
 impl Census {
     /// Of the processes with these ids, or of all if there are none.
     pub fn take(pids: &[u32]) -> io::Result<Self> {
-        let Found { owners, others, unseen } = sheets::find(pids)?;
+        let Found { owners, others, unseen } = writers::find(pids)?;
         let links = Routing::open().map_err(io::Error::other)?.links().map_err(io::Error::other)?;
         let ports: Vec<_> =
-            owners.iter().flat_map(|owner| (0..LANES).filter_map(|lane| owner.sheet.port(lane))).collect();
+            owners.iter().flat_map(|owner| (0..LANES).filter_map(|lane| owner.stats.port(lane))).collect();
         let (endpoints, taken) = (Endpoints::read(), Instant::now());
         let by_process = owners.chunk_by(|first, second| first.process.pid == second.process.pid);
-        let mut processes: Vec<_> = by_process.map(|sheets| Process::read(sheets, &links, &endpoints)).collect();
+        let mut processes: Vec<_> = by_process.map(|owners| Process::read(owners, &links, &endpoints)).collect();
         processes.extend(others.iter().filter_map(|other| Some(Process::new(other, Some(unlisted::explain(other)?)))));
         processes.sort_by_key(|process| process.pid);
         // An agent that a program has started would never end while a watch kept calling on it.
@@ -164,27 +151,27 @@ impl Process {
         Self { pid, command, profile: "none", obstacle, counters, rates: None, sockets: Vec::new() }
     }
 
-    /// From all the sheets of one process.
-    fn read(sheets: &[Owner], links: &[Link], endpoints: &Endpoints) -> Self {
+    /// From all the stats files of one process.
+    fn read(owners: &[Owner], links: &[Link], endpoints: &Endpoints) -> Self {
         // It accelerates nothing only if that holds of each.
-        let obstacles: Option<Vec<_>> = sheets.iter().map(|owner| owner.sheet.obstacle()).collect();
-        let mut process = Self::new(&sheets[0].process, obstacles.map(|obstacles| obstacles[0].into()));
-        for owner @ Owner { sheet, .. } in sheets {
-            if sheet.level() == Level::Sockets {
-                process.profile = if sheet.profile() == Profile::Latency { "latency" } else { "auto" };
-                process.sockets.extend(sheet.sockets().filter_map(|(state, counters)| {
+        let obstacles: Option<Vec<_>> = owners.iter().map(|owner| owner.stats.obstacle()).collect();
+        let mut process = Self::new(&owners[0].process, obstacles.map(|obstacles| obstacles[0].into()));
+        for owner @ Owner { stats, .. } in owners {
+            if stats.level() == Level::Sockets {
+                process.profile = if stats.profile() == Profile::Latency { "latency" } else { "auto" };
+                process.sockets.extend(stats.sockets().filter_map(|(state, counters)| {
                     let inode = endpoints::inode(&owner.process.folder, state.fd)?;
                     let (local, peer) = endpoints.get(inode).unzip();
                     Some(Socket { local, peer: peer.flatten(), ..Socket::new(owner, inode, state, counters, links) })
                 }));
-            } else if sheet.obstacle().is_none() {
-                process.sockets.extend(sheet.labelled_sockets().map(|(state, counters, label)| {
+            } else if stats.obstacle().is_none() {
+                process.sockets.extend(stats.labelled_sockets().map(|(state, counters, label)| {
                     let socket = Socket::new(owner, label.serial.into(), state, counters, links);
                     Socket { local: label.local, peer: label.peer, ..socket }
                 }));
             }
             // Last, so that the sum is never less than its rows.
-            process.counters += sheet.totals().counters;
+            process.counters += stats.totals().counters;
         }
         process.sockets.sort_by_key(|socket| (socket.fd, socket.identity));
         // The crate and the preload library both know of a listener that the crate has made under `sidelane run`.
@@ -197,11 +184,11 @@ impl Socket {
     /// A socket without its addresses.
     fn new(owner: &Owner, number: u64, state: SocketState, counters: Counters, links: &[Link]) -> Self {
         let SocketState { fd, protocol, lane, reason, .. } = state;
-        let port = lane.and_then(|lane| owner.sheet.port(lane));
+        let port = lane.and_then(|lane| owner.stats.port(lane));
         let link = port.and_then(|port| links.iter().find(|link| link.index == port.interface));
         Self {
             fd,
-            level: owner.sheet.level(),
+            level: owner.stats.level(),
             protocol: match protocol {
                 Some(Protocol::Tcp) => "tcp",
                 Some(Protocol::Udp) => "udp",

@@ -5,13 +5,14 @@ mod endpoints;
 mod prometheus;
 mod text;
 mod unlisted;
+mod why;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use crate::say;
+use crate::complaint::say;
 use census::Census;
 
 const NOT_FOUND: u8 = 1;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use sidelane_sheet::Counters;
+use sidelane_stats::Counters;
 
-use super::census::{Census, Process, Socket, Why};
+use super::census::{Census, Process, Socket};
+use super::why::Why;
 
 /// The name and meaning of each of [`Counters::words`].
 const COUNTERS: [(&str, &str); 7] = [

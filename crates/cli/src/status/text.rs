@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use sidelane_sheet::Counters;
+use sidelane_stats::Counters;
 
 use super::census::{Census, Interface, Process, Socket};
 

@@ -1,4 +1,4 @@
-//! Why a process that was given the preload library has no sheet. It is all read from `/proc`.
+//! Why a process that was given the preload library has no stats file. It is all read from `/proc`.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -7,10 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use sidelane_flow::Settings;
 use sidelane_flow::settings::Environment;
 
-use super::census::Why;
+use super::why::Why;
 use crate::preload::LIBRARY;
 use crate::program;
-use crate::sheets::{Resident, printable};
+use crate::writers::{Resident, printable};
 
 /// `None` for a process that has nothing to do with sidelane.
 pub fn explain(process: &Resident) -> Option<Why> {

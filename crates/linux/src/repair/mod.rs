@@ -103,9 +103,20 @@ pub fn is_filtered(fd: BorrowedFd<'_>) -> bool {
 }
 
 /// For the owner of a socket that had no filter, after it has stopped waiting for a freeze. The connection goes on if
-/// the freeze had barely begun, and otherwise [ends](end).
-pub fn mend_freeze(fd: BorrowedFd<'_>) {
-    if TCP_REPAIR.read(fd) == Ok(0) { _ = SO_DETACH_FILTER.set(fd, 0) } else { end(fd) }
+/// the freeze had barely begun, and otherwise [ends](end). Returns whether it goes on.
+pub fn mend_freeze(fd: BorrowedFd<'_>) -> bool {
+    let goes_on = !is_on(fd);
+    if goes_on {
+        _ = SO_DETACH_FILTER.set(fd, 0)
+    } else {
+        end(fd)
+    }
+    goes_on
+}
+
+/// Whether a socket is in repair mode. Asking needs no privilege.
+pub fn is_on(fd: BorrowedFd<'_>) -> bool {
+    TCP_REPAIR.read(fd).is_ok_and(|mode| mode != 0)
 }
 
 /// Ends a connection at any stage of a freeze or a thaw, without a word to the peer. Only leaving repair mode needs

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 
 use sidelane::direct::{Backlog, Event, Listener, Sockets, Stack, Stream, Udp};
 
-use super::{Channel, Player, Role, Vigil};
+use super::game;
+use super::player::{Channel, Player, Timeout};
+use crate::orders::Role;
 use crate::plan::{MAX_SIZE, Payload, Protocol};
 use crate::site;
 
@@ -30,7 +32,7 @@ pub(super) fn play(player: &mut Player) -> io::Result<()> {
             Peer::Udp(socket, orders.peer)
         }
     };
-    player.play(Direct { stack, peer })
+    game::play(player, Direct { stack, peer })
 }
 
 fn connected(stack: &mut Stack) -> io::Result<Stream> {
@@ -104,13 +106,13 @@ impl Channel for Direct {
 
     #[inline]
     fn receive(&mut self, mut look: impl FnMut(&[u8])) -> io::Result<bool> {
-        let (mut vigil, loses) = (Vigil::default(), matches!(self.peer, Peer::Udp(..)));
+        let (mut timeout, loses) = (Timeout::default(), matches!(self.peer, Peer::Udp(..)));
         let mut take = |_: &mut Sockets, _, bytes: &[u8]| {
             look(bytes);
             Ok(())
         };
         while self.poll(&mut take)? == 0 {
-            if loses && vigil.is_over() {
+            if loses && timeout.is_over() {
                 return Ok(false);
             }
         }

@@ -4,7 +4,9 @@ use std::io::{self, ErrorKind};
 
 use sidelane::frames::{Filter, Port};
 
-use super::{Channel, Player, Role, Vigil};
+use super::game;
+use super::player::{Channel, Player, Timeout};
+use crate::orders::Role;
 use crate::plan::{MAX_SIZE, Payload, Protocol};
 use crate::site;
 
@@ -30,7 +32,7 @@ pub(super) fn play(player: &mut Player) -> io::Result<()> {
         ethernet: ethernet.try_into().expect("two addresses and a type"),
         payload_at: ETHERNET_LEN + ip_len + transport_len,
     };
-    player.play(Frames { port, layout })
+    game::play(player, Frames { port, layout })
 }
 
 struct Layout {
@@ -72,8 +74,8 @@ impl Channel for Frames {
 
     #[inline]
     fn receive(&mut self, mut look: impl FnMut(&[u8])) -> io::Result<bool> {
-        let mut vigil = Vigil::default();
-        while !vigil.is_over() {
+        let mut timeout = Timeout::default();
+        while !timeout.is_over() {
             if let Some(frame) = self.port.receive()?.next_frame()
                 && let Some(payload) = self.layout.payload(&frame)
             {

@@ -3,8 +3,9 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::{Channel, Outcome, Player};
+use super::player::{Channel, Player};
 use crate::control::{Answer, PATIENCE};
+use crate::orders::{Outcome, Role};
 use crate::pace;
 use crate::plan::{Burst, MAX_SIZE, Payload, Protocol};
 
@@ -14,14 +15,14 @@ const WARM_UP: Duration = Duration::from_millis(10);
 /// However slow they are, a burst has enough exchanges that the packets which fetch the counters hardly count.
 const LEAST_WARM_UP: u64 = 32;
 
-pub(super) fn pong(payload: Payload, mut channel: impl Channel) -> io::Result<()> {
+fn pong(payload: Payload, mut channel: impl Channel) -> io::Result<()> {
     let mut spare = [0; MAX_SIZE];
     loop {
         channel.answer(payload, &mut spare)?;
     }
 }
 
-pub(super) fn ping(player: &mut Player, channel: impl Channel) -> io::Result<()> {
+fn ping(player: &mut Player, channel: impl Channel) -> io::Result<()> {
     let turn = player.orders.turn;
     let message = std::array::from_fn(|index| index as u8);
     let mut pinger = Pinger { channel, message, payload: turn.payload, is_stream: turn.protocol == Protocol::Tcp };
@@ -87,5 +88,13 @@ impl<C: Channel> Pinger<C> {
             }
         }
         Ok(true)
+    }
+}
+
+/// Pings or pongs, as the player's orders say.
+pub(super) fn play(player: &mut Player, channel: impl Channel) -> io::Result<()> {
+    match player.orders.role {
+        Role::Ping => ping(player, channel),
+        Role::Pong => pong(player.orders.turn.payload, channel),
     }
 }

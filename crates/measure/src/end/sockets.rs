@@ -2,7 +2,9 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 
-use super::{Channel, LOST_AFTER, Player, Role, Vigil};
+use super::game;
+use super::player::{Channel, LOST_AFTER, Player, Timeout};
+use crate::orders::Role;
 use crate::plan::{Level, MAX_SIZE, Protocol};
 
 /// The same program, on the sockets of one module.
@@ -29,7 +31,7 @@ macro_rules! on {
                     len => Ok(len),
                 };
                 let send = |payload: &[u8]| (&stream).write_all(payload);
-                $player.play(Socket { send, receive, spins, loses: false, buffer: [0; MAX_SIZE] })
+                game::play($player, Socket { send, receive, spins, loses: false, buffer: [0; MAX_SIZE] })
             }
             Protocol::Udp => {
                 let socket = $player.bind(UdpSocket::bind)?;
@@ -46,7 +48,7 @@ macro_rules! on {
                 socket.set_nonblocking(spins)?;
                 let receive = |buffer: &mut [u8]| socket.recv(buffer);
                 let send = |payload: &[u8]| socket.send(payload).map(drop);
-                $player.play(Socket { send, receive, spins, loses: true, buffer: [0; MAX_SIZE] })
+                game::play($player, Socket { send, receive, spins, loses: true, buffer: [0; MAX_SIZE] })
             }
         }
     }};
@@ -77,7 +79,7 @@ impl<S: FnMut(&[u8]) -> io::Result<()>, R: FnMut(&mut [u8]) -> io::Result<usize>
 
     #[inline]
     fn receive(&mut self, mut look: impl FnMut(&[u8])) -> io::Result<bool> {
-        let mut vigil = Vigil::default();
+        let mut timeout = Timeout::default();
         loop {
             match (self.receive)(&mut self.buffer) {
                 Ok(len) => {
@@ -86,7 +88,7 @@ impl<S: FnMut(&[u8]) -> io::Result<()>, R: FnMut(&mut [u8]) -> io::Result<usize>
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
-                Err(_) if self.loses && (!self.spins || vigil.is_over()) => return Ok(false),
+                Err(_) if self.loses && (!self.spins || timeout.is_over()) => return Ok(false),
                 Err(_) => {}
             }
         }

@@ -7,7 +7,7 @@ use plotters::coord::Shift;
 use plotters::coord::combinators::WithKeyPoints;
 use plotters::prelude::*;
 
-use super::{Report, Row, are_peers};
+use super::figures::{Report, Row, are_peers};
 use crate::Level;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;

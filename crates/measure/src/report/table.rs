@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Report, are_peers};
+use super::figures::{Report, are_peers};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

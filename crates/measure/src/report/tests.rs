@@ -1,9 +1,11 @@
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
 
 use super::*;
-use crate::Payload;
+use crate::pace::Tally;
+use crate::plan::{Burst, Turn};
+use crate::{Level, Payload, Plan, Protocol};
 
 fn sample(level: Level, size: u16, nanos: u64, messages: u64, kernel_packets: u64) -> Sample {
     Sample {

@@ -3,7 +3,8 @@
 use sidelane_flow::{Profile, Time};
 
 use crate::policy::Batching;
-use crate::{process, thread};
+use crate::setup::settings;
+use crate::thread;
 
 pub(super) struct Batch {
     /// From when on frames may wait.
@@ -14,10 +15,7 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn new(now: Time) -> Self {
-        Self {
-            allowed_from: if process::settings().profile == Profile::Auto { now } else { Time::NEVER },
-            waiting: None,
-        }
+        Self { allowed_from: if settings().profile == Profile::Auto { now } else { Time::NEVER }, waiting: None }
     }
 
     /// Whether this thread's frames may wait.

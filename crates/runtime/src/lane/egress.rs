@@ -3,12 +3,12 @@
 use sidelane_flow::Time;
 use sidelane_lane::Stamp;
 use sidelane_ring::Transmitter;
-use sidelane_sheet::{Mapped, Tap};
 use sidelane_stack::Wire;
+use sidelane_stats::{Mapped, Tap};
 
 use super::stamp;
 use crate::os::private::PrivateFd;
-use crate::report;
+use crate::stats;
 
 pub(crate) struct Egress {
     pub(super) tx: Transmitter<PrivateFd>,
@@ -24,17 +24,17 @@ impl Egress {
         Self { tx, interface, address: [0; 6], tap: None }
     }
 
-    /// Starts or stops capturing, as the sheet says.
+    /// Starts or stops capturing, as the stats file says.
     #[inline]
     pub(super) fn follow_capture(&mut self, lane: usize, now: Time) {
-        if report::is_captured(now) != self.tap.is_some() {
+        if stats::is_captured(now) != self.tap.is_some() {
             self.toggle_capture(lane);
         }
     }
 
     #[cold]
     fn toggle_capture(&mut self, lane: usize) {
-        self.tap = if self.tap.is_some() { None } else { report::tap(lane) };
+        self.tap = if self.tap.is_some() { None } else { stats::tap(lane) };
     }
 
     #[cold]

@@ -1,4 +1,4 @@
-//! What is under a lane's lock: the core, and what ties it to the rings, the clock, the sheet and the process's policy.
+//! What is under a lane's lock: the core, and what ties it to the rings, the clock, the stats file and the process's policy.
 
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
@@ -10,21 +10,23 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
-use sidelane_flow::{Counters, Flow, Mode, ModeReason, Profile, Reason, Time};
+use sidelane_flow::{Counters, Flow, KeepAlive, Mode, ModeReason, Options, Profile, Reason, Time};
 use sidelane_lane::express::{self, Miss, Spin};
 use sidelane_lane::{Kind, Sink, SlotKey};
 use sidelane_ring::{Grant, Receiver, Rings};
-use sidelane_sheet::Row;
 use sidelane_stack::Checksums;
+use sidelane_stats::Row;
 
 use super::batch::Batch;
 use super::egress::Egress;
+use super::requests::Requests;
 use super::side::Side;
-use crate::os::clock;
+use crate::crowd::Crowd;
 use crate::os::private::PrivateFd;
-use crate::socket::Socket;
-use crate::switch::errands;
-use crate::{crowd, policy, process};
+use crate::os::{clock, sys};
+use crate::policy;
+use crate::setup::settings;
+use crate::state::socket::Socket;
 
 /// The most drives in one drain: enough for a mapped ring that is full of the smallest frames.
 const DRAIN: usize = 160;
@@ -47,9 +49,9 @@ pub(crate) struct Engine {
     pub(super) crowded_until: Option<&'static AtomicU64>,
     pub(crate) mode: Mode,
     pub(super) why: Option<ModeReason>,
-    /// The threads with this seat promote to this lane.
-    pub(crate) seat: u32,
-    /// The seat of the thread that last read from a socket here.
+    /// The threads with this shard promote to this lane.
+    pub(crate) shard: u32,
+    /// The shard of the thread that last read from a socket here.
     last_reader: u32,
     /// Whether the agent that granted the lane has gone. The lane then only lets its sockets be read empty.
     pub(crate) orphaned: bool,
@@ -58,6 +60,8 @@ pub(crate) struct Engine {
     side: Side,
     /// By slot.
     notes: Vec<Notes>,
+    requests: &'static Requests,
+    crowd: &'static Crowd,
 }
 
 /// What the engine knows of a slot beside the core.
@@ -66,14 +70,14 @@ struct Notes {
     row: &'static Row,
     /// The socket's counters as of this promotion.
     earlier: Counters,
-    /// The seat of the last reader that found another thread had been in the lane, and how often in a row.
+    /// The shard of the last reader that found another thread had been in the lane, and how often in a row.
     reader: (u32, u32),
     /// The descriptor that the socket had then.
     fd: RawFd,
 }
 
 impl Notes {
-    /// Brings the socket's counters on the sheet up to date.
+    /// Brings the socket's counters in the stats file up to date.
     #[inline]
     fn report(&self, slot: &Slot) {
         let mut counters = slot.counters();
@@ -83,7 +87,14 @@ impl Notes {
 }
 
 impl Engine {
-    pub(crate) fn new(id: LaneId, seat: u32, grant: &Grant, rings: Rings<PrivateFd>, now: Time) -> Result<Self, Errno> {
+    pub(crate) fn new(
+        id: LaneId,
+        shard: u32,
+        grant: &Grant,
+        rings: Rings<PrivateFd>,
+        (requests, crowd): (&'static Requests, &'static Crowd),
+        now: Time,
+    ) -> Result<Self, Errno> {
         let checksums = if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished };
         Ok(Self {
             core: Core::new(Egress::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
@@ -92,18 +103,20 @@ impl Engine {
             crowded_until: None,
             mode: grant.mode,
             why: grant.why,
-            seat,
-            last_reader: seat,
+            shard,
+            last_reader: shard,
             orphaned: false,
             rx: rings.rx,
             batch: Batch::new(now),
             side: Side::new()?,
             notes: Vec::new(),
+            requests,
+            crowd,
         })
     }
 
     pub(crate) fn insert(&mut self, socket: Arc<Socket>, kind: Kind, now: Time) -> Result<SlotKey, Errno> {
-        let (fd, is_stamped) = (socket.fd(), socket.timestamps().any());
+        let (fd, is_stamped) = (socket.fd(), socket.habits.timestamps().any());
         if let Kind::Udp(_) = &kind {
             self.side.add(fd, self.core.slots.vacant_key(), now)?;
         }
@@ -162,7 +175,7 @@ impl Engine {
     #[inline(always)]
     fn post_requests(&mut self) {
         if self.core.take_has_requests() {
-            errands::post();
+            self.requests.post();
         }
     }
 
@@ -177,20 +190,43 @@ impl Engine {
         self.core.take_evicted().into_iter().map(|(key, reason)| (self.slots[key].socket.clone(), reason)).collect()
     }
 
+    /// Gives a socket's flows the options that its kernel socket has now.
+    pub(crate) fn reread_options(&mut self, key: SlotKey) {
+        if self.copy_options(key).is_none() {
+            self.evict(key, Reason::Fault);
+        }
+    }
+
+    fn copy_options(&mut self, key: SlotKey) -> Option<()> {
+        let Slot { socket, kind, .. } = &mut self.core.slots[key];
+        let read = |ipv6| sidelane_linux::socket::options(sys::borrow(socket.fd()), socket.protocol(), ipv6).ok();
+        match kind {
+            Kind::Tcp(tcp) => {
+                let (old, new) = (tcp.options, read(tcp.flow.remote().is_ipv6())?);
+                let keep_alive = KeepAlive { enabled: old.keep_alive.enabled, ..new.keep_alive };
+                tcp.options = Options { no_delay: old.no_delay, cork: old.cork, keep_alive, ..new };
+                tcp.connection.set_options(&tcp.options);
+            }
+            Kind::Udp(udp) => udp.set_options(&read(false)?, &read(socket.is_ipv6())?),
+            Kind::Opening(_) | Kind::TimeWait(_) => {}
+        }
+        Some(())
+    }
+
     /// The packets of flows that are no longer here.
     pub(crate) fn take_strays(&mut self) -> Vec<(Flow, Packet)> {
         self.core.take_strays()
     }
 
-    /// Notes a read by a thread of `seat`. A socket whose reader keeps meeting other threads here is let go, so that
+    /// Notes a read by a thread of `shard`. A socket whose reader keeps meeting other threads here is let go, so that
     /// it is next promoted to that reader's own lane.
     #[inline]
-    pub(crate) fn note_reader(&mut self, key: SlotKey, seat: u32) {
-        if self.last_reader != seat {
-            self.last_reader = seat;
+    pub(crate) fn note_reader(&mut self, key: SlotKey, shard: u32) {
+        if self.last_reader != shard {
+            self.last_reader = shard;
             let reader = &mut self.notes[key].reader;
-            *reader = (seat, if reader.0 == seat { reader.1.saturating_add(1) } else { 0 });
-            if reader.1 == SETTLED_READS && seat != self.seat {
+            *reader = (shard, if reader.0 == shard { reader.1.saturating_add(1) } else { 0 });
+            if reader.1 == SETTLED_READS && shard != self.shard {
                 self.evict(key, Reason::InUse);
             }
         }
@@ -357,10 +393,10 @@ impl Engine {
         let now = self.core.now.max(now);
         self.core.settle(now, |handle, slot, transfers, _| {
             self.notes[handle.key()].report(slot);
-            (0..transfers).for_each(|_| crowd::count_transfer());
+            (0..transfers).for_each(|_| self.crowd.count_transfer());
             let is_crowded = transfers > 0
                 && self.crowded_until.is_some_and(|until| now.0 < until.load(Relaxed))
-                && crowd::prefers_kernel(now);
+                && self.crowd.prefers_kernel(now);
             judge(slot, now).or(is_crowded.then_some(Reason::Crowded))
         });
         self.batch.end(now);
@@ -405,7 +441,7 @@ impl Engine {
 #[inline]
 fn judge(slot: &mut Slot, now: Time) -> Option<Reason> {
     match &mut slot.kind {
-        Kind::Tcp(tcp) if policy::is_full(&tcp.tally) && process::settings().profile == Profile::Auto => {
+        Kind::Tcp(tcp) if policy::is_full(&tcp.tally) && settings().profile == Profile::Auto => {
             policy::judge_in_lane(&mut tcp.tally, now).err()
         }
         _ => None,

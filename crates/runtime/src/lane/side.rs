@@ -9,9 +9,8 @@ use sidelane_flow::Time;
 use sidelane_lane::SlotKey;
 
 use crate::os::private::PrivateFd;
-use crate::os::sys;
-use crate::wait::KERNEL_INTERVAL;
-use crate::wait::epoll::Event;
+use crate::os::sys::{self, Event};
+use crate::policy::KERNEL_INTERVAL;
 
 pub(super) struct Side {
     set: PrivateFd,

@@ -1,5 +1,7 @@
 //! The monotonic clock.
 
+use std::time::Duration;
+
 use sidelane_flow::Time;
 
 /// The time, from the vDSO.
@@ -17,4 +19,9 @@ pub(crate) fn until(deadline: Time) -> libc::timespec {
     }
     let left = deadline.since(now());
     libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos() as _ }
+}
+
+/// Sleeps for `span`, or until a signal comes.
+pub(crate) fn sleep(span: Duration) {
+    let _ = span.try_into().map(|span| rustix::thread::nanosleep(&span));
 }

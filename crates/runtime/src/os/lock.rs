@@ -57,11 +57,6 @@ impl RawLock {
         self.contenders.load(Relaxed) != 0
     }
 
-    /// Forgets the parent's waiting threads, in the child of a fork.
-    pub(crate) fn forget_contenders(&self) {
-        self.contenders.store(0, Relaxed);
-    }
-
     /// Lets the lock go.
     ///
     /// # Safety

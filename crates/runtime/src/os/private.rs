@@ -43,6 +43,11 @@ impl PrivateFd {
     pub(crate) fn number(&self) -> RawFd {
         self.0.load(Relaxed)
     }
+
+    /// Whether it was the parent's, and a fork has closed it.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.number() == CLOSED
+    }
 }
 
 impl AsFd for PrivateFd {
@@ -76,6 +81,12 @@ fn copy_high(fd: BorrowedFd<'_>) -> Result<OwnedFd, Errno> {
     let top = getrlimit(Resource::Nofile).current.unwrap_or(CEILING).min(CEILING) as RawFd;
     let from = |lowest: RawFd| fcntl_dupfd_cloexec(fd, lowest.max(3));
     from(top - top / 8).or_else(|_| from(top / 2)).or_else(|_| from(3))
+}
+
+/// Our descriptors count against the program's limit. Under a very low one, they could take those that it needs.
+pub(crate) fn has_files_to_spare() -> bool {
+    const LEAST_FILES: u64 = 64;
+    getrlimit(Resource::Nofile).current.is_none_or(|limit| limit >= LEAST_FILES)
 }
 
 /// Whether `fd` could be one of the runtime's. It takes no lock.

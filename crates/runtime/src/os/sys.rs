@@ -1,24 +1,32 @@
 //! System calls that rustix lacks, or does not offer with a signal mask.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SocketAddrAny};
+use rustix::net::SendAncillaryBuffer;
 use syscalls::{Sysno, syscall};
 
-use crate::lane::Stamp;
 use crate::policy::crowding::Usage;
-use crate::socket::{Arrival, Received};
-use crate::wait::epoll::Event;
+
+/// The kernel's `struct epoll_event`.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(target_arch = "x86_64", repr(C, packed))]
+#[cfg_attr(not(target_arch = "x86_64"), repr(C))]
+pub struct Event {
+    /// `EPOLLIN` and the like.
+    pub events: u32,
+    /// The application's own.
+    pub data: u64,
+}
 
 /// A set of signals as the kernel takes it: signal `n` is bit `n - 1`.
 pub(crate) type Signals = u64;
 
-fn errno(error: syscalls::Errno) -> Errno {
+pub(super) fn errno(error: syscalls::Errno) -> Errno {
     Errno::from_raw_os_error(error.into_raw())
 }
 
@@ -122,74 +130,6 @@ pub(crate) fn raise_broken_pipe() {
     let (process, thread) = (rustix::process::getpid().as_raw_pid(), rustix::thread::gettid().as_raw_pid());
     // SAFETY: the call takes no pointers.
     let _ = unsafe { syscall!(Sysno::tgkill, process, thread, libc::SIGPIPE) };
-}
-
-/// [`receive_from_kernel`] that does not wait.
-pub(crate) fn receive(fd: RawFd, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
-    receive_from_kernel(borrow(fd), parts, flags | libc::MSG_DONTWAIT)
-}
-
-/// `recvmsg`, with the sender, the packet information and the time of arrival.
-pub fn receive_from_kernel(fd: BorrowedFd<'_>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
-    // SAFETY: all zeros is a valid value of these C structs.
-    let (mut name, mut message): (libc::sockaddr_storage, libc::msghdr) = unsafe { std::mem::zeroed() };
-    let mut control = [0u64; 32];
-    message.msg_name = (&raw mut name).cast();
-    message.msg_namelen = size_of_val(&name) as _;
-    message.msg_iov = parts.as_mut_ptr().cast();
-    message.msg_iovlen = parts.len() as _;
-    message.msg_control = control.as_mut_ptr().cast();
-    message.msg_controllen = size_of_val(&control) as _;
-    // SAFETY: the header points to live buffers of the stated sizes, and `IoSliceMut` has the layout of `iovec`.
-    let len = unsafe { syscall!(Sysno::recvmsg, fd.as_raw_fd(), &raw mut message, flags) }.map_err(errno)?;
-    let from = (message.msg_namelen >= 2).then(|| {
-        // SAFETY: the kernel has written an address of this length.
-        unsafe { SocketAddrAny::read((&raw const name).cast(), message.msg_namelen) }.try_into().ok()
-    });
-    let truncated = message.msg_flags & libc::MSG_TRUNC != 0;
-    let (arrival, time) = read_controls(&message);
-    Ok(Received { len, truncated, from: from.flatten(), arrival, time })
-}
-
-fn read_controls(message: &libc::msghdr) -> (Option<Arrival>, Option<Stamp>) {
-    use linux_raw_sys::net::{
-        SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD, SO_TIMESTAMPING_NEW, SO_TIMESTAMPING_OLD, SO_TIMESTAMPNS_NEW,
-        SO_TIMESTAMPNS_OLD,
-    };
-    let (mut found, mut time) = (None, None);
-    // SAFETY: the kernel has filled in the control buffer, and each message's type says what its data is.
-    unsafe {
-        let mut next = libc::CMSG_FIRSTHDR(message);
-        while let Some(header) = next.as_ref() {
-            match (header.cmsg_level, header.cmsg_type) {
-                (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
-                    let info = libc::CMSG_DATA(next).cast::<libc::in_pktinfo>().read_unaligned();
-                    let ip = |address: libc::in_addr| IpAddr::V4(Ipv4Addr::from(address.s_addr.to_ne_bytes()));
-                    let interface = info.ipi_ifindex as u32;
-                    found = Some(Arrival { interface, to: ip(info.ipi_addr), local: ip(info.ipi_spec_dst) });
-                }
-                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
-                    let info = libc::CMSG_DATA(next).cast::<libc::in6_pktinfo>().read_unaligned();
-                    let to = Ipv6Addr::from(info.ipi6_addr.s6_addr).to_canonical();
-                    found = found.or(Some(Arrival { interface: info.ipi6_ifindex, to, local: to }));
-                }
-                (libc::SOL_SOCKET, kind) if header.cmsg_len >= libc::CMSG_LEN(16) as usize => {
-                    let [seconds, part] = libc::CMSG_DATA(next).cast::<[i64; 2]>().read_unaligned();
-                    // The finer `SO_TIMESTAMPING` comes last.
-                    match kind as u32 {
-                        SO_TIMESTAMP_OLD | SO_TIMESTAMP_NEW => time = Stamp::new(seconds, part * 1000),
-                        SO_TIMESTAMPNS_OLD | SO_TIMESTAMPNS_NEW | SO_TIMESTAMPING_OLD | SO_TIMESTAMPING_NEW => {
-                            time = Stamp::new(seconds, part);
-                        }
-                        _ => {}
-                    }
-                }
-                _ => {}
-            }
-            next = libc::CMSG_NXTHDR(message, next);
-        }
-    }
-    (found, time)
 }
 
 /// `sendmsg` that does not wait.

@@ -22,6 +22,8 @@ const STREAMING_GAP: Duration = Duration::from_micros(10);
 const NEAR: Duration = Duration::from_millis(1);
 /// Under `auto`, a flow that has carried nothing for this long is handed back.
 pub(crate) const IDLE: Duration = Duration::from_secs(1);
+/// The longest that a spin goes without looking at the kernel's descriptors.
+pub(crate) const KERNEL_INTERVAL: Duration = Duration::from_micros(20);
 const AUTO_SPIN: Duration = Duration::from_micros(100);
 /// The spin of a thread whose waits have just outlasted that. Threads that are asked in turn otherwise all fall asleep,
 /// and then each waits for the others to be woken.
@@ -75,6 +77,14 @@ pub(crate) fn next_promotion(profile: Profile, start: Time, end: Time) -> Time {
         Profile::Latency => Time(0),
         Profile::Auto => end + (4 * end.since(start)).min(Duration::from_millis(2)),
     }
+}
+
+/// When to promote a flow that was queued at one time and last used at another. A call that meets the switch waits for
+/// it, so it is made in a pause of the flow's. One that has none is not left waiting for long.
+pub(crate) fn moment_to_switch(queued_at: Time, last_used: Time) -> Time {
+    const PAUSE: Duration = Duration::from_micros(200);
+    const LATEST: Duration = Duration::from_millis(1);
+    (last_used + PAUSE).min(queued_at + LATEST)
 }
 
 /// Spaces out the attempts to promote a flow that keeps being refused or handed back.
@@ -305,6 +315,12 @@ mod tests {
         assert_eq!(next_promotion(Profile::Auto, after(100), after(300)), after(1100));
         assert_eq!(next_promotion(Profile::Auto, after(0), after(30_000)), after(32_000));
         assert!(next_promotion(Profile::Latency, after(100), after(300)) < after(300));
+    }
+
+    #[test]
+    fn a_switch_waits_for_a_pause_but_not_for_long() {
+        assert_eq!(moment_to_switch(after(0), after(150)), after(350));
+        assert_eq!(moment_to_switch(after(0), after(950)), after(1000));
     }
 
     #[test]

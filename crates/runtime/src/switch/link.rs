@@ -1,93 +1,94 @@
-//! The process's conversation with the agent.
+//! The process's link to the agent, and all that is under its lock.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use sidelane_control::{Channel, Error, Hello, Notice, Refusal, Reply, Request, VERSION};
+use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, VERSION, launch};
 use sidelane_flow::{Reason, Time};
 
-use super::lanes::Granted;
-use super::launch;
 use super::probes::Probes;
-use crate::background;
-use crate::lane::{self, LaneSet};
-use crate::os::clock::now;
+use super::salvage;
+use crate::gate::{Epoch, Gate};
+use crate::lane::{self, Lanes};
+use crate::loan::Inbox;
+use crate::os::clock::{self, now};
 use crate::os::lock::{Guard, Mutex};
-use crate::os::private::PrivateFd;
+use crate::os::private::{self, PrivateFd};
 use crate::os::sys;
-use crate::process::{self, Epoch};
-use crate::socket::Socket;
+use crate::setup::settings;
+use crate::state::lane_set::LaneSet;
+use crate::state::socket::Socket;
+use crate::thread;
 
-/// An agent that is silent for this long counts as dead, and its flows are reset.
-const DEADLINE: Duration = Duration::from_secs(5);
-/// The answer to a greeting waits for the named interfaces to be attached.
-const GREETING_DEADLINE: Duration = Duration::from_secs(30);
 /// How often a process that has lost its agent looks for another.
 const RECONNECT_EVERY: Duration = Duration::from_secs(1);
-
-pub(crate) static LINK: LinkLock = LinkLock(Mutex::new(Link {
-    requests: None,
-    notices: None,
-    retry_at: Time(0),
-    watches: Vec::new(),
-    tickets: 0,
-    displaced: Vec::new(),
-    probes: Probes::NONE,
-    granted: Vec::new(),
-    orphans: LaneSet::EMPTY,
-    put_off: LaneSet::EMPTY,
-    vacated: Vec::new(),
-    bequest: None,
-}));
+/// How long the background thread pauses before it tries the lock again.
+const RETRY: Duration = Duration::from_micros(200);
 
 /// The lock of the link. Its holder may be waiting for the agent, for seconds.
-pub(crate) struct LinkLock(pub(crate) Mutex<Link>);
+pub(crate) struct LinkLock {
+    pub(crate) mutex: Mutex<Link>,
+    lanes: &'static Lanes,
+}
 
 impl LinkLock {
+    pub(crate) fn new(link: Link) -> Self {
+        Self { lanes: link.lanes, mutex: Mutex::new(link) }
+    }
+
     /// The background thread lets the program's threads go first, and tends the lanes while it waits.
     pub(crate) fn lock(&self) -> Guard<'_, Link> {
-        if !background::is_this_thread() {
-            return self.0.lock();
+        if !thread::current().is_background.get() {
+            return self.mutex.lock();
         }
-        let mut gives_way = self.0.raw.is_wanted();
+        let mut gives_way = self.mutex.raw.is_wanted();
         loop {
             if !std::mem::take(&mut gives_way)
-                && let Some(link) = self.0.try_lock()
+                && let Some(link) = self.mutex.try_lock()
             {
                 return link;
             }
-            background::pause();
+            self.lanes.tend_meanwhile();
+            clock::sleep(RETRY);
         }
     }
 
-    pub(crate) fn try_lock(&self) -> Option<Guard<'_, Link>> {
-        self.0.try_lock()
+    /// Returns once every probe is out. For a process that is about to lose its lanes.
+    pub(crate) fn await_probes(&self) {
+        loop {
+            let Some(due) = self.lock().probes.tend() else { return };
+            clock::sleep(due.since(now()));
+        }
     }
 }
 
-pub(crate) struct Link {
-    requests: Option<Channel<PrivateFd>>,
-    /// Present once the agent has been greeted.
-    notices: Option<Channel<PrivateFd>>,
-    retry_at: Time,
-    watches: Vec<Watch>,
-    tickets: u64,
-    /// The connections that a fork took out of their lanes under `latency`, with the seats of those lanes.
-    pub(super) displaced: Vec<(Weak<Socket>, u32)>,
-    pub(crate) probes: Probes,
-    /// The lanes that the agent knows. Asking the engines would take their locks from their readers.
-    pub(super) granted: Vec<Granted>,
-    /// The open lanes whose agent has gone.
-    pub(super) orphans: LaneSet,
-    /// The lanes that may have errands, and whose locks were not to be had.
-    pub(crate) put_off: LaneSet,
-    /// Their rings, until no waiter has them. The last close of each socket takes milliseconds, which a waiter must
-    /// not spend.
-    pub(super) vacated: Vec<Arc<lane::Watch>>,
-    /// The channel for the child of the fork that is under way.
-    bequest: Option<PrivateFd>,
+/// The background thread goes on tending the lanes while it waits for the agent.
+pub(crate) struct Tending(&'static Lanes);
+
+impl Owner for Tending {
+    type Fd = PrivateFd;
+
+    fn keep(fd: OwnedFd) -> PrivateFd {
+        PrivateFd::new(fd)
+    }
+
+    fn meanwhile(&mut self) -> Option<Duration> {
+        thread::current().is_background.get().then(|| self.0.tend_meanwhile())
+    }
+}
+
+/// A lane that the agent knows.
+#[derive(Clone, Copy)]
+pub(crate) struct Granted {
+    pub(super) id: LaneId,
+    pub(super) shard: u32,
+    pub(super) lane: usize,
+}
+
+pub(super) fn lanes_of<'a>(granted: impl IntoIterator<Item = &'a Granted>) -> LaneSet {
+    granted.into_iter().fold(LaneSet::EMPTY, |lanes, granted| lanes | LaneSet::of(granted.lane))
 }
 
 /// A socket that another process may hold.
@@ -97,60 +98,84 @@ struct Watch {
     since: Epoch,
 }
 
-/// Our descriptors count against the program's limit. Under a very low one, they could take those that it needs.
-pub(crate) fn has_files_to_spare() -> bool {
-    const LEAST_FILES: u64 = 64;
-    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.is_none_or(|limit| limit >= LEAST_FILES)
-}
-
-/// The background thread goes on tending the lanes meanwhile.
-fn await_reply(requests: &mut Channel<PrivateFd>, patience: Duration) -> Result<(Reply, Vec<OwnedFd>), Error> {
-    if !background::is_this_thread() {
-        return requests.wait(patience);
-    }
-    let give_up = now() + patience;
-    loop {
-        // Read first: a process that was stopped past the deadline must look once more.
-        let is_last = now() >= give_up;
-        match requests.wait(background::tend_meanwhile()) {
-            Err(Error::TimedOut) if !is_last => {}
-            outcome => return outcome,
-        }
-    }
+pub(crate) struct Link {
+    pub(crate) lanes: &'static Lanes,
+    pub(super) gate: &'static Gate,
+    agent: Option<Client<Tending>>,
+    /// A stream on which the agent has admitted this process, and has yet to be greeted.
+    pub(crate) admission: Option<PrivateFd>,
+    /// The same for the child of the fork that is under way.
+    pub(crate) bequest: Option<PrivateFd>,
+    retry_at: Time,
+    /// Why nothing is promoted any more.
+    pub(crate) forbidden: Option<Reason>,
+    watches: Vec<Watch>,
+    tickets: u64,
+    /// The connections that another process took out of their lanes under `latency`, with the shards of those lanes.
+    pub(crate) displaced: Vec<(Weak<Socket>, u32)>,
+    /// Present while forked children may hold sockets that are in lanes.
+    pub(crate) inbox: Option<Inbox>,
+    /// The sockets that were lent to this process.
+    pub(crate) borrowed: Vec<Weak<Socket>>,
+    pub(crate) probes: Probes,
+    /// Asking the engines would take their locks from their readers.
+    pub(super) granted: Vec<Granted>,
+    /// The open lanes whose agent has gone.
+    pub(super) orphans: LaneSet,
+    /// Their rings, until no waiter has them. The last close of each socket takes milliseconds, which a waiter must
+    /// not spend.
+    pub(super) vacated: Vec<Arc<lane::Watch>>,
+    /// The lanes that may have requests, and whose locks were not to be had.
+    pub(crate) put_off: LaneSet,
 }
 
 impl Link {
+    pub(crate) fn new(lanes: &'static Lanes, gate: &'static Gate) -> Self {
+        Self {
+            lanes,
+            gate,
+            agent: None,
+            admission: None,
+            bequest: None,
+            retry_at: Time(0),
+            forbidden: None,
+            watches: Vec::new(),
+            tickets: 0,
+            displaced: Vec::new(),
+            inbox: None,
+            borrowed: Vec::new(),
+            probes: Probes::new(lanes),
+            granted: Vec::new(),
+            orphans: LaneSet::EMPTY,
+            vacated: Vec::new(),
+            put_off: LaneSet::EMPTY,
+        }
+    }
+
     /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
     pub(crate) fn open(&mut self, stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
-        if !has_files_to_spare() {
+        if !private::has_files_to_spare() {
             return Err(Reason::NoDescriptors.into());
         }
-        self.requests = Some(Channel::new(PrivateFd::new(stream)));
-        self.greet()
+        self.greet(PrivateFd::new(stream))
     }
 
-    fn greet(&mut self) -> Result<Option<Refusal>, Refusal> {
-        let mut requests = self.requests.take().ok_or(Reason::AgentGone)?;
-        let settings = process::settings();
-        let (interfaces, excluded) = (settings.interfaces.clone(), settings.excluded_interfaces.clone());
-        // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-        let _ = requests.send(&Hello { version: VERSION, interfaces, excluded, mode: settings.mode }, &[]);
-        match await_reply(&mut requests, GREETING_DEADLINE) {
-            Ok((Reply::Welcome { obstacle }, mut fds)) => {
-                self.notices = Some(Channel::new(PrivateFd::new(fds.pop().ok_or(Reason::AgentVersion)?)));
-                self.requests = Some(requests);
-                Ok(obstacle)
-            }
-            Ok((Reply::Refused(refusal), _)) => Err(refusal),
-            Ok(_) | Err(Error::Malformed) => Err(Reason::AgentVersion.into()),
-            Err(Error::Descriptors) => Err(Reason::NoDescriptors.into()),
-            Err(_) => Err(Reason::AgentGone.into()),
-        }
+    fn greet(&mut self, stream: PrivateFd) -> Result<Option<Refusal>, Refusal> {
+        let (interfaces, excluded) = (settings().interfaces.clone(), settings().excluded_interfaces.clone());
+        let hello = Hello { version: VERSION, interfaces, excluded, mode: settings().mode };
+        let (agent, obstacle) = Client::greet(stream, &hello, Tending(self.lanes))?;
+        self.agent = Some(agent);
+        Ok(obstacle)
     }
 
-    /// Makes sure of an agent: the one that admitted this process or its parent, or else whichever runs now.
-    pub(super) fn connect(&mut self) -> Result<(), Refusal> {
-        if self.notices.is_some() || self.greet().is_ok() {
+    /// Whether it has the agent that admitted this process or its parent.
+    fn resume(&mut self) -> bool {
+        self.is_up() || self.admission.take().is_some_and(|stream| self.greet(stream).is_ok())
+    }
+
+    /// Makes sure of an agent: that one, or else whichever runs now.
+    pub(crate) fn connect(&mut self) -> Result<(), Refusal> {
+        if self.resume() {
             return Ok(());
         }
         // The greeting may wait for an interface, which cannot be attached while this process has its old rings.
@@ -162,54 +187,87 @@ impl Link {
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.notices.is_some()
+        self.agent.is_some()
     }
 
-    /// Asks the agent. If it does not answer, the link is lost and with it every connection in a lane.
-    pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>), Refusal> {
-        let requests = self.requests.as_mut().ok_or(Reason::AgentGone)?;
-        match requests.send(request, fds).and_then(|()| await_reply(requests, DEADLINE)) {
-            Ok((Reply::Refused(refusal), _)) => Err(refusal),
-            Ok(answer) => Ok(answer),
-            Err(Error::Descriptors) => Err(Reason::NoDescriptors.into()),
-            // The application has closed the descriptor behind our back, or its user has too many in flight.
-            Err(Error::Io(rustix::io::Errno::BADF)) if !fds.is_empty() => Err(Reason::UnseenUse.into()),
-            Err(Error::Io(rustix::io::Errno::TOOMANYREFS)) => Err(Reason::NoDescriptors.into()),
-            Err(_) => {
-                self.hang_up();
-                Err(Reason::AgentGone.into())
-            }
+    /// Why nothing may be promoted now.
+    pub(crate) fn obstacle(&self) -> Option<Reason> {
+        self.forbidden.or(self.gate.is_held().then_some(Reason::Forked))
+    }
+
+    /// Makes sure of an agent, unless nothing may be promoted.
+    pub(crate) fn admit(&mut self) -> Result<(), Refusal> {
+        self.obstacle().map_or_else(|| self.connect(), |reason| Err(reason.into()))
+    }
+
+    /// Asks the agent, if there is one. If it is lost, so is every connection in a lane.
+    pub(super) fn ask<R>(&mut self, ask: impl FnOnce(&mut Client<Tending>) -> R) -> Option<R> {
+        let answer = ask(self.agent.as_mut()?);
+        if self.agent.take_if(|agent| agent.is_lost()).is_some() {
+            self.follow_loss();
         }
+        Some(answer)
+    }
+
+    pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Refusal> {
+        Ok(self.ask(|agent| agent.call(request, fds)).ok_or(Reason::AgentGone)??.0)
     }
 
     pub(super) fn hang_up(&mut self) {
-        (self.requests, self.notices, self.retry_at) = (None, None, now() + RECONNECT_EVERY);
+        self.admission = None;
+        self.ask(Client::hang_up);
+    }
+
+    fn follow_loss(&mut self) {
+        self.retry_at = now() + RECONNECT_EVERY;
         for socket in self.watches.drain(..).filter_map(|watch| watch.socket.upgrade()) {
             socket.record.lock().watched = false;
         }
-        self.orphan_lanes();
+        let lanes = lanes_of(&self.granted);
+        self.change_grants(Vec::clear);
+        self.orphans |= lanes;
+        self.lanes.drivers(lanes).for_each(|mut engine| salvage::orphan(&mut engine, &mut self.probes));
     }
 
-    pub(super) fn next_notice(&mut self) -> Option<Notice> {
-        match self.notices.as_mut()?.receive() {
-            Ok(notice) => Some(notice?.0),
-            Err(_) => {
-                self.hang_up();
-                None
-            }
-        }
+    /// The probes, if it falls to them to tell a peer of the end.
+    pub(super) fn stand_in(&mut self) -> Option<&mut Probes> {
+        self.agent.is_none().then_some(&mut self.probes)
     }
 
-    /// The descriptor that is readable when there are notices.
-    pub(crate) fn notice_fd(&self) -> Option<RawFd> {
-        self.notices.as_ref().map(|notices| std::os::fd::AsRawFd::as_raw_fd(&notices.as_fd()))
+    /// The descriptors that are readable when the agent or a child has something to say.
+    pub(crate) fn news(&self) -> [RawFd; 2] {
+        [self.agent.as_ref().map_or(-1, |agent| agent.notices().as_raw_fd()), self.inbox.as_ref().map_or(-1, Inbox::fd)]
+    }
+
+    /// The lanes that the agent knows, on this interface or on any.
+    pub(super) fn lanes_on(&self, interface: Option<u32>) -> LaneSet {
+        lanes_of(self.granted.iter().filter(|granted| interface.is_none_or(|index| index == granted.id.interface)))
+    }
+
+    pub(super) fn change_grants(&mut self, change: impl FnOnce(&mut Vec<Granted>)) {
+        change(&mut self.granted);
+        self.lanes.shards.store(self.granted.iter().fold(0, |bits, granted| bits | 1 << granted.shard), Relaxed);
+    }
+
+    /// Whether there are rings of a lost agent to let go of, or probes to wait for.
+    fn has_old_rings(&self) -> bool {
+        !self.probes.is_empty()
+            || !self.vacated.is_empty()
+            || self.lanes.drivers(self.orphans).any(|engine| !engine.is_vacant())
+    }
+
+    /// Whether the background thread has anything to look after.
+    pub(crate) fn needs_tending(&mut self) -> bool {
+        self.watches.retain(|watch| watch.socket.strong_count() > 0);
+        !(self.lanes.open_set().is_empty() && self.watches.is_empty() && self.displaced.is_empty())
+            || self.has_old_rings()
     }
 
     /// Asks to be told when no other process holds `socket`.
-    pub(super) fn watch(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
+    pub(crate) fn watch(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
         if !socket.record.lock().watched {
             self.tickets += 1;
-            let (ticket, since) = (self.tickets, Epoch::current());
+            let (ticket, since) = (self.tickets, self.gate.epoch());
             match self.call(&Request::Watch { ticket }, &[sys::borrow(socket.fd())]) {
                 // The agent cannot see this process's relatives, so the answer never comes.
                 Err(refusal) if refusal.reason == Reason::Forked => {
@@ -224,7 +282,7 @@ impl Link {
         Ok(())
     }
 
-    pub(super) fn end_watch(&mut self, ticket: u64) {
+    pub(crate) fn end_watch(&mut self, ticket: u64) {
         let Ok(at) = self.watches.binary_search_by_key(&ticket, |watch| watch.ticket) else { return };
         let watch = self.watches.remove(at);
         if let Some(socket) = watch.socket.upgrade() {
@@ -234,37 +292,13 @@ impl Link {
         }
     }
 
-    pub(super) fn has_watches(&mut self) -> bool {
-        self.watches.retain(|watch| watch.socket.strong_count() > 0);
-        !(self.watches.is_empty() && self.displaced.is_empty())
+    /// Tells the children that no socket is left in a lane.
+    pub(crate) fn close_inbox(&mut self) {
+        self.inbox.take().into_iter().for_each(Inbox::close);
     }
 
-    /// Makes the channel by which the child of a fork is admitted. Without one it must be admitted in its own right.
+    /// Has the child of a fork admitted. Failing that, it must be admitted in its own right.
     pub(crate) fn bequeath(&mut self) {
-        if self.notices.is_none() && self.greet().is_err() {
-            return;
-        }
-        let pair = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-        if let (Ok((agents, childs)), Some(requests)) = (pair, &mut self.requests)
-            && requests.send(&Request::Fork, &[agents.as_fd()]).is_ok()
-        {
-            self.bequest = Some(PrivateFd::new(childs));
-        }
-    }
-
-    pub(crate) fn drop_bequest(&mut self) {
-        self.bequest = None;
-    }
-
-    /// Takes up the bequest in the child. Returns its descriptor.
-    pub(crate) fn inherit(&mut self) -> Option<RawFd> {
-        let fd = self.bequest.as_ref().map(PrivateFd::number);
-        (self.requests, self.notices) = (self.bequest.take().map(Channel::new), None);
-        self.watches.clear();
-        self.displaced.clear();
-        self.vacated.clear();
-        self.granted.clear();
-        (self.probes, self.orphans, self.put_off) = (Probes::NONE, LaneSet::EMPTY, LaneSet::EMPTY);
-        fd
+        self.bequest = self.resume().then(|| self.ask(Client::admit_child)).flatten().flatten();
     }
 }

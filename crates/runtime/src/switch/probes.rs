@@ -5,18 +5,14 @@
 //! which the kernel answers with an exact reset. If the agent has only stalled, its program still steers that ACK to
 //! the lane, and the answer is ours to give.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
-use rustix::time::Timespec;
+use hashbrown::HashMap;
 use sidelane_flow::{Flow, Path, Time};
 use sidelane_linux::packet::{RST, Segment, acknowledgement};
 use sidelane_stack::{Wire, framed};
 
-use super::link::LINK;
-use crate::background;
-use crate::lane::{Lane, LaneSet};
+use crate::lane::Lanes;
 use crate::os::clock::now;
 
 /// The pause before each probe, and then for the last answer. The first lets a dead agent's programs detach, and Linux
@@ -28,7 +24,8 @@ const PACE: (usize, Duration) = (256, Duration::from_millis(1));
 const PATIENCE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Probes {
-    peers: HashMap<Flow, Peer, BuildHasherDefault<DefaultHasher>>,
+    lanes: &'static Lanes,
+    peers: HashMap<Flow, Peer>,
     /// Since when every frame has failed to go.
     stuck_since: Option<Time>,
 }
@@ -46,14 +43,16 @@ struct Peer {
 }
 
 impl Probes {
-    pub(super) const NONE: Self = Self { peers: HashMap::with_hasher(BuildHasherDefault::new()), stuck_since: None };
-
-    pub(super) fn add(&mut self, flow: Flow, path: Path, stale: Segment<'static>) {
-        self.peers.insert(flow, Peer { path, stale, expects: None, is_heard: true, round: 0, due: now() + PAUSES[0] });
-        background::wake();
+    pub(crate) fn new(lanes: &'static Lanes) -> Self {
+        Self { lanes, peers: HashMap::default(), stuck_since: None }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn add(&mut self, flow: Flow, path: Path, stale: Segment<'static>) {
+        self.peers.insert(flow, Peer { path, stale, expects: None, is_heard: true, round: 0, due: now() + PAUSES[0] });
+        self.lanes.requests.signal.raise();
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
         self.peers.is_empty()
     }
 
@@ -64,7 +63,7 @@ impl Probes {
         let is_hopeless = self.stuck_since.is_some_and(|since| now.since(since) > PATIENCE);
         let mut pass = Pass::default();
         self.peers.retain(|flow, peer| {
-            let mut is_off = |segment| pass.send(flow, &peer.path, segment) || is_hopeless;
+            let mut is_off = |segment| pass.send(self.lanes, flow, &peer.path, segment) || is_hopeless;
             peer.expects.take_if(|&mut sequence| is_off(Segment { sequence, flags: RST, ..Segment::default() }));
             if now >= peer.due && peer.expects.is_none() {
                 let Some(&pause) = PAUSES.get(peer.round + 1) else { return false };
@@ -83,7 +82,7 @@ impl Probes {
         if self.is_empty() {
             return;
         }
-        for mut engine in LaneSet::open().iter().filter_map(Lane::lock).filter(|engine| engine.orphaned) {
+        for mut engine in self.lanes.drivers(self.lanes.open_set()).filter(|engine| engine.orphaned) {
             engine.drain(now);
             for (flow, packet) in engine.take_strays() {
                 if let Some(peer) = self.peers.get_mut(&flow).filter(|peer| !peer.is_heard) {
@@ -95,14 +94,6 @@ impl Probes {
     }
 }
 
-/// Returns once every probe is out. For a process that is about to lose its lanes.
-pub(crate) fn await_probes() {
-    loop {
-        let Some(due) = LINK.lock().probes.tend() else { return };
-        let _ = Timespec::try_from(due.since(now())).map(|pause| rustix::thread::nanosleep(&pause));
-    }
-}
-
 #[derive(Default)]
 struct Pass {
     sent: usize,
@@ -111,12 +102,12 @@ struct Pass {
 }
 
 impl Pass {
-    fn send(&mut self, flow: &Flow, path: &Path, segment: Segment<'_>) -> bool {
+    fn send(&mut self, lanes: &'static Lanes, flow: &Flow, path: &Path, segment: Segment<'_>) -> bool {
         if self.sent == PACE.0 || self.full.contains(&path.interface) {
             return false;
         }
         let frame = framed([path.next_hop, path.source], &segment.packet(flow));
-        let engines = LaneSet::open().iter().filter_map(Lane::lock);
+        let engines = lanes.drivers(lanes.open_set());
         let is_sent = engines.filter(|engine| engine.id.interface == path.interface).any(|mut engine| {
             let is_queued = engine.wire.transmit(frame.len(), |room| room.copy_from_slice(&frame));
             engine.kick();

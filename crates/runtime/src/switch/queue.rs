@@ -4,111 +4,125 @@
 //! moment, and the program may be about to name one of those in a `dup2`. So a thread's first flow is its own work.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use sidelane_flow::Reason;
+use sidelane_flow::{Reason, Time};
 
-use super::link::LINK;
-use super::{Sponsor, note_refusal};
+use super::chores;
+use super::grants::Sponsor;
+use super::link::LinkLock;
+use super::moves::{note_refusal, promote, restore_later};
+use crate::crowd::Crowd;
+use crate::os::clock::now;
 use crate::os::lock::Mutex;
-use crate::socket::{Party, Socket};
-use crate::{background, process};
+use crate::policy;
+use crate::state::candidates::Party;
+use crate::state::place::Place;
+use crate::state::socket::Socket;
 
 /// The most promotions between two rounds of the background thread's other work.
 const BATCH: usize = 32;
 /// How often a flow may be found in a system call before its promotion is left to the caller.
 const ATTEMPTS: u8 = 3;
+/// The time that such a call gets to end.
+const RETRY: Duration = Duration::from_micros(200);
+/// If the background thread has not looked at the queue for this long, the program may be keeping it from a core.
+const STALLED: Duration = Duration::from_millis(2);
 
-pub(crate) static QUEUE: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
-/// Whether the background thread is working through the queue.
-static IS_SERVED: AtomicBool = AtomicBool::new(false);
-/// A bit for each seat that has a lane.
-static SEATS: AtomicU32 = AtomicU32::new(0);
+pub(crate) struct Queue {
+    pub(crate) entries: Mutex<VecDeque<Entry>>,
+    /// Since when it has had entries that the background thread is not working on.
+    waiting_since: AtomicU64,
+}
 
 pub(crate) struct Entry {
     socket: Weak<Socket>,
     peer: Option<Party>,
-    seat: u32,
+    shard: u32,
+    queued_at: Time,
     attempts: u8,
+    not_before: Time,
 }
 
-/// Notes which seats have a lane. While any has, the background thread runs.
-pub(super) fn admit(seats: impl Iterator<Item = u32>) {
-    SEATS.store(seats.fold(0, |bits, seat| bits | 1 << seat), Relaxed);
-}
-
-/// Whether the flows of this seat are queued. While a process is being started, each would only be refused.
-pub(crate) fn admits(seat: u32) -> bool {
-    SEATS.load(Relaxed) & 1 << seat != 0 && !process::is_held()
-}
-
-pub(crate) fn is_served() -> bool {
-    IS_SERVED.load(Relaxed)
-}
-
-pub(crate) fn is_idle() -> bool {
-    QUEUE.lock().is_empty() && !is_served()
-}
-
-/// Adds a flow that its socket has noted as queued.
-pub(crate) fn push(socket: &Arc<Socket>, peer: Option<Party>, seat: u32) {
-    let mut queue = QUEUE.lock();
-    let is_news = queue.is_empty() && !is_served();
-    queue.push_back(Entry { socket: Arc::downgrade(socket), peer, seat, attempts: 0 });
-    drop(queue);
-    if is_news {
-        background::wake();
+impl Queue {
+    pub(crate) fn new() -> Self {
+        Self { entries: Mutex::new(VecDeque::new()), waiting_since: 0.into() }
     }
-}
 
-/// Promotes a batch. Returns whether there may be more.
-pub(crate) fn serve() -> bool {
-    for _ in 0..BATCH {
-        let mut queue = QUEUE.lock();
-        let (entry, is_last) = (queue.pop_front(), queue.is_empty());
-        // The call that was in the way gets time to end.
-        let pauses = is_last && entry.as_ref().is_some_and(|entry| entry.attempts > 0);
-        IS_SERVED.store(entry.is_some() && !pauses, Relaxed);
-        drop(queue);
-        let Some(entry) = entry else { return false };
-        if pauses {
-            background::pause();
+    pub(crate) fn is_stalled(&self, now: Time) -> bool {
+        now.since(Time(self.waiting_since.load(Relaxed))) > STALLED
+    }
+
+    /// Adds a flow that its socket has noted as queued. Returns whether the background thread must be told.
+    pub(crate) fn push(&self, socket: &Arc<Socket>, peer: Option<Party>, shard: u32, now: Time) -> bool {
+        let mut entries = self.entries.lock();
+        entries.push_back(Entry {
+            socket: Arc::downgrade(socket),
+            peer,
+            shard,
+            queued_at: now,
+            attempts: 0,
+            not_before: now,
+        });
+        if entries.len() == 1 {
+            self.waiting_since.fetch_max(now.0, Relaxed);
         }
-        if let Some(socket) = entry.socket.upgrade() {
-            let peer = entry.peer;
-            socket.leave_queue(peer, || entry.attempt(&socket));
+        entries.len() == 1
+    }
+
+    /// Promotes a batch. Returns when there may be more to do.
+    pub(crate) fn serve(&self, link: &LinkLock, crowd: &Crowd) -> Time {
+        self.waiting_since.store(Time::NEVER.0, Relaxed);
+        let (count, mut next, mut has_promoted) = (self.entries.lock().len(), Time::NEVER, false);
+        for _ in 0..count.min(BATCH) {
+            let Some(entry) = self.entries.lock().pop_front() else { break };
+            let Some(socket) = entry.socket.upgrade() else { continue };
+            let due = entry.due(&socket);
+            if now() >= due {
+                has_promoted = true;
+                socket.leave_queue(entry.peer, crowd, || self.attempt(link, entry, &socket));
+            } else {
+                next = next.min(due);
+                self.entries.lock().push_back(entry);
+            }
+        }
+        let now = now();
+        self.waiting_since.store(now.0, Relaxed);
+        // Those that were not looked at may be due, unless the older ones are not.
+        if (has_promoted || next == Time::NEVER) && !self.entries.lock().is_empty() { now } else { next }
+    }
+
+    fn attempt(&self, link: &LinkLock, entry: Entry, socket: &Arc<Socket>) {
+        let Entry { peer, shard, attempts, .. } = entry;
+        let mut link = link.lock();
+        chores::read_notices(&mut link);
+        let Err(refusal) = promote(&mut link, socket, peer, Sponsor { shard, opens_lanes: false }) else { return };
+        if refusal.reason == Reason::Forked {
+            restore_later(&mut link, socket, shard);
+        }
+        let is_in_the_way = refusal.reason == Reason::InUse && !socket.record.lock().deferred;
+        if is_in_the_way && attempts + 1 < ATTEMPTS {
+            if socket.enter_queue(peer) {
+                self.entries.lock().push_back(Entry { attempts: attempts + 1, not_before: now() + RETRY, ..entry });
+            }
+        } else if is_in_the_way || refusal.reason == Reason::Attaching {
+            socket.leave_promotion_to_caller(peer);
+        } else {
+            note_refusal(&mut link, socket, peer, &refusal);
         }
     }
-    true
 }
 
 impl Entry {
-    fn attempt(self, socket: &Arc<Socket>) {
-        let mut link = LINK.lock();
-        let sponsor = Sponsor { seat: self.seat, opens_lanes: false };
-        let Err(refusal) = link.promote(socket, self.peer, sponsor) else { return };
-        if refusal.reason == Reason::Forked {
-            link.restore_later(socket, self.seat);
+    fn due(&self, socket: &Socket) -> Time {
+        // Calls on a socket that is in a lane do not wait while a further flow is steered.
+        match socket.place.get() {
+            Place::Kernel => policy::moment_to_switch(self.queued_at, socket.record.lock().pending.last_earned),
+            _ => self.queued_at,
         }
-        drop(link);
-        let is_in_the_way = refusal.reason == Reason::InUse && !socket.record.lock().deferred;
-        if is_in_the_way && self.attempts + 1 < ATTEMPTS {
-            if socket.enter_queue(self.peer) {
-                QUEUE.lock().push_back(Self { attempts: self.attempts + 1, ..self });
-            }
-        } else if is_in_the_way || refusal.reason == Reason::Attaching {
-            socket.leave_promotion_to_caller(self.peer);
-        } else {
-            note_refusal(socket, self.peer, &refusal);
-        }
+        .max(self.not_before)
     }
-}
-
-/// Forgets the parent's promotions, in the child of a fork.
-pub(crate) fn forget_inherited() {
-    QUEUE.lock().clear();
-    IS_SERVED.store(false, Relaxed);
-    SEATS.store(0, Relaxed);
 }

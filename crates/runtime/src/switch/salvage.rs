@@ -1,18 +1,27 @@
-//! Ends the connections that cannot go back to the kernel.
+//! Takes flows out of their lanes, and ends the connections that cannot go back to the kernel.
+
+use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::net::connect_unspec;
+use sidelane_control::end_without_agent;
 use sidelane_flow::{Flow, Path, Protocol, Reason, Snapshot};
+use sidelane_lane::ready;
 use sidelane_linux::packet::{ACK, Segment};
 use sidelane_linux::routing::{Query, Routing};
 
-use super::link::Link;
-use crate::lane::LaneSet;
+use super::probes::Probes;
+use crate::lane::{Engine, Kind, Slot, SlotKey, Tcp};
+use crate::os::clock::now;
 use crate::os::sys;
-use crate::socket::{Place, Socket, Wreck, ready};
+use crate::state::candidates::Party;
+use crate::state::lane_set::LaneSet;
+use crate::state::membership;
+use crate::state::place::Place;
+use crate::state::record::Wreck;
+use crate::state::socket::Socket;
 
 /// What is known of a connection that is lost.
-pub(super) struct Remains {
+pub(crate) struct Remains {
     pub flow: Flow,
     path: Option<Path>,
     /// A segment that the peer will answer and not accept.
@@ -22,51 +31,84 @@ pub(super) struct Remains {
 
 impl Remains {
     /// Takes the unread bytes out of `last`.
-    pub(super) fn new(flow: Flow, path: Path, last: &mut Snapshot) -> Self {
+    pub(crate) fn new(flow: Flow, path: Path, last: &mut Snapshot) -> Self {
         // With these numbers it is a keep-alive, which a firewall on the way lets through.
         let (sequence, acknowledgement) = (last.snd_una.wrapping_sub(1), last.rcv_nxt);
         let stale = Segment { sequence, acknowledgement, flags: ACK, ..Segment::default() };
         Self { flow, path: Some(path), stale, unread: std::mem::take(&mut last.unread) }
     }
-}
 
-/// The flow of a connected socket.
-pub(super) fn flow_of(socket: &Socket) -> Option<Flow> {
-    Some(Flow::new(Protocol::Tcp, socket.local_address()?, socket.peer_address()?))
-}
-
-impl Link {
-    /// Makes the socket usable again if the freeze had barely begun, and otherwise ends the connection at both ends.
-    pub(super) fn mend_broken_freeze(&mut self, socket: &Socket, flow: Flow) {
-        if sys::int_option(socket.fd(), libc::IPPROTO_TCP, libc::TCP_REPAIR) == Ok(0) {
-            // The first step is a filter that drops everything. A socket with a filter of its own is never offered.
-            let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
-            return;
-        }
-        let stale = Segment { flags: ACK, ..Segment::default() };
-        let remains = Remains { flow, path: path_of(flow), stale, unread: Vec::new() };
-        self.bury(socket, remains, Errno::CONNRESET, Reason::AgentGone);
+    /// Of a connection whose state went with the agent.
+    pub(crate) fn unknown(flow: Flow) -> Self {
+        Self { flow, path: path_of(flow), stale: Segment { flags: ACK, ..Segment::default() }, unread: Vec::new() }
     }
+}
 
-    /// Leaves the application the unread bytes and then `error`. If no agent is left to tell the peer, that is seen to
-    /// first, since the application may close the descriptor.
-    pub(super) fn bury(&mut self, socket: &Socket, remains: Remains, error: Errno, reason: Reason) {
-        let Remains { flow, path, stale, unread } = remains;
-        if !self.is_up() {
-            // The descriptor may have been closed behind our back, and its number taken by another socket.
-            if flow_of(socket) == Some(flow) {
-                // Frozen, it would swallow the peer's ACK. Half thawed, it would close in order after part of the data.
-                let _ = connect_unspec(sys::borrow(socket.fd()));
+/// Leaves the application the unread bytes and then `error`. If no agent is left to tell the peer, `probes` do.
+pub(super) fn bury(socket: &Socket, remains: Remains, error: Errno, reason: Reason, probes: Option<&mut Probes>) {
+    let Remains { flow, path, stale, unread } = remains;
+    if let Some(probes) = probes {
+        end_without_agent(sys::borrow(socket.fd()), &flow);
+        path.inspect(|path| probes.add(flow, *path, stale));
+    }
+    socket.refuse(reason);
+    socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
+    membership::move_items(socket, LaneSet::EMPTY);
+    socket.place.set(Place::Wrecked);
+    socket.publish(ready::BROKEN, ready::BROKEN);
+}
+
+/// Follows the loss of the agent, without which no connection can go back to the kernel.
+pub(super) fn orphan(engine: &mut Engine, probes: &mut Probes) {
+    engine.orphaned = true;
+    engine.drain(now());
+    for key in engine.slots.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+        match engine.slots[key].socket.protocol() {
+            Protocol::Tcp => {
+                let (socket, remains) = reset(engine, key);
+                bury(&socket, remains, Errno::CONNRESET, Reason::AgentGone, Some(probes));
             }
-            if let Some(path) = path {
-                self.probes.add(flow, path, stale);
+            Protocol::Udp => {
+                let flows: Vec<_> = engine.slots[key].kind.udp().flows().collect();
+                dismiss(engine, key, &flows, Reason::AgentGone);
             }
         }
-        socket.refuse(reason);
-        socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
-        socket.move_items(LaneSet::EMPTY);
-        socket.place.set(Place::Wrecked);
-        socket.publish(ready::BROKEN, ready::BROKEN);
+    }
+}
+
+pub(super) fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) {
+    engine.slots[key].socket.place.set(Place::Switching);
+    match engine.remove(key) {
+        Slot { socket, kind: Kind::Tcp(tcp), .. } => (socket, *tcp),
+        _ => unreachable!("a TCP socket has a TCP slot"),
+    }
+}
+
+/// Takes a connection out of its lane, with a reset for the peer.
+pub(super) fn reset(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Remains) {
+    let (socket, mut tcp) = take_out(engine, key);
+    tcp.connection.reset(&mut engine.wire);
+    engine.kick();
+    (socket, Remains::new(tcp.flow, tcp.path, &mut tcp.connection.export(now(), &mut engine.wire)))
+}
+
+/// Forgets flows that are no longer steered.
+pub(crate) fn dismiss(engine: &mut Engine, key: SlotKey, flows: &[Flow], reason: Reason) {
+    for flow in flows {
+        engine.unroute(flow);
+        engine.slots[key].kind.udp().dismiss(flow);
+    }
+    forget(&engine.slots[key].socket, flows, reason);
+    engine.ask_kernel(key, now());
+}
+
+pub(super) fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
+    let mut record = socket.record.lock();
+    record.note(reason);
+    for flow in flows {
+        if let Some(candidate) = record.candidate(&Party::of(flow)) {
+            candidate.refuse(reason);
+        }
     }
 }
 

@@ -2,183 +2,156 @@
 
 use std::sync::Arc;
 
-use sidelane_control::{Refusal, Reply, Request};
+use sidelane_control::{Placed, Refusal, Reply, Request};
 use sidelane_flow::{Flow, Reason};
 use sidelane_stack::Datagrams;
 
+use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::{Sponsor, settle_in_kernel};
-use crate::lane::{Driver, Engine, Feed, Kind, LaneSet, Peer, SlotKey, Udp};
+use super::salvage::{dismiss, forget};
+use crate::lane::{Driver, Feed, Kind, Peer, SlotKey, Udp};
 use crate::os::clock::now;
 use crate::os::sys;
-use crate::socket::{Party, Place, Socket, Ways};
+use crate::state::candidates::{Party, Ways};
+use crate::state::membership::{self, settle_in_kernel};
+use crate::state::place::Place;
+use crate::state::socket::Socket;
 
 /// The most steered flows of one socket. The others are served by the kernel.
 const PEERS: usize = 1024;
 
-impl Link {
-    /// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
-    pub(super) fn steer(&mut self, socket: &Arc<Socket>, party: Party, sponsor: Sponsor) -> Result<(), Refusal> {
-        let Party { remote, group } = party;
-        let candidate = socket.record.lock().candidate(&party).map(|candidate| (candidate.carried, candidate.local));
-        let (mut ways, local) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
-        let is_unicast = group.is_none() && !remote.ip().is_multicast();
-        let is_wildcard =
-            is_unicast && socket.local_address().is_none_or(|local| local.ip().to_canonical().is_unspecified());
-        // The kernel may have delivered the peer's datagrams at another address than the one that would be steered.
-        ways.inbound &= !is_wildcard || local.is_some();
-        let fd = sys::borrow(socket.fd());
-        let (is_to_group, interface) = (remote.ip().is_multicast(), socket.record.lock().group_interface);
-        let request = |latch, lanes| match group {
-            Some(group) => Request::Subscribe { source: remote, group, latch, lanes },
-            None if is_to_group => Request::Publish { group: remote, interface, latch, lanes },
-            None => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
-        };
-        let (reply, mut engine, key) = match socket.place.get() {
-            Place::Lane(lane, key) => {
-                let mut engine = lane.lock().filter(|engine| !engine.orphaned).ok_or(Reason::AgentGone)?;
-                let (id, watch) = (engine.id, engine.watch.clone());
-                let udp = engine.slots[key].kind.udp();
-                if udp.flow_count() >= PEERS && (group.is_some() || !udp.peers.contains_key(&remote)) {
-                    return Err(Reason::TooManyFlows.into());
-                }
-                // The kernel may hold more of this peer's datagrams, and they come first.
-                udp.close_latch(&watch);
-                udp.is_steering = true;
-                let latch = udp.latch;
-                drop(engine);
-                let answer = self.call(&request(latch, vec![id]), &[fd]);
-                let mut engine = lane.lock().ok_or(Reason::AgentGone)?;
-                engine.slots[key].kind.udp().is_steering = false;
-                (answer?.0, engine, Some(key))
+/// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
+pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor: Sponsor) -> Result<(), Refusal> {
+    let Party { remote, group } = party;
+    let candidate = socket.record.lock().candidate(&party).map(|candidate| (candidate.carried, candidate.local));
+    let (mut ways, local) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
+    let is_unicast = group.is_none() && !remote.ip().is_multicast();
+    let is_wildcard =
+        is_unicast && socket.local_address().is_none_or(|local| local.ip().to_canonical().is_unspecified());
+    // The kernel may have delivered the peer's datagrams at another address than the one that would be steered.
+    ways.inbound &= !is_wildcard || local.is_some();
+    let fd = sys::borrow(socket.fd());
+    let (is_to_group, interface) = (remote.ip().is_multicast(), socket.record.lock().group_interface);
+    let request = |latch, lanes| match group {
+        Some(group) => Request::Subscribe { source: remote, group, latch, lanes },
+        None if is_to_group => Request::Publish { group: remote, interface, latch, lanes },
+        None => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
+    };
+    let (reply, mut engine, key) = match socket.place.get() {
+        Place::Lane(lane, key) => {
+            let lane = &link.lanes.all[lane];
+            let mut engine = lane.lock().filter(|engine| !engine.orphaned).ok_or(Reason::AgentGone)?;
+            let (id, watch) = (engine.id, engine.watch.clone());
+            let udp = engine.slots[key].kind.udp();
+            if udp.flow_count() >= PEERS && (group.is_some() || !udp.peers.contains_key(&remote)) {
+                return Err(Reason::TooManyFlows.into());
             }
-            _ => {
-                socket.leave_kernel_sets()?;
-                socket.read_habits();
-                match self.call_with_lanes(sponsor, |lanes| request(None, lanes), fd)? {
-                    (reply @ Reply::Steered { path, .. }, offer) => (reply, offer.on(path.interface)?, None),
-                    _ => return Err(Reason::Fault.into()),
-                }
-            }
-        };
-        // A socket is in one lane, so its peers on other interfaces stay with the kernel.
-        let Reply::Steered { flow, path, latch, inbound, reply_from, options } = reply else {
-            // One without flows is about to leave its lane, and is then free to enter another.
-            let is_leaving = key.is_some_and(|key| engine.slots[key].kind.udp().flow_count() == 0);
-            return Err(if is_leaving { Reason::PathChanged } else { Reason::SeveralInterfaces }.into());
-        };
-        socket.set_timestamps(options.timestamps);
-        engine.wire.address = path.source;
-        let now = now();
-        let fresh = || Kind::Udp(Box::new(Udp::new(socket, socket.record.lock().connected, &options)));
-        let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
+            // The kernel may hold more of this peer's datagrams, and they come first.
+            udp.close_latch(&watch);
+            udp.is_steering = true;
+            let latch = udp.latch;
             drop(engine);
-            self.call(&Request::Unsteer { flows: vec![flow], unread: Vec::new() }, &[])?;
-            return Err(Reason::NoDescriptors.into());
-        };
-        let udp = engine.slots[key].kind.udp();
-        udp.set_latch(latch);
-        if group.is_some() {
-            udp.feeds.insert(flow, Feed { reply_from, last_used: now });
-        } else {
-            let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
-            let hop_limit = is_to_group.then_some(options.hop_limit);
-            let is_unconfirmed = is_wildcard && !ways.inbound;
-            udp.peers.insert(remote, Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
+            let answer = link.call(&request(latch, vec![id]), &[fd]);
+            let mut engine = lane.lock().ok_or(Reason::AgentGone)?;
+            engine.slots[key].kind.udp().is_steering = false;
+            (answer?, engine, Some(key))
         }
-        if std::mem::take(&mut udp.has_newer_options) {
-            socket.reread_options(&mut engine, key);
-        }
-        if let Some(candidate) = socket.record.lock().candidate(&party) {
-            candidate.steered = ways;
-            if is_wildcard {
-                (candidate.local, candidate.carried.inbound) = (Some(flow.local().ip()), ways.inbound);
+        _ => {
+            membership::leave_kernel_sets(socket)?;
+            socket.read_habits();
+            let ask = |link: &mut Link, lanes| match link.call(&request(None, lanes), &[fd])? {
+                Reply::NeedLane { interface } => Ok(Placed::NeedsLane(interface)),
+                reply => Ok(Placed::Done(reply)),
+            };
+            match grants::offer(link, sponsor, ask)? {
+                (reply @ Reply::Steered { path, .. }, offer) => (reply, offer.on(link, path.interface)?, None),
+                _ => return Err(Reason::Fault.into()),
             }
         }
-        socket.place.set(Place::Lane(engine.lane(), key));
-        socket.move_items(LaneSet::of(engine.lane()));
-        engine.route(flow, key, now);
-        engine.ask_kernel(key, now);
-        engine.lane().note_driven(now);
-        Ok(())
-    }
-
-    /// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
-    pub(super) fn unsteer(&mut self, mut engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
-        let (lane, watch) = (engine.lane(), engine.watch.clone());
-        engine.slots[key].kind.udp().close_latch(&watch);
-        // Once the latch has gone, only what is in the queue is known to be older than what the kernel has.
-        engine.drain(now());
-        let udp = engine.slots[key].kind.udp();
-        for flow in flows.iter().filter(|flow| Party::of(flow).group.is_none()) {
-            udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
-        }
-        // The latch may go with these flows, and become another's.
-        let latch = udp.latch.take_if(|_| udp.peers.len() + udp.feeds.len() <= flows.len());
-        if latch.is_some() {
-            udp.read_queue_first();
-        }
+    };
+    // A socket is in one lane, so its peers on other interfaces stay with the kernel.
+    let Reply::Steered { flow, path, latch, inbound, reply_from, options } = reply else {
+        // One without flows is about to leave its lane, and is then free to enter another.
+        let is_leaving = key.is_some_and(|key| engine.slots[key].kind.udp().flow_count() == 0);
+        return Err(if is_leaving { Reason::PathChanged } else { Reason::SeveralInterfaces }.into());
+    };
+    socket.habits.set_timestamps(options.timestamps);
+    engine.wire.address = path.source;
+    let now = now();
+    let fresh = || Kind::Udp(Box::new(Udp::new(socket, socket.record.lock().connected, &options)));
+    let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
         drop(engine);
-        let _ = self.call(&Request::Unsteer { flows: flows.clone(), unread: Vec::new() }, &[]);
-        if let Some(mut engine) = lane.lock() {
-            engine.drain(now());
-            dismiss(&mut engine, key, &flows, reason);
-        }
-        self.return_strays(LaneSet::of(lane));
+        link.call(&Request::Unsteer { flows: vec![flow], unread: Vec::new() }, &[])?;
+        return Err(Reason::NoDescriptors.into());
+    };
+    let udp = engine.slots[key].kind.udp();
+    udp.set_latch(latch);
+    if group.is_some() {
+        udp.feeds.insert(flow, Feed { reply_from, last_used: now });
+    } else {
+        let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
+        let hop_limit = is_to_group.then_some(options.hop_limit);
+        let is_unconfirmed = is_wildcard && !ways.inbound;
+        udp.peers.insert(remote, Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
     }
+    if std::mem::take(&mut udp.has_newer_options) {
+        engine.reread_options(key);
+    }
+    if let Some(candidate) = socket.record.lock().candidate(&party) {
+        candidate.steered = ways;
+        if is_wildcard {
+            (candidate.local, candidate.carried.inbound) = (Some(flow.local().ip()), ways.inbound);
+        }
+    }
+    socket.place.set(Place::Lane(engine.lane().index, key));
+    membership::move_items(socket, engine.lane().set());
+    engine.route(flow, key, now);
+    engine.ask_kernel(key, now);
+    engine.lane().note_driven(now);
+    Ok(())
+}
 
-    /// Hands back the socket at `key`.
-    pub(super) fn release(&mut self, mut engine: Driver, key: SlotKey, reason: Reason) {
-        let (lane, watch) = (engine.lane(), engine.watch.clone());
-        engine.slots[key].kind.udp().close_latch(&watch);
+/// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
+pub(crate) fn unsteer(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
+    let (lane, watch) = (engine.lane(), engine.watch.clone());
+    engine.slots[key].kind.udp().close_latch(&watch);
+    // Once the latch has gone, only what is in the queue is known to be older than what the kernel has.
+    engine.drain(now());
+    let udp = engine.slots[key].kind.udp();
+    for flow in flows.iter().filter(|flow| Party::of(flow).group.is_none()) {
+        udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
+    }
+    // The latch may go with these flows, and become another's.
+    let latch = udp.latch.take_if(|_| udp.peers.len() + udp.feeds.len() <= flows.len());
+    if latch.is_some() {
+        udp.read_queue_first();
+    }
+    drop(engine);
+    let _ = link.call(&Request::Unsteer { flows: flows.clone(), unread: Vec::new() }, &[]);
+    if let Some(mut engine) = lane.lock() {
         engine.drain(now());
-        engine.kick();
-        engine.slots[key].socket.place.set(Place::Switching);
-        let mut slot = engine.remove(key);
-        drop(engine);
-        let udp = slot.kind.udp();
-        let flows: Vec<_> = udp.flows().collect();
-        forget(&slot.socket, &flows, reason);
-        let unread = if slot.socket.record.lock().is_closed() { Vec::new() } else { udp.queue.packets() };
-        if !(flows.is_empty() && unread.is_empty()) {
-            let _ = self.call(&Request::Unsteer { flows, unread }, &[]);
-        }
-        // An ICMP error must be on the socket before the application's next call.
-        self.return_strays(LaneSet::of(lane));
-        settle_in_kernel(&slot.socket);
+        dismiss(&mut engine, key, &flows, reason);
     }
+    grants::return_strays(link, lane.set());
 }
 
-/// Forgets flows that are no longer steered.
-pub(super) fn dismiss(engine: &mut Engine, key: SlotKey, flows: &[Flow], reason: Reason) {
-    for flow in flows {
-        engine.unroute(flow);
-        engine.slots[key].kind.udp().dismiss(flow);
+/// Hands back the socket at `key`.
+pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Reason) {
+    let (lane, watch) = (engine.lane(), engine.watch.clone());
+    engine.slots[key].kind.udp().close_latch(&watch);
+    engine.drain(now());
+    engine.kick();
+    engine.slots[key].socket.place.set(Place::Switching);
+    let mut slot = engine.remove(key);
+    drop(engine);
+    let udp = slot.kind.udp();
+    let flows: Vec<_> = udp.flows().collect();
+    forget(&slot.socket, &flows, reason);
+    let unread = if slot.socket.record.lock().is_closed() { Vec::new() } else { udp.queue.packets() };
+    if !(flows.is_empty() && unread.is_empty()) {
+        let _ = link.call(&Request::Unsteer { flows, unread }, &[]);
     }
-    forget(&engine.slots[key].socket, flows, reason);
-    engine.ask_kernel(key, now());
-}
-
-fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
-    let mut record = socket.record.lock();
-    record.note(reason);
-    for flow in flows {
-        if let Some(candidate) = record.candidate(&Party::of(flow)) {
-            candidate.refuse(reason);
-        }
-    }
-}
-
-/// Notes that the flow with `peer` was refused. Only what is wrong with the socket itself holds for its other peers.
-pub(super) fn refuse(socket: &Socket, peer: Party, reason: Reason) {
-    use Reason::{HardwareTimestamps, OtherNamespace, UnseenUse, UnusualEpoll, UnusualOption};
-    if matches!(reason, UnusualOption | HardwareTimestamps | UnusualEpoll | UnseenUse | OtherNamespace) {
-        return socket.hand_back(reason);
-    }
-    let mut record = socket.record.lock();
-    record.note(reason);
-    record.ripe = Some(peer);
-    if let Some(candidate) = record.candidate(&peer) {
-        candidate.refuse(reason);
-    }
+    // An ICMP error must be on the socket before the application's next call.
+    grants::return_strays(link, lane.set());
+    settle_in_kernel(&slot.socket);
 }

@@ -1,420 +1,185 @@
-//! An epoll set's sockets.
-//!
-//! The application's set stays a real one and holds everything that is in the kernel. A socket that is promoted
-//! leaves it, and is reported from a list of ready sockets that the lanes keep up.
+//! Calls on an epoll set. Its lanes and its kernel side share one wait.
 
-use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
-use sidelane_flow::Reason;
-use slotmap::{SlotMap, new_key_type};
+use sidelane_flow::{Reason, Time};
 
-use super::epoll_wait::KernelSide;
-use crate::lane::{self, LaneSet};
+use super::pause::{Awaited, Limit, Wait, Woken};
+use crate::entry::{Interrupted, Stop, hand_back};
 use crate::os::bell::Signal;
-use crate::os::lock::{Guard, Striped, Stripes};
-use crate::os::sys;
-use crate::socket::{Socket, ready};
+use crate::os::clock::now;
+use crate::os::sys::{self, Event};
+use crate::policy::{Batching, KERNEL_INTERVAL};
+use crate::state::kernel_set::{Operation, without_knocks};
+use crate::state::place::Place;
+use crate::state::socket::Epoll;
+use crate::switch::lending;
+use crate::{runtime, thread};
 
-pub(crate) const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
-const EDGE: u32 = libc::EPOLLET as u32;
+/// Set where a seccomp filter forbids `epoll_pwait2`.
+static NO_PWAIT2: AtomicBool = AtomicBool::new(false);
 
-pub(crate) static LOCKS: Stripes = Stripes::new();
-
-/// The kernel's `struct epoll_event`.
-#[derive(Clone, Copy, Debug, Default)]
-#[cfg_attr(target_arch = "x86_64", repr(C, packed))]
-#[cfg_attr(not(target_arch = "x86_64"), repr(C))]
-pub struct Event {
-    /// `EPOLLIN` and the like.
-    pub events: u32,
-    /// The application's own.
-    pub data: u64,
+struct Waiting<'a> {
+    epoll: &'a Epoll,
+    seen: u32,
+    kernel: [libc::pollfd; 1],
 }
 
-/// What `epoll_ctl` does.
-#[derive(Clone, Copy, Debug)]
-pub enum Operation {
-    /// `EPOLL_CTL_ADD`.
-    Add(Event),
-    /// `EPOLL_CTL_MOD`.
-    Modify(Event),
-    /// `EPOLL_CTL_DEL`.
-    Delete,
-}
+impl Awaited for Waiting<'_> {
+    #[inline]
+    fn has_changed(&self) -> bool {
+        self.epoll.signal.count() != self.seen
+    }
 
-new_key_type! {
-    pub(crate) struct ItemKey;
-}
+    fn each_signal(&self, visit: &mut dyn FnMut(&Signal)) {
+        visit(&self.epoll.signal);
+    }
 
-/// A socket that is not in the kernel's set.
-struct Item {
-    socket: Arc<Socket>,
-    lanes: LaneSet,
-    event: Event,
-    /// False once a one-shot event has been reported.
-    armed: bool,
-    queued: bool,
-}
-
-impl Item {
-    fn events(&self) -> u32 {
-        if self.armed { self.socket.readiness() & (self.event.events | ready::ALWAYS) } else { 0 }
+    fn kernel_fds(&self) -> &[libc::pollfd] {
+        &self.kernel
     }
 }
 
-/// An epoll set inside this one. The kernel reports its kernel events, and this reports its lanes'.
-struct Child {
-    epoll: Weak<Epoll>,
-    fd: RawFd,
-    event: Event,
-    armed: bool,
-    /// Whether it has had an event since it was last reported.
-    fresh: bool,
-}
-
-struct Members {
-    items: SlotMap<ItemKey, Item>,
-    /// Items that may be ready. Keys of removed items are dropped when they come up.
-    ready: VecDeque<ItemKey>,
-    per_lane: [u32; lane::MOST],
-    children: Vec<Child>,
-    parents: Vec<Weak<Epoll>>,
-    fds: Vec<RawFd>,
-}
-
-/// Follows one epoll set.
-pub struct Epoll {
-    members: Striped<Members>,
-    /// One of the set's descriptors, or -1 once all are closed.
-    fd: AtomicI32,
-    lanes: AtomicU64,
-    /// Whether the kernel alone cannot answer for this set.
-    pub(super) mixed: AtomicBool,
-    pub(super) nests: AtomicBool,
-    /// Counts the items that it has taken on. It changes under the lock.
-    pub(super) admissions: AtomicU32,
-    /// Set once another process may wait on the set.
-    passed: AtomicBool,
-    pub(crate) signal: Signal,
-    pub(super) kernel: KernelSide,
-}
-
-impl Epoll {
-    /// Follows the new, empty set `fd`.
-    pub fn new(fd: RawFd) -> Arc<Self> {
-        let members = Members {
-            items: SlotMap::with_key(),
-            ready: VecDeque::new(),
-            per_lane: [0; lane::MOST],
-            children: Vec::new(),
-            parents: Vec::new(),
-            fds: vec![fd],
+/// Waits as `epoll_pwait2` does on `fd`, a descriptor of this set. It never answers [`Stop::Kernel`].
+pub fn wait(epoll: &Epoll, fd: RawFd, events: &mut [MaybeUninit<Event>], limit: Limit) -> Result<usize, Stop> {
+    recall(epoll);
+    let thread = thread::current();
+    let mut wait = Wait::new(limit, now());
+    let mut waiting = Waiting { epoll, seen: 0, kernel: [sys::readable(fd)] };
+    let mut asks_kernel = thread.touched_kernel.take() || wait.now.0 >= epoll.kernel.due.load(Relaxed);
+    loop {
+        let lanes = epoll.lanes();
+        wait.drive(lanes);
+        waiting.seen = epoll.signal.count();
+        let count = match sleep_in_kernel(epoll, fd, events, &mut wait) {
+            Some(count) => count?,
+            None => gather(epoll, fd, events, asks_kernel, wait.now)?,
         };
-        Arc::new(Self {
-            members: LOCKS.guard(members),
-            fd: AtomicI32::new(fd),
-            lanes: AtomicU64::new(0),
-            mixed: AtomicBool::new(false),
-            nests: AtomicBool::new(false),
-            admissions: AtomicU32::new(0),
-            passed: AtomicBool::new(false),
-            signal: Signal::new(),
-            kernel: KernelSide::default(),
-        })
-    }
-
-    /// Notes another descriptor of the set.
-    pub fn duplicated(&self, fd: RawFd) {
-        self.members.lock().fds.push(fd);
-    }
-
-    /// Notes that `fd` is about to be closed.
-    pub fn closing(&self, fd: RawFd) {
-        let mut members = self.members.lock();
-        members.fds.retain(|other| *other != fd);
-        self.fd.store(members.fds.first().copied().unwrap_or(-1), Relaxed);
-        if members.fds.is_empty() {
-            let items = std::mem::take(&mut members.items);
-            members.per_lane = [0; lane::MOST];
-            members.children.clear();
-            self.summarise(&members);
-            drop((members, items));
+        thread.batching.set(Batching::after_wait(count));
+        if count > 0 {
+            return Ok(count);
         }
-    }
-
-    /// Notes that the set is used where the runtime cannot see. Its sockets then stay in the kernel.
-    pub fn escape(&self) {
-        self.passed.store(true, SeqCst);
-        let sockets: Vec<_> = self.members.lock().items.values().map(|item| item.socket.clone()).collect();
-        sockets.iter().for_each(|socket| socket.hand_back(Reason::UnusualEpoll));
-    }
-
-    pub(crate) fn has_escaped(&self) -> bool {
-        self.passed.load(SeqCst)
-    }
-
-    pub(crate) fn is_closed(&self) -> bool {
-        self.fd() < 0
-    }
-
-    pub(crate) fn fd(&self) -> RawFd {
-        self.fd.load(Relaxed)
-    }
-
-    /// Changes the kernel's set.
-    pub(crate) fn tell_kernel(&self, fd: RawFd, operation: Operation) -> Result<(), Errno> {
-        crate::thread::current().touch_kernel();
-        match operation {
-            Operation::Add(event) => sys::epoll_ctl(self.fd(), libc::EPOLL_CTL_ADD, fd, event),
-            Operation::Modify(event) => sys::epoll_ctl(self.fd(), libc::EPOLL_CTL_MOD, fd, event),
-            Operation::Delete => sys::epoll_ctl(self.fd(), libc::EPOLL_CTL_DEL, fd, Event::default()),
+        wait.refresh();
+        // Now, just after the application has sent, is when a look at the kernel delays nothing.
+        let half_due = (wait.now + KERNEL_INTERVAL / 2).0 >= epoll.kernel.due.load(Relaxed);
+        let is_last = wait.now >= limit.deadline;
+        if !asks_kernel && (half_due || is_last || lanes != epoll.lanes()) && epoll.mixed.load(SeqCst) {
+            asks_kernel = true;
+            continue;
         }
-    }
-
-    /// `epoll_ctl` for another set, `child`, whose descriptor is `fd`.
-    pub fn control_child(self: &Arc<Self>, child: &Arc<Self>, fd: RawFd, operation: Operation) -> Result<(), Errno> {
-        // The kernel refuses loops, so the walks up and down the sets end.
-        self.tell_kernel(fd, operation)?;
-        let mut members = self.members.lock();
-        members.children.retain(|child| child.fd != fd);
-        if let Operation::Add(event) | Operation::Modify(event) = operation {
-            members.children.push(Child { epoll: Arc::downgrade(child), fd, event, armed: true, fresh: true });
-        }
-        self.nests.store(true, SeqCst);
-        self.summarise(&members);
-        drop(members);
-        let mut members = child.members.lock();
-        members.parents.retain(|parent| parent.strong_count() > 0 && parent.as_ptr() != Arc::as_ptr(self));
-        if !matches!(operation, Operation::Delete) {
-            members.parents.push(Arc::downgrade(self));
-        }
-        child.nests.store(true, SeqCst);
-        drop(members);
-        self.announce();
-        self.rouse();
-        Ok(())
-    }
-
-    fn summarise(&self, members: &Members) {
-        let used = members.per_lane.iter().enumerate().filter(|(_, count)| **count > 0);
-        self.lanes.store(used.fold(0, |bits, (index, _)| bits | 1 << index), SeqCst);
-        self.mixed.store(!members.items.is_empty() || !members.children.is_empty(), SeqCst);
-    }
-
-    /// Takes on a socket that is not in the kernel's set.
-    pub(crate) fn insert(&self, socket: Arc<Socket>, lanes: LaneSet, event: Event, armed: bool) -> ItemKey {
-        self.admit(self.members.lock(), Item { socket, lanes, event, armed, queued: false })
-    }
-
-    /// Takes on one that is there as `fd`, in one step as a waiter sees it.
-    pub(crate) fn take_over(&self, socket: Arc<Socket>, fd: RawFd, event: Event) -> Result<ItemKey, Errno> {
-        // The lock also keeps the set's descriptor from being closed.
-        let members = self.members.lock();
-        if !self.is_closed() {
-            self.tell_kernel(fd, Operation::Delete)?;
-        }
-        Ok(self.admit(members, Item { socket, lanes: LaneSet::EMPTY, event, armed: true, queued: false }))
-    }
-
-    fn admit(&self, mut members: Guard<'_, Members>, item: Item) -> ItemKey {
-        self.admissions.fetch_add(1, SeqCst);
-        let (is_ready, lanes) = (item.events() != 0, item.lanes);
-        let key = members.items.insert(item);
-        let mut grew = members.items.len() == 1;
-        for lane in lanes.iter() {
-            members.per_lane[lane.index()] += 1;
-            grew |= members.per_lane[lane.index()] == 1;
-        }
-        if grew {
-            self.summarise(&members);
-        }
-        if is_ready {
-            members.enqueue(key);
-        }
-        drop(members);
-        if grew || is_ready {
-            self.announce();
-            self.rouse();
-        }
-        key
-    }
-
-    /// Notes that an item's socket is now in `lanes`.
-    pub(crate) fn rehome(&self, key: ItemKey, lanes: LaneSet) {
-        let mut members = self.members.lock();
-        let Some(item) = members.items.get_mut(key) else { return };
-        let old = std::mem::replace(&mut item.lanes, lanes);
-        old.iter().for_each(|lane| members.per_lane[lane.index()] -= 1);
-        lanes.iter().for_each(|lane| members.per_lane[lane.index()] += 1);
-        self.summarise(&members);
-        drop(members);
-        self.announce();
-    }
-
-    /// Lets a socket go. Returns whether it was still armed.
-    pub(crate) fn remove(&self, key: ItemKey) -> bool {
-        let mut members = self.members.lock();
-        let Some(item) = members.items.remove(key) else { return false };
-        let mut shrank = members.items.is_empty();
-        for lane in item.lanes.iter() {
-            members.per_lane[lane.index()] -= 1;
-            shrank |= members.per_lane[lane.index()] == 0;
-        }
-        if members.ready.len() > 2 * members.items.len() + 64 {
-            let Members { items, ready, .. } = &mut *members;
-            ready.retain(|key| items.contains_key(*key));
-        }
-        if shrank {
-            self.summarise(&members);
-            drop(members);
-            self.announce();
-        }
-        item.armed
-    }
-
-    /// Notes that `events` happened to an item, after giving it a new `event` if there is one.
-    #[inline]
-    pub(crate) fn notify(&self, key: ItemKey, events: u32, event: Option<Event>) {
-        let mut members = self.members.lock();
-        let Some(item) = members.items.get_mut(key) else { return };
-        if let Some(event) = event {
-            (item.event, item.armed) = (event, true);
-        }
-        if item.events() & events != 0 {
-            members.enqueue(key);
-            drop(members);
-            self.announce();
-        }
-    }
-
-    /// Wakes the waiters of this set and of those that hold it.
-    #[inline]
-    fn announce(&self) {
-        self.signal.raise();
-        if self.nests.load(SeqCst) {
-            self.announce_to_parents();
-        }
-    }
-
-    #[cold]
-    fn announce_to_parents(&self) {
-        let parents: Vec<_> = self.members.lock().parents.iter().filter_map(Weak::upgrade).collect();
-        for parent in parents {
-            let mut members = parent.members.lock();
-            members
-                .children
-                .iter_mut()
-                .filter(|child| std::ptr::eq(child.epoll.as_ptr(), self))
-                .for_each(|child| child.fresh = true);
-            drop(members);
-            parent.announce();
-        }
-    }
-
-    fn children(&self) -> Vec<(RawFd, Arc<Self>)> {
-        if !self.nests.load(SeqCst) {
-            return Vec::new();
-        }
-        self.members.lock().children.iter().filter_map(|child| Some((child.fd, child.epoll.upgrade()?))).collect()
-    }
-
-    /// The lanes that a waiter must drive.
-    #[inline(always)]
-    pub(crate) fn lanes(&self) -> LaneSet {
-        let own = LaneSet::from_bits(self.lanes.load(SeqCst));
-        if self.nests.load(SeqCst) { own | self.lanes_of_children() } else { own }
-    }
-
-    #[cold]
-    fn lanes_of_children(&self) -> LaneSet {
-        self.children().iter().fold(LaneSet::EMPTY, |all, (_, child)| all | child.lanes())
-    }
-
-    /// Whether a socket outside the kernel's set is ready.
-    pub(crate) fn has_events(&self) -> bool {
-        let mut members = self.members.lock();
-        while let Some(&key) = members.ready.front() {
-            match members.items.get_mut(key) {
-                Some(item) if item.events() != 0 => return true,
-                Some(item) => item.queued = false,
-                None => {}
-            }
-            members.ready.pop_front();
-        }
-        drop(members);
-        self.children().iter().any(|(_, child)| child.has_events())
-    }
-
-    /// Reports ready sockets. A level-triggered one goes to the back of the list, so all get their turn.
-    #[inline]
-    pub(super) fn harvest(&self, events: &mut [MaybeUninit<Event>], admissions: Option<u32>) -> usize {
-        let mut members = self.members.lock();
-        // The kernel has reported events since that count, and a new item's socket must not be reported twice.
-        if admissions.is_some_and(|seen| seen != self.admissions.load(SeqCst)) {
-            return 0;
-        }
-        let mut count = 0;
-        for _ in 0..members.ready.len() {
-            let Some(place) = events.get_mut(count) else { break };
-            let Some(key) = members.ready.pop_front() else { break };
-            let Some(item) = members.items.get_mut(key) else { continue };
-            let (happened, asked) = (item.events(), item.event);
-            item.queued = happened != 0 && asked.events & (EDGE | ONE_SHOT) == 0;
-            if happened != 0 {
-                item.armed = asked.events & ONE_SHOT == 0;
-                place.write(Event { events: happened, data: asked.data });
-                count += 1;
-            }
-            if item.queued {
-                members.ready.push_back(key);
-            }
-        }
-        count
-    }
-
-    /// Reports the inner sets that have ready sockets, unless the kernel has just done so in `reported`.
-    pub(super) fn harvest_children(&self, reported: &[Event], events: &mut [MaybeUninit<Event>]) -> usize {
-        let mut count = 0;
-        for (fd, epoll) in self.children() {
-            let has_events = epoll.has_events();
-            let mut members = self.members.lock();
-            let Some(child) = members.children.iter_mut().find(|child| child.fd == fd) else { continue };
-            let Event { events: asked, data } = child.event;
-            let by_kernel = reported.iter().any(|event| { event.data } == data);
-            let due = has_events && child.armed && (child.fresh || asked & EDGE == 0) && asked & ready::IN != 0;
-            match events.get_mut(count) {
-                _ if by_kernel => {}
-                Some(place) if due => {
-                    place.write(Event { events: asked & ready::IN, data });
-                    count += 1;
-                }
-                _ => continue,
-            }
-            (child.fresh, child.armed) = (false, asked & ONE_SHOT == 0);
-            if !child.armed {
-                let _ = self.tell_kernel(fd, Operation::Modify(Event { events: ONE_SHOT, data }));
-            }
-        }
-        count
-    }
-
-    /// Forgets what the parent's other threads were doing, in the child of a fork.
-    pub fn forked(&self) {
-        self.kernel.forget_waiters();
+        asks_kernel = match wait.pause(epoll.lanes(), &waiting) {
+            Woken::Lane => false,
+            Woken::Kernel => true,
+            Woken::TimedOut => return Ok(0),
+            Woken::Interrupted if limit.deadline == Time(0) => return Ok(0),
+            Woken::Interrupted => return Err(Stop::Interrupted(Interrupted { restartable: false })),
+        };
     }
 }
 
-impl Members {
-    #[inline]
-    fn enqueue(&mut self, key: ItemKey) {
-        if !std::mem::replace(&mut self.items[key].queued, true) {
-            self.ready.push_back(key);
+/// Collects the events that there are now.
+#[inline]
+fn gather(
+    epoll: &Epoll,
+    fd: RawFd,
+    events: &mut [MaybeUninit<Event>],
+    asks_kernel: bool,
+    now: Time,
+) -> Result<usize, Errno> {
+    if epoll.kernel.crowded_out.load(Relaxed) {
+        epoll.kernel.crowded_out.store(false, Relaxed);
+        let count = epoll.harvest(events, None);
+        if count > 0 {
+            return Ok(count);
         }
+    }
+    let (mut count, admissions) = (0, epoll.admissions.load(SeqCst));
+    if asks_kernel || !epoll.mixed.load(SeqCst) {
+        count = without_knocks(epoll.kernel.ask(|| sys::epoll_wait(fd, events, None))?, events);
+        // A kernel that has events is asked again at once: they may be level-triggered, or have company.
+        epoll.kernel.due.store(if count > 0 { 0 } else { (now + KERNEL_INTERVAL).0 }, Relaxed);
+        epoll.kernel.crowded_out.store(count == events.len(), Relaxed);
+    }
+    if epoll.nests.load(SeqCst) {
+        let (reported, room) = events.split_at_mut(count);
+        // SAFETY: the kernel has written these.
+        count += epoll.harvest_children(unsafe { &*(std::ptr::from_ref(reported) as *const [Event]) }, room);
+    }
+    Ok(count + epoll.harvest(&mut events[count..], (count > 0).then_some(admissions)))
+}
+
+/// Leaves the wait to the kernel if it holds the whole set, so that such a wait costs one system call as ever.
+#[inline]
+fn sleep_in_kernel(
+    epoll: &Epoll,
+    fd: RawFd,
+    events: &mut [MaybeUninit<Event>],
+    wait: &mut Wait,
+) -> Option<Result<usize, Errno>> {
+    let side = &epoll.kernel;
+    let is_plain = || !epoll.mixed.load(SeqCst) && !side.knocking.load(SeqCst);
+    if !is_plain() || NO_PWAIT2.load(Relaxed) || wait.limit.deadline == Time(0) {
+        return None;
+    }
+    wait.forget_lanes();
+    side.waiters.fetch_add(1, SeqCst);
+    let result = is_plain().then(|| {
+        wait.block(wait.limit.deadline, |timeout, mask| side.ask(|| sys::epoll_wait(fd, events, Some((timeout, mask)))))
+    });
+    if side.waiters.fetch_sub(1, SeqCst) == 1 && side.knocking.load(SeqCst) {
+        side.stop_knocking();
+    }
+    side.due.store(0, Relaxed);
+    match result? {
+        Ok(count) => Some(Ok(without_knocks(count, events))),
+        Err(Errno::NOSYS | Errno::PERM) => {
+            NO_PWAIT2.store(true, Relaxed);
+            None
+        }
+        Err(Errno::INTR) => None,
+        Err(errno) => Some(Err(errno)),
+    }
+}
+
+/// `epoll_ctl` for another set, `child`, whose descriptor is `fd`.
+pub fn control_child(epoll: &Arc<Epoll>, child: &Arc<Epoll>, fd: RawFd, operation: Operation) -> Result<(), Errno> {
+    recall(child);
+    epoll.control_child(child, fd, operation)
+}
+
+/// Notes that the set is used where the runtime cannot see. Its sockets then stay in the kernel.
+pub fn escape(epoll: &Epoll) {
+    epoll.passed.store(true, SeqCst);
+    epoll.sockets().iter().for_each(|socket| hand_back(socket, Reason::UnusualEpoll));
+}
+
+/// Notes that `fd` is about to be closed.
+pub fn closing(epoll: &Epoll, fd: RawFd) {
+    if epoll.has_one_descriptor() {
+        // A forked child may go on with the set, and nothing could be put into it for that later.
+        let runtime = runtime::current();
+        let in_lanes = epoll.sockets().into_iter().filter(|socket| matches!(socket.place.get(), Place::Lane(..)));
+        in_lanes.filter(|socket| !runtime.has_alone(socket)).for_each(|socket| runtime.displace(&socket));
+    }
+    epoll.closing(fd);
+}
+
+/// To use a set that came with a fork is to use its sockets.
+#[inline]
+pub(super) fn recall(epoll: &Epoll) {
+    #[cold]
+    fn recall_sockets(epoll: &Epoll) {
+        let sockets = epoll.sockets();
+        lending::recall(&mut runtime::current().link.lock(), sockets.iter().map(|socket| &**socket));
+        epoll.children().iter().for_each(|(_, child)| recall(child));
+        epoll.is_inherited.store(false, SeqCst);
+    }
+    if epoll.is_inherited.load(Relaxed) {
+        recall_sockets(epoll);
     }
 }

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use libc::pollfd;
+use sidelane_lane::ready;
 
-use super::epoll::Epoll;
-use super::{Awaited, Interrupted, Limit, Wait, Woken};
-use crate::Stop;
-use crate::lane::LaneSet;
+use super::epoll;
+use super::pause::{Awaited, Limit, Wait, Woken};
+use crate::entry::{Interrupted, Stop, visit_or_lanes};
 use crate::os::bell::{Bell, Signal};
 use crate::os::clock::now;
 use crate::os::sys;
-use crate::socket::{Socket, Visit, ready};
+use crate::state::lane_set::LaneSet;
+use crate::state::set::Member;
+use crate::state::socket::{Epoll, Socket};
+use crate::visit::Visit;
 
 /// What a descriptor stands for, if the runtime follows it.
 #[derive(Clone)]
@@ -75,8 +78,11 @@ impl Polling {
             entry.seen = entry.object.signal().count();
             match &entry.object {
                 _ if entry.visit.is_some() => {}
-                Pollable::Epoll(epoll) => lanes |= epoll.lanes(),
-                Pollable::Socket(socket) => match socket.visit_or_lanes() {
+                Pollable::Epoll(set) => {
+                    epoll::recall(set);
+                    lanes |= set.lanes();
+                }
+                Pollable::Socket(socket) => match visit_or_lanes(socket) {
                     Ok(visit) => {
                         (entry.visit, self.kernel[entry.index].fd, moved) = (Some(visit), entries[entry.index].fd, true)
                     }
@@ -126,7 +132,7 @@ pub fn poll(
     let mut woken = Woken::Kernel;
     loop {
         let (lanes, moved) = polling.sort(entries);
-        lanes.iter().for_each(|lane| lane.drive(wait.now));
+        wait.drive(lanes);
         let only_sockets = || polling.followed.iter().all(|entry| entry.visit.is_some() && !entry.is_queued());
         let asked = if wait.now < limit.deadline
             && only_sockets()

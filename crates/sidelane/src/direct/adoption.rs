@@ -4,15 +4,14 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 
-use sidelane_control::{Reply, Request};
-use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
+use sidelane_control::{FreezeError, Frozen, Placed, Request, ThawError};
+use sidelane_flow::Reason;
 use sidelane_lane::{Kind, SlotKey, Tcp};
-use sidelane_linux::repair;
 use sidelane_runtime::now;
 use sidelane_stack::Connection;
 
 use super::record::{self, Lane, Origin, Record, Slot};
-use crate::lease::{Lease, refused};
+use crate::lease::{Lease, failed, refused};
 
 /// A connection that stays with the kernel, and why. It converts to its error, so `?` works.
 #[derive(Debug, thiserror::Error)]
@@ -45,24 +44,22 @@ pub(super) fn adopt(lane: &mut Lane, lease: &mut Lease, socket: TcpStream) -> Re
 
 fn freeze(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream) -> io::Result<Tcp> {
     lease.check()?;
-    let (fd, request) = (socket.as_fd(), Request::Freeze { lanes: vec![lease.lane] });
-    // The agent refuses a socket with a filter of its own before it changes anything.
-    let may_be_touched = !repair::is_filtered(fd);
-    let answer = lease.call(&request, &[fd]);
-    if may_be_touched && lease.ended.is_some() {
-        repair::mend_freeze(fd);
-    }
-    let (Reply::Frozen { flow, path, latch, snapshot, options }, _) = answer? else {
-        return Err(refused(Reason::InterfaceExcluded));
+    let (fd, lanes) = (socket.as_fd(), vec![lease.lane]);
+    let (frozen, latch) = match lease.ask(|agent| agent.freeze(fd, lanes)) {
+        Ok(Placed::Done(placed)) => placed,
+        Ok(Placed::NeedsLane(_)) => return Err(refused(Reason::InterfaceExcluded)),
+        Err(FreezeError::Intact(failure)) => return Err(failed(failure)),
+        Err(FreezeError::Ended) => return Err(refused(Reason::AgentGone)),
     };
+    let Frozen { flow, path, options, .. } = frozen;
     lane.advance(now());
-    match Connection::adopt(flow, &path, &snapshot, &options, lane.now) {
+    match Connection::adopt(flow, &path, &frozen.snapshot, &options, lane.now) {
         Ok(connection) => {
             let mut tcp = Tcp::new(flow, connection, path, options, latch, lane.checksums, lane.now);
             tcp.drops = sidelane_linux::socket::drops(fd);
             Ok(tcp)
         }
-        Err(reason) => thaw(lane, lease, socket, (flow, path), snapshot, options).and(Err(refused(reason))),
+        Err(reason) => thaw(lane, lease, socket, frozen).and(Err(refused(reason))),
     }
 }
 
@@ -72,7 +69,7 @@ pub(super) fn hand_back(lane: &mut Lane, lease: &mut Lease, key: SlotKey) -> io:
     lane.advance(now());
     let snapshot = connection.export(lane.now, &mut lane.wire);
     lane.wire.kick();
-    thaw(lane, lease, &socket, (flow, path), snapshot, options).map(|()| socket)
+    thaw(lane, lease, &socket, Frozen { flow, path, snapshot, options }).map(|()| socket)
 }
 
 /// Ends the adopted stream at `key`, and resets its peer unless that knows of the end.
@@ -97,26 +94,15 @@ fn take_out(lane: &mut Lane, key: SlotKey) -> (TcpStream, Tcp) {
 }
 
 /// If this fails, the connection has ended at both ends.
-fn thaw(
-    lane: &mut Lane,
-    lease: &mut Lease,
-    socket: &TcpStream,
-    (flow, path): (Flow, Path),
-    snapshot: Snapshot,
-    options: Options,
-) -> io::Result<()> {
-    let request = Request::Thaw { flow, snapshot, options };
-    let Err(error) = lease.call(&request, &[]) else { return Ok(()) };
-    // An agent that answers has ended the socket by itself.
-    if lease.ended.is_some() {
-        repair::end(socket.as_fd());
-    }
+fn thaw(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream, frozen: Frozen) -> io::Result<()> {
+    let Err(ThawError { failure, remains }) = lease.ask(|agent| agent.thaw(socket.as_fd(), frozen)) else {
+        return Ok(());
+    };
     // If the agent has died, the TX ring is the only way left to tell the peer.
-    if let Request::Thaw { snapshot, .. } = &request
-        && let Ok(mut connection) = Connection::adopt(flow, &path, snapshot, &options, lane.now)
-    {
+    let Frozen { flow, path, snapshot, options } = *remains;
+    if let Ok(mut connection) = Connection::adopt(flow, &path, &snapshot, &options, lane.now) {
         connection.reset(&mut lane.wire);
         lane.wire.kick();
     }
-    Err(error)
+    Err(failed(failure))
 }

@@ -12,8 +12,8 @@ use sidelane_flow::{Ending, Flow, Protocol, Reason, Time};
 use sidelane_lane::{Failure, Handle, Kind, Notice, Recent, SlotKey};
 use sidelane_ring::Transmitter;
 use sidelane_runtime::now;
-use sidelane_sheet::Level;
 use sidelane_stack::{Checksums, Trouble};
+use sidelane_stats::Level;
 
 use super::event::{Event, Listener, Stream, Udp};
 use super::record::{self, Lane, Origin, Slot};

@@ -140,7 +140,7 @@ impl Stack {
             let limit = driver.lane.wire.sleep_limit(limit.min(driver.next_duty().since(now())));
             let kernels = driver.ports.values().filter_map(|key| driver.lane.slots[*key].socket.kernel());
             driver.lease.sleep(&mut self.rx, kernels, limit);
-            // A poll takes in frames before it reads the clock or the sheet.
+            // A poll takes in frames before it reads the clock or the stats file.
             driver.lane.advance(now());
             driver.lane.wire.follow_capture();
             self.settle_at = Time(0);

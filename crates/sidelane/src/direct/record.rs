@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sidelane_flow::{Protocol, Time};
 use sidelane_lane::{Kind, Socket, ready};
 use sidelane_ring::Watch;
-use sidelane_sheet::{Entry, Ledger};
+use sidelane_stats::{Entry, Ledger};
 
 use crate::egress::Egress;
 
@@ -96,7 +96,7 @@ impl Socket for Record {
     }
 }
 
-/// Brings a socket's row on the sheet up to date. A stream has one while it is established.
+/// Brings a socket's row in the stats file up to date. A stream has one while it is established.
 #[inline]
 pub(super) fn report(slot: &mut Slot, ledger: &mut Ledger) {
     if let (Kind::Tcp(tcp), None) = (&slot.kind, &slot.socket.entry) {
@@ -108,7 +108,7 @@ pub(super) fn report(slot: &mut Slot, ledger: &mut Ledger) {
     }
 }
 
-/// Takes a socket off the sheet, with its last counts.
+/// Takes a socket out of the stats file, with its last counts.
 pub(super) fn retire(slot: &mut Slot, ledger: &mut Ledger) {
     report(slot, ledger);
     if let Some(entry) = slot.socket.entry.take() {

@@ -8,8 +8,8 @@ use hashbrown::HashMap;
 use sidelane_flow::{Flow, Mode, Options, Protocol, Reason};
 use sidelane_lane::{Backlog, Direction, Kind, SlotKey};
 use sidelane_runtime::now;
-use sidelane_sheet::Entry;
 use sidelane_stack::Sum;
+use sidelane_stats::Entry;
 
 use super::adoption::{self, AdoptError};
 use super::datagrams;

@@ -2,8 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
-use sidelane_sheet::{Counters, Entry};
 use sidelane_stack::Wire;
+use sidelane_stats::{Counters, Entry};
 
 use super::input::{Bytes, Input};
 use crate::egress::Egress;
@@ -12,20 +12,20 @@ use crate::lease::Lease;
 /// The most frames in a batch, so that a flood cannot hold back what was queued.
 const BATCH: u32 = 64;
 
-/// A port's outlet, and the counts of its frames. They reach the sheet after the kick.
+/// A port's egress, and the counts of its frames. They reach the stats file after the kick.
 pub(super) struct Exit {
-    pub(super) outlet: Egress,
+    pub(super) egress: Egress,
     counters: Counters,
 }
 
 impl Exit {
-    pub(super) fn new(outlet: Egress) -> Self {
-        Self { outlet, counters: Counters::default() }
+    pub(super) fn new(egress: Egress) -> Self {
+        Self { egress, counters: Counters::default() }
     }
 
     #[inline]
     pub(super) fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let is_queued = self.outlet.transmit(len, fill);
+        let is_queued = self.egress.transmit(len, fill);
         self.count(is_queued, len)
     }
 
@@ -44,7 +44,7 @@ impl Exit {
 
     #[inline]
     pub(super) fn report(&self, entry: &Entry) {
-        self.outlet.ledger.set(entry, self.counters);
+        self.egress.ledger.set(entry, self.counters);
     }
 }
 
@@ -75,7 +75,7 @@ impl<'a> Batch<'a> {
         self.left = self.left.checked_sub(1)?;
         let bytes = self.input.next_frame()?;
         self.exit.counters += Counters::received(bytes.len());
-        self.exit.outlet.ledger.capture(false, &bytes);
+        self.exit.egress.ledger.capture(false, &bytes);
         Some(Frame { bytes, exit: self.exit })
     }
 }
@@ -83,7 +83,7 @@ impl<'a> Batch<'a> {
 impl Drop for Batch<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.exit.outlet.kick();
+        self.exit.egress.kick();
     }
 }
 
@@ -122,7 +122,7 @@ impl Frame<'_> {
         let len = self.bytes.len();
         match self.bytes {
             Bytes::Whole(frame) => {
-                let is_queued = self.exit.outlet.forward(frame);
+                let is_queued = self.exit.egress.forward(frame);
                 self.exit.count(is_queued, len)
             }
             Bytes::Piece(frame) => self.exit.push(len, |copy| copy.copy_from_slice(frame)),

@@ -31,7 +31,7 @@ use sidelane_control::Request;
 use sidelane_flow::{Mode, Protocol};
 use sidelane_ring::{Class, Rings};
 use sidelane_runtime::now;
-use sidelane_sheet::{Entry, Level};
+use sidelane_stats::{Entry, Level};
 
 use self::batch::Exit;
 pub use self::batch::{Batch, Frame};
@@ -79,9 +79,9 @@ impl Port {
     /// [`sidelane::Error`](crate::Error).
     pub fn open(interface: &str) -> io::Result<Self> {
         let (lease, Rings { rx, tx, .. }) = Lease::open(interface)?;
-        let mut outlet = Egress::new(Level::Frames, &lease, tx);
-        let entry = outlet.ledger.enter(None, None, None);
-        Ok(Self { input: Input::new(rx, &lease.grant), exit: Exit::new(outlet), entry, lease, is_untidy: false })
+        let mut egress = Egress::new(Level::Frames, &lease, tx);
+        let entry = egress.ledger.enter(None, None, None);
+        Ok(Self { input: Input::new(rx, &lease.grant), exit: Exit::new(egress), entry, lease, is_untidy: false })
     }
 
     /// Takes the frames that `filter` selects, beside those of earlier filters.
@@ -101,7 +101,7 @@ impl Port {
             Filter::EtherType(number) => Request::Capture(lane, Class::EtherType(number)),
             Filter::All => Request::Capture(lane, Class::All),
         };
-        self.lease.call(&request, &[]).map(drop)
+        self.lease.call(&request).map(drop)
     }
 
     /// The interface's Ethernet address.
@@ -148,9 +148,9 @@ impl Port {
     /// Sends what is queued.
     #[inline]
     pub fn flush(&mut self) {
-        self.exit.outlet.kick();
+        self.exit.egress.kick();
         self.exit.report(&self.entry);
-        self.exit.outlet.follow_capture();
+        self.exit.egress.follow_capture();
     }
 
     /// Sleeps until a frame may have come, for at most `limit`. Waking takes far longer than a spin on
@@ -158,15 +158,15 @@ impl Port {
     pub fn wait(&mut self, limit: Duration) -> io::Result<()> {
         self.tidy()?;
         if !self.input.has_pieces() {
-            self.lease.sleep(&mut self.input.rx, [].into_iter(), self.exit.outlet.sleep_limit(limit));
+            self.lease.sleep(&mut self.input.rx, [].into_iter(), self.exit.egress.sleep_limit(limit));
         }
-        self.exit.outlet.follow_capture();
+        self.exit.egress.follow_capture();
         Ok(())
     }
 
     fn tidy(&mut self) -> io::Result<()> {
         self.is_untidy = false;
-        self.exit.outlet.kick();
+        self.exit.egress.kick();
         self.input.rx.recycle();
         self.exit.count_drops(&self.lease);
         self.exit.report(&self.entry);
@@ -175,11 +175,11 @@ impl Port {
 
     #[inline]
     fn heed_agent(&mut self) -> io::Result<()> {
-        self.exit.outlet.tidy();
+        self.exit.egress.tidy();
         if self.lease.take_turn(now()) {
             while self.lease.notice().is_some() {}
             if let Some(reason) = self.lease.ended {
-                self.exit.outlet.ledger.end(reason);
+                self.exit.egress.ledger.end(reason);
                 self.lease.hang_up();
             }
         }

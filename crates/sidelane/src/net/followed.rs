@@ -4,9 +4,9 @@ use std::os::fd::RawFd;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
-use sidelane_runtime::Socket;
+use sidelane_runtime::{Pollable, Socket, calls};
 
-use crate::process::{Member, Membership};
+use crate::process::Membership;
 
 /// It must be dropped before its descriptor is closed.
 pub(super) struct Followed {
@@ -20,12 +20,12 @@ impl RefUnwindSafe for Followed {}
 
 impl Followed {
     pub(super) fn new(socket: Arc<Socket>, fd: RawFd) -> Self {
-        Self { _membership: Membership::new(Member::Socket(socket.clone())), socket, fd }
+        Self { _membership: Membership::new(Pollable::Socket(socket.clone())), socket, fd }
     }
 }
 
 impl Drop for Followed {
     fn drop(&mut self) {
-        self.socket.closing(self.fd);
+        calls::closing(&self.socket, self.fd);
     }
 }

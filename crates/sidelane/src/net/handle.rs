@@ -16,7 +16,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Sock
 use sidelane_flow::Mode;
 use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::process::Epoch;
-use sidelane_runtime::{Destination, Direction, Epoll, Operation, Received, Socket, Status, Stop, Visit};
+use sidelane_runtime::{Destination, Direction, Epoll, Operation, Received, Socket, Status, Stop, Visit, calls};
 
 use super::followed::Followed;
 use super::{ZERO_TIMEOUT, invalid};
@@ -34,7 +34,10 @@ pub(crate) struct Handle {
 /// Opens a socket for `address`. It is this process's alone for as long as the epoch lasts.
 pub(super) fn open(address: SocketAddr, kind: SocketType) -> io::Result<(OwnedFd, Epoch)> {
     process::ensure_started()?;
-    let (family, born) = (if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }, Epoch::current());
+    let (family, born) = (
+        if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 },
+        sidelane_runtime::process::epoch(),
+    );
     Ok((rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?, born))
 }
 
@@ -43,7 +46,7 @@ impl Handle {
     pub(super) fn new(fd: OwnedFd, protocol: Protocol, address: SocketAddr, born: Epoch) -> Self {
         let socket = Socket::new(fd.as_raw_fd(), protocol, address.is_ipv6(), born);
         let handle = Self::following(fd, Some(socket.clone()));
-        socket.established();
+        calls::established(&socket);
         handle
     }
 
@@ -51,11 +54,11 @@ impl Handle {
     pub(super) fn adopt(fd: OwnedFd, protocol: Protocol) -> Self {
         // A preloaded shim may have the socket in a lane of its own. It lets go when it sees its descriptor closed.
         let fd = fcntl_dupfd_cloexec(&fd, 3).unwrap_or(fd);
-        let socket = process::ensure_started().ok().and_then(|()| Socket::adopt(fd.as_raw_fd()));
+        let socket = process::ensure_started().ok().and_then(|()| calls::adopt(fd.as_raw_fd()));
         let handle = Self::following(fd, socket.filter(|socket| socket.protocol() == protocol));
         match handle.socket() {
-            Some(socket) if has_sibling(handle.fd.as_fd()) => socket.hand_back(Reason::UnseenUse),
-            Some(socket) => socket.established(),
+            Some(socket) if has_sibling(handle.fd.as_fd()) => calls::hand_back(socket, Reason::UnseenUse),
+            Some(socket) => calls::established(socket),
             None => {}
         }
         handle
@@ -78,7 +81,7 @@ impl Handle {
 
     /// The descriptor, for calls that the runtime will not see.
     pub(super) fn lend(&self) -> BorrowedFd<'_> {
-        self.socket().inspect(|socket| socket.hand_back(Reason::UnseenUse));
+        self.socket().inspect(|socket| calls::hand_back(socket, Reason::UnseenUse));
         self.fd.as_fd()
     }
 
@@ -89,7 +92,7 @@ impl Handle {
     }
 
     pub(super) fn acceleration(&self) -> Result<Mode, Error> {
-        match self.socket().map(Socket::status) {
+        match self.socket().map(calls::status) {
             Some(Status::Accelerated(mode)) => Ok(mode),
             Some(Status::InKernel(reason)) => Err(process::in_kernel(reason)),
             None => process::ensure_started().and_then(|()| Err(process::in_kernel(Reason::UnseenUse))),
@@ -107,7 +110,7 @@ impl Handle {
     pub(super) fn receive_all(&self, parts: &mut [IoSliceMut<'_>], peek: bool) -> io::Result<Received> {
         let (count, flags) = (parts.len().min(MOST_PARTS), if peek { RecvFlags::PEEK } else { RecvFlags::empty() });
         let parts = &mut parts[..count];
-        let visit = match self.socket().map(|socket| socket.receive(parts, flags.bits() as i32)).transpose() {
+        let visit = match self.socket().map(|socket| calls::receive(socket, parts, flags.bits() as i32)).transpose() {
             Ok(Some(received)) => return Ok(received),
             Ok(None) => None,
             Err(stop) => Some(visit_after(stop)?),
@@ -124,12 +127,13 @@ impl Handle {
     pub(super) fn send(&self, parts: &[IoSlice<'_>], to: Option<SocketAddr>) -> io::Result<usize> {
         let (parts, flags) = (&parts[..parts.len().min(MOST_PARTS)], SendFlags::NOSIGNAL);
         let destination = Destination { to, ..Destination::default() };
-        let visit = match self.socket().map(|socket| socket.send(parts, &destination, flags.bits() as i32)).transpose()
-        {
-            Ok(Some(len)) => return Ok(len),
-            Ok(None) => None,
-            Err(stop) => Some(visit_after(stop)?),
-        };
+        let visit =
+            match self.socket().map(|socket| calls::send(socket, parts, &destination, flags.bits() as i32)).transpose()
+            {
+                Ok(Some(len)) => return Ok(len),
+                Ok(None) => None,
+                Err(stop) => Some(visit_after(stop)?),
+            };
         let control = &mut SendAncillaryBuffer::default();
         let len = match to {
             Some(to) => rustix::net::sendmsg_addr(&self.fd, &to, parts, control, flags)?,
@@ -143,7 +147,7 @@ impl Handle {
     }
 
     pub(super) fn connect(&self, address: SocketAddr) -> io::Result<()> {
-        let visit = self.socket().map(Socket::connecting);
+        let visit = self.socket().map(calls::connecting);
         let outcome = rustix::io::retry_on_intr(|| rustix::net::connect(&self.fd, &address));
         visit.into_iter().for_each(Visit::connected);
         Ok(outcome?)
@@ -156,18 +160,18 @@ impl Handle {
             Shutdown::Both => rustix::net::Shutdown::Both,
         };
         let call = || rustix::net::shutdown(&self.fd, how);
-        Ok(self.socket().map_or_else(call, |socket| socket.shut_down(call))?)
+        Ok(self.socket().map_or_else(call, |socket| calls::shut_down(socket, call))?)
     }
 
     pub(crate) fn control(&self, epoll: &Arc<Epoll>, operation: Operation) -> io::Result<()> {
         let socket = self.socket().ok_or_else(|| invalid("the descriptor is not a TCP or UDP socket of this type"))?;
-        Ok(socket.control(epoll, self.fd.as_raw_fd(), operation)?)
+        Ok(calls::control(socket, epoll, self.fd.as_raw_fd(), operation)?)
     }
 
     /// Makes a system call that does not wait, and that a frozen socket answers rightly.
     fn steadily<R>(&self, call: impl FnOnce(&OwnedFd) -> Result<R, Errno>) -> io::Result<R> {
         Ok(match self.socket() {
-            Some(socket) => socket.steadily(|| call(&self.fd))?,
+            Some(socket) => calls::steadily(socket, || call(&self.fd))?,
             None => call(&self.fd)?,
         })
     }
@@ -183,7 +187,7 @@ impl Handle {
     pub(super) fn set_nonblocking(&self, on: bool) -> io::Result<()> {
         self.steadily(|fd| {
             rustix::io::ioctl_fionbio(fd, on)?;
-            self.socket().inspect(|socket| socket.set_non_blocking(on));
+            self.socket().inspect(|socket| socket.habits.set_non_blocking(on));
             Ok(())
         })
     }
@@ -191,7 +195,7 @@ impl Handle {
     /// `name` must not be an option whose value holds a pointer.
     pub(super) fn set_option(&self, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
         if let Some(socket) = self.socket() {
-            return Ok(socket.set_option(level, name, value)?);
+            return Ok(calls::set_option(socket, level, name, value)?);
         }
         // SAFETY: the kernel reads at most the slice.
         checked(unsafe { libc::setsockopt(self.fd.as_raw_fd(), level, name, value.as_ptr().cast(), value.len() as _) })
@@ -200,7 +204,7 @@ impl Handle {
     pub(super) fn int_option(&self, level: i32, name: i32) -> io::Result<i32> {
         let (mut value, mut len) = ([0; 4], 4);
         match self.socket() {
-            Some(socket) => _ = socket.option(level, name, &mut value)?,
+            Some(socket) => _ = calls::option(socket, level, name, &mut value)?,
             // SAFETY: the kernel writes at most `len` bytes.
             None => checked(unsafe {
                 libc::getsockopt(self.fd.as_raw_fd(), level, name, value.as_mut_ptr().cast(), &raw mut len)

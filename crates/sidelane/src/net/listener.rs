@@ -8,8 +8,7 @@ use std::{fmt, io};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SocketFlags, acceptfrom_with};
 use sidelane_flow::Protocol;
-use sidelane_runtime::Socket;
-use sidelane_runtime::process::Epoch;
+use sidelane_runtime::calls;
 
 use super::TcpStream;
 use super::common::conversions;
@@ -40,7 +39,7 @@ impl TcpListener {
     /// A conversion does not start sidelane, since the program may have yet to give its settings.
     fn new(socket: std::net::TcpListener) -> Self {
         let fd = socket.as_raw_fd();
-        let followed = process::has_started().then(|| Socket::adopt(fd)).flatten();
+        let followed = process::has_started().then(|| calls::adopt(fd)).flatten();
         Self { _followed: followed.map(|followed| Followed::new(followed, fd)), socket }
     }
 
@@ -53,7 +52,7 @@ impl TcpListener {
     /// Waits for a connection, and gives it with its peer's address.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         process::ensure_started()?;
-        let born = Epoch::current();
+        let born = sidelane_runtime::process::epoch();
         let (fd, peer) = retry_on_intr(|| acceptfrom_with(&self.socket, SocketFlags::CLOEXEC))?;
         let peer = peer.ok_or(Errno::INVAL)?.try_into()?;
         Ok((TcpStream(Handle::new(fd, Protocol::Tcp, peer, born)), peer))

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio, retry_on_intr};
 use rustix::net::{SocketType, connect, sockopt};
 use sidelane_flow::{Protocol, Reason};
+use sidelane_runtime::calls;
 
 use super::common::{handle_conversions, socket_methods};
 use super::handle::{self, Handle};
@@ -72,7 +73,7 @@ impl TcpStream {
         let Some(socket) = self.0.socket() else { return self.acceleration() };
         let started = Instant::now();
         loop {
-            match socket.promote() {
+            match calls::promote(socket) {
                 Ok(()) => return self.acceleration(),
                 Err(Reason::Forked | Reason::InUse | Reason::Attaching | Reason::NoNeighbour)
                     if started.elapsed() < PATIENCE =>

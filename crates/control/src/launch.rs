@@ -1,0 +1,64 @@
+//! Finding the agent, and starting one.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+use rustix::process::geteuid;
+use rustix::thread::{CapabilitySet, capabilities};
+use sidelane_flow::Reason;
+use sidelane_flow::settings::Tuning;
+use sidelane_linux::foreign::Credentials;
+
+use crate::message::{ADDRESS, Refusal};
+
+const COMMAND: &str = "sidelane";
+/// The statuses by which `sidelane agent` gives these reasons.
+const STATUSES: [(i32, Reason); 2] = [(77, Reason::NoPrivilege), (78, Reason::OldKernel)];
+
+/// Connects to the agent of this network namespace.
+pub fn connect() -> Result<OwnedFd, Refusal> {
+    // Without `NONBLOCK`, a stopped agent with a full backlog would hold the caller for ever.
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let stream =
+        socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).map_err(|_| Reason::NoDescriptors)?;
+    SocketAddrUnix::new_abstract_name(ADDRESS)
+        .and_then(|address| rustix::net::connect(&stream, &address))
+        .map_err(|_| Reason::AgentGone)?;
+    match Credentials::of_peer(stream.as_fd()) {
+        Ok(peer) if [0, geteuid().as_raw()].contains(&peer.user) => Ok(stream),
+        _ => Err(Reason::UntrustedAgent.into()),
+    }
+}
+
+/// Connects to the agent, after starting one if none runs. The command is sought beside `near`, in `../bin` from
+/// there, and on `PATH`.
+pub fn connect_or_start(near: Option<&Path>) -> Result<OwnedFd, Refusal> {
+    match connect() {
+        Err(refusal) if refusal.reason == Reason::AgentGone => {}
+        outcome => return outcome,
+    }
+    if !capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_ADMIN)) {
+        return Err(Reason::NoPrivilege.into());
+    }
+    let mut command = Command::new(find_command(near).ok_or(Reason::NoCommand)?);
+    command.args(["agent", "--on-demand"]).env_clear().stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command.envs(Tuning::rows().filter_map(|row| Some((row.variable, std::env::var_os(row.variable)?))));
+    // The status is lost where `SIGCHLD` is ignored, but the wait still lasts until the agent listens.
+    let status =
+        command.spawn().map_err(|error| Refusal { reason: Reason::NoCommand, detail: error.to_string() })?.wait();
+    let code = status.ok().and_then(|status| status.code());
+    match STATUSES.into_iter().find(|(status, _)| Some(*status) == code) {
+        Some((_, reason)) => Err(reason.into()),
+        None => connect(),
+    }
+}
+
+fn find_command(near: Option<&Path>) -> Option<PathBuf> {
+    let beside = near.and_then(Path::parent).into_iter().flat_map(|home| [home.to_owned(), home.with_file_name("bin")]);
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    // A relative entry would let the working directory choose what runs with privilege.
+    let on_path = std::env::split_paths(&path).filter(|folder| folder.is_absolute());
+    beside.chain(on_path).map(|folder| folder.join(COMMAND)).find(|command| command.is_file())
+}

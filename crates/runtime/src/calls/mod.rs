@@ -1,0 +1,27 @@
+//! The calls on a socket. Each finishes here, or answers [`Stop::Kernel`](crate::Stop) and leaves the caller to make
+//! the system call itself.
+
+mod busy_wait;
+mod control;
+mod datagram;
+mod file;
+mod general;
+mod groups;
+mod held;
+mod life;
+mod many;
+mod options;
+mod stream;
+mod transfer;
+
+pub use control::control;
+pub use datagram::Destination;
+pub use file::send_file;
+pub use general::unusual_send;
+pub use held::{Hint, receive, send};
+pub use life::{Status, adopt, closing, connecting, shut_down, status, warm};
+pub use many::{MOST_MESSAGES, receive_many, send_many};
+pub use options::{QueueLength, option, queue_length, set_option};
+
+pub use crate::entry::{detour, hand_back, steadily, visit};
+pub use crate::promotion::{established, promote};

@@ -1,0 +1,112 @@
+//! Holding a socket still for a call, wherever it is.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use sidelane_flow::Reason;
+
+use crate::lane::{Driver, SlotKey};
+use crate::runtime;
+use crate::state::lane_set::LaneSet;
+use crate::state::place::Place;
+use crate::state::socket::Socket;
+use crate::visit::Visit;
+
+/// Why a call did not finish in the runtime.
+#[derive(Debug)]
+pub enum Stop {
+    /// It failed, as the system call would have.
+    Errno(Errno),
+    /// A signal or a cancellation came first.
+    Interrupted(Interrupted),
+    /// The caller is to make the system call, and then finish the visit.
+    Kernel(Visit),
+}
+
+impl From<Errno> for Stop {
+    fn from(errno: Errno) -> Self {
+        Self::Errno(errno)
+    }
+}
+
+/// A wait was ended by a signal whose handler is put off, or by a cancellation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interrupted {
+    /// Whether `SA_RESTART` applies to the call.
+    pub restartable: bool,
+}
+
+/// A socket held still.
+pub(crate) enum Entry {
+    Lane(Driver, SlotKey),
+    Kernel(Visit),
+    Wrecked,
+}
+
+#[inline]
+pub(crate) fn enter(socket: &Arc<Socket>) -> Entry {
+    loop {
+        let (lane, key) = match locate(socket) {
+            Ok(visit) => return Entry::Kernel(visit),
+            Err(None) => return Entry::Wrecked,
+            Err(Some(place)) => place,
+        };
+        let Some(engine) = runtime::current().lanes.all[lane].lock() else { continue };
+        let Some(slot) = engine.slots.get(key).filter(|slot| Arc::ptr_eq(&slot.socket, socket)) else { continue };
+        let Some(reason) = slot.must_leave() else { return Entry::Lane(engine, key) };
+        drop(engine);
+        hand_back(socket, reason);
+    }
+}
+
+/// Keeps the socket in the kernel, or gives its lane and slot unless it is wrecked.
+#[inline]
+fn locate(socket: &Arc<Socket>) -> Result<Visit, Option<(usize, SlotKey)>> {
+    loop {
+        match socket.place.get() {
+            Place::Lane(lane, key) => return Err(Some((lane, key))),
+            Place::Kernel if socket.place.arrive() => return Ok(Visit::counted(socket)),
+            Place::Kernel => {}
+            Place::Switching => socket.place.await_end(),
+            Place::Lent(..) => hand_back(socket, Reason::Forked),
+            Place::Wrecked => return Err(None),
+        }
+    }
+}
+
+/// Keeps the socket in the kernel, or gives the lanes that a waiter must drive.
+pub(crate) fn visit_or_lanes(socket: &Arc<Socket>) -> Result<Visit, LaneSet> {
+    locate(socket).map_err(|place| place.map_or(LaneSet::EMPTY, |(lane, _)| LaneSet::of(lane)))
+}
+
+/// Puts the socket in the kernel, and keeps it there if `reason` is lasting.
+#[cold]
+pub fn hand_back(socket: &Socket, reason: Reason) {
+    runtime::current().hand_back(socket, reason);
+}
+
+/// Puts the socket in the kernel for one call, which may move bytes that are not counted.
+pub fn detour(socket: &Arc<Socket>) -> Visit {
+    loop {
+        hand_back(socket, Reason::UnusualCall);
+        match enter(socket) {
+            Entry::Lane(..) => {}
+            Entry::Wrecked => return Visit::aside(socket),
+            Entry::Kernel(visit) => {
+                socket.record.lock().counts = None;
+                return visit;
+            }
+        }
+    }
+}
+
+/// Keeps the socket in the kernel, if that is where it is.
+pub fn visit(socket: &Arc<Socket>) -> Option<Visit> {
+    visit_or_lanes(socket).ok()
+}
+
+/// Makes a system call that does not wait and that a frozen socket answers rightly, but one in mid-switch not.
+pub fn steadily<R>(socket: &Arc<Socket>, call: impl FnOnce() -> R) -> R {
+    let _held = enter(socket);
+    call()
+}

@@ -1,0 +1,92 @@
+//! All of a process's lanes.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use sidelane_flow::Time;
+use sidelane_stats::Port;
+
+use super::engine::Engine;
+use super::lock::{Driver, Lane};
+use super::requests::Requests;
+use crate::crowd::Crowd;
+use crate::os::clock::now;
+use crate::state::lane_set::{LaneSet, MOST_LANES};
+use crate::stats;
+
+const _: () = assert!(MOST_LANES == sidelane_stats::LANES);
+
+/// How often the background thread tends the lanes while it waits for something else.
+const MEANWHILE: Duration = Duration::from_millis(1);
+
+pub(crate) struct Lanes {
+    pub(crate) all: [Lane; MOST_LANES],
+    /// Those that have an engine. It changes under the lock of the agent's link.
+    open: AtomicU64,
+    /// A bit for each shard that has a lane which the agent knows. While any has, the background thread runs.
+    pub(crate) shards: AtomicU32,
+    /// When they were last tended [meanwhile](Lanes::tend_meanwhile).
+    tended: AtomicU64,
+    pub(crate) requests: &'static Requests,
+    pub(crate) crowd: &'static Crowd,
+}
+
+impl Lanes {
+    pub(crate) fn new() -> Self {
+        let (requests, crowd) = (&*Box::leak(Box::default()), &*Box::leak(Box::new(Crowd::new())));
+        let all = std::array::from_fn(|index| Lane::new(index, requests));
+        Self { all, open: 0.into(), shards: 0.into(), tended: 0.into(), requests, crowd }
+    }
+
+    #[inline]
+    pub(crate) fn open_set(&self) -> LaneSet {
+        LaneSet(self.open.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn among(&'static self, lanes: LaneSet) -> impl Iterator<Item = &'static Lane> {
+        lanes.iter().map(|index| &self.all[index])
+    }
+
+    pub(crate) fn each_open(&'static self) -> impl Iterator<Item = &'static Lane> {
+        self.among(self.open_set())
+    }
+
+    /// Locks each of `lanes` in turn.
+    pub(crate) fn drivers(&'static self, lanes: LaneSet) -> impl Iterator<Item = Driver> {
+        self.among(lanes).filter_map(Lane::lock)
+    }
+
+    /// Puts `engine` to work in a free lane.
+    pub(crate) fn open(&'static self, mut engine: Engine) -> Option<usize> {
+        let lane = self.all.get(self.open.load(Relaxed).trailing_ones() as usize)?;
+        (engine.index, engine.crowded_until) = (lane.index, Some(&lane.crowded_until));
+        let port = Port { interface: engine.id.interface, mode: engine.mode, why: engine.why };
+        stats::stats().inspect(|stats| stats.set_port(lane.index, Some(port)));
+        *lane.engine.lock() = Some(Box::new(engine));
+        self.open.fetch_or(lane.set().0, Relaxed);
+        self.requests.signal.raise();
+        Some(lane.index)
+    }
+
+    pub(crate) fn close(&self, lane: &Lane) -> Option<Box<Engine>> {
+        self.open.fetch_and(!lane.set().0, Relaxed);
+        stats::stats().inspect(|stats| stats.set_port(lane.index, None));
+        lane.take_engine()
+    }
+
+    /// Keeps ACKs and retransmissions going while the background thread waits. Returns how soon to call again. No
+    /// lane may be held.
+    pub(crate) fn tend_meanwhile(&'static self) -> Duration {
+        let now = now();
+        if now.since(Time(self.tended.load(Relaxed))) >= MEANWHILE {
+            self.tended.store(now.0, Relaxed);
+            for mut engine in self.each_open().filter(|lane| lane.is_unattended(now)).filter_map(Lane::lock) {
+                engine.drain(now);
+                engine.settle(now);
+            }
+        }
+        MEANWHILE
+    }
+}

@@ -1,0 +1,121 @@
+//! Who promotes a flow that has earned a lane, and when.
+//!
+//! As a rule the flow is [queued](crate::switch::queue) for the background thread, and the call goes on. The caller
+//! promotes it itself if only it can pick the moment, or if that thread cannot do it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use sidelane_flow::{Profile, Protocol, Reason};
+
+use crate::os::clock::{self, now};
+use crate::setup::{self, settings};
+use crate::state::candidates::Party;
+use crate::state::socket::Socket;
+use crate::switch::moves;
+use crate::{background, policy, runtime, thread};
+
+/// If a queued socket earns its lane this many times more while the queue has stalled, its caller promotes it.
+const OVERDUE: u32 = 16;
+const NAP: Duration = Duration::from_micros(50);
+
+/// Notes that a connection may just have been established. Under `latency` it is promoted.
+pub fn established(socket: &Arc<Socket>) {
+    if socket.protocol() == Protocol::Tcp && settings().profile == Profile::Latency {
+        try_promotion(socket, None);
+    }
+}
+
+/// Promotes a connection now, whatever the profile and however lately it was refused.
+pub fn promote(socket: &Arc<Socket>) -> Result<(), Reason> {
+    match socket.protocol() {
+        Protocol::Tcp => promote_here(socket, None),
+        Protocol::Udp => Err(Reason::NotConnected),
+    }
+}
+
+#[cold]
+fn promote_here(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
+    let runtime = runtime::current();
+    let (outcome, needs_tending) = runtime.promote(socket, peer, thread::current().shard());
+    if needs_tending && !background::start(runtime) {
+        setup::explain(&Reason::NoThread.into());
+        runtime.forbid(Reason::NoThread);
+        moves::leave(&mut runtime.link.lock());
+        return Err(Reason::NoThread);
+    }
+    outcome
+}
+
+/// Has the flow with `peer` promoted soon, unless it was lately refused.
+pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
+    let (runtime, shard) = (runtime::current(), thread::current().shard());
+    let mut record = socket.record.lock();
+    if !record.may_try(runtime.lanes.crowd) {
+        return;
+    }
+    // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
+    let is_timed = record.deferred || record.listing.reason() == Reason::Loss;
+    // While a process is being started, a queued flow would only be refused.
+    let may_queue = runtime.lanes.shards.load(Relaxed) & 1 << shard != 0 && !runtime.gate.is_held();
+    let (pending, start) = (&mut record.pending, now());
+    if !(std::mem::take(&mut pending.is_callers) || is_timed) && may_queue {
+        pending.last_earned = start;
+        if socket.note_queued(pending, peer) {
+            // The reason for an earlier refusal says more.
+            if matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet) {
+                record.note(Reason::Queued);
+            }
+            drop(record);
+            if runtime.queue.push(socket, peer, shard, start) {
+                runtime.wake();
+            }
+            return;
+        }
+        pending.reminders = if runtime.queue.is_stalled(start) { pending.reminders + 1 } else { 0 };
+        if pending.reminders < OVERDUE {
+            return;
+        }
+    }
+    pending.reminders = 0;
+    let next = &thread::current().next_promotion;
+    if socket.protocol() == Protocol::Tcp && start < next.get() {
+        (record.is_owed_a_try, record.pending.is_callers) = (true, true);
+        return;
+    }
+    drop(record);
+    // The thread that is in the way may be the only one that can do it, between two of its calls.
+    if promote_here(socket, peer) == Err(Reason::InUse) {
+        socket.record.lock().pending.is_callers = true;
+    }
+    next.set(policy::next_promotion(settings().profile, start, now()));
+}
+
+/// As [`try_promotion`], on this thread.
+pub(crate) fn try_promotion_here(socket: &Arc<Socket>, peer: Option<Party>) {
+    socket.record.lock().pending.is_callers = true;
+    try_promotion(socket, peer);
+}
+
+/// Makes the promotion that was left to a caller, if any. The caller has no visit.
+pub(crate) fn promote_if_left(socket: &Arc<Socket>) {
+    let record = socket.record.lock();
+    let (is_left, peer) = (record.pending.is_callers, record.ripe);
+    drop(record);
+    if is_left && peer.is_some() == (socket.protocol() == Protocol::Udp) {
+        try_promotion(socket, peer);
+    }
+}
+
+/// Returns once every flow that has earned a lane is in one, or has been refused.
+pub(crate) fn finish_promotions(socket: &Arc<Socket>) {
+    while socket.is_queued() {
+        let next = socket.record.lock().pending.queued.iter().next().copied();
+        match next {
+            Some(peer) => socket.leave_queue(peer, runtime::current().lanes.crowd, || _ = promote_here(socket, peer)),
+            None => clock::sleep(NAP),
+        }
+    }
+    promote_if_left(socket);
+}

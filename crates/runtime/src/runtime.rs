@@ -1,0 +1,174 @@
+//! The one value that holds a process's lanes, its link to the agent and its promotions.
+//!
+//! The child of a fork has no use for any of that. It makes a new value, and never touches its copy of the parent's.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::time::Duration;
+
+use sidelane_flow::{Profile, Reason, Time};
+
+use crate::gate::{Epoch, Gate};
+use crate::lane::Lanes;
+use crate::os::clock::{self, now};
+use crate::setup::{hooks, settings};
+use crate::state::candidates::Party;
+use crate::state::place::Place;
+use crate::state::socket::Socket;
+use crate::switch::grants::Sponsor;
+use crate::switch::link::{Link, LinkLock};
+use crate::switch::queue::Queue;
+use crate::switch::{chores, moves};
+
+/// How long a flow under `latency` waits for its interface, and how often it asks. Some drivers reset the link, which
+/// takes seconds.
+const ATTACH_PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(1));
+
+/// No value that this has pointed to is ever freed.
+static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
+
+pub(crate) struct Runtime {
+    pub(crate) lanes: &'static Lanes,
+    pub(crate) gate: &'static Gate,
+    pub(crate) link: LinkLock,
+    pub(crate) queue: Queue,
+    pub(crate) background: Background,
+    /// Whether all is done that must be before a promotion.
+    is_prepared: AtomicBool,
+}
+
+/// The life of the background thread.
+#[derive(Default)]
+pub(crate) struct Background {
+    pub(crate) is_running: AtomicBool,
+    /// The threads that are starting it.
+    pub(crate) starters: AtomicU32,
+    /// Whether it must not end for idleness, because it could not be started again.
+    pub(crate) is_kept: AtomicBool,
+}
+
+/// This process's runtime.
+#[inline(always)]
+pub(crate) fn current() -> &'static Runtime {
+    // SAFETY: the pointer is null, or to a value that has been leaked.
+    unsafe { CURRENT.load(Acquire).as_ref() }.unwrap_or_else(first)
+}
+
+/// The same, if it has needed one. This does not allocate.
+#[inline(always)]
+pub(crate) fn existing() -> Option<&'static Runtime> {
+    (!CURRENT.load(Relaxed).is_null()).then(current)
+}
+
+#[cold]
+fn first() -> &'static Runtime {
+    let fresh = std::ptr::from_ref(Runtime::leaked(Epoch::FIRST)).cast_mut();
+    let _ = CURRENT.compare_exchange(std::ptr::null_mut(), fresh, AcqRel, Acquire);
+    current()
+}
+
+impl Runtime {
+    fn leaked(epoch: Epoch) -> &'static Self {
+        let (lanes, gate) = (&*Box::leak(Box::new(Lanes::new())), &*Box::leak(Box::new(Gate::new(epoch))));
+        let (link, queue) = (LinkLock::new(Link::new(lanes, gate)), Queue::new());
+        Box::leak(Box::new(Self {
+            lanes,
+            gate,
+            link,
+            queue,
+            background: Background::default(),
+            is_prepared: false.into(),
+        }))
+    }
+
+    /// Gives the child of a fork a runtime in the place of this one, which was its parent's.
+    pub(crate) fn succeed(&self) -> &'static Self {
+        let heir = Self::leaked(self.gate.latest());
+        heir.is_prepared.store(self.is_prepared.load(Relaxed), Relaxed);
+        let (mut parents, mut link) = (self.link.lock(), heir.link.lock());
+        (link.admission, link.forbidden) = (parents.bequest.take(), parents.forbidden);
+        CURRENT.store(std::ptr::from_ref(heir).cast_mut(), Release);
+        heir
+    }
+
+    /// Wakes the background thread.
+    pub(crate) fn wake(&self) {
+        self.lanes.requests.signal.raise();
+    }
+
+    pub(crate) fn prepare(&self) {
+        if !self.is_prepared.load(Relaxed) {
+            (hooks().prepare)();
+            self.look_for_unseen_use();
+            self.is_prepared.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn look_for_unseen_use(&self) {
+        if let Some(reason) = (hooks().find_unseen_use)() {
+            (hooks().explain)(&reason.into());
+            self.forbid(reason);
+        }
+    }
+
+    /// Hands every socket back, and promotes none from now on.
+    pub(crate) fn forbid(&self, reason: Reason) {
+        moves::forbid(&mut self.link.lock(), reason);
+        self.link.await_probes();
+    }
+
+    /// Promotes a connection, or a UDP socket's flow with `peer`, to a lane of `shard`. A refusal is noted in the
+    /// socket's record. The second answer is whether the background thread is needed.
+    pub(crate) fn promote(&self, socket: &Arc<Socket>, peer: Option<Party>, shard: u32) -> (Result<(), Reason>, bool) {
+        self.prepare();
+        let give_up = now() + ATTACH_PATIENCE.0;
+        loop {
+            let mut guard = self.link.lock();
+            let link = &mut *guard;
+            let outcome = link.admit().and_then(|()| {
+                chores::read_notices(link);
+                moves::promote(link, socket, peer, Sponsor { shard, opens_lanes: true })
+            });
+            let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
+            if !is_attaching || settings().profile != Profile::Latency || now() >= give_up {
+                let outcome = outcome.inspect_err(|refusal| moves::note_refusal(link, socket, peer, refusal));
+                return (outcome.map_err(|refusal| refusal.reason), link.needs_tending());
+            }
+            drop(guard);
+            clock::sleep(ATTACH_PATIENCE.1);
+        }
+    }
+
+    /// Puts a socket in the kernel, and keeps it there if `reason` is lasting.
+    pub(crate) fn hand_back(&self, socket: &Socket, reason: Reason) {
+        if reason.is_lasting() {
+            socket.refuse(reason);
+        }
+        if !matches!(socket.place.get(), Place::Kernel | Place::Wrecked) {
+            moves::hand_back(&mut self.link.lock(), socket, reason);
+        }
+    }
+
+    /// Hands a socket back because another process is about to use it.
+    pub(crate) fn displace(&self, socket: &Arc<Socket>) {
+        if !matches!(socket.place.get(), Place::Kernel | Place::Wrecked) {
+            moves::displace(&mut self.link.lock(), socket);
+        }
+    }
+
+    /// Whether no process has been started that may hold the socket too.
+    pub(crate) fn has_alone(&self, socket: &Socket) -> bool {
+        socket.record.lock().alone_in == self.gate.latest()
+    }
+
+    /// Serves the lanes' requests if they are overdue, unless another thread is at the link. The caller holds no lock.
+    #[inline]
+    pub(crate) fn serve_if_overdue(&self, now: Time) {
+        if self.lanes.requests.are_overdue(now)
+            && let Some(mut link) = self.link.mutex.try_lock()
+        {
+            chores::serve_lanes(&mut link);
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! What is remembered of a socket between its stays in a lane, and whether it is ripe for the next.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use hashbrown::HashSet;
+use rustix::io::Errno;
+use sidelane_flow::{Profile, Protocol, Reason, Time};
+use sidelane_lane::Direction;
+
+use super::candidates::{Candidate, Candidates, Party};
+use super::lane_set::LaneSet;
+use super::registration::Registration;
+use super::set::{Member, Set};
+use crate::crowd::Crowd;
+use crate::gate::Epoch;
+use crate::loan::Lender;
+use crate::os::clock::now;
+use crate::os::private::PrivateFd;
+use crate::policy::{self, Backoff, Tally};
+use crate::setup::settings;
+use crate::stats::Listing;
+
+pub(crate) struct Record<S> {
+    pub(crate) fds: Vec<RawFd>,
+    /// Stands in for the application's last descriptor while calls are still blocked.
+    pub(crate) orphan: Option<PrivateFd>,
+    pub(crate) registrations: Vec<Registration<S>>,
+    /// The lanes that answer for the socket in epoll sets, unless the kernel does.
+    pub(crate) outside: Option<LaneSet>,
+    /// It holds the reason why the socket is in the kernel.
+    pub(crate) listing: Listing,
+    pub(crate) pinned: bool,
+    /// When the socket was last known to be in this process alone.
+    pub(crate) alone_in: Epoch,
+    /// Who has the socket while it is lent.
+    pub(crate) lender: Option<Arc<Lender>>,
+    /// Whether the agent is watching for that to be so again.
+    pub(crate) watched: bool,
+    /// Whether a promotion waits for a one-shot registration to be armed again.
+    pub(crate) deferred: bool,
+    /// The attempts at promotion that have been skipped for that.
+    skipped: u32,
+    /// Whether the connection has earned a lane, and the attempt was put off.
+    pub(crate) is_owed_a_try: bool,
+    pub(crate) pending: Pending,
+    /// Whether a `connect` has been begun and has not yet returned success.
+    pub(crate) connect_unreported: bool,
+    pub(crate) counts: Option<Counts>,
+    pub(crate) proof: Option<Proof>,
+    pub(crate) wreck: Wreck,
+    /// The peer of a connected UDP socket.
+    pub(crate) connected: Option<SocketAddr>,
+    pub(crate) candidates: Option<Candidates>,
+    /// The peer whose promotion is deferred.
+    pub(crate) ripe: Option<Party>,
+    /// The index that `IP_MULTICAST_IF` was given, or zero, if that is known.
+    pub(crate) group_interface: Option<u32>,
+    /// When the datagrams of a group's member may next be looked at.
+    pub(crate) next_glances: Time,
+    asymmetries: u8,
+    tally: Tally,
+    backoff: Backoff,
+}
+
+/// The promotions that a socket waits for.
+#[derive(Default)]
+pub(crate) struct Pending {
+    /// A connection is `None`.
+    pub(crate) queued: HashSet<Option<Party>>,
+    /// When one of those last earned its lane, as under `latency` it does with every transfer.
+    pub(crate) last_earned: Time,
+    /// How often it has done so while the queue stood still.
+    pub(crate) reminders: u32,
+    /// Whether the next attempt is for a thread that calls on the socket.
+    pub(crate) is_callers: bool,
+}
+
+/// What the kernel's counts of a connection must be if every call has passed through the runtime.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counts {
+    pub(crate) read: u64,
+    pub(crate) written: u64,
+}
+
+/// Once the peer has acknowledged beyond `written` or sent beyond `read`, packets have passed the firewall both ways.
+pub(crate) type Proof = Counts;
+
+/// What is left of a connection that the kernel could not be given.
+#[derive(Default)]
+pub(crate) struct Wreck {
+    pub(crate) unread: VecDeque<u8>,
+    /// Reported once, after the unread bytes.
+    pub(crate) error: Option<Errno>,
+}
+
+impl<S: Member> Record<S> {
+    pub(crate) fn new(fd: RawFd, protocol: Protocol, born: Epoch) -> Self {
+        Self {
+            fds: vec![fd],
+            orphan: None,
+            registrations: Vec::new(),
+            outside: None,
+            listing: Listing::new(fd, protocol, Reason::NotConnected),
+            pinned: false,
+            alone_in: born,
+            lender: None,
+            watched: false,
+            deferred: false,
+            asymmetries: 0,
+            skipped: 0,
+            is_owed_a_try: false,
+            pending: Pending::default(),
+            connect_unreported: false,
+            counts: Some(Counts::default()),
+            proof: None,
+            wreck: Wreck::default(),
+            connected: None,
+            candidates: None,
+            ripe: None,
+            group_interface: Some(0),
+            next_glances: Time(0),
+            tally: Tally::starting(now()),
+            backoff: Backoff::default(),
+        }
+    }
+
+    pub(crate) fn refuse(&mut self, mut reason: Reason) {
+        // It may be a route in mid-change, but each try stalls the connection until it is found out.
+        self.asymmetries += u8::from(reason == Reason::Asymmetric && !self.pinned);
+        if reason == Reason::Asymmetric && self.asymmetries >= 3 {
+            reason = Reason::AlwaysAsymmetric;
+        }
+        // A new connection lifts `Closing`, so that must not hide another pin.
+        if !self.pinned || (self.listing.reason() == Reason::Closing && reason.is_lasting()) {
+            let now = now();
+            self.listing.set_reason(reason);
+            (self.pinned, self.tally) = (reason.is_lasting(), Tally::starting(now));
+            self.backoff.strike(reason, now);
+        }
+    }
+
+    /// Notes a reason that neither pins the socket nor delays the next attempt.
+    pub(crate) fn note(&mut self, reason: Reason) {
+        if !self.pinned {
+            self.listing.set_reason(reason);
+        }
+    }
+
+    /// Forgets the connection that the socket had before the one that begins now.
+    pub(crate) fn start_over(&mut self) {
+        if self.pinned && self.listing.reason() == Reason::Closing && !self.is_closed() {
+            (self.pinned, self.counts) = (false, None);
+            self.listing.set_reason(Reason::NotConnected);
+        }
+        (self.proof, self.backoff) = (None, Backoff::default());
+    }
+
+    /// Where the registration of `fd` with `epoll` is.
+    pub(crate) fn position(&mut self, epoll: &Arc<Set<S>>, fd: RawFd) -> Option<usize> {
+        self.registrations.retain(|entry| !entry.epoll.kernel.is_closed());
+        self.registrations.iter().position(|entry| entry.fd == fd && Arc::ptr_eq(&entry.epoll, epoll))
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.fds.is_empty()
+    }
+
+    /// Whether an attempt at promotion is worth its cost.
+    pub(crate) fn may_try(&mut self, crowd: &Crowd) -> bool {
+        // A program that goes on without arming its one-shot again may never do so.
+        self.skipped = if self.deferred { self.skipped.wrapping_add(1) } else { 0 };
+        let waits = self.deferred && !(self.skipped >= 8 && self.skipped.is_power_of_two());
+        let is_crowded_out = self.listing.reason() == Reason::Crowded && crowd.prefers_kernel(now());
+        !(self.pinned || self.watched || waits || is_crowded_out) && self.backoff.allows(now())
+    }
+
+    /// Counts a transfer that the kernel made on a connection. Returns whether the connection has earned a lane.
+    #[inline]
+    pub(crate) fn count_stream(&mut self, direction: Direction, bytes: usize) -> bool {
+        match (&mut self.counts, direction) {
+            (Some(counts), Direction::Send) => counts.written += bytes as u64,
+            (Some(counts), Direction::Receive) => counts.read += bytes as u64,
+            (None, _) => {}
+        }
+        let verdict = judge(&mut self.tally, Protocol::Tcp, direction, bytes);
+        let is_owed = std::mem::take(&mut self.is_owed_a_try);
+        let has_earned = self.explain(verdict) || (is_owed && verdict.is_none());
+        // A socket that has seen reordering is refused while it holds anything, as it does soon after each request.
+        // So the next attempt waits for a receive, but only until the next verdict.
+        self.is_owed_a_try = has_earned
+            && direction == Direction::Send
+            && self.listing.reason() == Reason::Loss
+            && !(is_owed && verdict.is_some());
+        has_earned && !self.is_owed_a_try
+    }
+
+    /// Counts a datagram that the kernel carried, `to` this local address if that is known. Returns whether its flow has
+    /// earned a lane, or a further way in one.
+    pub(crate) fn count_datagram(
+        &mut self,
+        direction: Direction,
+        bytes: usize,
+        peer: Party,
+        to: Option<IpAddr>,
+    ) -> bool {
+        let candidate = self.candidates.get_or_insert_default().meet(peer, now);
+        candidate.carried.inbound |=
+            direction == Direction::Receive && (candidate.local.is_none() || candidate.local == to);
+        candidate.carried.outbound |= direction == Direction::Send;
+        if candidate.refused || candidate.carried == candidate.steered {
+            return false;
+        }
+        if candidate.is_steered() {
+            return true;
+        }
+        // A group's datagrams are told apart only once the socket as a whole has earned a lane.
+        if peer.group.is_some() {
+            return candidate.backoff.allows(now());
+        }
+        let verdict = judge(&mut candidate.tally, Protocol::Udp, direction, bytes);
+        let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
+        self.explain(verdict) && allowed
+    }
+
+    pub(crate) fn candidate(&mut self, peer: &Party) -> Option<&mut Candidate> {
+        self.candidates.as_mut()?.get_mut(peer)
+    }
+
+    /// Counts a received datagram for the whole socket. Returns whether that has earned a lane.
+    pub(crate) fn count_for_socket(&mut self, bytes: usize) -> bool {
+        let verdict = judge(&mut self.tally, Protocol::Udp, Direction::Receive, bytes);
+        self.explain(verdict)
+    }
+
+    #[inline]
+    fn explain(&mut self, verdict: Option<Result<(), Reason>>) -> bool {
+        match verdict {
+            Some(Err(reason)) => self.note(reason),
+            None if self.listing.reason() == Reason::NotConnected => self.note(Reason::Quiet),
+            _ => {}
+        }
+        verdict == Some(Ok(()))
+    }
+}
+
+/// Counts a transfer, and gives the profile's verdict if there is one yet.
+#[inline]
+fn judge(tally: &mut Tally, protocol: Protocol, direction: Direction, bytes: usize) -> Option<Result<(), Reason>> {
+    if settings().profile == Profile::Latency {
+        return Some(Ok(()));
+    }
+    tally.count(direction, bytes);
+    policy::is_full(tally).then(|| policy::judge_in_kernel(tally, protocol, now()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Direction::{Receive, Send};
+
+    /// The transfers after which promotion is tried, on a connection that was refused for `reason`.
+    fn attempts(reason: Reason, pattern: &[Direction]) -> Vec<Direction> {
+        crate::setup::install(sidelane_flow::Settings::default(), crate::setup::Hooks::default());
+        let mut record = Record::<crate::Socket>::new(-1, Protocol::Tcp, Epoch::FIRST);
+        record.refuse(reason);
+        let is_tried = |direction: &Direction| {
+            // Any faster, and sends alone would be bulk.
+            std::thread::sleep(std::time::Duration::from_micros(30));
+            record.count_stream(*direction, 100)
+        };
+        pattern.iter().copied().cycle().take(200).filter(is_tried).collect()
+    }
+
+    #[test]
+    fn an_attempt_after_loss_follows_a_receive_if_there_is_one() {
+        assert_eq!(attempts(Reason::Quiet, &[Receive, Send]), [Send; 3]);
+        assert_eq!(attempts(Reason::Loss, &[Receive, Send]), [Receive; 3]);
+        assert_eq!(attempts(Reason::Loss, &[Send, Send, Receive, Send]), [Receive; 3]);
+        assert_eq!(attempts(Reason::Loss, &[Send]), [Send]);
+    }
+}

@@ -1,0 +1,178 @@
+//! Moving a socket of either protocol, or all of them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use sidelane_control::Refusal;
+use sidelane_flow::{Profile, Protocol, Reason};
+
+use super::grants::{self, Sponsor};
+use super::link::Link;
+use super::{lending, tcp, udp};
+use crate::lane::Driver;
+use crate::setup::{self, settings};
+use crate::state::candidates::Party;
+use crate::state::kernel_set::{KNOCKER, knocker_of};
+use crate::state::lane_set::LaneSet;
+use crate::state::membership::settle_in_kernel;
+use crate::state::place::Place;
+use crate::state::socket::Socket;
+use crate::stats;
+
+/// Promotes a connection, or a UDP socket's flow with `peer`.
+pub(crate) fn promote(
+    link: &mut Link,
+    socket: &Arc<Socket>,
+    peer: Option<Party>,
+    sponsor: Sponsor,
+) -> Result<(), Refusal> {
+    link.obstacle().map_or(Ok(()), Err)?;
+    link.is_up().then_some(()).ok_or(Reason::AgentGone)?;
+    check_ports(socket, peer.map(|peer| peer.remote))?;
+    lending::recall(link, [&**socket]);
+    match (socket.place.get(), peer) {
+        (Place::Lane(..), None) => return Ok(()),
+        (Place::Lane(..), Some(peer)) => return udp::steer(link, socket, peer, sponsor),
+        _ => {}
+    }
+    with_claim(link, socket, |link| match (socket.protocol(), peer) {
+        (Protocol::Tcp, _) => tcp::freeze(link, socket, sponsor),
+        (Protocol::Udp, Some(peer)) => udp::steer(link, socket, peer, sponsor),
+        (Protocol::Udp, None) => Err(Reason::NotConnected.into()),
+    })?;
+    link.lanes.crowd.note_switch();
+    stats::stats().inspect(|stats| stats.set_obstacle(None));
+    Ok(())
+}
+
+/// Does `work` on a socket in the kernel, while no other thread or process can make a call on it.
+pub(crate) fn with_claim<R>(
+    link: &mut Link,
+    socket: &Arc<Socket>,
+    work: impl FnOnce(&mut Link) -> Result<R, Refusal>,
+) -> Result<R, Refusal> {
+    if !socket.place.claim() {
+        return Err(Reason::InUse.into());
+    }
+    let outcome = check(link, socket).and_then(|()| work(link));
+    if matches!(socket.place.get(), Place::Switching) {
+        settle_in_kernel(socket);
+    }
+    outcome
+}
+
+/// What holds for either protocol. The socket is claimed, so a pin that comes after this look waits for the link.
+fn check(link: &mut Link, socket: &Arc<Socket>) -> Result<(), Refusal> {
+    let (pin, alone_in) = {
+        let record = socket.record.lock();
+        (record.pinned.then_some(record.listing.reason()), record.alone_in)
+    };
+    pin.map_or(Ok(()), Err)?;
+    if socket.corked.load(SeqCst) {
+        return Err(Reason::InUse.into());
+    }
+    if alone_in != link.gate.latest() {
+        link.watch(socket)?;
+        return Err(Reason::Forked.into());
+    }
+    knocker_of(&mut KNOCKER.lock()).ok_or(Reason::NoDescriptors)?;
+    Ok(())
+}
+
+fn check_ports(socket: &Socket, peer: Option<SocketAddr>) -> Result<(), Reason> {
+    let settings = settings();
+    if settings.ports.is_empty() && settings.excluded_ports.is_empty() {
+        return Ok(());
+    }
+    let (local, remote) =
+        socket.local_address().zip(peer.or_else(|| socket.peer_address())).ok_or(Reason::NotConnected)?;
+    settings.allows_ports([local.port(), remote.port()]).then_some(()).ok_or(Reason::PortExcluded)
+}
+
+/// Notes that a promotion was refused. Of a UDP socket, only what is wrong with the socket itself holds for its other
+/// peers.
+pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<Party>, refusal: &Refusal) {
+    use Reason::{HardwareTimestamps, OtherNamespace, UnseenUse, UnusualEpoll, UnusualOption};
+    setup::explain(refusal);
+    let reason = refusal.reason;
+    let Some(peer) = peer else { return socket.refuse(reason) };
+    if matches!(reason, UnusualOption | HardwareTimestamps | UnusualEpoll | UnseenUse | OtherNamespace) {
+        if reason.is_lasting() {
+            socket.refuse(reason);
+        }
+        return hand_back(link, socket, reason);
+    }
+    let mut record = socket.record.lock();
+    record.note(reason);
+    record.ripe = Some(peer);
+    if let Some(candidate) = record.candidate(&peer) {
+        candidate.refuse(reason);
+    }
+}
+
+/// Hands a socket back if it is in a lane, of this process or of the one that forked it.
+pub(crate) fn hand_back(link: &mut Link, socket: &Socket, reason: Reason) {
+    let Place::Lane(lane, key) = socket.place.get() else { return lending::recall(link, [socket]) };
+    let Some(engine) = link.lanes.all[lane].lock() else { return };
+    socket.refuse(reason);
+    if reason == Reason::Crowded {
+        link.lanes.crowd.note_switch();
+    }
+    match socket.protocol() {
+        Protocol::Tcp => {
+            tcp::thaw(link, engine, key, reason);
+            grants::return_strays(link, LaneSet::of(lane));
+        }
+        Protocol::Udp => udp::release(link, engine, key, reason),
+    }
+}
+
+/// Hands a socket back because another process is about to use it.
+pub(crate) fn displace(link: &mut Link, socket: &Arc<Socket>) {
+    if let Place::Lane(lane, _) = socket.place.get()
+        && let Some(granted) = link.granted.iter().find(|granted| granted.lane == lane)
+    {
+        restore_later(link, socket, granted.shard);
+    }
+    hand_back(link, socket, Reason::Forked);
+}
+
+/// Under `latency` a connection that another process may hold comes back by itself, once that has let go.
+pub(super) fn restore_later(link: &mut Link, socket: &Arc<Socket>, shard: u32) {
+    if (socket.protocol(), settings().profile) == (Protocol::Tcp, Profile::Latency) {
+        link.displaced.push((Arc::downgrade(socket), shard));
+    }
+}
+
+pub(crate) fn displace_all(link: &mut Link) {
+    sockets_in(link, link.lanes.open_set()).for_each(|socket| displace(link, &socket));
+    link.close_inbox();
+}
+
+pub(crate) fn hand_back_all(link: &mut Link, lanes: LaneSet, reason: Reason) {
+    sockets_in(link, lanes).for_each(|socket| hand_back(link, &socket, reason));
+}
+
+/// Hands every socket back, and promotes none from now on.
+pub(crate) fn forbid(link: &mut Link, reason: Reason) {
+    stats::show_obstacle(*link.forbidden.get_or_insert(reason));
+    hand_back_all(link, link.lanes.open_set(), reason);
+    link.close_inbox();
+    if reason != Reason::Exiting {
+        lending::recall_all(link, |_| true);
+    }
+}
+
+/// Gives up every flow and lane, and hangs up.
+pub(crate) fn leave(link: &mut Link) {
+    hand_back_all(link, link.lanes.open_set(), Reason::AgentGone);
+    grants::close_empty(link, link.lanes.open_set());
+    link.hang_up();
+}
+
+/// No lane is locked between two items.
+fn sockets_in(link: &Link, lanes: LaneSet) -> impl Iterator<Item = Arc<Socket>> + use<> {
+    let sockets = |engine: Driver| engine.slots.iter().map(|(_, slot)| slot.socket.clone()).collect::<Vec<_>>();
+    link.lanes.drivers(lanes).flat_map(sockets)
+}

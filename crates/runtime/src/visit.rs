@@ -1,0 +1,123 @@
+//! A system call on a socket that the runtime follows. Its end is where promotion is tried.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io::Errno;
+use sidelane_flow::Protocol;
+use sidelane_lane::Direction;
+
+use crate::os::received::Received;
+use crate::promotion::{established, try_promotion};
+use crate::runtime;
+use crate::state::candidates::{Party, canonical};
+use crate::state::socket::Socket;
+
+/// Keeps a socket in the kernel. One that is leaked, as by a cancellation, keeps it there for good.
+pub struct Visit {
+    socket: Arc<Socket>,
+    /// False beside a lane, where a UDP socket's kernel half still works.
+    counted: bool,
+    ripe: bool,
+    peer: Option<Party>,
+}
+
+impl std::fmt::Debug for Visit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Visit").field("fd", &self.socket.fd()).finish_non_exhaustive()
+    }
+}
+
+impl Visit {
+    #[inline]
+    pub(crate) fn counted(socket: &Arc<Socket>) -> Self {
+        Self { socket: socket.clone(), counted: true, ripe: false, peer: None }
+    }
+
+    pub(crate) fn aside(socket: &Arc<Socket>) -> Self {
+        Self { socket: socket.clone(), counted: false, ripe: false, peer: None }
+    }
+
+    /// Whether [`Visit::count`] needs to be told who sent a datagram.
+    #[inline]
+    pub fn wants_sender(&self) -> bool {
+        self.socket.protocol() == Protocol::Udp
+            && !self.socket.is_pinned()
+            && self.socket.record.lock().connected.is_none()
+    }
+
+    /// Counts bytes that the call has moved, with the peer if the call named one.
+    #[inline]
+    pub fn count(&mut self, direction: Direction, bytes: usize, peer: Option<SocketAddr>) {
+        if self.socket.is_pinned() {
+            return;
+        }
+        let crowd = runtime::current().lanes.crowd;
+        crowd.count_transfer();
+        let mut record = self.socket.record.lock();
+        match self.socket.protocol() {
+            Protocol::Tcp => self.ripe |= bytes > 0 && record.count_stream(direction, bytes),
+            Protocol::Udp if direction == Direction::Receive && self.socket.has_joined() => {
+                self.socket.count_unidentified(&mut record, bytes, crowd);
+            }
+            Protocol::Udp => {
+                let peer = peer.map(canonical).or(record.connected).map(|remote| Party { remote, group: None });
+                if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer, None)) {
+                    (self.ripe, self.peer) = (true, peer);
+                }
+            }
+        }
+    }
+
+    /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
+    pub(crate) fn finish_with(mut self, received: &Received) {
+        runtime::current().lanes.crowd.count_transfer();
+        let to = received.arrival.map(|arrival| arrival.to);
+        let count =
+            |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer, to);
+        let peer = Party::sender_of(received).filter(count);
+        (self.ripe, self.peer) = (peer.is_some(), peer);
+        self.finish();
+    }
+
+    /// Ends the visit, and promotes the socket if it has earned that.
+    #[inline]
+    pub fn finish(self) {
+        if self.ripe {
+            let (socket, peer) = (self.socket.clone(), self.peer);
+            drop(self);
+            try_promotion(&socket, peer);
+        }
+    }
+
+    /// Gives the result of a `connect` as it would have been without promotion. A connection that was begun and not
+    /// waited for is reported once more, which a rebuilt socket has forgotten.
+    pub fn amend_connect(&self, result: Result<(), Errno>) -> Result<(), Errno> {
+        let mut record = self.socket.record.lock();
+        let is_begun = matches!(result, Err(Errno::INPROGRESS | Errno::ALREADY | Errno::INTR));
+        let was_begun = std::mem::replace(&mut record.connect_unreported, is_begun);
+        if !was_begun && (is_begun || result.is_ok()) {
+            record.start_over();
+            self.socket.pinned.store(record.pinned, SeqCst);
+        }
+        if was_begun && result == Err(Errno::ISCONN) { Ok(()) } else { result }
+    }
+
+    /// Ends the visit of a `connect`, whatever its result.
+    pub fn connected(self) {
+        let socket = self.socket.clone();
+        socket.note_peer();
+        drop(self);
+        established(&socket);
+    }
+}
+
+impl Drop for Visit {
+    #[inline]
+    fn drop(&mut self) {
+        if self.counted {
+            self.socket.place.depart();
+        }
+    }
+}
