@@ -20,20 +20,19 @@ fn converse(rig: &Rig, port: u16) -> (Process, Pair) {
     (server, pair)
 }
 
-#[track_caller]
-fn assert_reset(pair: &mut Pair) {
+fn ending(pair: &mut Pair) -> Result<usize, ErrorKind> {
     pair.tcp.stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert_eq!(pair.tcp.stream.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    pair.tcp.stream.read(&mut [0]).map_err(|error| error.kind())
 }
 
 #[test]
-fn a_silent_peer_is_reset_when_the_program_is_killed() {
+fn a_silent_peer_gets_the_end_of_the_stream_when_the_program_is_killed() {
     let rig = &rig();
     let _agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
     for port in [PORT + 1, PORT + 2] {
         let (server, mut pair) = converse(rig, port);
         drop(server);
-        assert_reset(&mut pair);
+        assert_eq!(ending(&mut pair), Ok(0));
     }
 }
 
@@ -43,7 +42,7 @@ fn a_silent_peer_is_reset_when_the_agent_is_killed_and_the_next_agent_takes_over
     let mut agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
     let (_server, mut pair) = converse(rig, port);
     drop(agent.0.take());
-    assert_reset(&mut pair);
+    assert_eq!(ending(&mut pair), Err(ErrorKind::ConnectionReset));
     pair.udp.recover();
     pair.udp.echo(50);
 

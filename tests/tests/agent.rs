@@ -1,7 +1,7 @@
 //! The agent's life, whom it admits, and what it leaves to the host.
 
 use std::fs;
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
@@ -85,11 +85,11 @@ fn ping_and_plain_traffic_go_on_beside_a_promoted_flow() {
 }
 
 #[test]
-fn the_peer_of_a_killed_program_is_reset() {
+fn the_peer_of_a_killed_program_gets_the_end_of_the_stream() {
     let rig = rig();
     let (server, mut client) = promoted_echo(&rig);
     server.signal(Signal::KILL);
-    assert_eq!(client.stream.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+    assert_eq!(client.stream.read(&mut [0]).map_err(|error| error.kind()), Ok(0));
 }
 
 #[test]

@@ -89,7 +89,10 @@ impl Soak {
             true
         });
         let ending = ending.unwrap_err().kind();
-        assert!([ErrorKind::ConnectionReset, ErrorKind::UnexpectedEof].contains(&ending), "{ending}");
+        assert!(
+            [ErrorKind::ConnectionReset, ErrorKind::UnexpectedEof, ErrorKind::BrokenPipe].contains(&ending),
+            "{ending}"
+        );
         self.totals.kills += 1;
     }
 

@@ -1,5 +1,6 @@
 //! One client: its two sockets, and what it holds.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use sidelane_flow::Mode;
 use sidelane_linux::foreign::{Foreign, drop_aside};
 use slotmap::Key;
 
+use crate::checkpoints::Checkpoints;
 use crate::holders::Family;
 use crate::recent::Recent;
 
@@ -57,6 +59,8 @@ pub(crate) struct Client {
     /// Its `--mode`.
     pub mode: Option<Mode>,
     pub lanes: Vec<LaneId>,
+    /// The file of each.
+    pub checkpoints: HashMap<LaneId, Arc<Checkpoints>>,
     pub former_flows: Recent,
     /// How many of its watches are open.
     pub watches: usize,
@@ -107,6 +111,7 @@ impl Client {
             excluded: Vec::new(),
             mode: None,
             lanes: Vec::new(),
+            checkpoints: HashMap::new(),
             former_flows: Recent::default(),
             watches: 0,
             id,

@@ -8,6 +8,8 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
+use sidelane_control::Channel;
 use slotmap::KeyData;
 
 use crate::config::Config;
@@ -17,7 +19,6 @@ use crate::host::Host;
 use crate::listener::Listener;
 use crate::news::Mailbox;
 use crate::process::{Log, StopSignals};
-use crate::registry::Registration;
 use crate::service::Service;
 
 /// How long an on-demand agent waits for another client, which then need not wait for an attachment.
@@ -51,12 +52,19 @@ pub(crate) enum Life {
     Private,
 }
 
+/// How clients come.
+pub(crate) enum Entrance {
+    /// By the namespace's address. Such an agent also heeds the signals to stop.
+    Public(Listener, StopSignals),
+    /// As sockets that this process passes. Each is told by one byte that it has been admitted.
+    Private(Channel, u32),
+}
+
 pub(crate) struct EventLoop {
     service: Service,
     poller: Arc<OwnedFd>,
     mailbox: Mailbox,
-    public: Option<(Listener, StopSignals)>,
-    registration: Option<Registration>,
+    entrance: Entrance,
     life: Life,
     accept_at: Option<Instant>,
     idle_since: Option<Instant>,
@@ -64,19 +72,17 @@ pub(crate) struct EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(
-        host: Host,
-        config: Config,
-        life: Life,
-        public: Option<(Listener, StopSignals)>,
-        log: Log,
-    ) -> Result<Self, Error> {
+    pub fn new(host: Host, config: Config, life: Life, entrance: Entrance, log: Log) -> Result<Self, Error> {
         const ACTION: &str = "set up the event loop";
         let poller = Arc::new(epoll::create(CreateFlags::CLOEXEC).doing(ACTION)?);
         let mailbox = Mailbox::new().doing(ACTION)?;
+        let (clients, signals) = match &entrance {
+            Entrance::Public(listener, signals) => (listener.as_fd(), Some(signals.as_fd())),
+            Entrance::Private(channel, _) => (channel.as_fd(), None),
+        };
         let sources: [(Option<BorrowedFd<'_>>, _); _] = [
-            (public.as_ref().map(|(listener, _)| listener.as_fd()), LISTENER),
-            (public.as_ref().map(|(_, signals)| signals.as_fd()), SIGNALS),
+            (Some(clients), LISTENER),
+            (signals, SIGNALS),
             (Some(mailbox.as_fd()), NEWS),
             (Some(host.routing.as_fd()), ROUTING),
             (host.firewall.events(), FIREWALL),
@@ -88,30 +94,7 @@ impl EventLoop {
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
         let service = Service::new(host, config, poller.clone(), mailbox.clone(), log);
-        Ok(Self {
-            service,
-            poller,
-            mailbox,
-            public,
-            registration: None,
-            life,
-            accept_at: None,
-            idle_since: None,
-            stop_at: None,
-        })
-    }
-
-    /// Makes this the process's private agent, with `client` as its first. Returns false if another agent has taken
-    /// the client.
-    pub fn register(&mut self, namespace: u64, client: OwnedFd) -> bool {
-        self.registration = Registration::enter(namespace, client, &self.mailbox);
-        self.admit_waiting(false);
-        self.registration.is_some()
-    }
-
-    fn admit_waiting(&mut self, is_leaving: bool) {
-        let clients = self.registration.as_mut().map(|registration| registration.take(is_leaving)).unwrap_or_default();
-        clients.into_iter().for_each(|socket| self.admit(socket, Some(std::process::id())));
+        Ok(Self { service, poller, mailbox, entrance, life, accept_at: None, idle_since: None, stop_at: None })
     }
 
     fn admit(&mut self, socket: OwnedFd, process: Option<u32>) {
@@ -137,7 +120,8 @@ impl EventLoop {
             if self.exit_time(now).is_some_and(|due| due <= now) && !self.has_latecomer(now) {
                 return Ok(());
             }
-            let refused = self.public.as_mut().and_then(|(listener, _)| listener.tend(now));
+            let refused =
+                if let Entrance::Public(listener, _) = &mut self.entrance { listener.tend(now) } else { None };
             let next = [chores, refused, self.accept_at, self.exit_time(now)].into_iter().flatten().min();
             let timeout = next.and_then(|next| Timespec::try_from(next.saturating_duration_since(Instant::now())).ok());
             match epoll::wait(&self.poller, spare_capacity(&mut events), timeout.as_ref()) {
@@ -154,15 +138,12 @@ impl EventLoop {
         match event.data.u64() {
             LISTENER => self.accept(Instant::now()),
             SIGNALS => {
-                if self.public.as_ref().is_some_and(|(_, signals)| signals.take()) && self.stop_at.is_none() {
+                if matches!(&self.entrance, Entrance::Public(_, signals) if signals.take()) && self.stop_at.is_none() {
                     self.stop_at = Some(Instant::now() + STOP_PATIENCE);
                     self.service.begin_to_stop();
                 }
             }
-            NEWS => {
-                self.mailbox.collect().into_iter().for_each(|news| self.service.hear(news));
-                self.admit_waiting(false);
-            }
+            NEWS => self.mailbox.collect().into_iter().for_each(|news| self.service.hear(news)),
             ROUTING => self.service.follow_routing(),
             FIREWALL => self.service.follow_firewall(),
             IPSEC => self.service.follow_ipsec(),
@@ -174,9 +155,19 @@ impl EventLoop {
     }
 
     fn accept(&mut self, now: Instant) {
-        let arrivals = self.public.as_mut().map(|(listener, _)| listener.accept(now)).unwrap_or_default();
-        self.accept_at = arrivals.more.then(|| now + ACCEPT_PAUSE);
-        arrivals.admitted.into_iter().for_each(|(socket, process)| self.admit(socket, process));
+        let admitted = match &mut self.entrance {
+            Entrance::Public(listener, _) => {
+                let arrivals = listener.accept(now);
+                self.accept_at = arrivals.more.then(|| now + ACCEPT_PAUSE);
+                arrivals.admitted
+            }
+            Entrance::Private(channel, owner) => std::iter::from_fn(|| channel.receive::<()>().ok()?)
+                .flat_map(|((), sockets)| sockets)
+                .filter(|socket| send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).is_ok())
+                .map(|socket| (socket, Some(*owner)))
+                .collect(),
+        };
+        admitted.into_iter().for_each(|(socket, process)| self.admit(socket, process));
     }
 
     /// When the agent exits, as things stand.
@@ -203,7 +194,6 @@ impl EventLoop {
         }
         self.service.close();
         self.accept(now);
-        self.admit_waiting(true);
         self.service.has_clients()
     }
 }

@@ -9,8 +9,8 @@ use sidelane_linux::conntrack;
 use sidelane_linux::repair::Frozen;
 use sidelane_linux::routing::{Neighbour, Query};
 
+use crate::checkpoints::State;
 use crate::client::ClientId;
-use crate::resets::Origin;
 
 /// The most flows of all clients. Those that only send take no place in a steering map, so this is their only limit.
 const MOST_FLOWS: usize = 1 << 18;
@@ -31,7 +31,7 @@ pub(crate) struct Promoted {
 }
 
 pub(crate) enum Kind {
-    Tcp(Frozen, Origin),
+    Tcp(Frozen, Box<State>),
     Udp {
         inode: u64,
         inbound: bool,
@@ -118,7 +118,11 @@ impl Flows {
     }
 
     pub fn select(&self, wanted: impl Fn(&Promoted) -> bool) -> Vec<Flow> {
-        self.table.iter().filter(|(_, promoted)| wanted(promoted)).map(|(flow, _)| *flow).collect()
+        self.select_some(usize::MAX, wanted)
+    }
+
+    pub fn select_some(&self, most: usize, wanted: impl Fn(&Promoted) -> bool) -> Vec<Flow> {
+        self.table.iter().filter(|(_, promoted)| wanted(promoted)).map(|(flow, _)| *flow).take(most).collect()
     }
 
     /// Whether flows of this client's UDP socket use the latch.

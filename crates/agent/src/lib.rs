@@ -1,10 +1,11 @@
 //! The privileged side of sidelane: one agent for each network namespace.
 //!
-//! It attaches interfaces, opens lanes, moves flows out of the kernel and back, follows the host's changes, and cleans
-//! up after clients that die. It is never on the data path, and knows nothing of smoltcp. One thread decides
+//! It attaches interfaces, opens lanes, moves flows out of the kernel and back, follows the host's changes, and finishes
+//! the connections of clients that die. It is never on the data path, and knows nothing of smoltcp. One thread decides
 //! everything and waits for no client; what is slow runs on helpers. `docs/agent.md` has the details.
 
 mod attachment;
+mod checkpoints;
 mod client;
 mod config;
 mod error;
@@ -17,24 +18,20 @@ mod listener;
 pub mod modes;
 pub mod needs;
 mod news;
+mod private;
 mod process;
 mod recent;
-mod registry;
-mod resets;
 mod rules;
 mod sentinel;
 mod service;
 mod watcher;
 
-use std::os::fd::OwnedFd;
-use std::thread;
-
 pub use config::Config;
 pub use error::Error;
-use sidelane_flow::settings::Tuning;
+pub use private::spawn_private;
 
 use crate::error::Doing;
-use crate::event_loop::{EventLoop, Life};
+use crate::event_loop::{Entrance, EventLoop, Life};
 use crate::host::Host;
 use crate::listener::Listener;
 use crate::process::{Log, StopSignals};
@@ -57,29 +54,11 @@ impl Agent {
         let signals = StopSignals::block().doing("take over the signals")?;
         let listener = Listener::open(config.allowed_users.clone(), config.allowed_groups.clone())?;
         let life = if config.on_demand { Life::OnDemand } else { Life::Service };
-        EventLoop::new(host, config, life, Some((listener, signals)), Log::Stderr).map(Self)
+        EventLoop::new(host, config, life, Entrance::Public(listener, signals), Log::Stderr).map(Self)
     }
 
     /// Serves until one of those signals comes or, on demand, the last client has gone. It leaves nothing attached.
     pub fn run(self) -> Result<(), Error> {
         self.0.run()
     }
-}
-
-/// Runs an agent on a thread of this process, for it and its forked children alone.
-///
-/// Returns the socket on which to say hello. The agent ends with its last client. It prints nothing, and leaves the
-/// process's limits and signals as they are. A later call in the same network namespace joins the agent that runs,
-/// whose tuning stays as it is.
-pub fn spawn_private(tuning: Tuning) -> Result<OwnedFd, Error> {
-    let host = Host::open()?;
-    let namespace = host.namespace;
-    let mut agent = EventLoop::new(host, Config { tuning, ..Config::default() }, Life::Private, None, Log::Nowhere)?;
-    let (ours, theirs) = client::socket_pair().doing("make a socket pair")?;
-    if !agent.register(namespace, ours) {
-        return Ok(theirs);
-    }
-    let spawn = || thread::Builder::new().name("sidelane-agent".into()).spawn(move || agent.run());
-    process::without_signals(spawn).doing("start a thread")?;
-    Ok(theirs)
 }

@@ -36,11 +36,6 @@ impl Mailbox {
 
     pub fn post(&self, news: News) {
         self.0.1.lock().unwrap_or_else(PoisonError::into_inner).push(news);
-        self.ring();
-    }
-
-    /// Wakes the event loop.
-    pub fn ring(&self) {
         // It fails only when the count is at its greatest, which is readable too.
         let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }

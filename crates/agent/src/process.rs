@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{fmt, mem, ptr};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, setsid};
 
 /// The kernel's default for `fs.nr_open`. Each frozen connection takes one descriptor.
 const MOST_FILES: u64 = 1 << 20;
@@ -82,7 +83,7 @@ impl AsFd for StopSignals {
     }
 }
 
-/// Runs `spawn` with every signal blocked, so that its thread never runs one of the application's handlers.
+/// Runs `spawn` with every signal blocked, so that what it starts never runs one of the application's handlers.
 pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: all zeros is a valid set, and both pointers are to locals.
     let before = unsafe {
@@ -95,4 +96,36 @@ pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: the set is the one that the kernel gave.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
     outcome
+}
+
+/// Has a forked child leave its program's session and close every descriptor but `kept`. It is ended after `seconds`,
+/// unless it cancels its alarm.
+///
+/// # Safety
+/// No other descriptor that is open now may be used or closed afterwards.
+pub(crate) unsafe fn detach(kept: OwnedFd, seconds: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the default action needs no handler, and all zeros is an empty set.
+    unsafe {
+        let mut alarm = mem::zeroed();
+        libc::sigaddset(&mut alarm, libc::SIGALRM);
+        libc::signal(libc::SIGALRM, libc::SIG_DFL);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &alarm, ptr::null_mut());
+        libc::alarm(seconds);
+    }
+    setsid()?;
+    rustix::thread::set_name(c"sidelane-agent")?;
+    let copy = rustix::io::fcntl_dupfd_cloexec(&kept, 3)?;
+    drop(kept);
+    let number = copy.as_raw_fd() as u32;
+    for (first, last) in [(0, number - 1), (number + 1, u32::MAX)] {
+        // SAFETY: the caller has given them up.
+        if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    // The message of a panic must not land in whatever would get the standard numbers.
+    for _ in 0..3 {
+        mem::forget(rustix::fs::open("/", OFlags::PATH, Mode::empty())?);
+    }
+    Ok(copy)
 }

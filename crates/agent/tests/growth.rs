@@ -59,7 +59,7 @@ fn clients_and_flows_that_have_gone_leave_nothing_on_the_heap() {
     let rig = Rig::new();
     let interface = rig.client().freeze(rig.tcp(V4).0).unwrap().path.interface;
     let churn = |clients| (0..clients).for_each(|_| live_and_die(&rig, interface));
-    // The threads start, the tables reach their sizes, and the last resets go out.
+    // The threads start, the tables reach their sizes, and the last lanes close.
     churn(40);
     std::thread::sleep(std::time::Duration::from_millis(1200));
     let before = LIVE_BYTES.load(Relaxed);

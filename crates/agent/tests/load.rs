@@ -6,7 +6,7 @@
 mod rig;
 
 use std::fs;
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -65,7 +65,7 @@ fn a_switch_waits_for_no_timer() {
 }
 
 #[test]
-fn thousands_of_connections_are_recalled_and_reset_and_leave_no_descriptor() {
+fn thousands_of_connections_are_recalled_and_finished_and_leave_no_descriptor() {
     const COUNT: usize = 5000;
     let (_turn, rig) = (turn(), Rig::new());
     drop(Client::greet(rig.dial().into(), &[rig.network.server.interface()]));
@@ -81,9 +81,9 @@ fn thousands_of_connections_are_recalled_and_reset_and_leave_no_descriptor() {
     let start = Instant::now();
     drop(client);
     for mut peer in &peers {
-        assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(peer.read(&mut [0]).unwrap(), 0);
     }
-    println!("{COUNT} peers reset after {:.0?}", start.elapsed());
+    println!("{COUNT} connections finished after {:.0?}", start.elapsed());
     drop(peers);
     assert!(eventually(PATIENCE, || open_files() <= before), "{before} descriptors became {}", open_files());
 }

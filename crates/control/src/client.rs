@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
+use sidelane_checkpoint::{Checkpoint, Store};
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
 use sidelane_linux::repair;
 use sidelane_ring::{Grant, Rings};
@@ -16,7 +17,7 @@ use crate::message::{Denial, Hello, LaneId, Notice, Refusal, Reply, Request};
 /// What a client needs of whoever uses it.
 pub trait Owner {
     /// A descriptor, as the owner keeps it.
-    type Fd: AsFd;
+    type Fd: AsFd + Send + Sync + 'static;
 
     /// An agent that is silent for this long counts as dead.
     const PATIENCE: Duration = Duration::from_secs(5);
@@ -85,6 +86,16 @@ pub struct Frozen {
     pub options: Options,
 }
 
+/// What a freeze gives a lane.
+pub struct Promotion {
+    /// The connection.
+    pub frozen: Frozen,
+    /// Counts its packets that could not be redirected.
+    pub latch: u32,
+    /// Where it must be kept until its thaw is answered, for the agent to finish it if the process dies.
+    pub checkpoint: Checkpoint,
+}
+
 /// A freeze that did not happen.
 #[derive(Debug)]
 pub enum FreezeError {
@@ -109,6 +120,8 @@ pub struct Client<O: Owner> {
     pub owner: O,
     requests: Channel<O::Fd>,
     notices: Channel<O::Fd>,
+    /// The checkpoints of each open lane, the newest last.
+    stores: Vec<(LaneId, Store)>,
     is_lost: bool,
 }
 
@@ -121,7 +134,7 @@ impl<O: Owner> Client<O> {
         match await_reply(&mut requests, &mut owner, O::GREETING_PATIENCE) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 let notices = Channel::new(O::keep(fds.pop().ok_or(Reason::AgentVersion)?));
-                Ok((Self { owner, requests, notices, is_lost: false }, obstacle))
+                Ok((Self { owner, requests, notices, stores: Vec::new(), is_lost: false }, obstacle))
             }
             Ok((Reply::Refused(refusal), _)) => Err(refusal),
             Ok(_) | Err(Error::Malformed) => Err(Reason::AgentVersion.into()),
@@ -132,6 +145,11 @@ impl<O: Owner> Client<O> {
 
     /// Asks the agent. One that does not answer is hung up on, since its late answer would pass for the next.
     pub fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>), Failure> {
+        if let Request::CloseLane(closed) = request
+            && let Some(at) = self.stores.iter().position(|(lane, _)| lane == closed)
+        {
+            self.stores.remove(at);
+        }
         let sent = if self.is_lost { Err(Error::Closed) } else { self.requests.send(request, fds) };
         match sent.and_then(|()| await_reply(&mut self.requests, &mut self.owner, O::PATIENCE)) {
             Ok((Reply::Refused(refusal), _)) => Err(Failure::Refused(refusal)),
@@ -157,12 +175,16 @@ impl<O: Owner> Client<O> {
 
     /// Opens a lane on the interface with this index.
     pub fn open_lane(&mut self, interface: u32) -> Result<(LaneId, Grant, Rings<O::Fd>), Failure> {
-        let (Reply::Lane(grant), fds) = self.call(&Request::OpenLane { interface }, &[])? else {
+        let (Reply::Lane(grant), mut fds) = self.call(&Request::OpenLane { interface }, &[])? else {
             return Err(Reason::Fault.into());
         };
         let id = LaneId { interface, number: grant.lane };
-        match sidelane_ring::open(&grant, fds, O::keep) {
-            Ok(rings) => Ok((id, grant, rings)),
+        let store = sidelane_ring::open_store(O::keep(fds.pop().ok_or(Reason::Fault)?));
+        match store.and_then(|store| Ok((store, sidelane_ring::open(&grant, fds, O::keep)?))) {
+            Ok((store, rings)) => {
+                self.stores.push((id, store));
+                Ok((id, grant, rings))
+            }
             Err(error) => {
                 self.call(&Request::CloseLane(id), &[])?;
                 Err(Failure::Refused(Refusal { reason: error.reason(), detail: error.to_string() }))
@@ -170,13 +192,20 @@ impl<O: Owner> Client<O> {
         }
     }
 
-    /// Takes the connection out of `socket`, and has its packets steered to one of `lanes`. Gives it with its latch.
-    pub fn freeze(&mut self, socket: BorrowedFd<'_>, lanes: Vec<LaneId>) -> Result<Placed<(Frozen, u32)>, FreezeError> {
+    /// Takes the connection out of `socket`, and has its packets steered to one of `lanes`.
+    pub fn freeze(&mut self, socket: BorrowedFd<'_>, lanes: Vec<LaneId>) -> Result<Placed<Promotion>, FreezeError> {
         // The agent refuses a socket with a filter of its own before it changes anything.
         let may_be_touched = !self.is_lost && !repair::is_filtered(socket);
-        match self.call(&Request::Freeze { lanes }, &[socket]).map(|(reply, _)| reply) {
-            Ok(Reply::Frozen { flow, path, latch, snapshot, options }) => {
-                Ok(Placed::Done((Frozen { flow, path, snapshot, options }, latch)))
+        match self.call(&Request::Freeze { lanes: lanes.clone() }, &[socket]).map(|(reply, _)| reply) {
+            Ok(Reply::Frozen { flow, path, latch, ticket, snapshot, options }) => {
+                let is_chosen = |lane: &LaneId| lane.interface == path.interface && lanes.contains(lane);
+                let store = self.stores.iter().rfind(|(lane, _)| is_chosen(lane));
+                let frozen = Frozen { flow, path, snapshot, options };
+                match store.and_then(|(_, store)| store.checkpoint(ticket)) {
+                    Some(checkpoint) => Ok(Placed::Done(Promotion { frozen, latch, checkpoint })),
+                    None if self.thaw(socket, frozen).is_ok() => Err(FreezeError::Intact(Reason::Fault.into())),
+                    None => Err(FreezeError::Ended),
+                }
             }
             Ok(Reply::NeedLane { interface }) => Ok(Placed::NeedsLane(interface)),
             Ok(_) => Err(FreezeError::Intact(Reason::Fault.into())),
@@ -213,10 +242,12 @@ impl<O: Owner> Client<O> {
         self.is_lost
     }
 
-    /// Ends the conversation, whoever else has its descriptors. The agent takes back all that the client held.
+    /// Ends the conversation, whoever else has its descriptors. The agent takes back all that the client held,
+    /// and resets its connections.
     pub fn hang_up(&mut self) {
         if !std::mem::replace(&mut self.is_lost, true) {
             self.owner.before_hang_up();
+            self.stores.drain(..).for_each(|(_, store)| store.disown());
             let _ = shutdown(&self.requests, Shutdown::Both);
             let _ = shutdown(&self.notices, Shutdown::Both);
         }

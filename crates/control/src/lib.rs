@@ -7,5 +7,5 @@ pub mod launch;
 mod message;
 
 pub use channel::{Channel, Error, MAX_FDS, MAX_MESSAGE};
-pub use client::{Client, Failure, FreezeError, Frozen, Owner, Placed, ThawError, end_without_agent};
+pub use client::{Client, Failure, FreezeError, Frozen, Owner, Placed, Promotion, ThawError, end_without_agent};
 pub use message::{ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, VERSION};

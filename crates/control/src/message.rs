@@ -1,12 +1,13 @@
 //! The messages.
 //!
 //! A client holds two stream sockets. On the first it sends a [`Hello`] and then [`Request`]s, and reads one
-//! [`Reply`] to each. On the second it reads [`Notice`]s. When the first closes, the agent resets the client's
-//! promoted connections and takes its lanes back.
+//! [`Reply`] to each. On the second it reads [`Notice`]s. When the first closes, the agent thaws the client's
+//! promoted connections from their checkpoints and takes its lanes back.
 
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
+use sidelane_checkpoint::Ticket;
 use sidelane_flow::{Flow, Mode, ModeReason, Options, Path, Protocol, Reason, Snapshot};
 use sidelane_ring::{Class, Grant};
 
@@ -189,7 +190,7 @@ pub enum Reply {
         /// The index of that interface.
         interface: u32,
     },
-    /// A new lane. Carries the descriptors that the grant describes.
+    /// A new lane. Carries the descriptors that the grant describes, and last the file for its checkpoints.
     Lane(Grant),
     /// The connection is now the client's to run.
     Frozen {
@@ -199,6 +200,8 @@ pub enum Reply {
         path: Path,
         /// Counts packets of the flow that could not be redirected.
         latch: u32,
+        /// Its record among the lane's checkpoints.
+        ticket: Ticket,
         /// Its state.
         snapshot: Snapshot,
         /// The options that the socket had.

@@ -40,6 +40,13 @@ pub struct Snapshot {
     pub ending: Ending,
 }
 
+impl Snapshot {
+    /// The least and the greatest sequence number that the peer may expect next.
+    pub fn expected(&self) -> [u32; 2] {
+        [self.snd_una, self.snd_una.wrapping_add(self.unacknowledged.len() as u32)]
+    }
+}
+
 /// The shifts of RFC 7323.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WindowScales {

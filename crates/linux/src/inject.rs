@@ -1,4 +1,4 @@
-//! Raw sockets: packets for this host's kernel, and probes for a peer.
+//! Raw sockets: packets for this host's kernel, and resets for a peer.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
 
+use crate::packet::{RST, Segment};
 use crate::routing::{LOOPBACK, Query};
 use crate::sockopt::{IP_HDRINCL, SO_BINDTOIFINDEX, SO_MARK, SO_PRIORITY};
 use crate::{Error, Step};
@@ -64,29 +65,19 @@ pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Err
     send(&socket, packet, group)
 }
 
-/// Sends packets to the peers of flows. It keeps its last socket, since the next flow's is as a rule the same.
-#[derive(Default)]
-pub struct Prober(Option<((IpAddr, u32), OwnedFd)>);
-
-impl Prober {
-    /// Sends a packet of a flow, by the route for the flow's addresses and mark.
-    pub fn send(&mut self, query: &Query, packet: &[u8]) -> Result<(), Error> {
-        let (local, mark) = (query.flow.local().ip(), query.mark);
-        let socket = match self.0.take() {
-            Some((origin, socket)) if origin == (local, mark) => socket,
-            _ => {
-                let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-                let socket = raw_socket(family).step("opening a raw socket")?;
-                SO_MARK.set(socket.as_fd(), mark)?;
-                rustix::net::bind(&socket, &SocketAddr::new(local, 0)).step("binding a raw socket")?;
-                socket
-            }
-        };
-        // One that fails may be full of packets that wait for a neighbour, so the next probe gets a new one.
-        send(&socket, packet, query.flow.remote().ip())?;
-        self.0 = Some(((local, mark), socket));
-        Ok(())
-    }
+/// Resets the peer of a connection that this host no longer has, by the route for the flow's addresses and mark.
+///
+/// The peer obeys only the sequence number that it expects (RFC 5961, section 3.2). If that lies between these two, it
+/// answers with an ACK, and the kernel answers that with the exact reset.
+pub fn reset(query: &Query, [least, greatest]: [u32; 2]) -> Result<(), Error> {
+    let Query { flow, mark, .. } = query;
+    let family = if flow.local().is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = raw_socket(family).step("opening a raw socket")?;
+    SO_MARK.set(socket.as_fd(), *mark)?;
+    rustix::net::bind(&socket, &SocketAddr::new(flow.local().ip(), 0)).step("binding a raw socket")?;
+    [greatest].into_iter().chain((least != greatest).then_some(least)).try_for_each(|sequence| {
+        send(&socket, &Segment { sequence, flags: RST, ..Segment::default() }.packet(flow), flow.remote().ip())
+    })
 }
 
 fn raw_socket(family: AddressFamily) -> Result<OwnedFd, Errno> {

@@ -5,6 +5,7 @@
 //! that the shim never sees them.
 
 mod bell;
+mod checkpoints;
 mod error;
 mod grant;
 mod lane;
@@ -18,6 +19,7 @@ mod transmit;
 mod watch;
 mod withheld;
 
+pub use checkpoints::open_store;
 pub use error::Error;
 pub use grant::{Class, Grant};
 pub use mapped::MAPPED_RING_BYTES;

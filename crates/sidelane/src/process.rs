@@ -101,9 +101,7 @@ pub(crate) fn in_kernel(reason: Reason) -> Error {
 
 /// Hands every socket back to the kernel, and promotes none from now on.
 ///
-/// Returning from `main` and [`std::process::exit`] do this, so that the kernel delivers what is still queued. Call it
-/// before `exec` or `_exit`, which run no handlers: without it, the peers of accelerated connections lose what is
-/// queued.
+/// Returning from `main` and [`std::process::exit`] do this. After any other end, the agent hands the connections back.
 pub fn hand_back_all() {
     if has_started() {
         process::forbid(Reason::Exiting);

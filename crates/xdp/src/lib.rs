@@ -21,6 +21,6 @@ mod steering;
 
 pub use error::Error;
 pub use interface::{Frames, Health, Interface, Setup};
-pub use memory::Placement;
+pub use memory::{Placement, sealed_file};
 pub use plan::{LARGEST_XDP_MTU, locked_bytes};
 pub use steering::Diverter;

@@ -23,7 +23,7 @@ pub struct Placement {
 }
 
 /// A file of at least `len` bytes that no client can resize.
-pub(crate) fn sealed_file(name: &str, len: usize, flags: MemfdFlags) -> Result<OwnedFd, Errno> {
+pub fn sealed_file(name: &str, len: usize, flags: MemfdFlags) -> Result<OwnedFd, Errno> {
     let file = memfd_create(name, flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     let page = fstat(&file)?.st_blksize as usize;
     // A UMEM would waste most of a larger one.

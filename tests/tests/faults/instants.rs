@@ -8,7 +8,7 @@ use std::thread;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{LIMIT, PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
-use crate::rig::rig;
+use crate::rig::{ENDINGS, rig};
 
 const WAITS_FOR_WORK: [libc::c_long; 2] = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2];
 
@@ -121,8 +121,9 @@ fn kill_the_program_at_each_call(peer: Peer) {
     for call in 0..calls {
         let trial = Trial::new(&rig, agent, call, peer);
         let ending = trial.kill(&trial.server, call).map_or_else(|error| error.kind(), |_| trial.await_end());
-        // A socket that is in the kernel with nothing unread is closed in order.
-        assert!(matches!(ending, ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof), "{ending} after call {call}");
+        // A socket with nothing unread is closed in order.
+        let expected = if peer == Peer::Silent { &ENDINGS[..1] } else { &ENDINGS };
+        assert!(expected.contains(&ending), "{ending} after call {call}");
         agent = trial.agent;
     }
     assert!(eventually(PATIENCE, || rig.server.tool("ss", "-H --tcp state established").is_empty()));

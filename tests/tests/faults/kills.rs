@@ -10,7 +10,7 @@ use sidelane_tests::{
     EAGER, EchoClient, Echoes, Footprint, Frames, PATIENCE, PORT, Pair, connect, duplex, random_bytes, start_agent,
 };
 
-use crate::rig::{WAITS, rig};
+use crate::rig::{ENDINGS, WAITS, rig};
 
 /// Keeps the connection busy, and kills `victim` at a random instant. Returns how and how much later that ended it.
 fn kill_under_traffic(victim: &Process, stream: &TcpStream, goes_on: Duration) -> (io::Result<usize>, Duration) {
@@ -26,7 +26,7 @@ fn kill_under_traffic(victim: &Process, stream: &TcpStream, goes_on: Duration) -
 
 /// There are more kills than an interface has lanes, so one that is not reclaimed shows.
 #[test]
-fn a_killed_program_has_its_peer_reset_and_leaves_nothing() {
+fn a_killed_program_has_its_peer_told_and_leaves_nothing() {
     const KILLS: u32 = 80;
     let rig = rig().with_program("switcher");
     let agent = start_agent(&rig, &rig.server, "");
@@ -52,17 +52,14 @@ fn a_killed_program_has_its_peer_reset_and_leaves_nothing() {
             (victim, stream)
         };
         let (ending, delay) = kill_under_traffic(&victim, &stream, PATIENCE);
-        // A socket that was in the kernel with nothing unread is closed in order.
+        // A socket with nothing unread is closed in order, and reset at the peer's next bytes.
         let ending = ending.expect_err("the peer was not told").kind();
-        assert!(
-            ending == ErrorKind::ConnectionReset || kill % 4 != 0 && ending == ErrorKind::UnexpectedEof,
-            "{ending}"
-        );
+        assert!(ENDINGS.contains(&ending), "{ending}");
         delays.push(delay);
     }
     delays.sort();
     let (median, longest) = (delays[delays.len() / 2], delays[delays.len() - 1]);
-    eprintln!("from the kill to the reset: {median:?} median, {longest:?} at most; {} frames lost", frames.missing());
+    eprintln!("from the kill to the end: {median:?} median, {longest:?} at most; {} frames lost", frames.missing());
     assert!(median < Duration::from_millis(100) && longest < Duration::from_secs(3));
 
     // A kill may cost the one frame in the victim's hand, which the agent replaces from its reserve.

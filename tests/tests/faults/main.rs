@@ -1,5 +1,6 @@
 //! Processes that die or stop, and limits that are reached, with frames arriving by `tc`.
 
+mod deaths;
 mod instants;
 mod kills;
 mod limits;

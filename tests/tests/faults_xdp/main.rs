@@ -2,6 +2,7 @@
 
 #[path = "../faults"]
 mod suite {
+    pub mod deaths;
     pub mod instants;
     pub mod kills;
     pub mod limits;

@@ -53,7 +53,6 @@ impl Service {
             (!self.unfinished.is_empty()).then_some(now),
             self.chores.paths_in_doubt.then_some(self.chores.paths),
             self.interfaces.any_attached().then_some(self.chores.tick),
-            self.resets.tend(now),
         ];
         due.into_iter().flatten().min()
     }
@@ -68,6 +67,7 @@ impl Service {
         if self.chores.sweep <= now {
             self.chores.sweep = now + SWEEP;
             self.sweep(now);
+            self.shed_snapshots();
         }
     }
 

@@ -1,12 +1,13 @@
 //! Opens and closes lanes, and finds the one for a flow.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use sidelane_control::{LaneId, Reply};
 use sidelane_flow::{Flow, Reason};
 use sidelane_linux::routing::{Link, Query};
 
 use super::Service;
+use crate::checkpoints::Checkpoints;
 use crate::client::ClientId;
 use crate::error::Refused;
 use crate::flows::{Cast, Tracked, Way};
@@ -82,12 +83,19 @@ impl Service {
         if interface.is_short_of_lanes() && self.clients[id].lanes.iter().any(|lane| lane.interface == index) {
             return Err(Reason::TooManyLanes.into());
         }
-        let (grant, fds) = interface.open_lane()?;
+        let checkpoints = Checkpoints::create()?;
+        let file = rustix::io::fcntl_dupfd_cloexec(checkpoints.as_fd(), 0)?;
+        let (grant, mut fds) = interface.open_lane()?;
+        fds.push(file);
         if !fds.iter().all(has_room_for) {
             interface.close_lane(grant.lane);
             return Err(Reason::NoDescriptors.into());
         }
-        self.clients[id].lanes.push(LaneId { interface: index, number: grant.lane });
+        let (client, lane) = (&mut self.clients[id], LaneId { interface: index, number: grant.lane });
+        // Some lanes may have gone with their interfaces.
+        client.checkpoints.retain(|lane, _| client.lanes.contains(lane));
+        client.checkpoints.insert(lane, checkpoints);
+        client.lanes.push(lane);
         *granted = fds;
         Ok(Reply::Lane(grant))
     }
@@ -99,6 +107,7 @@ impl Service {
             return Err(Refused::misuse("the lane has flows"));
         }
         self.clients[id].lanes.swap_remove(position);
+        self.clients[id].checkpoints.remove(&lane);
         self.release_lanes(|other| other == lane);
         if let Some(interface) = self.interfaces.get(lane.interface) {
             interface.close_lane(lane.number);

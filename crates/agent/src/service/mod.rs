@@ -33,7 +33,6 @@ use crate::host::Host;
 use crate::interfaces::Interfaces;
 use crate::news::{Mailbox, News};
 use crate::process::{Log, has_room_for};
-use crate::resets::Resets;
 use crate::sentinel::Sentinel;
 use crate::watcher::{Watch, Watcher};
 
@@ -54,7 +53,6 @@ pub(crate) struct Service {
     unfinished: Vec<ClientId>,
     flows: Flows,
     reservations: HashMap<Flow, Reservation>,
-    resets: Resets,
     watcher: Watcher,
     sentinel: Sentinel,
     chores: Chores,
@@ -81,7 +79,6 @@ impl Service {
             unfinished: Vec::new(),
             flows: Flows::default(),
             reservations: HashMap::new(),
-            resets: Resets::default(),
             watcher: Watcher::new(mailbox.clone()),
             sentinel: Sentinel::new(mailbox),
             chores: Chores::new(),
@@ -130,6 +127,8 @@ impl Service {
                 Ok(Some(Message::Request(request, fds))) => self.answer(id, request, fds),
                 Err(Error::Descriptors) => client.reply(&Reply::Refused(Reason::NoDescriptors.into()), &[]),
                 Err(Error::Malformed) => return self.turn_away(id, Refused::misuse("the message was malformed")),
+                // The epoll set goes on reporting the hang-up, so the other clients have their turns in between.
+                Err(Error::Closed) if self.finish_connections(id, TURN) == TURN => return,
                 Err(_) => return self.dismiss(id),
             }
             if served == TURN && !self.unfinished.contains(&id) {
@@ -243,24 +242,26 @@ impl Service {
         self.dismiss(id);
     }
 
-    /// Hangs up on a client, resets its connections and takes back all that it held.
+    /// Hangs up on a client and takes back all that it held. If it lives, its connections are reset, since their
+    /// checkpoints may still change.
     fn dismiss(&mut self, id: ClientId) {
+        if self.clients.get(id).is_some_and(|client| !client.is_waiting()) {
+            self.finish_connections(id, usize::MAX);
+        }
         let mut connections = 0;
         for flow in self.flows.select(|promoted| promoted.client == id) {
-            let Some(promoted) = self.flows.remove(&flow, id) else { continue };
-            self.vacate(id, &flow, promoted.place);
-            if let Kind::Routed = promoted.kind {
-                self.interfaces.wish_rule(promoted.way.path.interface, &flow, false);
-            }
-            if let Kind::Tcp(frozen, origin) = promoted.kind {
-                self.renew_conntrack(&flow, promoted.tracked);
-                frozen.abort();
-                self.resets.begin(promoted.way.query, origin);
+            if let Ok(connection) = self.take_frozen(id, &flow) {
+                self.reset(id, connection);
                 connections += 1;
+            } else if let Some(promoted) = self.flows.remove(&flow, id) {
+                self.vacate(id, &flow, promoted.place);
+                if let Kind::Routed = promoted.kind {
+                    self.interfaces.wish_rule(promoted.way.path.interface, &flow, false);
+                }
             }
         }
         if connections > 0 {
-            self.log.say(format_args!("a client left without handing back; connections reset: {connections}"));
+            self.log.say(format_args!("a client did not hand back; connections reset: {connections}"));
         }
         let Some(client) = self.clients.remove(id) else { return };
         self.release_lanes(|lane| client.lanes.contains(&lane));
@@ -285,7 +286,6 @@ impl Service {
     /// Dismisses every client and detaches every interface.
     pub fn close(&mut self) {
         self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
-        self.resets.flush();
         self.interfaces.clear();
     }
 }

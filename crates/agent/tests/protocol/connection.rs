@@ -40,7 +40,9 @@ pub struct InLane<'a> {
 
 impl<'a> InLane<'a> {
     pub fn adopt(client: &'a mut Client, frozen: Frozen) -> Self {
-        let connection = Connection::adopt(frozen.flow, &frozen.path, &frozen.snapshot, &frozen.options, now());
+        let checkpoint = client.store.as_ref().unwrap().0.checkpoint(frozen.ticket).unwrap();
+        let connection =
+            Connection::adopt_in(checkpoint, frozen.flow, &frozen.path, &frozen.snapshot, &frozen.options, now());
         Self { connection: connection.unwrap(), client, frozen }
     }
 
@@ -89,6 +91,12 @@ impl<'a> InLane<'a> {
             assert_eq!((self.receive(&mut [0; 1000]), self.send(&message)), (1000, 1000));
             assert_eq!(crate::rig::read(peer, message.len()), message);
         }
+    }
+
+    /// Hangs up as a death does, which runs no destructor.
+    pub fn die(self) {
+        std::mem::forget(self.connection);
+        rustix::net::shutdown(&self.client.requests, rustix::net::Shutdown::Both).unwrap();
     }
 
     pub fn export(mut self) -> Frozen {

@@ -2,18 +2,20 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
+use std::mem::offset_of;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::{SendFlags, sockopt};
+use sidelane_checkpoint::{Record, Ticket};
 use sidelane_control::{Error, LaneId, Notice, Reply, Request};
 use sidelane_flow::{Ending, Reason, Snapshot, WindowScales};
 use sidelane_ring::shared::{Board, Gauges, LANES, Ledger, Ring, Shared};
-use sidelane_testbed::{Process, Signal, allow_files, eventually};
+use sidelane_testbed::{allow_files, eventually};
 
 use crate::connection::InLane;
 use crate::rig::*;
@@ -35,43 +37,99 @@ fn assert_serves(rig: &Rig) {
     assert_talks(&ours, &peer);
 }
 
+#[track_caller]
+fn assert_ends_with(mut peer: &TcpStream, expected: &[u8]) {
+    let mut rest = Vec::new();
+    peer.read_to_end(&mut rest).unwrap();
+    assert!(rest == expected, "{} bytes came, for {}", rest.len(), expected.len());
+}
+
+/// A connection that has moved on in a lane.
+fn in_lane<'a>(client: &'a mut Client, ours: &TcpStream, peer: &TcpStream) -> InLane<'a> {
+    let frozen = client.freeze(ours).unwrap();
+    let mut lane = InLane::adopt(client, frozen);
+    lane.converse(peer, 10);
+    lane
+}
+
 #[test]
-fn the_peers_of_a_killed_client_are_reset_within_100_ms() {
+fn another_holder_goes_on_where_a_dead_client_stopped() {
     let rig = Rig::new();
-    let time_to_reset = |family: Family| {
+    for (family, len) in [(V4, 100), (V6, 100), (V4, 150_000), (V6, 150_000)] {
         let (mut client, (ours, peer)) = (rig.client(), rig.tcp(family));
-        let frozen = client.freeze(&ours).unwrap();
-        InLane::adopt(&mut client, frozen).converse(&peer, 200);
-        let socket = client.requests.as_fd().try_clone_to_owned().unwrap();
-        let holder = Process::spawn(rig.network.server.command("sleep").arg("30").stdin(socket), PATIENCE);
-        drop((client, ours));
-        let start = Instant::now();
-        holder.signal(Signal::KILL);
-        assert_reset(&peer);
-        start.elapsed()
-    };
-    let mut times = [V4, V6, V4, V6, V4].map(time_to_reset);
-    times.sort();
-    println!("reset after {times:.1?}");
-    assert!(times[2] < Duration::from_millis(100), "{times:?}");
+        sockopt::set_socket_send_buffer_size_force(&ours, 1 << 20).unwrap();
+        let (mut lane, mut bytes) = (in_lane(&mut client, &ours, &peer), vec![0; len]);
+        fastrand::Rng::with_seed(1).fill(&mut bytes);
+        std::thread::scope(|scope| {
+            scope.spawn(|| (&peer).write_all(&bytes).and_then(|()| peer.shutdown(Shutdown::Write)).unwrap());
+            lane.drive_until(|lane| lane.connection.ending() == Ending::Closed);
+        });
+        assert_eq!((lane.receive(&mut [0; 10]), lane.send(&bytes)), (10, len));
+        lane.die();
+
+        assert!(read(&peer, len) == bytes);
+        // The notices end once the agent has done with the client.
+        assert!(matches!(client.notices.wait::<Notice>(PATIENCE), Err(Error::Closed)));
+        assert_ends_with(&ours, &bytes[10..]);
+        (&ours).write_all(b"and more").unwrap();
+        drop(ours);
+        assert_ends_with(&peer, b"and more");
+    }
 }
 
 #[test]
-fn a_peer_is_reset_though_the_first_probe_is_lost() {
+fn a_connection_that_cannot_be_thawed_fails_at_both_ends() {
     let rig = Rig::new();
-    let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
-    let frozen = client.freeze(&ours).unwrap();
-    InLane::adopt(&mut client, frozen).converse(&peer, 10);
-    let rule = "tcp window 0 tcp flags ack ip length 40 counter drop";
-    rig.network.client.nft(&format!("table ip t {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"));
-    drop(client);
-    assert_reset(&peer);
-    assert!(rig.network.client.nft("list ruleset").contains("packets 1 "));
-    assert_eq!((&ours).read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
+    let spoil = |client: &Client, at: usize, word: u64| {
+        let record = size_of::<Record>();
+        client.store.as_ref().unwrap().1.write_all_at(&word.to_ne_bytes(), (record + at) as u64).unwrap();
+    };
+    for (way, family) in [V4, V6, V4, V6].into_iter().enumerate() {
+        let (mut client, (ours, peer)) = (rig.client(), rig.tcp(family));
+        let lane = in_lane(&mut client, &ours, &peer);
+        match way {
+            0 => lane.client.store.as_ref().unwrap().0.disown(),
+            1 => spoil(lane.client, offset_of!(Record, ending), u64::MAX),
+            // 100 MB of unread bytes, in a hole of the file.
+            2 => [(0, 100 << 52), (8, (1 << 25 | 27) << 32)]
+                .into_iter()
+                .for_each(|(at, word)| spoil(lane.client, offset_of!(Record, incoming) + at, word)),
+            _ => {}
+        }
+        if way < 3 {
+            lane.die()
+        } else {
+            drop(lane)
+        }
+        drop(client);
+        assert_reset(&peer);
+        assert_eq!((&ours).read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
+    }
+    assert_serves(&rig);
 }
 
 #[test]
-fn death_in_the_middle_of_a_switch_leaves_the_kernel_a_connection_or_the_peer_a_reset() {
+fn checkpoints_of_nonsense_cost_only_their_own_connections() {
+    let (rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(5));
+    let (mut bystander, (kept, kept_peer)) = (rig.client(), rig.tcp(V4));
+    let mut lane = in_lane(&mut bystander, &kept, &kept_peer);
+    let mut vandal = rig.client();
+    let pairs: Vec<_> = (0..200).map(|_| rig.tcp(V4)).collect();
+    for (ours, _) in &pairs {
+        let Ticket { record, serial } = vandal.freeze(ours).unwrap().ticket;
+        let words = [(); 14].map(|()| (random.u32(..) >> random.u32(..32) >> random.u32(..32)).to_ne_bytes());
+        let (bytes, at) = ([&serial.to_ne_bytes(), words.as_flattened()].concat(), u64::from(record + 1) * 64);
+        vandal.store.as_ref().unwrap().1.write_all_at(&bytes, at).unwrap();
+    }
+    assert!(vandal.store.as_ref().unwrap().1.set_len(0).is_err());
+    rustix::net::shutdown(&vandal.requests, rustix::net::Shutdown::Both).unwrap();
+    assert!(matches!(vandal.notices.wait::<Notice>(PATIENCE), Err(Error::Closed)));
+    lane.converse(&kept_peer, 10);
+    assert_serves(&rig);
+}
+
+#[test]
+fn death_in_the_middle_of_a_switch_loses_nothing() {
     let rig = Rig::new();
     let prepared = || {
         let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
@@ -84,25 +142,24 @@ fn death_in_the_middle_of_a_switch_leaves_the_kernel_a_connection_or_the_peer_a_
 
     let (mut client, frozen, ours, peer) = prepared();
     client.thaw(frozen);
+    sockopt::set_tcp_cork(&ours, true).and(rustix::io::write(&ours, b"corked")).unwrap();
     client.requests.send(&Request::Freeze { lanes: client.lane_ids() }, &[ours.as_fd()]).unwrap();
     drop(ours);
     die_next(&client);
-    assert_reset(&peer);
+    assert_ends_with(&peer, b"corked");
 
-    let (client, frozen, _ours, peer) = prepared();
+    let (client, frozen, ours, peer) = prepared();
     let bytes = framed(&postcard::to_stdvec(&thaw(frozen)).unwrap());
     rustix::io::write(&client.requests, &bytes[..bytes.len() - 1]).unwrap();
-    drop(client);
-    assert_reset(&peer);
+    drop((client, ours));
+    assert_ends_with(&peer, b"");
 
-    let (mut client, mut frozen, ours, mut peer) = prepared();
+    let (mut client, mut frozen, ours, peer) = prepared();
     frozen.snapshot.unsent = b"last words".into();
     client.requests.send(&thaw(frozen), &[]).unwrap();
     drop(ours);
     die_next(&client);
-    let mut text = String::new();
-    peer.read_to_string(&mut text).unwrap();
-    assert_eq!(text, "last words");
+    assert_ends_with(&peer, b"last words");
 }
 
 #[test]
@@ -299,7 +356,7 @@ fn damage_shared_memory(rig: &Rig) {
     // The ledgers, and then the mapped ring or the gauges.
     scribble(fds[1].as_fd(), 0, size_of::<Ledger>(), &mut random);
     scribble(fds[2].as_fd(), 0, size_of::<Gauges>(), &mut random);
-    let [.., umem, socket] = &fds[..] else { panic!("{fds:?}") };
+    let [.., umem, socket, _checkpoints] = &fds[..] else { panic!("{fds:?}") };
     rings.into_iter().for_each(|offset| scribble(socket.as_fd(), offset, 4096, &mut random));
     let umem = File::from(umem.try_clone().unwrap());
     assert!(umem.write_all_at(&[0xff; 4096], 0).is_ok() && umem.set_len(0).is_err());
@@ -307,8 +364,9 @@ fn damage_shared_memory(rig: &Rig) {
     (&peer).write_all(b"into the wreck").unwrap();
     // Let the agent's next look at the fill ring find it so.
     std::thread::sleep(Duration::from_millis(300));
-    drop((vandal, fds));
-    assert_reset(&peer);
+    drop((vandal, fds, ours));
+    // The kernel ends it in order, or by a reset if the peer has sent its bytes again by then.
+    assert!(matches!((&peer).read(&mut [0]).map_err(|error| error.kind()), Ok(0) | Err(ErrorKind::ConnectionReset)));
 
     let (mut client, (ours, peer)) = (rig.client(), rig.udp(V4));
     let is_steered = || {

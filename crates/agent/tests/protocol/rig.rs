@@ -1,5 +1,6 @@
 //! An agent on a thread of its own, and clients that speak to it.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -11,6 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use sidelane_agent::{Agent, Config};
+use sidelane_checkpoint::{Store, Ticket};
 use sidelane_control::{ADDRESS, Channel, Error, Hello, LaneId, Notice, Packet, Refusal, Reply, Request};
 use sidelane_flow::{Flow, Mode, Options, Path, Reason, Snapshot};
 use sidelane_ring::Rings;
@@ -142,6 +144,7 @@ pub fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: T) {
 pub struct Frozen {
     pub flow: Flow,
     pub path: Path,
+    pub ticket: Ticket,
     pub snapshot: Snapshot,
     pub options: Options,
 }
@@ -159,6 +162,8 @@ pub struct Client {
     pub notices: Channel,
     pub obstacle: Option<Refusal>,
     pub lanes: Vec<(LaneId, Rings<OwnedFd>)>,
+    /// The checkpoints of the first lane, and their file.
+    pub store: Option<(Store, File)>,
 }
 
 impl Client {
@@ -167,9 +172,13 @@ impl Client {
         let interfaces = interfaces.iter().map(|&name| name.into()).collect();
         requests.send(&Hello { interfaces, ..Hello::default() }, &[]).unwrap();
         match requests.wait(PATIENCE).unwrap() {
-            (Reply::Welcome { obstacle }, mut fds) => {
-                Ok(Self { requests, notices: Channel::new(fds.pop().unwrap()), obstacle, lanes: Vec::new() })
-            }
+            (Reply::Welcome { obstacle }, mut fds) => Ok(Self {
+                requests,
+                notices: Channel::new(fds.pop().unwrap()),
+                obstacle,
+                lanes: Vec::new(),
+                store: None,
+            }),
             (Reply::Refused(refusal), _) => Err(refusal),
             other => panic!("{other:?} answered a hello"),
         }
@@ -193,7 +202,11 @@ impl Client {
     pub fn open_lane(&mut self, interface: u32) -> Result<LaneId, Refusal> {
         self.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
         match self.requests.wait(PATIENCE).unwrap() {
-            (Reply::Lane(grant), fds) => {
+            (Reply::Lane(grant), mut fds) => {
+                if self.lanes.is_empty() {
+                    let file = File::from(fds.pop().unwrap());
+                    self.store = Some((sidelane_ring::open_store(file.try_clone().unwrap()).unwrap(), file));
+                }
                 let lane = LaneId { interface, number: grant.lane };
                 self.lanes.push((lane, sidelane_ring::open(&grant, fds, |fd| fd).unwrap()));
                 Ok(lane)
@@ -228,7 +241,9 @@ impl Client {
 
     pub fn freeze(&mut self, socket: impl AsFd) -> Result<Frozen, Refusal> {
         match self.promote(socket.as_fd(), |lanes| Request::Freeze { lanes })? {
-            Reply::Frozen { flow, path, snapshot, options, .. } => Ok(Frozen { flow, path, snapshot, options }),
+            Reply::Frozen { flow, path, ticket, snapshot, options, .. } => {
+                Ok(Frozen { flow, path, ticket, snapshot, options })
+            }
             other => panic!("{other:?} answered a freeze"),
         }
     }

@@ -23,7 +23,7 @@ impl Repair {
     /// `no_delay`, `cork` and `keep_alive.enabled` are written.
     ///
     /// On failure the socket is left as by [`Frozen::abort`]. So it is if `is_awaited`, which is asked last, says no:
-    /// an owner that has stopped waiting has told its application that the connection is lost.
+    /// the owner has then told its application that the connection is lost.
     pub fn thaw(
         &self,
         frozen: Frozen,

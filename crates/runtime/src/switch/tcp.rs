@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use sidelane_control::{Failure, FreezeError, Frozen, Refusal, Request, ThawError};
+use sidelane_control::{Failure, FreezeError, Frozen, Promotion, Refusal, Request, ThawError};
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::socket::{Progress, progress};
 use sidelane_stack::{Connection, Trouble};
@@ -26,7 +26,7 @@ pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) ->
     let progress = examine(socket)?;
     let (local, remote) = socket.local_address().zip(socket.peer_address()).ok_or(Reason::Closing)?;
     membership::leave_kernel_sets(socket)?;
-    let ((frozen, latch), offer) = grants::offer(link, sponsor, |link, lanes| {
+    let (Promotion { frozen, latch, checkpoint }, offer) = grants::offer(link, sponsor, |link, lanes| {
         match link.ask(|agent| agent.freeze(sys::borrow(socket.fd()), lanes)).ok_or(Reason::AgentGone)? {
             Ok(placed) => Ok(placed),
             Err(FreezeError::Intact(failure)) => Err(failure.into()),
@@ -41,7 +41,7 @@ pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) ->
     socket.read_habits();
     socket.habits.set_timestamps(options.timestamps);
     let now = now();
-    let adopted = Connection::adopt(flow, &path, snapshot, &options, now).and_then(|connection| {
+    let adopted = Connection::adopt_in(checkpoint, flow, &path, snapshot, &options, now).and_then(|connection| {
         let drops = sidelane_linux::socket::drops(sys::borrow(socket.fd()));
         let mut engine = offer.on(link, path.interface)?;
         let mut tcp = Tcp::new(flow, connection, path, options, latch, engine.checksums, now);
@@ -74,7 +74,7 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
         let _ = link.call(&Request::Abandon(remains.flow), &[]);
         return bury(&socket, remains, Errno::TIMEDOUT, reason, link.stand_in());
     }
-    let (socket, Tcp { flow, connection, path, options, .. }) = take_out(&mut engine, key);
+    let (socket, Tcp { flow, mut connection, path, options, .. }) = take_out(&mut engine, key);
     let snapshot = connection.export(now, &mut engine.wire);
     engine.kick();
     let lane = engine.lane();

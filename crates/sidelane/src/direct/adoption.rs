@@ -4,7 +4,7 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 
-use sidelane_control::{FreezeError, Frozen, Placed, Request, ThawError};
+use sidelane_control::{FreezeError, Frozen, Placed, Promotion, Request, ThawError};
 use sidelane_flow::Reason;
 use sidelane_lane::{Kind, SlotKey, Tcp};
 use sidelane_runtime::now;
@@ -45,7 +45,7 @@ pub(super) fn adopt(lane: &mut Lane, lease: &mut Lease, socket: TcpStream) -> Re
 fn freeze(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream) -> io::Result<Tcp> {
     lease.check()?;
     let (fd, lanes) = (socket.as_fd(), vec![lease.lane]);
-    let (frozen, latch) = match lease.ask(|agent| agent.freeze(fd, lanes)) {
+    let Promotion { frozen, latch, checkpoint } = match lease.ask(|agent| agent.freeze(fd, lanes)) {
         Ok(Placed::Done(placed)) => placed,
         Ok(Placed::NeedsLane(_)) => return Err(refused(Reason::InterfaceExcluded)),
         Err(FreezeError::Intact(failure)) => return Err(failed(failure)),
@@ -53,7 +53,7 @@ fn freeze(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream) -> io::Result<
     };
     let Frozen { flow, path, options, .. } = frozen;
     lane.advance(now());
-    match Connection::adopt(flow, &path, &frozen.snapshot, &options, lane.now) {
+    match Connection::adopt_in(checkpoint, flow, &path, &frozen.snapshot, &options, lane.now) {
         Ok(connection) => {
             let mut tcp = Tcp::new(flow, connection, path, options, latch, lane.checksums, lane.now);
             tcp.drops = sidelane_linux::socket::drops(fd);
@@ -65,7 +65,7 @@ fn freeze(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream) -> io::Result<
 
 /// Gives back the adopted stream at `key`. After an error it has been reset.
 pub(super) fn hand_back(lane: &mut Lane, lease: &mut Lease, key: SlotKey) -> io::Result<TcpStream> {
-    let (socket, Tcp { flow, connection, path, options, .. }) = take_out(lane, key);
+    let (socket, Tcp { flow, mut connection, path, options, .. }) = take_out(lane, key);
     lane.advance(now());
     let snapshot = connection.export(lane.now, &mut lane.wire);
     lane.wire.kick();

@@ -1,19 +1,32 @@
 //! A queue of bytes whose memory follows its use.
 //!
 //! It starts in a small ring, so that requests and replies keep to the same cache lines. A burst moves it to a larger
-//! one, which was set aside untouched. Only a queue that outgrows that too allocates.
+//! one, which was set aside untouched. Only a queue that outgrows that too allocates. Each change is
+//! committed to the connection's checkpoint.
 
-use std::alloc::{self, Layout};
 use std::mem;
+use std::ops::{Deref, DerefMut};
 
-type Ring = smoltcp::storage::RingBuffer<'static, u8>;
+use sidelane_checkpoint::{Block, Checkpoint, Queue, SMALLEST_BLOCK as SMALL};
+use smoltcp::storage::RingBuffer;
 
-const SMALL: usize = 4096;
+use super::commit::commit_long;
+use super::sequence::after;
+
 const SET_ASIDE: usize = 256 << 10;
 /// The most that a queue may hold.
 pub(super) const MAX_CAPACITY: usize = 1 << 29;
 
-pub(super) struct Buffer {
+/// The bytes that are not acknowledged, sent or not.
+pub(super) type Outgoing = Buffer<true>;
+/// The bytes that are not read.
+pub(super) type Incoming = Buffer<false>;
+
+pub(super) struct Buffer<const IS_OUTGOING: bool> {
+    /// It is dropped before the rings that it names.
+    pub checkpoint: Checkpoint,
+    /// The sequence number of the first byte.
+    first: u32,
     ring: Ring,
     /// The small ring while a large one is in use, and otherwise the one that is set aside.
     spare: Ring,
@@ -21,10 +34,13 @@ pub(super) struct Buffer {
     was_busy: bool,
 }
 
-impl Buffer {
-    /// A queue that holds `parts`, if the memory can be had.
-    pub fn new(parts: &[&[u8]]) -> Option<Self> {
-        let mut buffer = Self { ring: Ring::new(vec![0; SMALL]), spare: untouched(SET_ASIDE)?, was_busy: false };
+impl<const IS_OUTGOING: bool> Buffer<IS_OUTGOING> {
+    /// A queue that holds `parts` from the sequence number `first` on, if the memory can be had.
+    pub fn new(checkpoint: Checkpoint, first: u32, parts: &[&[u8]]) -> Option<Self> {
+        let (mut ring, spare) = (Ring::new(&checkpoint, SMALL)?, Ring::new(&checkpoint, SET_ASIDE)?);
+        // The first message is spared a page fault.
+        ring.get_unallocated(0, SMALL).fill(0);
+        let mut buffer = Self { checkpoint, first, ring, spare, was_busy: false };
         buffer.reserve(parts.iter().map(|part| part.len()).sum()).then(|| {
             parts.iter().for_each(|part| buffer.push(part));
             buffer
@@ -58,7 +74,7 @@ impl Buffer {
             return true;
         }
         if total > self.spare.capacity() {
-            let Some(larger) = untouched(total.next_power_of_two()) else { return false };
+            let Some(larger) = Ring::new(&self.checkpoint, total) else { return false };
             let idle = mem::replace(&mut self.spare, larger);
             if self.is_large() {
                 self.swap(self.capacity());
@@ -74,7 +90,7 @@ impl Buffer {
     /// end of the queue.
     pub fn shrink(&mut self) -> bool {
         let shrinks = !mem::take(&mut self.was_busy) && self.is_large() && self.len() <= SMALL;
-        if shrinks && let Some(fresh) = untouched(SET_ASIDE) {
+        if shrinks && let Some(fresh) = Ring::new(&self.checkpoint, SET_ASIDE) {
             self.swap(self.len());
             self.spare = fresh;
         }
@@ -90,6 +106,7 @@ impl Buffer {
         debug_assert_eq!(copied, extent);
         old.clear();
         self.ring.enqueue_unallocated(len);
+        self.commit_place(0);
     }
 
     /// Appends `bytes`, for which room is reserved. Nothing may lie beyond the end of the queue.
@@ -98,10 +115,12 @@ impl Buffer {
         // An empty ring starts over, and knowing that spares a division.
         if self.ring.is_empty() {
             self.ring.enqueue_many(bytes.len()).copy_from_slice(bytes);
+            self.commit_place(0);
         } else {
             self.write_beyond(0, bytes);
-            self.extend(bytes.len());
+            self.ring.enqueue_unallocated(bytes.len());
         }
+        self.commit_span();
     }
 
     /// Stores `bytes`, for which room is reserved, `offset` after the end of the queue.
@@ -114,28 +133,49 @@ impl Buffer {
     }
 
     /// Takes `len` bytes that were stored beyond the end into the queue.
-    #[inline]
     pub fn extend(&mut self, len: usize) {
-        self.ring.enqueue_unallocated(len);
+        if len > 0 {
+            self.ring.enqueue_unallocated(len);
+            self.commit_place(self.ring.head());
+            self.commit_span();
+        }
     }
 
     /// Drops the first `len` bytes. Nothing may lie beyond the end of the queue.
     #[inline(always)]
     pub fn discard(&mut self, len: usize) {
-        if len == self.len() { self.ring.clear() } else { self.ring.dequeue_allocated(len) }
+        if len == self.len() {
+            self.ring.clear()
+        } else {
+            self.ring.dequeue_allocated(len)
+        }
+        self.advance(len);
+    }
+
+    /// The first byte is now `len` further on. In an empty queue, that counts bytes which were read from their frame.
+    #[inline(always)]
+    pub fn advance(&mut self, len: usize) {
+        self.first = after(self.first, len);
+        self.commit_span();
     }
 
     /// Lends `take` the first contiguous bytes, and drops as many as it returns.
     #[inline(always)]
     pub fn consume(&mut self, take: impl FnOnce(&[u8]) -> usize) -> usize {
-        self.ring.dequeue_many_with(|bytes| (take(bytes).min(bytes.len()), ())).0
+        let len = self.ring.dequeue_many_with(|bytes| (take(bytes).min(bytes.len()), ())).0;
+        self.advance(len);
+        len
     }
 
     /// Moves the first bytes to `target`, and returns how many.
     #[inline(always)]
     pub fn read(&mut self, target: &mut [u8]) -> usize {
         let len = self.consume(|bytes| copy(bytes, target));
-        if len == target.len() || self.len() == 0 { len } else { len + self.ring.dequeue_slice(&mut target[len..]) }
+        if len == target.len() || self.len() == 0 {
+            len
+        } else {
+            len + self.consume(|bytes| copy(bytes, &mut target[len..]))
+        }
     }
 
     /// The `len` bytes at `offset`, in two pieces if the ring ends among them.
@@ -149,6 +189,22 @@ impl Buffer {
     pub fn peek(&mut self, offset: usize, target: &mut [u8]) -> usize {
         self.ring.read_allocated(offset, target)
     }
+
+    #[inline(always)]
+    fn record(&self) -> &Queue {
+        if IS_OUTGOING { &self.checkpoint.outgoing } else { &self.checkpoint.incoming }
+    }
+
+    #[inline(always)]
+    fn commit_span(&self) {
+        commit_long(&self.record().span, (self.len() as u64) << 32 | u64::from(self.first));
+    }
+
+    /// The first byte lies at `head` in the ring.
+    #[inline(always)]
+    fn commit_place(&self, head: usize) {
+        commit_long(&self.record().place, self.ring.block.place(self.first.wrapping_sub(head as u32)).word());
+    }
 }
 
 #[inline(always)]
@@ -158,20 +214,37 @@ fn copy(from: &[u8], to: &mut [u8]) -> usize {
     len
 }
 
-/// A ring whose pages cost nothing until they are written.
-///
-/// It is not zeroed, because glibc's `calloc` touches the pages of a block that it takes from its heap.
-fn untouched(len: usize) -> Option<Ring> {
-    let layout = Layout::array::<u8>(len).ok().filter(|_| (1..=MAX_CAPACITY).contains(&len))?;
-    // SAFETY: the layout is not empty.
-    let start = unsafe { alloc::alloc(layout) };
-    if start.is_null() {
-        return None;
+/// A ring in a block of a checkpoint.
+struct Ring {
+    bytes: RingBuffer<'static, u8>,
+    block: Block,
+}
+
+impl Ring {
+    fn new(checkpoint: &Checkpoint, len: usize) -> Option<Self> {
+        let block = if len <= MAX_CAPACITY { checkpoint.block(len)? } else { return None };
+        // SAFETY: the bytes are the block's owner's alone. The ring is never parted from it, and is dropped first.
+        Some(Self { bytes: RingBuffer::new(unsafe { block.bytes().as_mut() }), block })
     }
-    // A `Vec<u8>` must not hold uninitialised bytes. Assembly may write whatever it can reach, so from here on the
-    // compiler takes them as written. They are never shown: a queue grows only over what it has been given.
-    // SAFETY: the assembly is empty.
-    unsafe { std::arch::asm!("/* {} */", in(reg) start, options(nostack, preserves_flags)) };
-    // SAFETY: the global allocator gave us `len` bytes, with the layout of a `Vec<u8>` of that capacity.
-    Some(Ring::new(unsafe { Vec::from_raw_parts(start, len, len) }))
+
+    /// Where in the block the first byte lies. There must be one.
+    fn head(&self) -> usize {
+        self.get_allocated(0, 1).as_ptr().addr() - self.block.bytes().addr().get()
+    }
+}
+
+impl Deref for Ring {
+    type Target = RingBuffer<'static, u8>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.bytes
+    }
+}
+
+impl DerefMut for Ring {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.bytes
+    }
 }

@@ -2,13 +2,17 @@
 
 use std::io::{IoSlice, IoSliceMut};
 
+use sidelane_checkpoint::Checkpoint;
 use sidelane_flow::{Ending, Flow, Options, Path, Protocol, Reason, Snapshot, Time, WindowScales};
 
+use super::buffer::Outgoing;
+use super::commit::{commit, commit_long};
 use super::info::{Info, Trouble};
 use super::receiver::Receiver;
 use super::sequence::{after, distance};
 use super::timers::RETRY;
 use super::transmitter::Transmitter;
+use crate::checksum::copy_and_sum;
 use crate::segment::{ACK, FIN, RST, SYN, Segment, TIMESTAMPS_LEN, URG};
 use crate::{Sum, Wire};
 
@@ -39,6 +43,18 @@ impl Connection {
     /// Fails with [`Reason::Closing`] if the peer has ended it, [`Reason::NoMemory`] if its buffers cannot be had,
     /// and [`Reason::Fault`] if its window scales or segment size are impossible.
     pub fn adopt(flow: Flow, path: &Path, snapshot: &Snapshot, options: &Options, now: Time) -> Result<Self, Reason> {
+        Self::adopt_in(Checkpoint::private(), flow, path, snapshot, options, now)
+    }
+
+    /// As [`Self::adopt`]. From the return until it is dropped, `checkpoint` holds a snapshot at every instant.
+    pub fn adopt_in(
+        checkpoint: Checkpoint,
+        flow: Flow,
+        path: &Path,
+        snapshot: &Snapshot,
+        options: &Options,
+        now: Time,
+    ) -> Result<Self, Reason> {
         if snapshot.ending != Ending::Open {
             return Err(Reason::Closing);
         }
@@ -49,8 +65,8 @@ impl Connection {
         let options_len = if snapshot.timestamp.is_some() { TIMESTAMPS_LEN } else { 0 };
         let peer_mss = usize::from(snapshot.mss.min(path.mtu)).saturating_sub(options_len);
         let mut connection = Self {
-            transmitter: Transmitter::new(flow, path, snapshot, options, peer_mss, now)?,
-            receiver: Receiver::new(snapshot, peer_mss, now).ok_or(Reason::NoMemory)?,
+            transmitter: Transmitter::new(checkpoint.clone(), flow, path, snapshot, options, peer_mss, now)?,
+            receiver: Receiver::new(checkpoint, snapshot, peer_mss, now).ok_or(Reason::NoMemory)?,
             stirred: true,
             reset_owed: None,
             segments_in: 0,
@@ -59,17 +75,31 @@ impl Connection {
             has_short_cuts: true,
         };
         connection.set_options(options);
+        connection.begin_checkpoint();
         Ok(connection)
     }
 
+    /// The record is an earlier connection's until its serial is stored. The queues and the options are in it by now.
+    fn begin_checkpoint(&mut self) {
+        self.receiver.end(Ending::Open);
+        self.transmitter.commit_window();
+        let next = self.transmitter.header(self.transmitter.sender.next(), &self.receiver).seq;
+        let checkpoint = &self.transmitter.queue.checkpoint;
+        commit(&checkpoint.sent, next);
+        commit_long(&checkpoint.serial, checkpoint.serial());
+    }
+
     /// Sends any ACK that is owed, and gives the connection up. Data that is held beyond a gap is dropped.
-    pub fn export(mut self, now: Time, wire: &mut impl Wire) -> Snapshot {
+    ///
+    /// Nothing but dropping it may follow. That should wait until the next owner has the snapshot, since the checkpoint
+    /// goes with it.
+    pub fn export(&mut self, now: Time, wire: &mut impl Wire) -> Snapshot {
         self.transmitter.set_time(now);
         if self.receiver.owes_ack() && !self.is_dead() {
             self.receiver.reassembly.clear();
             self.transmitter.send_ack(&mut self.receiver, wire);
         }
-        let Self { transmitter, receiver, announced_mss, .. } = &self;
+        let Self { transmitter, receiver, announced_mss, .. } = &*self;
         let Transmitter { sender, queue, recovery, .. } = transmitter;
         let closed = matches!(receiver.ending, Ending::Closed | Ending::Reset { closed: true });
         Snapshot {
@@ -140,6 +170,7 @@ impl Connection {
         {
             self.on_arrival(now);
             self.take_header(segment, acked as isize);
+            self.receiver.unread.advance(segment.payload.len());
             self.receiver.advance(segment.payload.len(), self.transmitter.now);
             self.stirred |= self.receiver.owes_ack_now();
             self.stirred |= self.receiver.consider_update();
@@ -199,28 +230,36 @@ impl Connection {
         wire: &mut impl Wire,
     ) -> bool {
         let Some(header) = self.header_if_clear(len) else { return false };
-        let fill_and_keep = |payload: &mut [u8]| {
+        let fill_and_keep = |payload: &mut [u8], queue: &mut Outgoing| {
             let Sum(sum) = fill(payload);
-            self.transmitter.queue.push(&payload[..if in_earnest { len } else { 0 }]);
+            queue.push(&payload[..if in_earnest { len } else { 0 }]);
             sum.into()
         };
-        let sent = header.transmit_with(&mut self.transmitter.framing, len, fill_and_keep, wire);
+        let sent = self.transmitter.send_clear(&header, len, fill_and_keep, wire);
         if in_earnest && self.transmitter.after_transmit(sent, header.window, &mut self.receiver) {
             self.transmitter.after_new(len);
         }
         sent
     }
 
-    /// As [`Self::send`] without `more`, if all of `bytes` can leave now as one segment. Otherwise returns false. They
-    /// are queued only after `wire` has the frame, so a wire that sends at once waits for no bookkeeping.
+    /// As [`Self::send`] without `more`, if all of `bytes` can leave now as one segment. Otherwise returns false. A wire
+    /// that sends at once waits for them to be queued, and for no other bookkeeping.
     #[inline(always)]
     pub fn send_at_once(&mut self, bytes: &[u8], now: Time, wire: &mut impl Wire) -> bool {
         self.transmitter.set_time(now);
         self.transmitter.sender.more = false;
         let Some(header) = self.header_if_clear(bytes.len()) else { return false };
-        let sent = Segment { payload: bytes, ..header }.transmit(&mut self.transmitter.framing, wire);
+        let sent = self.transmitter.send_clear(
+            &header,
+            bytes.len(),
+            #[inline(always)]
+            |payload, queue| {
+                queue.push(bytes);
+                copy_and_sum(bytes, payload)
+            },
+            wire,
+        );
         if self.transmitter.after_transmit(sent, header.window, &mut self.receiver) {
-            self.transmitter.queue.push(bytes);
             self.transmitter.after_new(bytes.len());
         }
         sent
@@ -228,6 +267,7 @@ impl Connection {
 
     /// Sends an RST. Unread bytes stay readable. For as long as the connection is kept, it answers the peer with more.
     pub fn reset(&mut self, wire: &mut impl Wire) {
+        self.transmitter.queue.checkpoint.lose();
         self.end_by_reset();
         // The peer takes only the number that it expects: the first if all in flight arrives, the second if none does.
         let sent = self.transmitter.send_reset(self.transmitter.sender.next(), &self.receiver, wire)
@@ -357,7 +397,7 @@ impl Connection {
 
     fn end_by_reset(&mut self) {
         if !matches!(self.receiver.ending, Ending::Reset { .. }) {
-            self.receiver.ending = Ending::Reset { closed: self.receiver.ending == Ending::Closed };
+            self.receiver.end(Ending::Reset { closed: self.receiver.ending == Ending::Closed });
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod closing;
+mod commit;
 mod connection;
 mod cubic;
 mod info;

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use smoltcp::storage::Assembler;
 
-use super::buffer::Buffer;
+use super::buffer::Incoming;
 use super::sequence::{after, distance};
 
 /// As many blocks as fit a header without timestamps.
@@ -33,7 +33,7 @@ impl Reassembly {
 
     /// Stores `payload`, which starts `offset` after `next`, the end of `unread`. Returns how much longer that has
     /// become. What finds no memory, or would open one gap too many, is left for the peer to send again.
-    pub fn add(&mut self, unread: &mut Buffer, next: u32, offset: usize, payload: &[u8]) -> usize {
+    pub fn add(&mut self, unread: &mut Incoming, next: u32, offset: usize, payload: &[u8]) -> usize {
         let (held, end) = (&mut self.held, offset + payload.len());
         if let Some((from, to)) = held.iter_data().find(|&(from, to)| from < end && offset < to) {
             self.duplicate.get_or_insert((after(next, from.max(offset)), after(next, to.min(end))));

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use sidelane_checkpoint::{Checkpoint, ending_word};
 use sidelane_flow::{Ending, Options, Snapshot, Time};
 
-use super::buffer::{Buffer, MAX_CAPACITY};
+use super::buffer::{Incoming, MAX_CAPACITY};
+use super::commit::commit;
 use super::reassembly::Reassembly;
 use super::sequence::{after, distance};
 use crate::segment::{FIN, Segment};
@@ -39,7 +41,7 @@ pub(super) struct Receiver {
     pub ending: Ending,
     /// The bytes that have arrived in order since adoption.
     pub received: u64,
-    pub unread: Buffer,
+    pub unread: Incoming,
     pub reassembly: Reassembly,
 }
 
@@ -55,11 +57,12 @@ struct Round {
 
 impl Receiver {
     /// `mss` is the size of the peer's full segments. `None` if the memory cannot be had.
-    pub fn new(snapshot: &Snapshot, mss: usize, now: Time) -> Option<Self> {
+    pub fn new(checkpoint: Checkpoint, snapshot: &Snapshot, mss: usize, now: Time) -> Option<Self> {
         let scale = snapshot.scales.receive;
         let promised = (snapshot.rcv_wnd as usize).min(usize::from(u16::MAX) << scale);
         let capacity = FIRST_WINDOW.max(snapshot.unread.len() + promised);
-        let unread = Buffer::new(&[&snapshot.unread]).filter(|_| capacity <= MAX_CAPACITY)?;
+        let first = snapshot.rcv_nxt.wrapping_sub(snapshot.unread.len() as u32);
+        let unread = Incoming::new(checkpoint, first, &[&snapshot.unread]).filter(|_| capacity <= MAX_CAPACITY)?;
         Some(Self {
             next: snapshot.rcv_nxt,
             acknowledged: snapshot.rcv_nxt,
@@ -169,10 +172,15 @@ impl Receiver {
         }
         if self.fin.take_if(|fin| distance(self.next, *fin) <= 0) == Some(self.next) {
             self.next = after(self.next, 1);
-            self.ending = Ending::Closed;
+            self.end(Ending::Closed);
         }
         // RFC 5681, section 4.2: whatever bears on a gap is acknowledged at once.
         had_gap || offset > 0 || fitting.len() < segment.payload.len() || self.ending != Ending::Open
+    }
+
+    pub fn end(&mut self, ending: Ending) {
+        self.ending = ending;
+        commit(&self.unread.checkpoint.ending, ending_word(ending));
     }
 
     pub fn shrink(&mut self) {
@@ -181,10 +189,16 @@ impl Receiver {
         }
     }
 
+    /// What is [`Self::promised`] once a segment has gone out with this window field.
+    #[inline(always)]
+    pub fn promise(&self, window: u16) -> usize {
+        self.promised.max(usize::from(window) << self.scale)
+    }
+
     /// A segment has gone out with this window field.
     #[inline]
     pub fn on_send(&mut self, window: u16) {
-        self.promised = self.promised.max(usize::from(window) << self.scale);
+        self.promised = self.promise(window);
         (self.acknowledged, self.ack_at) = (self.next, Time::NEVER);
     }
 

@@ -2,9 +2,11 @@
 
 use std::io::IoSlice;
 
+use sidelane_checkpoint::{Checkpoint, switches_word};
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot, Time};
 
-use super::buffer::Buffer;
+use super::buffer::Outgoing;
+use super::commit::commit;
 use super::info::Trouble;
 use super::reassembly::MAX_BLOCKS;
 use super::receiver::Receiver;
@@ -35,8 +37,7 @@ pub(super) struct Transmitter {
     pub framing: Framing,
     pub clock: Clock,
     pub sender: Sender,
-    /// The bytes that are not acknowledged, sent or not.
-    pub queue: Buffer,
+    pub queue: Outgoing,
     pub recovery: Recovery,
     pub timers: Timers,
     pub sack: bool,
@@ -47,6 +48,7 @@ pub(super) struct Transmitter {
 impl Transmitter {
     /// `peer_mss` is the payload of the largest segment that the peer takes.
     pub fn new(
+        checkpoint: Checkpoint,
         flow: Flow,
         path: &Path,
         snapshot: &Snapshot,
@@ -68,7 +70,8 @@ impl Transmitter {
             framing,
             clock,
             sender: Sender::new(snapshot, options, mss),
-            queue: Buffer::new(&[&snapshot.unacknowledged, &snapshot.unsent]).ok_or(Reason::NoMemory)?,
+            queue: Outgoing::new(checkpoint, snapshot.snd_una, &[&snapshot.unacknowledged, &snapshot.unsent])
+                .ok_or(Reason::NoMemory)?,
             recovery: Recovery::new(snapshot, mss),
             timers: Timers::new(options, now),
             sack: snapshot.sack,
@@ -81,6 +84,7 @@ impl Transmitter {
         self.framing.mark(options.traffic_class & !ECN_BITS, options.hop_limit);
         self.sender.set_options(options, self.queue.len());
         self.timers.set_options(options);
+        commit(&self.queue.checkpoint.switches, switches_word(options));
     }
 
     /// The options must be set again.
@@ -132,6 +136,35 @@ impl Transmitter {
         is_clear.then(|| Segment { flags: ACK | PSH, ..self.header(self.sender.next(), receiver) })
     }
 
+    /// Sends `len` bytes under a header that is [clear](Self::header_if_clear). `fill` writes and sums them, and they
+    /// are queued before the frame can leave: the peer may acknowledge them the moment that it has.
+    #[inline(always)]
+    pub fn send_clear(
+        &mut self,
+        header: &Segment<'_>,
+        len: usize,
+        fill: impl FnOnce(&mut [u8], &mut Outgoing) -> u64,
+        wire: &mut impl Wire,
+    ) -> bool {
+        header.transmit_with(
+            &mut self.framing,
+            len,
+            #[inline(always)]
+            |payload| {
+                let sum = fill(payload, &mut self.queue);
+                commit(&self.queue.checkpoint.sent, after(self.sender.oldest, self.queue.len()));
+                sum
+            },
+            wire,
+        )
+    }
+
+    /// Commits the edge of the peer's window.
+    #[inline(always)]
+    pub fn commit_window(&self) {
+        commit(&self.queue.checkpoint.send_edge, after(self.sender.oldest, self.sender.window));
+    }
+
     /// Takes the ACK and the window of a segment that acknowledges `acked` bytes. Returns whether a poll is wanted.
     #[inline(always)]
     pub fn on_ack(&mut self, segment: &Segment<'_>, acked: usize) -> bool {
@@ -140,6 +173,7 @@ impl Transmitter {
         if acked > 0 {
             self.queue.discard(acked);
         }
+        self.commit_window();
         if acked > 0 || (window == 0 && self.sender.window > 0) {
             self.timers.on_progress();
             self.trouble = self.trouble.filter(|&trouble| trouble != Trouble::Loss);
@@ -202,6 +236,7 @@ impl Transmitter {
         self.probe_owed |= is_probing;
         if self.timers.give_up_at() <= now || (is_probing && !self.timers.keep_alive(now)) {
             self.trouble = Some(Trouble::TimedOut);
+            self.queue.checkpoint.lose();
         }
     }
 
@@ -287,6 +322,7 @@ impl Transmitter {
         let header = Segment { flags, ..self.header(after(self.sender.oldest, offset), receiver) };
         let [first, second] = self.queue.pieces(offset, len);
         let fill = |payload: &mut [u8]| {
+            commit(&self.queue.checkpoint.sent, after(self.sender.oldest, self.sender.flight.max(offset + len)));
             let (front, back) = payload.split_at_mut(first.len());
             // Bytes at an odd offset have the halves of their words swapped.
             copy_and_sum(first, front)
@@ -318,17 +354,13 @@ impl Transmitter {
         (receiver.reassembly.duplicate, self.probe_owed) = (None, false);
     }
 
+    /// The header of a segment that is about to leave. What it tells the peer is committed.
     #[inline(always)]
     pub fn header(&self, seq: u32, receiver: &Receiver) -> Segment<'static> {
-        Segment {
-            seq,
-            ack: receiver.next,
-            flags: ACK,
-            window: receiver.window(),
-            timestamps: self.clock.stamp(self.now),
-            sack: &[],
-            payload: &[],
-        }
+        let (record, window, timestamps) = (&*self.queue.checkpoint, receiver.window(), self.clock.stamp(self.now));
+        commit(&record.receive_edge, after(receiver.next, receiver.promise(window)));
+        commit(&record.timestamp, timestamps.map_or(0, |stamps| stamps.value));
+        Segment { seq, ack: receiver.next, flags: ACK, window, timestamps, sack: &[], payload: &[] }
     }
 
     #[inline(always)]

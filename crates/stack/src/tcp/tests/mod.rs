@@ -1,6 +1,7 @@
 //! Connections in virtual time.
 
 mod congestion;
+pub(super) mod death;
 mod goodput;
 mod handover;
 mod hostile;

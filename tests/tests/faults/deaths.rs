@@ -1,0 +1,86 @@
+//! A program that dies without handing back. Its peer must see what the kernel would have shown it.
+
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::SocketAddr;
+
+use sidelane_testbed::{eventually, patient};
+use sidelane_tests::{AUTO, EAGER, PATIENCE, PORT, Rig, Share, agent_pid, connect, start_agent};
+
+/// What the program does last, what its peer sends last, and how many bytes and what ending the peer then gets.
+type Case = (&'static str, &'static str, (usize, Option<ErrorKind>));
+
+const MESSAGES: Case = ("messages", ".", (500, None));
+/// The peer reads none of it while the program lives.
+const BACKLOG: Case = ("backlog", ".", (400_000, None));
+const LINGER: Case = ("linger", ".", (0, Some(ErrorKind::ConnectionReset)));
+const UNREAD: Case = ("nothing", ".unread", (0, Some(ErrorKind::ConnectionReset)));
+const CASES: [Case; 4] = [MESSAGES, BACKLOG, LINGER, UNREAD];
+
+struct Trials {
+    rig: Rig,
+    port: u16,
+}
+
+impl Trials {
+    fn new() -> Self {
+        Self { rig: crate::rig::rig().with_program("last-words"), port: PORT }
+    }
+
+    /// Even ports are over IPv4, and odd ones over IPv6. `meanwhile` runs while the connection is in its lane.
+    fn run(&mut self, launcher: &str, level: &str, case: Case, death: &str, meanwhile: impl FnOnce(&Rig)) {
+        self.port += 1;
+        let (Self { rig, port }, (deed, last, expected)) = (&*self, case);
+        let line = format!("{launcher} ./last-words {level} {port} {deed} {death}");
+        let program = rig.start(&rig.server, &line);
+        rig.server.await_port(*port);
+        let address = [rig.server.ipv4().into(), rig.server.ipv6().into()][usize::from(port % 2)];
+        let mut peer = &patient(connect(&rig.client, SocketAddr::new(address, *port)));
+        let mut chat = || {
+            let exchange = |_| peer.write_all(b"x").and_then(|()| peer.read_exact(&mut [0])).unwrap();
+            Share::during(&rig.server, &rig.client, || (0..300).for_each(exchange))
+        };
+        if (launcher, level) == ("", "std") {
+            chat().assert_in_kernel();
+        } else {
+            assert!(eventually(PATIENCE, || chat().is_bypassed()), "`{line}` stays in the kernel");
+        }
+        meanwhile(rig);
+        peer.write_all(last.as_bytes()).unwrap();
+        let finished = program.wait();
+        assert_eq!(finished.status.code(), (death == "exec").then_some(0), "{finished}");
+
+        let mut words = Vec::new();
+        let ending = peer.read_to_end(&mut words).err().map(|error| error.kind());
+        assert_eq!((words.len(), ending), expected, "`{line}`");
+        assert!(words.iter().enumerate().all(|(at, &byte)| byte == (at % 251) as u8), "`{line}` sent wrong bytes");
+    }
+}
+
+#[test]
+fn a_killed_programs_peer_gets_what_the_kernel_would_give() {
+    let mut trials = Trials::new();
+    let (_agent, interface) = (start_agent(&trials.rig, &trials.rig.server, ""), trials.rig.server.interface());
+    let [auto, eager] = [AUTO, EAGER].map(|flags| format!("./sidelane run {flags} --"));
+    for (launcher, level) in [("", "std"), (&eager, "std"), ("", "net"), ("", interface)] {
+        // The direct level reads all that comes.
+        for case in CASES.into_iter().filter(|&case| (level, case) != (interface, UNREAD)) {
+            trials.run(launcher, level, case, "kill", |_| {});
+        }
+    }
+    trials.run(&auto, "std", MESSAGES, "kill", |_| {});
+}
+
+#[test]
+fn a_private_agent_outlives_its_program_to_finish_and_then_leaves_nothing() {
+    let mut trials = Trials::new();
+    fs::remove_file(trials.rig.path("sidelane")).unwrap();
+    let deaths = ["kill", "interrupt", "terminate", "abort", "exec"];
+    deaths.iter().for_each(|death| trials.run("", "std", BACKLOG, death, |_| {}));
+    let on_net = deaths.map(|death| ("net", death));
+    for (level, death) in on_net.into_iter().chain([(trials.rig.server.interface(), "interrupt")]) {
+        trials.run("PATH=/nowhere", level, BACKLOG, death, |rig| assert_eq!(agent_pid(&rig.server), None));
+        let server = &trials.rig.server;
+        assert!(eventually(PATIENCE, || server.pids().is_empty()) && !server.is_attached());
+    }
+}
