@@ -94,7 +94,7 @@ fn lane(host: &Host, flow: &Flow, mode: Mode) -> (Interface, Rings<OwnedFd>) {
         let (grant, fds) = interface.open_lane().expect("opening a lane");
         let latch = interface.new_latch(false).expect("a free latch");
         interface.steer(flow, grant.lane, latch).expect("steering");
-        (interface, sidelane_ring::open(&grant, fds, |socket| socket).expect("mapping a lane"))
+        (interface, sidelane_ring::open(&grant, fds).expect("mapping a lane"))
     })
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use criterion::Criterion;
 use sidelane::{Config, Profile};
 use sidelane_flow::{Protocol, Reason};
-use sidelane_runtime::process::Epoch;
+use sidelane_runtime::process::epoch;
 use sidelane_runtime::{Socket, Status, calls};
 use sidelane_testbed::eventually;
 

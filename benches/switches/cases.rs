@@ -87,8 +87,8 @@ impl Subject {
         let mut streams = Vec::new();
         let times = repeat(|| timed(|| TcpStream::connect(self.peer).map(|stream| streams.push(stream))))?;
         self.await_promotions(REPEATS);
-        println!("connect, µs\t{}", median(times[1..].to_vec()));
-        println!("  a thread's first, which opens its lane, µs\t{}", times[0]);
+        println!("a process's first connect, µs\t{}", times[0]);
+        println!("  its later ones, µs\t{}", median(times[1..].to_vec()));
         Ok(())
     }
 
@@ -146,6 +146,7 @@ impl Subject {
     fn fork(&self) -> io::Result<()> {
         let _streams = self.open(CROWD)?;
         self.await_promotions(CROWD);
+        let before = self.counter(SWITCHES);
         let times = repeat(|| {
             let start = Instant::now();
             // SAFETY: the child only exits.
@@ -155,10 +156,14 @@ impl Subject {
                 -1 => Err(io::Error::last_os_error()),
                 // SAFETY: it ends the process, and runs none of the parent's handlers.
                 0 => unsafe { libc::_exit(0) },
-                _ => Ok(rustix::process::wait(rustix::process::WaitOptions::empty()).map(|_| time)?),
+                _ => Ok(rustix::process::wait(rustix::process::WaitOptions::empty())
+                    .map(|_| (time, micros_since(start)))?),
             }
         })?;
-        println!("the slowest fork beside 10,000 connections, µs\t{}", slowest(&times));
+        let (calls, lives): (Vec<_>, Vec<_>) = times.into_iter().unzip();
+        println!("the slowest fork beside 10,000 connections, µs\t{}", slowest(&calls));
+        println!("  until a child that only exits has ended, µs\t{}", median(lives));
+        println!("  switches that it caused\t{}", self.counter(SWITCHES) - before);
         Ok(())
     }
 

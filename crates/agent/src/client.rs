@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
@@ -28,6 +29,10 @@ const MOST_UNREAD: usize = 1 << 20;
 
 pub(crate) fn socket_pair() -> rustix::io::Result<(OwnedFd, OwnedFd)> {
     socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+}
+
+pub(crate) fn is_unix_stream(socket: &Foreign) -> bool {
+    (socket_domain(socket), socket_type(socket)) == (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -9,7 +9,7 @@ use rustix::net::{Shutdown, shutdown};
 use sidelane_checkpoint::{Checkpoint, Store};
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
 use sidelane_linux::repair;
-use sidelane_ring::{Grant, Rings};
+use sidelane_ring::{Descriptors, Grant, Rings};
 
 use crate::channel::{Channel, Error};
 use crate::message::{Denial, Hello, LaneId, Notice, Refusal, Reply, Request};
@@ -175,15 +175,35 @@ impl<O: Owner> Client<O> {
 
     /// Opens a lane on the interface with this index.
     pub fn open_lane(&mut self, interface: u32) -> Result<(LaneId, Grant, Rings<O::Fd>), Failure> {
-        let (Reply::Lane(grant), mut fds) = self.call(&Request::OpenLane { interface }, &[])? else {
-            return Err(Reason::Fault.into());
-        };
-        let id = LaneId { interface, number: grant.lane };
-        let store = sidelane_ring::open_store(O::keep(fds.pop().ok_or(Reason::Fault)?));
-        match store.and_then(|store| Ok((store, sidelane_ring::open(&grant, fds, O::keep)?))) {
+        let (id, grant, fds) = self.order_lane(interface, None)?;
+        let rings = self.map_lane(id, &grant, Descriptors::new(fds, O::keep))?;
+        Ok((id, grant, rings))
+    }
+
+    /// The first half of [`Client::open_lane`]. The lane's descriptors are returned, unless they are to be sent `to` a
+    /// socket.
+    pub fn order_lane(
+        &mut self,
+        interface: u32,
+        to: Option<BorrowedFd<'_>>,
+    ) -> Result<(LaneId, Grant, Vec<OwnedFd>), Failure> {
+        match self.call(&Request::OpenLane { interface }, to.as_slice())? {
+            (Reply::Lane(grant), fds) => Ok((LaneId { interface, number: grant.lane }, grant, fds)),
+            _ => Err(Reason::Fault.into()),
+        }
+    }
+
+    /// The second half. A lane that cannot be mapped is closed.
+    pub fn map_lane(
+        &mut self,
+        id: LaneId,
+        grant: &Grant,
+        fds: Result<Descriptors<O::Fd>, sidelane_ring::Error>,
+    ) -> Result<Rings<O::Fd>, Failure> {
+        match fds.and_then(|mut fds| Ok((sidelane_ring::open_store(fds.pop()?)?, sidelane_ring::map(grant, fds)?))) {
             Ok((store, rings)) => {
                 self.stores.push((id, store));
-                Ok((id, grant, rings))
+                Ok(rings)
             }
             Err(error) => {
                 self.call(&Request::CloseLane(id), &[])?;

@@ -15,7 +15,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,7 +65,8 @@ pub enum Request {
     /// Carries one end of a socket pair, on which a child about to be forked will say [`Hello`] if it ever needs
     /// the agent. The child is admitted because its parent was. There is no reply.
     Fork,
-    /// Asks for a new lane. Answered by [`Reply::Lane`].
+    /// Asks for a new lane. Answered by [`Reply::Lane`]. If it carries a Unix stream socket, the lane's descriptors are
+    /// sent there, with an empty message, and not with the answer.
     OpenLane {
         /// An index that [`Reply::NeedLane`] gave.
         interface: u32,

@@ -23,7 +23,7 @@ pub use checkpoints::open_store;
 pub use error::Error;
 pub use grant::{Class, Grant};
 pub use mapped::MAPPED_RING_BYTES;
-pub use open::{Rings, open};
+pub use open::{Descriptors, Rings, map, open};
 pub use queues::is_lane_epoll;
 pub use receive::{Lent, Peeked, Receiver};
 pub use sidelane_flow::port::Frame;

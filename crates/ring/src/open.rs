@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::grant::Grant;
 use crate::lane::{Lane, Source};
 use crate::mapped::MappedRing;
-use crate::queues::{Port, Queue, epoll_of};
+use crate::queues::{Port, Queue, fill_epoll, new_epoll};
 use crate::receive::Receiver;
 use crate::shared::{Descriptor, LARGEST_PAGE, Layout, Mapping, Pool, QUEUES, Ring, Shared, TX_FRAMES};
 use crate::transmit::Transmitter;
@@ -27,8 +27,32 @@ pub struct Rings<F> {
     pub watch: Watch<F>,
 }
 
-/// Maps the lane that `grant` describes. The descriptors that it keeps are wrapped by `keep`, and the others closed.
-pub fn open<F: AsFd>(grant: &Grant, fds: Vec<OwnedFd>, mut keep: impl FnMut(OwnedFd) -> F) -> Result<Rings<F>, Error> {
+/// Every descriptor that a lane needs. Mapping it takes no further one, so any thread may do that.
+pub struct Descriptors<F> {
+    granted: Vec<F>,
+    set: F,
+}
+
+impl<F> Descriptors<F> {
+    /// Of those that came with a grant, each wrapped by `keep`.
+    pub fn new(fds: Vec<OwnedFd>, mut keep: impl FnMut(OwnedFd) -> F) -> Result<Self, Error> {
+        let granted = fds.into_iter().map(&mut keep).collect();
+        Ok(Self { granted, set: keep(new_epoll().map_err(Error::Epoll)?) })
+    }
+
+    /// Takes out the last that came with the grant.
+    pub fn pop(&mut self) -> Result<F, Error> {
+        self.granted.pop().ok_or(Error::Grant("it came with too few descriptors"))
+    }
+}
+
+/// Maps the lane that `grant` describes, with the descriptors that came with it.
+pub fn open(grant: &Grant, fds: Vec<OwnedFd>) -> Result<Rings<OwnedFd>, Error> {
+    map(grant, Descriptors::new(fds, |fd| fd)?)
+}
+
+/// As [`open`]. The descriptors that the lane has no further use for are closed.
+pub fn map<F: AsFd>(grant: &Grant, Descriptors { granted: fds, set }: Descriptors<F>) -> Result<Rings<F>, Error> {
     let (layout, is_tc) = (grant.layout, grant.mode == Mode::Tc);
     let queues = if is_tc { 0..=0 } else { layout.tx_queues..=QUEUES };
     if !layout.is_valid() || grant.lane >= layout.lanes || !queues.contains(&grant.queues) {
@@ -39,10 +63,10 @@ pub fn open<F: AsFd>(grant: &Grant, fds: Vec<OwnedFd>, mut keep: impl FnMut(Owne
     let mut next = || fds.next().ok_or(Error::Grant("it came with too few descriptors"));
     let (board, ledgers) = (next()?, next()?);
     let board = Arc::new(Shared::map(board.as_fd(), 0, "the board")?);
-    let mut map_port = |umem: OwnedFd, socket: OwnedFd, queue| {
+    let map_port = |umem: F, socket: F, queue| {
         let (umem, pool) =
             (map_umem(umem.as_fd(), layout)?, Pool::map(socket.as_fd(), ledgers.as_fd(), queue, layout)?);
-        Ok::<_, Error>(Port { socket: keep(socket), umem, pool })
+        Ok::<_, Error>(Port { socket, umem, pool })
     };
     let (source, ports, tx_port, waker) = if is_tc {
         let (ring, bell, port) = (next()?, next()?, map_port(next()?, next()?, tx_queue)?);
@@ -55,11 +79,11 @@ pub fn open<F: AsFd>(grant: &Grant, fds: Vec<OwnedFd>, mut keep: impl FnMut(Owne
         ports.iter().for_each(|port| port.umem.populate(0..layout.bytes()));
         let queues = ports.iter().map(|port| Ok(Queue::new(Ring::rx(port.socket.as_fd(), grant.ring)?, &port.pool)));
         let source = Source::Queues(queues.collect::<Result<_, Error>>()?, gauges);
-        let set = epoll_of(ports.iter().map(|port| port.socket.as_fd())).map_err(Error::Epoll)?;
+        fill_epoll(&set, ports.iter().map(|port| port.socket.as_fd())).map_err(Error::Epoll)?;
         (source, ports, tx_queue as usize, set)
     };
     let tx = Ring::tx(ports[tx_port].socket.as_fd(), TX_FRAMES)?;
-    let (waker, grant) = (Some(keep(waker)), grant.clone());
+    let (waker, grant) = (Some(waker), grant.clone());
     Ok(Rings::new(Lane { source, ports, tx_port, waker, board, grant, has_read: false.into() }, tx))
 }
 

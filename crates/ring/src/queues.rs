@@ -18,13 +18,16 @@ const MARK: OFlags = OFlags::APPEND;
 ///
 /// Each `poll` of a zero-copy socket wakes its driver, by an interrupt on most. An epoll set polls only the sockets that
 /// have had frames.
-pub(crate) fn epoll_of<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn new_epoll() -> rustix::io::Result<OwnedFd> {
     let set = epoll::create(CreateFlags::CLOEXEC)?;
-    fcntl_setfl(&set, MARK)?;
-    for socket in sockets {
-        epoll::add(&set, socket, EventData::new_u64(0), EventFlags::IN)?;
-    }
-    Ok(set)
+    fcntl_setfl(&set, MARK).map(|()| set)
+}
+
+pub(crate) fn fill_epoll<'a>(
+    set: impl AsFd,
+    mut sockets: impl Iterator<Item = BorrowedFd<'a>>,
+) -> rustix::io::Result<()> {
+    sockets.try_for_each(|socket| epoll::add(&set, socket, EventData::new_u64(0), EventFlags::IN))
 }
 
 /// Whether an epoll set is a lane's, and so holds none of the program's sockets.

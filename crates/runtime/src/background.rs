@@ -167,6 +167,7 @@ impl Keeper {
         chores::serve_lanes(&mut link);
         let next_probe = link.probes.tend();
         grants::release_orphans(&mut link);
+        grants::unpack(&mut link);
         let now = now();
         let mut is_neglected = false;
         if now >= self.next_sweep {
@@ -193,11 +194,16 @@ impl Keeper {
                 grants::close_empty(&mut link, lanes.open_set());
             }
         }
-        if !link.needs_tending() && runtime.queue.entries.lock().is_empty() && !runtime.background.is_kept.load(SeqCst)
-        {
-            // Under the lock, so that a promotion either is seen above or starts another thread.
-            runtime.background.is_running.store(false, SeqCst);
-            return None;
+        if runtime.queue.entries.lock().is_empty() {
+            grants::cancel_order(&mut link);
+        }
+        if !link.needs_tending() && !runtime.background.is_kept.load(SeqCst) {
+            // Under both locks, so that a promotion either is seen here or starts another thread.
+            let entries = runtime.queue.entries.lock();
+            if entries.is_empty() {
+                runtime.background.is_running.store(false, SeqCst);
+                return None;
+            }
         }
         self.next_chores = self.next_sweep.min(next_probe.unwrap_or(Time::NEVER));
         if !link.put_off.is_empty() {
@@ -206,7 +212,8 @@ impl Keeper {
         let news = link.news();
         drop(link);
         restore_displaced(runtime);
-        self.next_chores = self.next_chores.min(runtime.queue.serve(&runtime.link, lanes.crowd));
+        let next_due = runtime.queue.serve(&runtime.link, runtime.delivery, lanes.crowd, || runtime.prepare());
+        self.next_chores = self.next_chores.min(next_due);
         if is_neglected && now >= self.suspicion.0 {
             self.suspicion = (now + self.suspicion.1, (2 * self.suspicion.1).min(Duration::from_secs(4)));
             runtime.look_for_unseen_use();

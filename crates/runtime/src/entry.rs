@@ -65,7 +65,10 @@ fn locate(socket: &Arc<Socket>) -> Result<Visit, Option<(usize, SlotKey)>> {
     loop {
         match socket.place.get() {
             Place::Lane(lane, key) => return Err(Some((lane, key))),
-            Place::Kernel if socket.place.arrive() => return Ok(Visit::counted(socket)),
+            Place::Kernel if socket.place.arrive() => {
+                runtime::current().collect_lane();
+                return Ok(Visit::counted(socket));
+            }
             Place::Kernel => {}
             Place::Switching => socket.place.await_end(),
             Place::Lent(..) => hand_back(socket, Reason::Forked),

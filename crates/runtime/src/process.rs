@@ -131,6 +131,7 @@ pub fn keep_thread() {
 fn locks(runtime: &'static Runtime) -> impl DoubleEndedIterator<Item = &'static RawLock> {
     let last = [
         &runtime.queue.entries.raw,
+        &runtime.delivery.state.raw,
         &kernel_set::KNOCKER.raw,
         &thread::CANCELLED.raw,
         &stats::BOOK.raw,

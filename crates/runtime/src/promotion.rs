@@ -1,20 +1,22 @@
 //! Who promotes a flow that has earned a lane, and when.
 //!
 //! As a rule the flow is [queued](crate::switch::queue) for the background thread, and the call goes on. The caller
-//! promotes it itself if only it can pick the moment, or if that thread cannot do it.
+//! promotes it itself if only it can pick the moment, if that thread cannot do it, or if there is no such thread yet
+//! and perhaps no use for one.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use sidelane_flow::{Profile, Protocol, Reason};
 
 use crate::os::clock::{self, now};
+use crate::runtime::{self, Runtime};
 use crate::setup::{self, settings};
 use crate::state::candidates::Party;
 use crate::state::socket::Socket;
 use crate::switch::moves;
-use crate::{background, policy, runtime, thread};
+use crate::{background, policy, thread};
 
 /// If a queued socket earns its lane this many times more while the queue has stalled, its caller promotes it.
 const OVERDUE: u32 = 16;
@@ -39,26 +41,41 @@ pub fn promote(socket: &Arc<Socket>) -> Result<(), Reason> {
 fn promote_here(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
     let runtime = runtime::current();
     let (outcome, needs_tending) = runtime.promote(socket, peer, thread::current().shard());
-    if needs_tending && !background::start(runtime) {
-        setup::explain(&Reason::NoThread.into());
-        runtime.forbid(Reason::NoThread);
-        moves::leave(&mut runtime.link.lock());
-        return Err(Reason::NoThread);
+    if needs_tending {
+        start_thread(runtime)?;
     }
     outcome
+}
+
+fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
+    if background::start(runtime) {
+        return Ok(());
+    }
+    setup::explain(&Reason::NoThread.into());
+    runtime.forbid(Reason::NoThread);
+    moves::leave(&mut runtime.link.lock());
+    Err(Reason::NoThread)
+}
+
+/// A process that only talks over the loopback interface gets no thread.
+fn may_leave_the_host(socket: &Socket, peer: Option<Party>) -> bool {
+    let remote = peer.map(|peer| peer.remote).or_else(|| socket.peer_address());
+    remote.is_some_and(|remote| !remote.ip().to_canonical().is_loopback())
 }
 
 /// Has the flow with `peer` promoted soon, unless it was lately refused.
 pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
     let (runtime, shard) = (runtime::current(), thread::current().shard());
+    // While a process is being started, a queued flow would only be refused.
+    let may_queue = runtime.lanes.are_at_hand.load(Relaxed)
+        && !runtime.gate.is_held()
+        && (runtime.background.is_running.load(SeqCst) || may_leave_the_host(socket, peer));
     let mut record = socket.record.lock();
     if !record.may_try(runtime.lanes.crowd) {
         return;
     }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
     let is_timed = record.deferred || record.listing.reason() == Reason::Loss;
-    // While a process is being started, a queued flow would only be refused.
-    let may_queue = runtime.lanes.shards.load(Relaxed) & 1 << shard != 0 && !runtime.gate.is_held();
     let (pending, start) = (&mut record.pending, now());
     if !(std::mem::take(&mut pending.is_callers) || is_timed) && may_queue {
         pending.last_earned = start;
@@ -68,8 +85,12 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
                 record.note(Reason::Queued);
             }
             drop(record);
+            runtime.delivery.provide();
             if runtime.queue.push(socket, peer, shard, start) {
                 runtime.wake();
+            }
+            if !runtime.background.is_running.load(SeqCst) && start_thread(runtime).is_err() {
+                socket.leave_queue(peer, runtime.lanes.crowd, || socket.refuse(Reason::NoThread));
             }
             return;
         }

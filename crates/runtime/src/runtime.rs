@@ -16,14 +16,15 @@ use crate::setup::{hooks, settings};
 use crate::state::candidates::Party;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
-use crate::switch::grants::Sponsor;
+use crate::switch::delivery::Delivery;
+use crate::switch::grants::{self, Sponsor};
 use crate::switch::link::{Link, LinkLock};
-use crate::switch::queue::Queue;
+use crate::switch::queue::{ATTACH_PATIENCE, Queue};
 use crate::switch::{chores, moves};
+use crate::thread;
 
-/// How long a flow under `latency` waits for its interface, and how often it asks. Some drivers reset the link, which
-/// takes seconds.
-const ATTACH_PATIENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(1));
+/// How often a caller that waits for its interface asks.
+const ATTACH_POLL: Duration = Duration::from_millis(1);
 
 /// No value that this has pointed to is ever freed.
 static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
@@ -31,6 +32,7 @@ static CURRENT: AtomicPtr<Runtime> = AtomicPtr::new(std::ptr::null_mut());
 pub(crate) struct Runtime {
     pub(crate) lanes: &'static Lanes,
     pub(crate) gate: &'static Gate,
+    pub(crate) delivery: &'static Delivery,
     pub(crate) link: LinkLock,
     pub(crate) queue: Queue,
     pub(crate) background: Background,
@@ -71,10 +73,12 @@ fn first() -> &'static Runtime {
 impl Runtime {
     fn leaked(epoch: Epoch) -> &'static Self {
         let (lanes, gate) = (&*Box::leak(Box::new(Lanes::new())), &*Box::leak(Box::new(Gate::new(epoch))));
-        let (link, queue) = (LinkLock::new(Link::new(lanes, gate)), Queue::new());
+        let delivery = &*Box::leak(Box::new(Delivery::new()));
+        let (link, queue) = (LinkLock::new(Link::new(lanes, gate, delivery)), Queue::new());
         Box::leak(Box::new(Self {
             lanes,
             gate,
+            delivery,
             link,
             queue,
             background: Background::default(),
@@ -122,12 +126,14 @@ impl Runtime {
     /// socket's record. The second answer is whether the background thread is needed.
     pub(crate) fn promote(&self, socket: &Arc<Socket>, peer: Option<Party>, shard: u32) -> (Result<(), Reason>, bool) {
         self.prepare();
-        let give_up = now() + ATTACH_PATIENCE.0;
+        let give_up = now() + ATTACH_PATIENCE;
         loop {
             let mut guard = self.link.lock();
             let link = &mut *guard;
             let outcome = link.admit().and_then(|()| {
                 chores::read_notices(link);
+                self.collect_lane();
+                grants::unpack(link);
                 moves::promote(link, socket, peer, Sponsor { shard, opens_lanes: true })
             });
             let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
@@ -136,7 +142,7 @@ impl Runtime {
                 return (outcome.map_err(|refusal| refusal.reason), link.needs_tending());
             }
             drop(guard);
-            clock::sleep(ATTACH_PATIENCE.1);
+            clock::sleep(ATTACH_POLL);
         }
     }
 
@@ -160,6 +166,15 @@ impl Runtime {
     /// Whether no process has been started that may hold the socket too.
     pub(crate) fn has_alone(&self, socket: &Socket) -> bool {
         socket.record.lock().alone_in == self.gate.latest()
+    }
+
+    /// Receives the descriptors of a lane that the background thread has ordered, unless this is that thread.
+    #[inline]
+    pub(crate) fn collect_lane(&self) {
+        if self.delivery.is_waiting() && !thread::current().is_background.get() {
+            self.delivery.collect();
+            self.wake();
+        }
     }
 
     /// Serves the lanes' requests if they are overdue, unless another thread is at the link. The caller holds no lock.

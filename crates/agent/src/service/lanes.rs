@@ -2,13 +2,14 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use sidelane_control::{LaneId, Reply};
+use sidelane_control::{Channel, LaneId, Reply};
 use sidelane_flow::{Flow, Reason};
+use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::{Link, Query};
 
 use super::Service;
 use crate::checkpoints::Checkpoints;
-use crate::client::ClientId;
+use crate::client::{ClientId, is_unix_stream};
 use crate::error::Refused;
 use crate::flows::{Cast, Tracked, Way};
 use crate::modes::Wish;
@@ -98,6 +99,23 @@ impl Service {
         client.lanes.push(lane);
         *granted = fds;
         Ok(Reply::Lane(grant))
+    }
+
+    /// As [`Service::open_lane`], with the descriptors sent to `socket`.
+    pub(super) fn send_lane(&mut self, id: ClientId, index: u32, socket: Foreign) -> Result<Reply, Refused> {
+        if !is_unix_stream(&socket) {
+            return Err(Refused::misuse("the descriptor is not a Unix stream socket"));
+        }
+        let (mut channel, mut fds) = (Channel::new(socket), Vec::new());
+        let reply = self.open_lane(id, index, &mut fds)?;
+        let sent = channel.send(&(), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        match reply {
+            Reply::Lane(grant) if sent.is_err() || channel.backlog() > 0 => {
+                self.close_lane(id, LaneId { interface: index, number: grant.lane })?;
+                Err(Reason::NoDescriptors.into())
+            }
+            reply => Ok(reply),
+        }
     }
 
     pub(super) fn close_lane(&mut self, id: ClientId, lane: LaneId) -> Result<Reply, Refused> {

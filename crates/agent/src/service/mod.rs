@@ -13,8 +13,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::net::sockopt::{socket_domain, socket_peercred, socket_type};
-use rustix::net::{AddressFamily, SocketType};
+use rustix::net::sockopt::{socket_peercred, socket_type};
 use sidelane_control::{Error, Notice, Reply, Request};
 use sidelane_flow::{Flow, Mode, Reason};
 use sidelane_linux::foreign::Foreign;
@@ -24,7 +23,7 @@ use slotmap::SlotMap;
 use self::changes::Chores;
 use self::claims::Reservation;
 use crate::attachment::Terms;
-use crate::client::{Client, ClientId, Message, Stage};
+use crate::client::{Client, ClientId, Message, Stage, is_unix_stream};
 use crate::config::Config;
 use crate::error::Refused;
 use crate::flows::{Flows, Kind, Place};
@@ -147,7 +146,10 @@ impl Service {
         let mut granted = Vec::new();
         let outcome = match request {
             Request::Fork => return socket.map_or((), |socket| self.admit_child(id, &socket)),
-            Request::OpenLane { interface } => self.open_lane(id, interface, &mut granted),
+            Request::OpenLane { interface } => match socket {
+                Ok(socket) => self.send_lane(id, interface, socket),
+                Err(_) => self.open_lane(id, interface, &mut granted),
+            },
             Request::CloseLane(lane) => self.close_lane(id, lane),
             Request::Freeze { lanes } => socket.and_then(|socket| self.freeze(id, socket, &lanes)),
             Request::Thaw { flow, snapshot, options } => self.thaw(id, &flow, &snapshot, &options),
@@ -180,7 +182,7 @@ impl Service {
 
     /// A child that is not admitted finds its socket closed.
     fn admit_child(&mut self, parent: ClientId, socket: &Foreign) {
-        if (socket_domain(socket), socket_type(socket)) == (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM))
+        if is_unix_stream(socket)
             && let Ok(socket) = socket.as_fd().try_clone_to_owned()
             && has_room_for(&socket)
         {

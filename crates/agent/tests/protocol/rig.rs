@@ -208,7 +208,7 @@ impl Client {
                     self.store = Some((sidelane_ring::open_store(file.try_clone().unwrap()).unwrap(), file));
                 }
                 let lane = LaneId { interface, number: grant.lane };
-                self.lanes.push((lane, sidelane_ring::open(&grant, fds, |fd| fd).unwrap()));
+                self.lanes.push((lane, sidelane_ring::open(&grant, fds).unwrap()));
                 Ok(lane)
             }
             (Reply::Refused(refusal), _) => Err(refusal),

@@ -182,8 +182,7 @@ fn damaged_memory_costs_frames_but_never_leads_outside() {
 
 #[test]
 fn a_bad_grant_is_refused() {
-    let refusal =
-        |grant: Grant, fds| open(&grant, (0..fds).map(|_| null()).collect(), |fd| fd).err().unwrap().to_string();
+    let refusal = |grant: Grant, fds| open(&grant, (0..fds).map(|_| null()).collect()).err().unwrap().to_string();
     assert!(refusal(Grant { lane: XDP_LANES, ..grant(1) }, 3).contains("out of range"));
     assert!(refusal(grant(0), 1).contains("out of range"));
     assert!(refusal(grant(QUEUES + 1), 3).contains("out of range"));

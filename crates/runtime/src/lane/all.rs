@@ -1,7 +1,7 @@
 //! All of a process's lanes.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use sidelane_flow::Time;
@@ -24,8 +24,8 @@ pub(crate) struct Lanes {
     pub(crate) all: [Lane; MOST_LANES],
     /// Those that have an engine. It changes under the lock of the agent's link.
     open: AtomicU64,
-    /// A bit for each shard that has a lane which the agent knows. While any has, the background thread runs.
-    pub(crate) shards: AtomicU32,
+    /// Whether promotions are for the background thread: the agent is there, and has attached an interface.
+    pub(crate) are_at_hand: AtomicBool,
     /// When they were last tended [meanwhile](Lanes::tend_meanwhile).
     tended: AtomicU64,
     pub(crate) requests: &'static Requests,
@@ -36,7 +36,7 @@ impl Lanes {
     pub(crate) fn new() -> Self {
         let (requests, crowd) = (&*Box::leak(Box::default()), &*Box::leak(Box::new(Crowd::new())));
         let all = std::array::from_fn(|index| Lane::new(index, requests));
-        Self { all, open: 0.into(), shards: 0.into(), tended: 0.into(), requests, crowd }
+        Self { all, open: 0.into(), are_at_hand: false.into(), tended: 0.into(), requests, crowd }
     }
 
     #[inline]

@@ -91,12 +91,12 @@ impl Engine {
         id: LaneId,
         shard: u32,
         grant: &Grant,
-        rings: Rings<PrivateFd>,
+        (rings, side): (Rings<PrivateFd>, Side),
         (requests, crowd): (&'static Requests, &'static Crowd),
         now: Time,
-    ) -> Result<Self, Errno> {
+    ) -> Self {
         let checksums = if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished };
-        Ok(Self {
+        Self {
             core: Core::new(Egress::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
             id,
             index: 0,
@@ -108,11 +108,11 @@ impl Engine {
             orphaned: false,
             rx: rings.rx,
             batch: Batch::new(now),
-            side: Side::new()?,
+            side,
             notes: Vec::new(),
             requests,
             crowd,
-        })
+        }
     }
 
     pub(crate) fn insert(&mut self, socket: Arc<Socket>, kind: Kind, now: Time) -> Result<SlotKey, Errno> {

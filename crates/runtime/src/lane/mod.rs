@@ -12,5 +12,6 @@ mod stamp;
 pub(crate) use all::Lanes;
 pub(crate) use engine::{Engine, Slot, Watch};
 pub(crate) use lock::{Driver, Lane};
+pub(crate) use side::Side;
 pub(crate) use sidelane_lane::express::{Miss, Spin};
 pub(crate) use sidelane_lane::{Feed, Kind, Peer, Sink, SlotKey, Stamp, Tcp, Udp, scatter};

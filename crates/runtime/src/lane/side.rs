@@ -12,7 +12,7 @@ use crate::os::private::PrivateFd;
 use crate::os::sys::{self, Event};
 use crate::policy::KERNEL_INTERVAL;
 
-pub(super) struct Side {
+pub(crate) struct Side {
     set: PrivateFd,
     /// When it is next looked at.
     pub(super) due: Time,
@@ -21,7 +21,7 @@ pub(super) struct Side {
 
 impl Side {
     /// It is made with the lane, as the background thread must take no descriptor.
-    pub(super) fn new() -> Result<Self, Errno> {
+    pub(crate) fn new() -> Result<Self, Errno> {
         Ok(Self { set: PrivateFd::new(create(CreateFlags::CLOEXEC)?), due: Time::NEVER, sockets: 0 })
     }
 

@@ -59,6 +59,15 @@ pub(crate) fn move_items(socket: &Socket, lanes: LaneSet) {
     }
 }
 
+/// Has the threads that wait for the socket, alone or among others, look again.
+pub(crate) fn rouse_waiters(socket: &Socket) {
+    socket.signal.raise();
+    for Registration { epoll, .. } in &socket.record.lock().registrations {
+        epoll.signal.raise();
+        epoll.rouse();
+    }
+}
+
 /// Ends a switch with the socket in the kernel, and in the kernel's sets.
 pub(crate) fn settle_in_kernel(socket: &Socket) {
     settle(socket, true);

@@ -66,6 +66,7 @@ pub(crate) fn read_notices(link: &mut Link) {
             Notice::HandBack { flows, reason } => flows.into_iter().for_each(|flow| hand_back_flow(link, flow, reason)),
             Notice::Alone { ticket } => link.end_watch(ticket),
             Notice::Detach { interface } => {
+                grants::cancel_order(link);
                 let lanes = link.lanes_on(Some(interface));
                 hand_back_all(link, lanes, Reason::PathChanged);
                 grants::close_empty(link, lanes);

@@ -1,14 +1,19 @@
 //! Opening, choosing and closing lanes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_control::{LaneId, Placed, Refusal, Request};
-use sidelane_flow::Reason;
+use sidelane_flow::{Profile, Reason};
+use sidelane_ring::{Grant, Rings};
 
+use super::delivery::Order;
 use super::link::{Granted, Link, lanes_of};
-use crate::lane::{Driver, Engine, Lane};
+use crate::lane::{Driver, Engine, Lane, Side};
 use crate::os::bell;
 use crate::os::clock::now;
+use crate::os::private::PrivateFd;
+use crate::setup::{self, settings};
 use crate::state::lane_set::LaneSet;
 
 /// On whose behalf a flow is promoted.
@@ -47,7 +52,10 @@ pub(super) fn offer<T>(
         // A flow may have been steered for a moment before it was refused.
         match answer.inspect_err(|_| return_strays(link, offer.lanes()))? {
             Placed::Done(answer) => return Ok((answer, offer)),
-            Placed::NeedsLane(_) if !opens_lanes => return Err(Reason::Attaching.into()),
+            Placed::NeedsLane(interface) if !opens_lanes => {
+                link.wanted = Some(interface);
+                return Err(Reason::Attaching.into());
+            }
             Placed::NeedsLane(interface) => {
                 let shared = link.granted.iter().find(|granted| granted.id.interface == interface).copied();
                 offer.0.push(open(link, interface, shard).or_else(|refusal| shared.ok_or(refusal))?);
@@ -58,16 +66,47 @@ pub(super) fn offer<T>(
 }
 
 fn open(link: &mut Link, interface: u32, shard: u32) -> Result<Granted, Refusal> {
+    let side = Side::new().map_err(|_| Reason::NoDescriptors)?;
     let (id, grant, rings) = link.ask(|agent| agent.open_lane(interface)).ok_or(Reason::AgentGone)??;
-    let lanes = link.lanes;
-    let opened = Engine::new(id, shard, &grant, rings, (lanes.requests, lanes.crowd), now())
-        .map_err(|_| Reason::NoDescriptors)
-        .and_then(|engine| lanes.open(engine).ok_or(Reason::TooManyLanes));
-    if opened.is_err() {
-        let _ = link.call(&Request::CloseLane(id), &[]);
+    install(link, id, shard, &grant, (rings, side))
+}
+
+/// Opens the lane that the background thread has ordered, once its descriptors are in hand.
+pub(crate) fn unpack(link: &mut Link) {
+    let Some(Order { id, grant, shard, fds }) = link.delivery.take() else { return };
+    let open = || {
+        let Some((fds, side)) = fds else {
+            return link.call(&Request::CloseLane(id), &[]).and(Err(Reason::NoDescriptors.into()));
+        };
+        let rings = link.ask(|agent| agent.map_lane(id, &grant, Ok(fds))).ok_or(Reason::AgentGone)??;
+        install(link, id, shard, &grant, (rings, side))
+    };
+    if let Err(refusal) = open() {
+        setup::explain(&refusal);
+        // The flows that wait for it must learn of this, or they would order another.
+        link.lanes.are_at_hand.store(false, Relaxed);
     }
-    let granted = Granted { id, shard, lane: opened? };
-    link.change_grants(|all| all.push(granted));
+}
+
+/// Gives up the lane that the background thread has ordered, if any.
+pub(crate) fn cancel_order(link: &mut Link) {
+    link.delivery.cancel().inspect(|id| _ = link.call(&Request::CloseLane(*id), &[]));
+}
+
+fn install(
+    link: &mut Link,
+    id: LaneId,
+    shard: u32,
+    grant: &Grant,
+    parts: (Rings<PrivateFd>, Side),
+) -> Result<Granted, Refusal> {
+    let lanes = link.lanes;
+    let Some(lane) = lanes.open(Engine::new(id, shard, grant, parts, (lanes.requests, lanes.crowd), now())) else {
+        return link.call(&Request::CloseLane(id), &[]).and(Err(Reason::TooManyLanes.into()));
+    };
+    let granted = Granted { id, shard, lane };
+    link.granted.push(granted);
+    lanes.are_at_hand.store(true, Relaxed);
     Ok(granted)
 }
 
@@ -100,7 +139,8 @@ pub(crate) fn release_orphans(link: &mut Link) {
 
 fn close(link: &mut Link, lane: &Lane) {
     link.orphans = link.orphans.without(lane.index);
-    link.change_grants(|all| all.retain(|granted| granted.lane != lane.index));
+    link.granted.retain(|granted| granted.lane != lane.index);
+    link.lanes.are_at_hand.fetch_and(settings().profile == Profile::Latency || !link.granted.is_empty(), Relaxed);
     if let Some(engine) = link.lanes.close(lane).filter(|engine| !engine.orphaned) {
         let _ = link.call(&Request::CloseLane(engine.id), &[]);
     }

@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, VERSION, launch};
-use sidelane_flow::{Reason, Time};
+use sidelane_flow::{Profile, Reason, Time};
 
+use super::delivery::Delivery;
 use super::probes::Probes;
 use super::salvage;
 use crate::gate::{Epoch, Gate};
@@ -101,6 +102,9 @@ struct Watch {
 pub(crate) struct Link {
     pub(crate) lanes: &'static Lanes,
     pub(super) gate: &'static Gate,
+    pub(super) delivery: &'static Delivery,
+    /// The interface on which the background thread's last promotion lacked a lane.
+    pub(super) wanted: Option<u32>,
     agent: Option<Client<Tending>>,
     /// A stream on which the agent has admitted this process, and has yet to be greeted.
     pub(crate) admission: Option<PrivateFd>,
@@ -130,10 +134,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(lanes: &'static Lanes, gate: &'static Gate) -> Self {
+    pub(crate) fn new(lanes: &'static Lanes, gate: &'static Gate, delivery: &'static Delivery) -> Self {
         Self {
             lanes,
             gate,
+            delivery,
+            wanted: None,
             agent: None,
             admission: None,
             bequest: None,
@@ -165,6 +171,10 @@ impl Link {
         let hello = Hello { version: VERSION, interfaces, excluded, mode: settings().mode };
         let (agent, obstacle) = Client::greet(stream, &hello, Tending(self.lanes))?;
         self.agent = Some(agent);
+        // Under `auto` a process gets no thread before it has a lane. Without an interface, `latency` waits for one.
+        let is_at_hand = settings().profile == Profile::Latency
+            && matches!(self.call(&Request::Interfaces, &[]), Ok(Reply::Interfaces(attached)) if !attached.is_empty());
+        self.lanes.are_at_hand.store(is_at_hand, Relaxed);
         Ok(obstacle)
     }
 
@@ -223,8 +233,9 @@ impl Link {
         for socket in self.watches.drain(..).filter_map(|watch| watch.socket.upgrade()) {
             socket.record.lock().watched = false;
         }
-        let lanes = lanes_of(&self.granted);
-        self.change_grants(Vec::clear);
+        let lanes = lanes_of(&std::mem::take(&mut self.granted));
+        self.delivery.cancel();
+        self.lanes.are_at_hand.store(false, Relaxed);
         self.orphans |= lanes;
         self.lanes.drivers(lanes).for_each(|mut engine| salvage::orphan(&mut engine, &mut self.probes));
     }
@@ -242,11 +253,6 @@ impl Link {
     /// The lanes that the agent knows, on this interface or on any.
     pub(super) fn lanes_on(&self, interface: Option<u32>) -> LaneSet {
         lanes_of(self.granted.iter().filter(|granted| interface.is_none_or(|index| index == granted.id.interface)))
-    }
-
-    pub(super) fn change_grants(&mut self, change: impl FnOnce(&mut Vec<Granted>)) {
-        change(&mut self.granted);
-        self.lanes.shards.store(self.granted.iter().fold(0, |bits, granted| bits | 1 << granted.shard), Relaxed);
     }
 
     /// Whether there are rings of a lost agent to let go of, or probes to wait for.

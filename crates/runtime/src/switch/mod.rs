@@ -4,6 +4,7 @@
 //! lane.
 
 pub(crate) mod chores;
+pub(crate) mod delivery;
 pub(crate) mod grants;
 pub(crate) mod lending;
 pub(crate) mod link;

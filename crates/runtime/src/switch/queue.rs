@@ -1,7 +1,4 @@
 //! The promotions that wait for the background thread. The kernel carries their flows meanwhile.
-//!
-//! That thread opens no lane for them. Receiving its descriptors would take the program's lowest free numbers for a
-//! moment, and the program may be about to name one of those in a `dup2`. So a thread's first flow is its own work.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
@@ -12,7 +9,8 @@ use std::time::Duration;
 use sidelane_flow::{Reason, Time};
 
 use super::chores;
-use super::grants::Sponsor;
+use super::delivery::Delivery;
+use super::grants::{self, Sponsor};
 use super::link::LinkLock;
 use super::moves::{note_refusal, promote, restore_later};
 use crate::crowd::Crowd;
@@ -20,6 +18,7 @@ use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::policy;
 use crate::state::candidates::Party;
+use crate::state::membership;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 
@@ -29,12 +28,17 @@ const BATCH: usize = 32;
 const ATTEMPTS: u8 = 3;
 /// The time that such a call gets to end.
 const RETRY: Duration = Duration::from_micros(200);
+/// How long a flow waits for its interface, and how often it asks. Some drivers reset the link, which takes seconds.
+pub(crate) const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
+const ATTACH_RETRY: Duration = Duration::from_millis(10);
+/// How often a flow whose lane nobody collects is looked at, in case it has been closed.
+const FORGOTTEN: Duration = Duration::from_millis(250);
 /// If the background thread has not looked at the queue for this long, the program may be keeping it from a core.
 const STALLED: Duration = Duration::from_millis(2);
 
 pub(crate) struct Queue {
     pub(crate) entries: Mutex<VecDeque<Entry>>,
-    /// Since when it has had entries that the background thread is not working on.
+    /// Since when it has had work that the background thread is not doing.
     waiting_since: AtomicU64,
 }
 
@@ -45,6 +49,8 @@ pub(crate) struct Entry {
     queued_at: Time,
     attempts: u8,
     not_before: Time,
+    /// Whether a lane has been ordered for it.
+    awaits_lane: bool,
 }
 
 impl Queue {
@@ -66,6 +72,7 @@ impl Queue {
             queued_at: now,
             attempts: 0,
             not_before: now,
+            awaits_lane: false,
         });
         if entries.len() == 1 {
             self.waiting_since.fetch_max(now.0, Relaxed);
@@ -73,56 +80,84 @@ impl Queue {
         entries.len() == 1
     }
 
-    /// Promotes a batch. Returns when there may be more to do.
-    pub(crate) fn serve(&self, link: &LinkLock, crowd: &Crowd) -> Time {
+    /// Promotes a batch, each after a call to `prepare`. Returns when there may be more to do.
+    pub(crate) fn serve(&self, link: &LinkLock, delivery: &Delivery, crowd: &Crowd, prepare: impl Fn()) -> Time {
         self.waiting_since.store(Time::NEVER.0, Relaxed);
-        let (count, mut next, mut has_promoted) = (self.entries.lock().len(), Time::NEVER, false);
-        for _ in 0..count.min(BATCH) {
+        let (count, mut attempts, mut next) = (self.entries.lock().len(), 0, Time::NEVER);
+        for _ in 0..count {
             let Some(entry) = self.entries.lock().pop_front() else { break };
             let Some(socket) = entry.socket.upgrade() else { continue };
-            let due = entry.due(&socket);
-            if now() >= due {
-                has_promoted = true;
-                socket.leave_queue(entry.peer, crowd, || self.attempt(link, entry, &socket));
-            } else {
+            let due = entry.due(&socket, delivery);
+            if now() < due {
                 next = next.min(due);
                 self.entries.lock().push_back(entry);
+                continue;
+            }
+            prepare();
+            socket.leave_queue(entry.peer, crowd, || self.attempt(link, entry, &socket));
+            attempts += 1;
+            if attempts == BATCH {
+                break;
             }
         }
-        let now = now();
-        self.waiting_since.store(now.0, Relaxed);
-        // Those that were not looked at may be due, unless the older ones are not.
-        if (has_promoted || next == Time::NEVER) && !self.entries.lock().is_empty() { now } else { next }
+        // What was not looked at, or has come meanwhile, may be due.
+        if (attempts > 0 || next == Time::NEVER) && !self.entries.lock().is_empty() {
+            next = now();
+        }
+        self.waiting_since.store(Some(next).filter(|next| *next != Time::NEVER).unwrap_or_else(now).0, Relaxed);
+        next
     }
 
     fn attempt(&self, link: &LinkLock, entry: Entry, socket: &Arc<Socket>) {
         let Entry { peer, shard, attempts, .. } = entry;
         let mut link = link.lock();
         chores::read_notices(&mut link);
+        grants::unpack(&mut link);
         let Err(refusal) = promote(&mut link, socket, peer, Sponsor { shard, opens_lanes: false }) else { return };
+        let requeue = |entry| {
+            if socket.enter_queue(peer) {
+                self.entries.lock().push_back(entry);
+            }
+        };
         if refusal.reason == Reason::Forked {
             restore_later(&mut link, socket, shard);
         }
-        let is_in_the_way = refusal.reason == Reason::InUse && !socket.record.lock().deferred;
-        if is_in_the_way && attempts + 1 < ATTEMPTS {
-            if socket.enter_queue(peer) {
-                self.entries.lock().push_back(Entry { attempts: attempts + 1, not_before: now() + RETRY, ..entry });
+        if let Some(interface) = link.wanted.take() {
+            let (delivery, may_order) = (link.delivery, link.lanes.are_at_hand.load(Relaxed));
+            // If no lane is to be had, the caller shares another thread's, or learns why not.
+            if !(may_order && matches!(link.ask(|agent| delivery.order(agent, interface, shard)), Some(Ok(())))) {
+                return socket.leave_promotion_to_caller(peer);
             }
-        } else if is_in_the_way || refusal.reason == Reason::Attaching {
-            socket.leave_promotion_to_caller(peer);
-        } else {
-            note_refusal(&mut link, socket, peer, &refusal);
+            requeue(Entry { awaits_lane: true, ..entry });
+            return membership::rouse_waiters(socket);
+        }
+        let is_deferred = socket.record.lock().deferred;
+        match refusal.reason {
+            Reason::InUse if is_deferred => note_refusal(&mut link, socket, peer, &refusal),
+            Reason::InUse if attempts + 1 < ATTEMPTS => {
+                requeue(Entry { attempts: attempts + 1, not_before: now() + RETRY, ..entry });
+            }
+            Reason::InUse => socket.leave_promotion_to_caller(peer),
+            Reason::Attaching if now().since(entry.queued_at) < ATTACH_PATIENCE => {
+                requeue(Entry { not_before: now() + ATTACH_RETRY, ..entry });
+            }
+            _ => note_refusal(&mut link, socket, peer, &refusal),
         }
     }
 }
 
 impl Entry {
-    fn due(&self, socket: &Socket) -> Time {
-        // Calls on a socket that is in a lane do not wait while a further flow is steered.
-        match socket.place.get() {
-            Place::Kernel => policy::moment_to_switch(self.queued_at, socket.record.lock().pending.last_earned),
-            _ => self.queued_at,
+    fn due(&self, socket: &Socket, delivery: &Delivery) -> Time {
+        if self.awaits_lane && delivery.is_waiting() {
+            return now() + FORGOTTEN;
         }
-        .max(self.not_before)
+        // The call that collected its lane is under way.
+        let since = if self.awaits_lane { delivery.collected_at() } else { self.queued_at };
+        let due = match socket.place.get() {
+            Place::Kernel => policy::moment_to_switch(since, socket.record.lock().pending.last_earned.max(since)),
+            // Calls on a socket that is in a lane do not wait while a further flow is steered.
+            _ => since,
+        };
+        due.max(self.not_before)
     }
 }

@@ -127,6 +127,7 @@ fn sleep_in_kernel(
         return None;
     }
     wait.forget_lanes();
+    runtime::current().collect_lane();
     side.waiters.fetch_add(1, SeqCst);
     let result = is_plain().then(|| {
         wait.block(wait.limit.deadline, |timeout, mask| side.ask(|| sys::epoll_wait(fd, events, Some((timeout, mask)))))

@@ -145,6 +145,7 @@ impl Wait {
                 return Woken::Lane;
             }
             self.runtime.serve_if_overdue(self.now);
+            self.runtime.collect_lane();
             if lanes.is_empty() || self.now >= self.spin_until {
                 return self.sleep(awaited);
             }

@@ -129,7 +129,7 @@ pub struct Lane {
 
 impl Lane {
     pub fn map(grant: Grant, fds: Vec<OwnedFd>) -> Self {
-        let Rings { rx, tx, watch } = sidelane_ring::open(&grant, fds, |socket| socket).unwrap();
+        let Rings { rx, tx, watch } = sidelane_ring::open(&grant, fds).unwrap();
         Self { grant, rx, tx, watch }
     }
 

@@ -20,7 +20,7 @@ cases![
 /// The flow returns to its lane without any traffic.
 fn idle_across_a_fork() {
     let (s, peer) = accepted();
-    see!(fork(|| ()).wait());
+    see!(fork(|| see!(s.recv(9, MSG_DONTWAIT))).wait());
     std::thread::sleep(Duration::from_millis(300));
     promoted(s, &peer);
 }

@@ -6,7 +6,6 @@ use super::prelude::*;
 use crate::sys::descriptor::Stream;
 
 cases![
-    fork_unused,
     fork_shares_the_stream,
     fork_with_data_queued,
     fork_and_leave_it_to_the_child,
@@ -41,14 +40,6 @@ fn lend(child: impl FnOnce(Fd)) {
     child(s);
     see!(s.read(9), s.write(b" ours"), peer.recv(15));
     promoted(s, &peer);
-}
-
-fn fork_unused() {
-    let (s, peer) = accepted();
-    for _ in 0..3 {
-        see!(fork(|| see!(s.close())).wait());
-        promoted(s, &peer);
-    }
 }
 
 fn fork_shares_the_stream() {

@@ -17,6 +17,7 @@ mod datagrams;
 mod descriptors;
 mod epoll;
 mod exits;
+mod forks;
 mod groups;
 mod options;
 mod poll;
@@ -61,6 +62,7 @@ pub fn all() -> impl Iterator<Item = (String, fn())> {
         ("bystanders", bystanders::CASES),
         ("closing", closing::CASES),
         ("children", children::CASES),
+        ("forks", forks::CASES),
         ("side_doors", side_doors::CASES),
         ("exits", exits::CASES),
         ("random", random::CASES),
