@@ -117,10 +117,17 @@ fn vlan_on_bond() {
 
 #[test]
 fn lacp() {
-    let rig = rig_of(|host| add_bond(host, host.interface(), "mode 802.3ad xmit_hash_policy layer3+4"));
+    let rig = rig_of(|host| add_bond(host, host.interface(), "mode 802.3ad"));
     // As the port itself sees it, and as its partner does.
     await_ports(&rig, "collecting,distributing", 2);
-    assert_runs(&rig, |_| ());
+    assert_runs(&rig, |run| {
+        let hash_by =
+            |layers| rig.server.ip(&format!("link set {} type bond xmit_hash_policy {layers}", rig.server.interface()));
+        hash_by("layer3+4");
+        assert!(eventually(PATIENCE, || rig.status("").contains("the xmit_hash_policy on")), "{}", rig.status(""));
+        hash_by("layer2");
+        run.check();
+    });
 }
 
 /// The NIC strips the tag, so XDP would take the VLAN's frames for the NIC's own.

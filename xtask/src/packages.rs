@@ -49,6 +49,8 @@ pub const TEST: Needs = &[
     (Program("busybox"), "busybox-static"),
     (Program("ethtool"), "ethtool"),
     (Program("nft"), "nftables"),
+    (Program("iptables-legacy"), "iptables"),
+    (Program("ipset"), "ipset"),
     (Program("strace"), "strace"),
     (Program("wrk"), "wrk"),
     (Program("ping"), "iputils-ping"),

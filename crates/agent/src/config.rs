@@ -16,6 +16,6 @@ pub struct Config {
     pub mode: Option<Mode>,
     /// Whether to exit after the last client.
     pub on_demand: bool,
-    /// What it asks of the NICs.
+    /// How it treats the NICs and the host's policy.
     pub tuning: Tuning,
 }

@@ -85,7 +85,7 @@ impl EventLoop {
             (signals, SIGNALS),
             (Some(mailbox.as_fd()), NEWS),
             (Some(host.routing.as_fd()), ROUTING),
-            (host.firewall.events(), FIREWALL),
+            (host.policy.events(), FIREWALL),
             (host.ipsec.events(), IPSEC),
         ];
         for (fd, token) in sources {

@@ -54,6 +54,8 @@ pub(crate) struct Way {
     pub cast: Cast,
     pub neighbour: Neighbour,
     pub path: Path,
+    /// The id of its socket's cgroup, if that is known.
+    pub cgroup: Option<u64>,
 }
 
 /// Whether a flow has a group at either end.
@@ -103,6 +105,10 @@ struct SharedLatch {
 impl Flows {
     pub fn is_empty(&self) -> bool {
         self.table.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len()
     }
 
     pub fn is_full(&self) -> bool {

@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use rustix::thread::capabilities;
 use sidelane_flow::{Path, Reason};
 use sidelane_linux::conntrack::Conntrack;
-use sidelane_linux::firewall::Firewall;
 use sidelane_linux::ipsec::Ipsec;
+use sidelane_linux::policy::Policy;
 use sidelane_linux::repair::Repair;
 use sidelane_linux::routing::{LOOPBACK, Query, Route, Routing};
 use sidelane_linux::subscribers::Subscribers;
@@ -21,7 +21,7 @@ pub(crate) struct Host {
     pub repair: Repair,
     pub routing: Routing,
     pub conntrack: Conntrack,
-    pub firewall: Firewall,
+    pub policy: Policy,
     pub ipsec: Ipsec,
     pub subscribers: Subscribers,
 }
@@ -41,7 +41,7 @@ impl Host {
             repair: Repair::open().doing("load a socket filter and open a raw socket")?,
             routing: Routing::open().doing("follow the routes")?,
             conntrack: Conntrack::open().doing("reach conntrack")?,
-            firewall: Firewall::open().doing("follow the firewall")?,
+            policy: Policy::open().doing("follow the firewall")?,
             ipsec: Ipsec::open().doing("follow the IPsec policies")?,
             subscribers: Subscribers::open(),
         })

@@ -19,6 +19,7 @@ pub mod modes;
 pub mod needs;
 mod news;
 mod private;
+mod oversight;
 mod process;
 mod recent;
 mod rules;

@@ -172,6 +172,8 @@ pub enum Request {
     },
     /// Asks what is attached. Answered by [`Reply::Interfaces`].
     Interfaces,
+    /// Asks what has lately kept flows in the kernel with [`Reason::Policy`]. Answered by [`Reply::Objections`].
+    Objections,
 }
 
 /// What the agent answers.
@@ -236,6 +238,8 @@ pub enum Reply {
     Denied(Denial),
     /// The attached interfaces.
     Interfaces(Vec<Attached>),
+    /// Flows, each with the name of the rule or the like that is in its way.
+    Objections(Vec<(Flow, String)>),
 }
 
 /// Why a client may not have a port or a class of frames.

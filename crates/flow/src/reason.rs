@@ -88,7 +88,7 @@ reasons! {
     Nat lasting "the flow is NATed";
     Ipsec lasting "an IPsec policy may cover the flow";
     PathChanged passing "a route, neighbour, address or link has changed";
-    FirewallChanged passing "the firewall has changed and has not seen this flow since";
+    FirewallChanged passing "the flow's conntrack entry has gone, so the firewall must see it again";
     IcmpError passing "an ICMP error arrived for the flow";
     Unsteerable passing "a packet of the flow was fragmented or came on a queue without a ring";
     BadFrames passing "the flow's frames keep arriving damaged" "check the link and the driver, or use `--mode tc`";
@@ -129,6 +129,8 @@ reasons! {
     Exiting lasting "the process is exiting";
     Fault lasting "moving the connection failed" "report this, with the output of `sidelane agent`";
     Queued passing "the flow waits for its turn to be promoted";
+    Policy passing "a firewall rule, a shaper or a BPF program of the host may act on the flow's packets"
+        "exempt the flow from what `sidelane status` names, or run the agent with `--ignore-policy`";
 }
 
 impl fmt::Display for Reason {

@@ -46,7 +46,7 @@ pub fn parse_cpu_list(list: &str) -> Option<Vec<usize>> {
     Some(cpus.into_iter().collect())
 }
 
-/// What an agent asks of its NICs. In a program's settings, it is for the agent that the program starts.
+/// How an agent treats its host. In a program's settings, it is for the agent that the program starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
     /// The budget of preferred busy polling, if that is on.
@@ -55,6 +55,8 @@ pub struct Tuning {
     pub hardware_queue: Option<u32>,
     /// Whether the host's huge pages are left alone.
     pub small_pages: bool,
+    /// Whether flows are promoted whatever the host's firewall and traffic control would do to them.
+    pub ignores_policy: bool,
 }
 
 impl Tuning {
@@ -114,7 +116,7 @@ pub struct Setting {
 
 impl Setting {
     fn is_tuning(&self) -> bool {
-        matches!(self.flag, "busy-poll" | "hardware-queue" | "no-huge-pages")
+        matches!(self.flag, "busy-poll" | "hardware-queue" | "no-huge-pages" | "ignore-policy")
     }
 }
 
@@ -228,6 +230,13 @@ pub const TABLE: &[Setting] = &[
         apply: |settings, value| switch(value).map(|is_on| settings.tuning.small_pages = is_on),
     },
     Setting {
+        flag: "ignore-policy",
+        variable: "SIDELANE_IGNORE_POLICY",
+        value: SWITCH,
+        help: "Promote flows even if the host's firewall, shaping or BPF programs would act on them, and so skip those; by default such flows stay in the kernel",
+        apply: |settings, value| switch(value).map(|is_on| settings.tuning.ignores_policy = is_on),
+    },
+    Setting {
         flag: "strict",
         variable: "SIDELANE_STRICT",
         value: SWITCH,
@@ -332,7 +341,10 @@ mod tests {
     #[test]
     fn an_agent_reads_its_own_rows_and_no_others() {
         let tuning = |value: &str| Tuning::read(|_| Some(value.into()));
-        assert_eq!(tuning("1"), Ok(Tuning { busy_poll: Some(1), hardware_queue: Some(1), small_pages: true }));
+        assert_eq!(
+            tuning("1"),
+            Ok(Tuning { busy_poll: Some(1), hardware_queue: Some(1), small_pages: true, ignores_policy: true })
+        );
         assert_eq!(tuning("0"), Ok(Tuning { hardware_queue: Some(0), ..Tuning::default() }));
         assert_eq!(parse("hardware-queue", "off").unwrap().tuning, Tuning::default());
         assert!(parse("busy-poll", "65536").is_err() && parse("hardware-queue", "-1").is_err());

@@ -6,8 +6,9 @@ use std::time::Duration;
 use linux_raw_sys::netlink::NLM_F_ACK;
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_policy::{Connection, Direction};
 
-use crate::netlink::{Attributes, Netlink, Request, family};
+use crate::netlink::{Attributes, Netlink, Request, address, family};
 use crate::{Error, Step};
 
 // From `linux/netfilter/nfnetlink_conntrack.h`.
@@ -16,7 +17,9 @@ const GET: u16 = 0x101;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
+const CTA_HELP: u16 = 5;
 const CTA_TIMEOUT: u16 = 7;
+const CTA_MARK: u16 = 8;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_IP_V4: [u16; 2] = [1, 2];
@@ -28,8 +31,8 @@ const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 
-/// The status bits of source and destination NAT.
-const NAT: u32 = 0x30;
+/// The status bits of source and destination NAT, and of sequence numbers that are rewritten.
+const NAT: u32 = 0x70;
 /// Flags and their mask: accept any sequence number, and forget the highest ACK, which resets are checked against.
 const LIBERAL: [u8; 2] = [0x08, 0x28];
 
@@ -44,9 +47,11 @@ pub struct Entry {
     pub remaining: Duration,
     /// How long it lives after [`Conntrack::refresh`].
     pub lifetime: Duration,
+    /// What rules can read of it.
+    pub connection: Connection,
 }
 
-/// The table of the default zone.
+/// The table of the default zone. A rule that gives a flow another keeps it in the kernel.
 pub struct Conntrack {
     requests: Option<Netlink>,
     established_timeout: Option<u32>,
@@ -70,10 +75,19 @@ impl Conntrack {
     pub fn find(&mut self, flow: &Flow) -> Result<Option<Entry>, Error> {
         let Some(requests) = self.requests.as_mut().filter(|_| !self.absent) else { return Ok(None) };
         let answer = requests.ask(request(GET, 0, flow), |body| {
-            let number = |kind| Attributes::after(4, body).array(kind).map(u32::from_be_bytes);
-            Some((number(CTA_STATUS)?, number(CTA_TIMEOUT).unwrap_or(0)))
+            let entry = Attributes::after(4, body);
+            let (tuple, number) = (entry.nest(CTA_TUPLE_ORIG)?, |kind| entry.big_endian(kind));
+            let (_, source) = tuple.nest(CTA_TUPLE_IP)?.all().next()?;
+            let original = if address(source)? == flow.local().ip() { Direction::Out } else { Direction::In };
+            let connection = Connection {
+                original,
+                status: number(CTA_STATUS)?,
+                mark: number(CTA_MARK).unwrap_or(0),
+                has_helper: entry.get(CTA_HELP).is_some(),
+            };
+            Some((connection, number(CTA_TIMEOUT).unwrap_or(0)))
         });
-        let (status, remaining) = match answer {
+        let (connection, remaining) = match answer {
             Err(Errno::NOENT) => return Ok(None),
             Err(Errno::INVAL | Errno::OPNOTSUPP) => {
                 self.absent = true;
@@ -81,7 +95,7 @@ impl Conntrack {
             }
             answer => answer.step("looking up the conntrack entry")?,
         };
-        if status & NAT != 0 {
+        if connection.status & NAT != 0 {
             return Err(Reason::Nat.into());
         }
         // While data is in flight a connection's entry has only minutes, too few for one that goes idle afterwards.
@@ -94,6 +108,7 @@ impl Conntrack {
         Ok(Some(Entry {
             remaining: seconds(remaining),
             lifetime: seconds(remaining.max(usual).max(SHORTEST_LIFETIME)),
+            connection,
         }))
     }
 

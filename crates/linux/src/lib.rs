@@ -1,12 +1,13 @@
-//! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack and re-injection.
+//! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack, policy and re-injection.
 //!
 //! It knows nothing of smoltcp or AF_XDP. All but [`socket`] is for the agent and the tools, and works on the network
 //! namespace of the thread that opens it.
 
+mod bpf;
 pub mod candidate;
 pub mod conntrack;
+mod diag;
 mod ethtool;
-pub mod firewall;
 pub mod foreign;
 pub mod inject;
 pub mod ipsec;
@@ -15,6 +16,7 @@ pub mod netdev;
 mod netlink;
 pub mod ntuple;
 pub mod packet;
+pub mod policy;
 pub mod repair;
 pub mod routing;
 pub mod socket;

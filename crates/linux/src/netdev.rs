@@ -1,14 +1,12 @@
 //! What a network device's driver offers and how it is set. Asking changes nothing.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-
 use rustix::io::Errno;
 use rustix::net::netlink;
 
+use crate::bpf::{self, TCX_EGRESS};
 use crate::ethtool::{Ethtool, Reading};
-use crate::netlink::{Attributes, Netlink, Request};
+use crate::netlink::{Attributes, Netlink, Request, text};
 use crate::routing::{LOOPBACK, Link};
-use crate::sockopt::check;
 
 const GENERIC_HEADER: usize = 4;
 
@@ -55,8 +53,8 @@ impl Program {
         self.name.as_deref().is_some_and(|name| name.starts_with("sidelane_"))
     }
 
-    fn of(id: Option<u32>) -> Self {
-        Self { id, name: id.and_then(program_name) }
+    pub(crate) fn of(id: Option<u32>) -> Self {
+        Self { id, name: id.and_then(bpf::describe).map(|(_, name)| name) }
     }
 }
 
@@ -75,7 +73,7 @@ impl Device {
         let ethtool = Ethtool::open(link.index).ok();
         let ask = |command| ethtool.as_ref()?.read(command).ok();
         Self {
-            driver: ask(Reading::Driver).map(|words| c_string(words.map(u32::to_ne_bytes)[1..9].as_flattened())),
+            driver: ask(Reading::Driver).map(|words| text(words.map(u32::to_ne_bytes)[1..9].as_flattened())),
             queues: (ask(Reading::Channels).map(|[_, _, _, _, _, rx, _, _, combined, ..]| rx + combined))
                 // sfc and ixgbevf have no channels.
                 .or_else(|| ask(Reading::Rings).map(|[_, _, one, other, ..]| one | other))
@@ -96,40 +94,21 @@ pub fn hides_vlans(index: u32) -> bool {
     let flags = Ethtool::open(index).and_then(|ethtool| ethtool.read(Reading::Flags));
     // A list that cannot be had shows none.
     let links = || Netlink::open(None, &[]).and_then(|mut socket| Link::ask_all(&mut socket)).unwrap_or_default();
-    flags.is_ok_and(|[_, flags, ..]| flags & RXVLAN != 0) && links().iter().any(|link| link.vlan_parent == Some(index))
+    flags.is_ok_and(|[_, flags, ..]| flags & RXVLAN != 0)
+        && links().iter().any(|link| link.is_vlan && link.parent == Some(index))
 }
 
 /// Whether an agent is attached to a device, in any mode. Only root is told.
 pub fn is_attached(index: u32) -> bool {
-    egress_programs(index).is_ok_and(|ids| ids.into_iter().any(|id| Program::of(Some(id)).is_ours()))
+    bpf::attached(index, TCX_EGRESS).is_ok_and(|ids| ids.into_iter().any(|id| Program::of(Some(id)).is_ours()))
 }
 
 /// Whether the kernel has tcx, whatever its release is called. Only `CAP_NET_ADMIN` is told.
 pub fn has_tcx() -> Option<bool> {
-    match egress_programs(LOOPBACK) {
+    match bpf::attached(LOOPBACK, TCX_EGRESS) {
         Err(Errno::PERM | Errno::ACCESS) => None,
         outcome => Some(!matches!(outcome, Err(Errno::INVAL | Errno::NOSYS))),
     }
-}
-
-/// The ids of the programs at a device's tcx egress.
-fn egress_programs(index: u32) -> Result<Vec<u32>, Errno> {
-    const PROG_QUERY: i32 = 16;
-    const TCX_EGRESS: u32 = 47;
-    #[repr(C)]
-    struct Query {
-        target: [u32; 4],
-        ids: u64,
-        count: [u32; 2],
-        /// The kernel writes a revision here, whatever size it is told.
-        rest: [u64; 4],
-    }
-    let mut ids = [0u32; 64];
-    let (target, count) = ([index, TCX_EGRESS, 0, 0], [ids.len() as u32, 0]);
-    let mut query = Query { target, ids: ids.as_mut_ptr() as u64, count, rest: [0; 4] };
-    // SAFETY: this is the command's part of `bpf_attr`, and it points to room for as many ids as it says.
-    check(unsafe { libc::syscall(libc::SYS_bpf, PROG_QUERY, &raw mut query, size_of_val(&query)) } as i32)?;
-    Ok(ids.into_iter().take(query.count[0] as usize).collect())
 }
 
 /// The numbers are those of `linux/netdev.h`.
@@ -155,31 +134,4 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
 
 fn program(index: u32) -> Option<Program> {
     Link::ask(&mut Netlink::open(None, &[]).ok()?, index).ok()?.xdp.map(Program::of)
-}
-
-fn program_name(id: u32) -> Option<String> {
-    const PROG_GET_FD_BY_ID: i32 = 13;
-    const OBJ_GET_INFO_BY_FD: i32 = 15;
-    /// Where `bpf_prog_info` has the name.
-    const NAME: usize = 64;
-    #[repr(C)]
-    struct InfoRequest {
-        fd: i32,
-        len: u32,
-        info: u64,
-    }
-    let mut info = [0u8; NAME + 16];
-    // SAFETY: each command gets the start of its `bpf_attr`. The first returns a new descriptor, and the second writes
-    // only `info`, whose pointers to more are null.
-    let status = unsafe {
-        let fd = libc::syscall(libc::SYS_bpf, PROG_GET_FD_BY_ID, &raw const id, size_of_val(&id));
-        let fd = OwnedFd::from_raw_fd(i32::try_from(fd).ok().filter(|fd| *fd >= 0)?);
-        let mut request = InfoRequest { fd: fd.as_raw_fd(), len: info.len() as u32, info: info.as_mut_ptr() as u64 };
-        libc::syscall(libc::SYS_bpf, OBJ_GET_INFO_BY_FD, &raw mut request, size_of_val(&request))
-    };
-    (status == 0).then(|| c_string(&info[NAME..]))
-}
-
-fn c_string(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }

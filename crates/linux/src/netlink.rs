@@ -43,6 +43,10 @@ impl Request {
         })
     }
 
+    pub fn with_name(self, kind: u16, name: &[u8]) -> Self {
+        self.with(kind, &[name, &[0]].concat())
+    }
+
     pub fn with_address(self, kind: u16, address: IpAddr) -> Self {
         match address {
             IpAddr::V4(address) => self.with(kind, &address.octets()),
@@ -75,16 +79,36 @@ impl<'a> Attributes<'a> {
         Self(body.get(fixed..).unwrap_or_default())
     }
 
-    pub fn get(self, kind: u16) -> Option<&'a [u8]> {
+    /// The type and the value of each.
+    pub fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
-        loop {
-            let (length, found) = (u16::from_ne_bytes(field(rest, 0)?) as usize, u16::from_ne_bytes(field(rest, 2)?));
+        iter::from_fn(move || {
+            let (length, kind) = (u16::from_ne_bytes(field(rest, 0)?) as usize, u16::from_ne_bytes(field(rest, 2)?));
             let value = rest.get(4..length)?;
-            if found & libc::NLA_TYPE_MASK as u16 == kind {
-                return Some(value);
-            }
-            rest = rest.get(length.next_multiple_of(4)..)?;
-        }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            Some((kind & libc::NLA_TYPE_MASK as u16, value))
+        })
+    }
+
+    /// The members of a list of nests.
+    pub fn nests(self) -> impl Iterator<Item = Self> {
+        self.all().map(|(_, value)| Self(value))
+    }
+
+    pub fn get(self, kind: u16) -> Option<&'a [u8]> {
+        self.all().find(|(found, _)| *found == kind).map(|(_, value)| value)
+    }
+
+    pub fn nest(self, kind: u16) -> Option<Self> {
+        self.get(kind).map(Self)
+    }
+
+    pub fn name(self, kind: u16) -> Option<&'a [u8]> {
+        self.get(kind).map(name)
+    }
+
+    pub fn big_endian(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_be_bytes)
     }
 
     pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
@@ -100,6 +124,16 @@ pub fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 /// The 32-bit number in the host's byte order at `offset`.
 pub fn number(bytes: &[u8], offset: usize) -> Option<u32> {
     field(bytes, offset).map(u32::from_ne_bytes)
+}
+
+/// A C string's bytes, without its end.
+pub fn name(bytes: &[u8]) -> &[u8] {
+    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
+}
+
+/// A C string, for people.
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(name(bytes)).into_owned()
 }
 
 /// Four or sixteen bytes as an address.
@@ -157,8 +191,7 @@ impl Netlink {
             self.receive()?;
             for message in messages(&self.buffer).filter(|message| message.sequence == self.sequence) {
                 if matches!(message.kind.into(), NLMSG_ERROR | NLMSG_DONE) {
-                    let code = number(message.body, 0).unwrap_or(0) as i32;
-                    return if code < 0 { Err(Errno::from_raw_os_error(-code)) } else { Ok(()) };
+                    return outcome(number(message.body, 0).unwrap_or(0).cast_signed());
                 }
                 each(message.body);
                 if !is_dump {
@@ -192,6 +225,18 @@ impl Netlink {
     fn receive(&mut self) -> Result<()> {
         self.buffer.clear();
         rustix::net::recv(&self.socket, spare_capacity(&mut self.buffer), RecvFlags::empty()).map(drop)
+    }
+}
+
+/// ipset has errors of its own, beyond those that an [`Errno`] can hold.
+fn outcome(code: i32) -> Result<()> {
+    const NOT_IN_SET: u32 = 4103;
+    const OUTSIDE_BITMAP: u32 = 4352;
+    match code.min(0).unsigned_abs() {
+        0 => Ok(()),
+        errno @ ..4096 => Err(Errno::from_raw_os_error(errno.cast_signed())),
+        NOT_IN_SET | OUTSIDE_BITMAP => Err(Errno::NODATA),
+        _ => Err(Errno::PROTO),
     }
 }
 

@@ -51,8 +51,12 @@ impl<T: Plain> Opt<T> {
 
     /// Has the kernel overwrite `value`, which some options take as a question. Returns the length that it reports.
     pub fn exchange(self, fd: BorrowedFd<'_>, value: &mut T) -> Result<usize, Errno> {
-        let mut length = size_of::<T>() as libc::socklen_t;
-        let pointer = std::ptr::from_mut(value).cast();
+        self.exchange_all(fd, std::slice::from_mut(value))
+    }
+
+    /// The same for an option whose value is a list.
+    pub fn exchange_all(self, fd: BorrowedFd<'_>, values: &mut [T]) -> Result<usize, Errno> {
+        let (pointer, mut length) = (values.as_mut_ptr().cast(), size_of_val(values) as libc::socklen_t);
         // SAFETY: the kernel writes at most `length` bytes, and any bytes are a `T`. `SO_GET_FILTER` counts in larger
         // units, and is declared with no room at all.
         check(unsafe { libc::getsockopt(fd.as_raw_fd(), self.level, self.number, pointer, &mut length) })?;

@@ -6,17 +6,13 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::{fs, io};
 
-use linux_raw_sys::netlink::NLM_F_DUMP;
 use rustix::io::Errno;
 use sidelane_flow::{Reason, group_address};
 
-use crate::Error;
-use crate::netlink::{Attributes, Netlink, Request, address, field, number};
+use crate::netlink::{Netlink, address, field};
+use crate::{Error, diag};
 
-// From `linux/sock_diag.h` and `linux/inet_diag.h`.
-const BY_FAMILY: u16 = 20;
-const REQUEST_LEN: usize = 56;
-const ANSWER_LEN: usize = 72;
+// From `linux/inet_diag.h`.
 const V6ONLY: u16 = 11;
 const SOCKOPT: u16 = 22;
 const MULTICAST_ALL: u8 = if cfg!(target_endian = "little") { 1 << 6 } else { 1 << 1 };
@@ -40,17 +36,12 @@ impl Subscribers {
         let questions = if ports.len() > PORTS_BY_NAME { &HashSet::from([0]) } else { ports };
         let mut census = Census::default();
         for (port, family) in questions.iter().flat_map(|port| [(port, libc::AF_INET), (port, libc::AF_INET6)]) {
-            let mut question = [0; REQUEST_LEN];
-            question[..2].copy_from_slice(&[family as u8, libc::IPPROTO_UDP as u8]);
-            // In every state.
-            question[4..8].fill(0xff);
-            question[8..10].copy_from_slice(&port.to_be_bytes());
             let note = |body: &[u8]| {
                 if let Some((bound, receiver)) = Receiver::parse(body).filter(|(at, _)| ports.contains(&at.port())) {
                     census.sockets.entry(bound).or_default().push(receiver);
                 }
             };
-            requests.ask_all(Request::new(BY_FAMILY, NLM_F_DUMP, &question), note).map_err(|_| unknown)?;
+            requests.ask_all(diag::on_port(family, *port), note).map_err(|_| unknown)?;
         }
         Ok(census)
     }
@@ -67,9 +58,9 @@ impl Receiver {
     fn parse(body: &[u8]) -> Option<(SocketAddr, Self)> {
         let len = if i32::from(*body.first()?) == libc::AF_INET { 4 } else { 16 };
         let bound = (address(body.get(8..8 + len)?)?.to_canonical(), u16::from_be_bytes(field(body, 4)?));
-        let first_byte = |kind| Attributes::after(ANSWER_LEN, body).get(kind)?.first().copied();
+        let first_byte = |kind| diag::attributes(body).get(kind)?.first().copied();
         let takes_all = first_byte(SOCKOPT).is_none_or(|options| options & MULTICAST_ALL != 0);
-        Some((bound.into(), Self { inode: number(body, 68)?, takes_ipv4: first_byte(V6ONLY) != Some(1), takes_all }))
+        Some((bound.into(), Self { inode: diag::inode(body)?, takes_ipv4: first_byte(V6ONLY) != Some(1), takes_all }))
     }
 }
 

@@ -76,6 +76,10 @@ impl Programs {
         Ok(Self { links: Vec::new(), object, ingress, steering, filters, board, board_fd })
     }
 
+    pub fn ids(&self) -> Vec<u32> {
+        self.object.programs().filter_map(|(_, program)| Some(program.info().ok()?.id())).collect()
+    }
+
     pub fn attach(&mut self, interface: u32) -> Result<(), Error> {
         let attach = |name, hook, action| {
             let program = self.object.program(name).expect("the object has the program").fd().doing(action)?;

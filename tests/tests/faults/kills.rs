@@ -162,7 +162,9 @@ fn a_stopped_program_stalls_no_other_and_loses_no_byte() {
     going.await_bypass(&rig.server);
 
     // The agent now asks every client to hand back, and one does not answer.
-    rig.server.nft("add table inet test");
+    rig.server.nft("table inet t { chain c { type filter hook input priority 0; quota over 99 mbytes drop; }; }");
+    assert!(eventually(PATIENCE, || going.udp.kernel_shares(&rig.server)[0] > 0.9));
+    rig.server.nft("flush ruleset");
     going.await_bypass(&rig.server);
     let mut newcomer = EchoClient::new(&rig.client, rig.server.address(PORT + 1));
     newcomer.await_bypass(&rig.server);

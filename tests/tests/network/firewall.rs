@@ -92,16 +92,19 @@ fn a_stateful_firewall_breaks_no_flow_before_or_after_a_hand_back() {
     let (rig, server) = serve(rig);
     for ip in [rig.server.ipv4().into(), rig.server.ipv6().into()] {
         let mut pair = Pair::bypassing(&rig.client, &rig.server, SocketAddr::new(ip, PORT));
-        for round in 0..3 {
+        for _ in 0..3 {
             // This takes the sequence numbers far beyond the window that conntrack last saw.
             duplex(&pair.tcp.stream, 100_000, |read| read < 2_000_000).unwrap();
-            let mut change = Some(format!("add table inet unrelated{round}; delete table inet unrelated{round}"));
+            let mut change = Some(
+                "table inet ration { chain c { type filter hook input priority 0; quota over 999 mbytes drop; }; }",
+            );
             let before = rig.server.counters().get("TcpInSegs");
             let busy = |read| {
                 change.take_if(|_| read > 100_000).inspect(|change| _ = rig.server.nft(change));
                 change.is_some() || rig.server.counters().get("TcpInSegs") == before
             };
             duplex(&pair.tcp.stream, 100_000, busy).unwrap();
+            rig.server.nft("delete table inet ration");
             pair.await_bypass(&rig.server);
         }
         pair.tcp.finish();

@@ -4,6 +4,7 @@ mod changes;
 mod distance;
 mod firewall;
 mod links;
+mod policy;
 mod wire;
 
 use sidelane_testbed::Process;

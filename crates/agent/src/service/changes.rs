@@ -9,16 +9,17 @@ use sidelane_flow::{Flow, Reason};
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Cast, Promoted};
+use crate::flows::{Cast, Kind, Promoted};
 use crate::host::Host;
+use crate::oversight::Oversight;
 
-/// How often fill rings and legacy iptables, which announce nothing, are looked at.
+/// How often fill rings are looked at.
 const TICK: Duration = Duration::from_millis(100);
 
 /// How often neighbours and conntrack entries are looked at.
 const SWEEP: Duration = Duration::from_secs(1);
 
-/// After checking every path the agent rests this many times as long, so that a storm of changes leaves it time.
+/// After checking every flow the agent rests this many times as long, so that a storm of changes leaves it time.
 const REST: u32 = 4;
 
 /// When each recurring job is next due.
@@ -27,12 +28,14 @@ pub(super) struct Chores {
     sweep: Instant,
     paths: Instant,
     paths_in_doubt: bool,
+    policy: Instant,
+    policy_in_doubt: bool,
 }
 
 impl Chores {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false }
+        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false, policy: now, policy_in_doubt: false }
     }
 }
 
@@ -45,6 +48,13 @@ impl Service {
         if self.chores.paths_in_doubt && self.chores.paths <= now {
             self.check_paths();
         }
+        if self.has_flows() {
+            self.oversight.poll(&mut self.host, self.flows.len());
+        }
+        self.note_policy_change();
+        if self.chores.policy_in_doubt && self.chores.policy <= now {
+            self.check_policy();
+        }
         if self.interfaces.any_attached() && self.chores.tick <= now {
             self.chores.tick = now + TICK;
             self.tick(now);
@@ -52,6 +62,8 @@ impl Service {
         let due = [
             (!self.unfinished.is_empty()).then_some(now),
             self.chores.paths_in_doubt.then_some(self.chores.paths),
+            self.chores.policy_in_doubt.then_some(self.chores.policy),
+            self.has_flows().then(|| self.oversight.due()),
             self.interfaces.any_attached().then_some(self.chores.tick),
         ];
         due.into_iter().flatten().min()
@@ -61,9 +73,6 @@ impl Service {
         let starved = self.interfaces.tend();
         self.evict(&starved);
         self.detach_retired(now);
-        if self.host.firewall.legacy_changed() {
-            self.firewall_changed();
-        }
         if self.chores.sweep <= now {
             self.chores.sweep = now + SWEEP;
             self.sweep(now);
@@ -74,29 +83,44 @@ impl Service {
     pub fn follow_routing(&mut self) {
         let changes = self.host.routing.changes();
         self.chores.paths_in_doubt |= changes.paths;
+        if changes.links || changes.traffic_control {
+            self.host.policy.forget_devices();
+        }
         if changes.links {
             self.review_links();
         }
     }
 
     pub fn follow_firewall(&mut self) {
-        if self.host.firewall.nftables_changed() {
-            self.firewall_changed();
-        }
+        self.host.policy.follow_nftables();
+        self.oversight.hasten();
     }
 
     pub fn follow_ipsec(&mut self) {
         self.chores.paths_in_doubt |= self.host.ipsec.changed();
     }
 
-    fn firewall_changed(&mut self) {
-        self.host.conntrack.forget_settings();
-        self.recall(|_, _, _| Some(Reason::FirewallChanged));
+    pub(super) fn note_policy_change(&mut self) {
+        if self.host.policy.take_change() {
+            self.host.conntrack.forget_settings();
+            self.chores.policy_in_doubt = true;
+        }
+    }
+
+    fn check_policy(&mut self) {
+        let start = Instant::now();
+        self.recall(|host, oversight, flow, promoted| {
+            // A reserved port is past the policy, as its user has asked.
+            let is_judged = !promoted.recalled && !matches!(promoted.kind, Kind::Routed);
+            (is_judged && oversight.check(host, flow, &promoted.way, promoted.tracked).is_err())
+                .then_some(Reason::Policy)
+        });
+        (self.chores.policy_in_doubt, self.chores.policy) = (false, Instant::now() + REST * start.elapsed());
     }
 
     fn check_paths(&mut self) {
         let start = Instant::now();
-        self.recall(|host, flow, promoted| match host.way(&promoted.way.query, promoted.way.cast) {
+        self.recall(|host, _, flow, promoted| match host.way(&promoted.way.query, promoted.way.cast) {
             Ok((route, path)) if route.flow == *flow && path == promoted.way.path => {
                 promoted.way.neighbour = route.neighbour;
                 None
@@ -112,7 +136,7 @@ impl Service {
     /// Does for the promoted flows what their packets would have done in the kernel.
     fn sweep(&mut self, now: Instant) {
         let mut neighbours = HashSet::new();
-        self.recall(|host, flow, promoted| {
+        self.recall(|host, _, flow, promoted| {
             if neighbours.insert(promoted.way.neighbour) {
                 host.routing.use_neighbour(promoted.way.neighbour);
             }
@@ -124,10 +148,13 @@ impl Service {
     }
 
     /// Has the flows for which `verdict` gives a reason handed back. A flow's client is told once.
-    pub(super) fn recall(&mut self, mut verdict: impl FnMut(&mut Host, &Flow, &mut Promoted) -> Option<Reason>) {
+    pub(super) fn recall(
+        &mut self,
+        mut verdict: impl FnMut(&mut Host, &mut Oversight, &Flow, &mut Promoted) -> Option<Reason>,
+    ) {
         let mut recalled: HashMap<(ClientId, Reason), Vec<Flow>> = HashMap::new();
         for (flow, promoted) in self.flows.iter_mut() {
-            if let Some(reason) = verdict(&mut self.host, flow, promoted)
+            if let Some(reason) = verdict(&mut self.host, &mut self.oversight, flow, promoted)
                 && !std::mem::replace(&mut promoted.recalled, true)
             {
                 recalled.entry((promoted.client, reason)).or_default().push(*flow);

@@ -133,7 +133,7 @@ impl Service {
         if path.interface != self.reservations[&port].lane.interface {
             return Err(Reason::InterfaceExcluded.into());
         }
-        let way = Way { query, cast: Cast::Unicast, neighbour: route.neighbour, path };
+        let way = Way { query, cast: Cast::Unicast, neighbour: route.neighbour, path, cgroup: None };
         let routed = Promoted { client: id, place: None, way, tracked: None, recalled: false, kind: Kind::Routed };
         self.flows.insert(flow, routed);
         self.interfaces.wish_rule(path.interface, &flow, true);

@@ -61,6 +61,6 @@ impl Service {
 
     pub(super) fn recall_shared(&mut self, flows: Vec<Flow>) {
         let flows: HashSet<_> = flows.into_iter().collect();
-        self.recall(|_, flow, _| flows.contains(flow).then_some(Reason::SharedGroup));
+        self.recall(|_, _, flow, _| flows.contains(flow).then_some(Reason::SharedGroup));
     }
 }

@@ -32,6 +32,7 @@ impl Service {
         id: ClientId,
         query: Query,
         cast: Cast,
+        udp_inode: Option<u64>,
         offered: &[LaneId],
     ) -> Result<Clearance, Refused> {
         if self.stopping {
@@ -42,13 +43,19 @@ impl Service {
         }
         let (route, path) = self.host.way(&query, cast)?;
         let link = self.link_for(id, path.interface)?;
+        if self.flows.is_empty() {
+            self.oversight.poll(&mut self.host, 0);
+        }
+        self.note_policy_change();
         let tracked = self.host.conntrack.find(&route.flow)?.map(Tracked::found);
         self.interfaces.demand(&link, self.wish(Some(id), &link))?;
+        // Only now can the agent's own programs on the interface be told from others'.
+        let cgroup = self.host.policy.cgroup_of(&route.flow, udp_inode);
+        let way = Way { query, cast, neighbour: route.neighbour, path, cgroup };
+        self.oversight.check(&mut self.host, &route.flow, &way, tracked)?;
         // A lane that went with its interface is no fault of the client's, which may not have heard yet.
         let is_open = |lane: &&LaneId| lane.interface == path.interface && self.clients[id].lanes.contains(lane);
-        let (way, lane) =
-            (Way { query, cast, neighbour: route.neighbour, path }, offered.iter().find(is_open).copied());
-        Ok(Clearance { flow: route.flow, way, tracked, lane })
+        Ok(Clearance { flow: route.flow, way, tracked, lane: offered.iter().find(is_open).copied() })
     }
 
     fn link_for(&mut self, id: ClientId, index: u32) -> Result<Link, Refused> {

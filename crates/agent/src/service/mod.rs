@@ -31,6 +31,7 @@ use crate::holders::Family;
 use crate::host::Host;
 use crate::interfaces::Interfaces;
 use crate::news::{Mailbox, News};
+use crate::oversight::Oversight;
 use crate::process::{Log, has_room_for};
 use crate::sentinel::Sentinel;
 use crate::watcher::{Watch, Watcher};
@@ -54,6 +55,7 @@ pub(crate) struct Service {
     reservations: HashMap<Flow, Reservation>,
     watcher: Watcher,
     sentinel: Sentinel,
+    oversight: Oversight,
     chores: Chores,
     stopping: bool,
     poller: Arc<OwnedFd>,
@@ -80,6 +82,7 @@ impl Service {
             reservations: HashMap::new(),
             watcher: Watcher::new(mailbox.clone()),
             sentinel: Sentinel::new(mailbox),
+            oversight: Oversight::new(tuning.ignores_policy, log),
             chores: Chores::new(),
             stopping: false,
             poller,
@@ -174,6 +177,7 @@ impl Service {
             Request::Release(protocol, local) => Ok(self.release(id, protocol, local)),
             Request::Route(flow) => self.route(id, flow),
             Request::Interfaces => Ok(Reply::Interfaces(self.interfaces.attached())),
+            Request::Objections => Ok(Reply::Objections(self.oversight.objections())),
             Request::Unroute(flows) => Ok(self.unroute(id, &flows)),
         };
         let reply = outcome.unwrap_or_else(|Refused(refusal)| Reply::Refused(refusal));
@@ -208,6 +212,9 @@ impl Service {
     pub fn hear(&mut self, news: News) {
         match news {
             News::Attached(index, outcome) => {
+                if let Ok(attachment) = &outcome {
+                    self.host.policy.trust(index, attachment.interface.program_ids());
+                }
                 self.interfaces.settle(index, outcome);
                 // The link may have changed meanwhile.
                 self.review_links();

@@ -30,7 +30,7 @@ pub(super) struct Taken {
 impl Service {
     pub(super) fn freeze(&mut self, id: ClientId, socket: Foreign, offered: &[LaneId]) -> Result<Reply, Refused> {
         let connection = Connection::examine(socket.as_fd(), self.host.namespace)?;
-        let Clearance { flow, way, tracked, lane } = self.clear(id, connection.query, Cast::Unicast, offered)?;
+        let Clearance { flow, way, tracked, lane } = self.clear(id, connection.query, Cast::Unicast, None, offered)?;
         if self.flows.get(&flow).is_some() {
             return Err(Reason::InUse.into());
         }

@@ -39,7 +39,7 @@ impl Service {
         shared_latch: Option<u32>,
         offered: &[LaneId],
     ) -> Result<Reply, Refused> {
-        let Clearance { flow, way, tracked, lane } = self.clear(id, query, cast, offered)?;
+        let Clearance { flow, way, tracked, lane } = self.clear(id, query, cast, Some(inode), offered)?;
         let stake = self.check_group(&flow, &way, inode)?;
         let was_inbound = match self.flows.get(&flow) {
             None => false,

@@ -2,12 +2,13 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::process::Stdio;
 use std::time::Duration;
 
 use sidelane_agent::Config;
 use sidelane_control::{Notice, Request};
 use sidelane_flow::{Ending, Reason};
-use sidelane_testbed::{Network, eventually};
+use sidelane_testbed::{Network, Process, eventually};
 
 use crate::connection::InLane;
 use crate::faults::assert_reset;
@@ -130,18 +131,49 @@ fn the_neighbour_of_a_bypassed_flow_is_confirmed_and_its_silence_noticed() {
 }
 
 #[test]
-fn a_new_firewall_rule_recalls_every_flow_once() {
-    let rig = Rig::new();
+fn a_change_to_the_firewall_recalls_only_the_flows_that_it_touches() {
+    let rig = behind(STATEFUL);
     let (mut client, server, (tcp, _peer), (udp, peer)) = (rig.client(), &rig.network.server, rig.tcp(V4), rig.udp(V6));
-    let flows =
-        [client.freeze(&tcp).unwrap().flow, client.steer(&udp, peer.local_addr().unwrap(), false, None).unwrap().flow];
-    server.nft("list ruleset");
+    let remote = peer.local_addr().unwrap();
+    let flows = [client.freeze(&tcp).unwrap().flow, client.steer(&udp, remote, true, None).unwrap().flow];
+    let many: Vec<_> = (0..5000).map(|number| format!("10.0.{}.{}", number / 256, number % 256)).collect();
+    server.nft("add set inet wall banned { type ipv4_addr; }; insert rule inet wall in ip saddr @banned drop");
+    server.nft(&format!("add element inet wall banned {{ {} }}", many.join(",")));
     client.assert_no_notice(150);
-    server.nft(STATEFUL);
-    let recalled = client.recalled(Reason::FirewallChanged);
-    assert!(recalled.len() == 2 && flows.iter().all(|flow| recalled.contains(flow)));
+    server.nft("add element inet wall banned { 198.18.0.1 }");
+    assert_eq!(client.recalled(Reason::Policy), flows[..1]);
+    server.nft("insert rule inet wall out meta l4proto udp reject");
+    assert_eq!(client.recalled(Reason::Policy), flows[1..]);
+    let refusal = client.steer(&udp, remote, false, None).unwrap_err();
+    assert!(refusal.detail.ends_with("of chain out in nftables table inet wall would drop its packets"), "{refusal}");
     server.nft("flush ruleset");
     client.assert_no_notice(150);
+}
+
+#[test]
+fn a_flow_that_is_older_than_a_stateful_firewall_waits_in_the_kernel_until_conntrack_knows_it() {
+    let rig = Rig::new();
+    let (mut client, (ours, peer)) = (rig.client(), rig.tcp(V4));
+    let frozen = client.freeze(&ours).unwrap();
+    rig.network.server.nft(&STATEFUL.replace("udp accept", "{ tcp, udp } accept"));
+    assert_eq!(client.recalled(Reason::Policy), [frozen.flow]);
+    client.thaw(frozen);
+    assert_talks(&ours, &peer);
+    client.freeze(&ours).unwrap();
+}
+
+#[test]
+fn a_table_that_ends_with_its_process_stops_counting() {
+    let rig = Rig::new();
+    let (mut client, server, (ours, _peer)) = (rig.client(), &rig.network.server, rig.tcp(V4));
+    let mut nft = Process::spawn(server.command("nft").arg("--interactive").stdin(Stdio::piped()), PATIENCE);
+    let mut input = nft.take_stdin();
+    writeln!(input, "table ip t {{ flags owner; chain c {{ type filter hook input priority 0; policy drop; }}; }}")
+        .unwrap();
+    assert!(eventually(PATIENCE, || server.nft("list ruleset").contains("policy drop")));
+    assert_eq!(client.refusal(&ours), Reason::Policy);
+    drop((input, nft));
+    assert!(eventually(PATIENCE, || client.freeze(&ours).is_ok()));
 }
 
 #[test]

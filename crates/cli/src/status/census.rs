@@ -1,5 +1,6 @@
 //! The state of this network namespace at one moment. It is also the shape of the JSON.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -8,7 +9,7 @@ use std::{fmt, io};
 
 use serde::Serialize;
 use sidelane_control::Attached;
-use sidelane_flow::{Profile, Protocol};
+use sidelane_flow::{Flow, Profile, Protocol, Reason};
 use sidelane_linux::netdev::is_attached;
 use sidelane_linux::routing::{Link, Routing};
 use sidelane_stats::{Counters, LANES, Level, Mode, Port, SocketState};
@@ -17,7 +18,7 @@ use super::endpoints::{self, Endpoints};
 use super::unlisted;
 use super::why::Why;
 use crate::inquiry;
-use crate::writers::{self, Found, Owner, Resident, Unseen};
+use crate::writers::{self, Found, Owner, Resident, Unseen, printable};
 
 #[derive(Serialize)]
 pub struct Census {
@@ -81,6 +82,7 @@ pub struct Socket {
 impl fmt::Display for Why {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.cause)?;
+        self.detail.as_ref().map_or(Ok(()), |detail| write!(f, " ({detail})"))?;
         self.remedy.map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
     }
 }
@@ -97,6 +99,7 @@ impl Census {
         let mut processes: Vec<_> = by_process.map(|owners| Process::read(owners, &links, &endpoints)).collect();
         processes.extend(others.iter().filter_map(|other| Some(Process::new(other, Some(unlisted::explain(other)?)))));
         processes.sort_by_key(|process| process.pid);
+        name_rules(processes.iter_mut().flat_map(|process| &mut process.sockets));
         // An agent that a program has started would never end while a watch kept calling on it.
         let is_laneless =
             |link: &Link| ports.iter().all(|port| port.interface != link.index) && is_attached(link.index);
@@ -122,6 +125,20 @@ impl Census {
             }
         }
         self
+    }
+}
+
+/// The agent is asked only if the host's policy keeps a socket in the kernel.
+fn name_rules<'a>(sockets: impl Iterator<Item = &'a mut Socket>) {
+    let (policy, objections) = (Why::from(Reason::Policy).name, LazyCell::new(inquiry::objections));
+    for Socket { protocol, local, peer, reason, .. } in sockets {
+        let (Some(why), Some(local)) = (reason.as_mut().filter(|why| why.name == policy), local) else { continue };
+        let is_its = |flow: &Flow| {
+            let own = Flow::new(flow.protocol(), *local, peer.unwrap_or(flow.remote()));
+            (own.local().port(), own.remote()) == (flow.local().port(), flow.remote())
+                && flow.protocol().to_string() == *protocol
+        };
+        why.detail = objections.iter().find(|(flow, _)| is_its(flow)).map(|(_, detail)| printable(detail));
     }
 }
 

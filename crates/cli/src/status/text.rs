@@ -48,8 +48,8 @@ fn process(process: &Process) -> String {
         text += &table("  ", &heading, NAMES.len(), sockets.iter().map(socket).chain(sum));
     }
     let reasons: BTreeMap<_, _> =
-        sockets.iter().flat_map(|socket| &socket.reason).map(|why| (&why.name, why)).collect();
-    text.extend(reasons.iter().map(|(name, why)| format!("  {name}: {why}\n")));
+        sockets.iter().flat_map(|socket| &socket.reason).map(|why| ((&why.name, &why.detail), why)).collect();
+    text.extend(reasons.iter().map(|((name, _), why)| format!("  {name}: {why}\n")));
     text
 }
 

@@ -14,7 +14,8 @@ use crate::writers::{Resident, printable};
 
 /// `None` for a process that has nothing to do with sidelane.
 pub fn explain(process: &Resident) -> Option<Why> {
-    let why = |name: &str, cause: &str, remedy| Why { name: name.into(), cause: printable(cause), remedy };
+    let why =
+        |name: &str, cause: &str, remedy| Why { name: name.into(), cause: printable(cause), remedy, detail: None };
     let block = fs::read(process.folder.join("environ")).ok()?;
     let variables: Vec<_> = block.split(|byte| *byte == 0).filter_map(assignment).collect();
     if !mentions_library(&fs::read(process.folder.join("maps")).ok()?) {

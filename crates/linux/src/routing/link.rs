@@ -4,8 +4,8 @@ use libc::{IFLA_AF_SPEC, IFLA_LINKINFO, RTM_GETLINK};
 use linux_raw_sys::netlink::NLM_F_DUMP;
 use netlink_packet_core::{Emitable, NlasIterator, ParseableParametrized};
 use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkHeader, LinkInfo,
-    LinkLayerType, LinkXdp, VlanFlags, XdpAttached,
+    AfSpecInet6, AfSpecUnspec, BondMode, BondXmitHashPolicy, InfoBond, InfoData, InfoKind, InfoVlan, LinkAttribute,
+    LinkFlags, LinkHeader, LinkInfo, LinkLayerType, LinkXdp, VlanFlags, XdpAttached,
 };
 use rustix::io::Result;
 
@@ -45,8 +45,13 @@ pub struct Link {
     pub mtu: u32,
     /// The bridge, bond or VRF that it is a port of.
     pub master: Option<u32>,
-    /// If it is a VLAN, the device of this namespace that it is on.
-    pub(crate) vlan_parent: Option<u32>,
+    /// If it is a VLAN or a macvlan, the device of this namespace that it is on.
+    pub(crate) parent: Option<u32>,
+    /// Unlike its kind, these hold for a port too.
+    pub(crate) is_vlan: bool,
+    pub(crate) is_bridge: bool,
+    /// Whether it is a bond that chooses a frame's port by the IP header.
+    pub(crate) hashes_ip: bool,
     /// If it has XDP programs, the id of the one, or `None` for several.
     pub(crate) xdp: Option<Option<u32>>,
     pub(super) address: [u8; 6],
@@ -64,7 +69,10 @@ impl Link {
             up: true,
             mtu,
             master: None,
-            vlan_parent: None,
+            parent: None,
+            is_vlan: false,
+            is_bridge: false,
+            hashes_ip: false,
             xdp: None,
             address: [2; 6],
             ipv6_mtu: mtu,
@@ -109,7 +117,7 @@ impl Link {
                 _ => {}
             }
         }
-        let is_vlan = infos.contains(&LinkInfo::Kind(InfoKind::Vlan));
+        let is = |kind| infos.contains(&LinkInfo::Kind(kind));
         Some(Self {
             index: header.index,
             name: name?,
@@ -117,7 +125,10 @@ impl Link {
             up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
             mtu: mtu?,
             master,
-            vlan_parent: parent.filter(|_| is_vlan && !is_parent_elsewhere),
+            parent: parent.filter(|_| (is(InfoKind::Vlan) || is(InfoKind::MacVlan)) && !is_parent_elsewhere),
+            is_vlan: is(InfoKind::Vlan),
+            is_bridge: is(InfoKind::Bridge),
+            hashes_ip: infos.iter().any(hashes_ip),
             xdp,
             address,
             ipv6_mtu: ipv6_mtu.or(mtu)?,
@@ -142,6 +153,14 @@ fn keeps_tags(info: &LinkInfo) -> bool {
     let is_off =
         |fact: &InfoVlan| matches!(fact, InfoVlan::Flags((flags, _)) if !flags.contains(VlanFlags::ReorderHdr));
     matches!(info, LinkInfo::Data(InfoData::Vlan(facts)) if facts.iter().any(is_off))
+}
+
+fn hashes_ip(info: &LinkInfo) -> bool {
+    use BondXmitHashPolicy::{Layer2, VlanSrcMac};
+    let LinkInfo::Data(InfoData::Bond(facts)) = info else { return false };
+    let hashes = [BondMode::BalanceXor, BondMode::Ieee8023Ad, BondMode::BalanceTlb, BondMode::BalanceAlb];
+    facts.iter().any(|fact| matches!(fact, InfoBond::Mode(mode) if hashes.contains(mode)))
+        && facts.iter().any(|fact| matches!(fact, InfoBond::XmitHashPolicy(by) if ![Layer2, VlanSrcMac].contains(by)))
 }
 
 fn mtu_of_ipv6(family: &AfSpecUnspec) -> Option<u32> {

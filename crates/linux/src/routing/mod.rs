@@ -8,7 +8,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use libc::{RTM_DELLINK, RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWLINK, RTM_NEWNEIGH};
+use libc::{RTM_DELLINK, RTM_DELNEIGH, RTM_GETACTION, RTM_GETNEIGH, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWQDISC};
 use linux_raw_sys::netlink::{NLM_F_CREATE, rtnetlink_groups::*};
 use netlink_packet_route::neighbour::{NeighbourFlags, NeighbourState};
 use netlink_packet_route::route::{RouteAttribute, RouteType};
@@ -23,6 +23,10 @@ use crate::{Error, Step};
 
 /// The index of the loopback interface, in every namespace.
 pub const LOOPBACK: u32 = 1;
+
+// From `linux/rtnetlink.h`: the first and the last message about chains of tc filters.
+const RTM_NEWCHAIN: u16 = 100;
+const RTM_GETCHAIN: u16 = 102;
 
 /// All that routing rules may look at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +65,8 @@ pub struct Changes {
     pub paths: bool,
     /// Whether any link may have changed or gone.
     pub links: bool,
+    /// Whether any queueing discipline or tc filter may have.
+    pub traffic_control: bool,
 }
 
 /// The kernel's routing. Links and neighbours are cached: call [`Routing::changes`] whenever it is readable.
@@ -84,6 +90,7 @@ impl Routing {
             RTNLGRP_LINK,
             RTNLGRP_NEIGH,
             RTNLGRP_NEXTHOP,
+            RTNLGRP_TC,
             RTNLGRP_IPV4_IFADDR,
             RTNLGRP_IPV4_ROUTE,
             RTNLGRP_IPV4_RULE,
@@ -178,6 +185,11 @@ impl Routing {
         [None, Some(interface)].into_iter().find_map(|interface| self.route_to(source, interface)?.source)
     }
 
+    /// Whether the plain route to `address` leaves by `interface`.
+    pub fn leaves_by(&mut self, address: IpAddr, interface: u32) -> bool {
+        self.route_to(address, None).is_some_and(|route| route.interface == Some(interface))
+    }
+
     /// Whether `address` is one of this host's own.
     pub fn is_local(&mut self, address: IpAddr) -> bool {
         self.route_to(address, None).is_some_and(|route| route.kind == RouteType::Local)
@@ -231,6 +243,7 @@ impl Routing {
                 }
             }
             RTM_GETNEIGH => {}
+            RTM_NEWQDISC..=RTM_GETACTION | RTM_NEWCHAIN..=RTM_GETCHAIN => changes.traffic_control = true,
             _ => changes.paths = true,
         });
         if lost || changes.links {

@@ -49,7 +49,6 @@ pub(crate) struct Record<S> {
     /// Whether a `connect` has been begun and has not yet returned success.
     pub(crate) connect_unreported: bool,
     pub(crate) counts: Option<Counts>,
-    pub(crate) proof: Option<Proof>,
     pub(crate) wreck: Wreck,
     /// The peer of a connected UDP socket.
     pub(crate) connected: Option<SocketAddr>,
@@ -85,9 +84,6 @@ pub(crate) struct Counts {
     pub(crate) written: u64,
 }
 
-/// Once the peer has acknowledged beyond `written` or sent beyond `read`, packets have passed the firewall both ways.
-pub(crate) type Proof = Counts;
-
 /// What is left of a connection that the kernel could not be given.
 #[derive(Default)]
 pub(crate) struct Wreck {
@@ -115,7 +111,6 @@ impl<S: Member> Record<S> {
             pending: Pending::default(),
             connect_unreported: false,
             counts: Some(Counts::default()),
-            proof: None,
             wreck: Wreck::default(),
             connected: None,
             candidates: None,
@@ -155,7 +150,7 @@ impl<S: Member> Record<S> {
             (self.pinned, self.counts) = (false, None);
             self.listing.set_reason(Reason::NotConnected);
         }
-        (self.proof, self.backoff) = (None, Backoff::default());
+        self.backoff = Backoff::default();
     }
 
     /// Where the registration of `fd` with `epoll` is.

@@ -57,8 +57,8 @@ pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) ->
         engine.lane().note_driven(now);
         Ok(())
     });
-    if let Err(reason) = adopted {
-        let _ = give_to_kernel(link, socket, frozen, reason);
+    if adopted.is_err() {
+        let _ = give_to_kernel(link, socket, frozen);
         grants::return_strays(link, offer.lanes());
     }
     Ok(adopted?)
@@ -80,7 +80,7 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
     let lane = engine.lane();
     drop(engine);
     // If the agent has died, the TX ring is the only way left to tell the peer.
-    if let Err(remains) = give_to_kernel(link, &socket, Frozen { flow, path, snapshot, options }, reason)
+    if let Err(remains) = give_to_kernel(link, &socket, Frozen { flow, path, snapshot, options })
         && let Ok(mut connection) = Connection::adopt(flow, &path, &remains.snapshot, &options, now)
         && let Some(mut engine) = lane.lock()
     {
@@ -90,10 +90,9 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
 }
 
 /// Ends a switch by a thaw. If that fails the socket is wrecked, and what the peer needs to know is returned.
-fn give_to_kernel(link: &mut Link, socket: &Socket, frozen: Frozen, reason: Reason) -> Result<(), Box<Frozen>> {
+fn give_to_kernel(link: &mut Link, socket: &Socket, frozen: Frozen) -> Result<(), Box<Frozen>> {
     // The kernel's counts start anew, from what was queued.
     let written = (frozen.snapshot.unacknowledged.len() + frozen.snapshot.unsent.len()) as u64;
-    let window = frozen.snapshot.unread.len() as u64 + u64::from(frozen.snapshot.rcv_wnd);
     let outcome = match link.is_up() {
         true => link.ask(|agent| agent.thaw(sys::borrow(socket.fd()), frozen)).expect("the link is up"),
         false => Err(ThawError { failure: Failure::Lost, remains: frozen.into() }),
@@ -105,10 +104,7 @@ fn give_to_kernel(link: &mut Link, socket: &Socket, frozen: Frozen, reason: Reas
         bury(socket, lost, Errno::CONNRESET, refusal.reason, link.stand_in());
         return Err(remains);
     }
-    let mut record = socket.record.lock();
-    record.counts = Some(Counts { read: 0, written });
-    record.proof = (reason == Reason::FirewallChanged).then_some(Counts { read: window, written });
-    drop(record);
+    socket.record.lock().counts = Some(Counts { read: 0, written });
     settle_in_kernel(socket);
     Ok(())
 }
@@ -124,10 +120,6 @@ fn examine(socket: &Socket) -> Result<Progress, Reason> {
     let agrees = |counts: Counts| counts.read == progress.read && progress.written.wrapping_sub(counts.written) <= 1;
     if !record.counts.is_none_or(agrees) {
         return Err(Reason::UnseenUse);
-    }
-    let acknowledged = || progress.written.saturating_sub(sys::output_queue(socket.fd()) as u64);
-    if record.proof.is_some_and(|proof| progress.read <= proof.read && acknowledged() <= proof.written) {
-        return Err(Reason::FirewallChanged);
     }
     policy::judge_distance(settings().profile, progress.round_trip)?;
     Ok(progress)

@@ -69,11 +69,12 @@ fn the_poll_obeys_a_firewall_change_and_a_stopping_agent() {
     let service = Service::start(&network.server, Default::default());
     let (mut stack, (ours, peer)) = (stack(&network.server), pair(network, network.server.ipv4().into()));
     stack.adopt(ours).unwrap();
-    network.server.nft("add table inet t");
+    network.server.nft("table inet t { chain c { type filter hook input priority 0; quota over 9 mbytes drop; }; }");
     let (ours, reason) = handed_back(&mut stack);
-    assert_eq!(reason, Reason::FirewallChanged);
+    assert_eq!(reason, Reason::Policy);
     assert_talks(&ours, &peer);
 
+    network.server.nft("flush ruleset");
     stack.adopt(ours).unwrap();
     service.terminate();
     let (ours, reason) = handed_back(&mut stack);

@@ -161,6 +161,11 @@ impl Interface {
         self.setup
     }
 
+    /// The ids of its BPF programs.
+    pub fn program_ids(&self) -> Vec<u32> {
+        self.programs.ids()
+    }
+
     /// How many queues are bound.
     pub fn queues(&self) -> u32 {
         self.queues.len() as u32
