@@ -8,7 +8,11 @@ const OPTIONAL: [&str; 3] = ["pidfd_getpid", "pidfd_spawnp", "posix_spawn_file_a
 fn main() {
     // Cargo watches the script itself. Without this line it would run it again for every change in the package.
     println!("cargo::rerun-if-changed=Cargo.toml");
-    for function in OPTIONAL {
+    // A program may export a function that the library hooks, and call the library's from it. So the library's own calls
+    // to its hooks must not be the loader's to resolve.
+    println!("cargo::rustc-link-arg=-Wl,-Bsymbolic-functions");
+    let is_hooked = |function: &&str| *function == "pidfd_spawnp" && env!("CARGO_PKG_NAME") == "sidelane-preload";
+    for function in OPTIONAL.into_iter().filter(|function| !is_hooked(function)) {
         // This renames the reference to one that nothing defines, so it is null everywhere.
         println!("cargo::rustc-link-arg=-Wl,--wrap={function}");
     }

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the packages given as arguments. The tests start servers of their own, so the services
-# named in $SERVICES start neither now nor at the next boot.
+# named in $SERVICES and $UNITS start neither now nor at the next boot.
 set -eu
 export DEBIAN_FRONTEND=noninteractive
 
@@ -18,4 +18,7 @@ apt-get install -qq --no-install-recommends --no-remove -o DPkg::Lock::Timeout=1
 
 for service in ${SERVICES-}; do
     update-rc.d "$service" disable || echo "Could not keep $service from starting at boot." >&2
+done
+for unit in ${UNITS-}; do
+    systemctl disable "$unit" || echo "Could not keep $unit from starting at boot." >&2
 done

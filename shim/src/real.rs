@@ -1,5 +1,9 @@
 //! The functions that the hooks stand in for: the next of each name in the loader's order.
+//!
+//! That is the C library's, unless another library displaces it. Such a library may do its work by a second name of the
+//! function or by `syscall`, which leads to the same hook again. The hook must not then pass the call back to it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
@@ -9,33 +13,123 @@ use libc::{
     FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd, pthread_t, sighandler_t,
     sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
+use sidelane_divert::Object;
 
 pub type Strings = *const *const c_char;
 
 /// A function that is looked up when first needed, which may be before any constructor has run.
 pub struct Next {
     name: &'static CStr,
-    address: AtomicPtr<c_void>,
+    /// Its address, if it is not displaced.
+    usual: AtomicPtr<c_void>,
+    next: AtomicPtr<c_void>,
+    in_libc: AtomicPtr<c_void>,
+}
+
+/// How a hook was reached, other than by its own name.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Alias { of: &'static Next, alias: &'static Next },
+    SystemCall,
+}
+
+thread_local! {
+    static ENTRY: Cell<Option<Entry>> = const { Cell::new(None) };
+}
+
+impl Entry {
+    /// Calls `hook`, and has it pass its call on as this way of calling asks.
+    #[inline]
+    pub fn lead_to<R>(self, hook: impl FnOnce() -> R) -> R {
+        ENTRY.set(Some(self));
+        let result = hook();
+        ENTRY.set(None);
+        result
+    }
 }
 
 impl Next {
+    /// The function of this name, which ends with a zero byte.
+    pub const fn named(name: &'static str) -> Self {
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("the name is no C string") };
+        const fn unknown() -> AtomicPtr<c_void> {
+            AtomicPtr::new(ptr::null_mut())
+        }
+        Self { name, usual: unknown(), next: unknown(), in_libc: unknown() }
+    }
+
     #[inline]
     pub fn address(&self) -> *mut c_void {
-        let address = self.address.load(Relaxed);
-        if address.is_null() { self.look_up() } else { address }
+        let address = self.usual.load(Relaxed);
+        if address.is_null() { self.choose() } else { address }
+    }
+
+    /// Whether neither the C library nor the next one has it.
+    pub fn is_missing(&self) -> bool {
+        self.next() == missing as *mut c_void
     }
 
     #[cold]
-    fn look_up(&self) -> *mut c_void {
+    fn choose(&self) -> *mut c_void {
+        let next = self.next();
+        match self.usual.load(Relaxed).is_null().then(|| ENTRY.take()).flatten() {
+            Some(Entry::Alias { of, alias }) if ptr::eq(of, self) => alias.next(),
+            Some(Entry::SystemCall) => self.in_libc(),
+            _ => next,
+        }
+    }
+
+    fn next(&self) -> *mut c_void {
+        remembered(&self.next, || {
+            let address = self.find_in(libc::RTLD_NEXT);
+            if is_in_libc(address) {
+                self.usual.store(address, Relaxed);
+            }
+            address
+        })
+    }
+
+    fn in_libc(&self) -> *mut c_void {
+        // SAFETY: the name is a C string, and nothing is loaded.
+        let library = || unsafe { dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        remembered(&self.in_libc, || self.find_in(library()))
+    }
+
+    fn find_in(&self, handle: *mut c_void) -> *mut c_void {
         // SAFETY: the name is a C string.
-        let found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
-        let address = if found.is_null() { missing as *mut c_void } else { found };
-        self.address.store(address, Relaxed);
-        address
+        let found = unsafe { libc::dlsym(handle, self.name.as_ptr()) };
+        if found.is_null() { missing as *mut c_void } else { found }
     }
 }
 
-/// Stands in for a function that an older C library lacks. All of those return -1 on failure.
+fn remembered(place: &AtomicPtr<c_void>, find: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    if place.load(Relaxed).is_null() {
+        place.store(find(), Relaxed);
+    }
+    place.load(Relaxed)
+}
+
+fn is_in_libc(address: *mut c_void) -> bool {
+    static LANDMARK: Next = Next::named("gnu_get_libc_version\0");
+    let (landmark, mut is_there) = (remembered(&LANDMARK.next, || LANDMARK.find_in(libc::RTLD_NEXT)), false);
+    Object::each(|object| is_there |= object.contains(landmark.addr()) && object.contains(address.addr()));
+    is_there
+}
+
+/// Looks every function up, so that no signal handler ever has to.
+pub fn look_up_all() {
+    addresses().for_each(drop);
+    // A function that is missing would leave its message for the program's first `dlerror`.
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::dlerror() };
+}
+
+/// Where the hooks pass their calls on to.
+pub fn addresses() -> impl Iterator<Item = usize> {
+    ALL.iter().map(|function| function.next().addr())
+}
+
+/// Stands in for a function that an older C library lacks. Most of those return -1 on failure.
 extern "C" fn missing() -> isize {
     crate::call::fail(rustix::io::Errno::NOSYS)
 }
@@ -60,22 +154,10 @@ macro_rules! next {
             }
         )*
 
-        /// Looks every function up, so that no signal handler ever has to.
-        pub fn look_up_all() {
-            [$(&next::$name,)* $(&next::$variadic),*].iter().for_each(|next| _ = next.address());
-            // A function that is missing would leave its message for the program's first `dlerror`.
-            // SAFETY: the call has no preconditions.
-            unsafe { libc::dlerror() };
-        }
+        static ALL: &[&Next] = &[$(&next::$name,)* $(&next::$variadic),*];
     };
     (@ $name:ident) => {
-        pub static $name: Next = Next {
-            name: match CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
-                Ok(name) => name,
-                Err(_) => unreachable!(),
-            },
-            address: AtomicPtr::new(ptr::null_mut()),
-        };
+        pub static $name: Next = Next::named(concat!(stringify!($name), "\0"));
     };
 }
 
@@ -110,6 +192,8 @@ next! {
     preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
     pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize;
     fdopen(fd: c_int, mode: *const c_char) -> *mut FILE;
+    freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
+    freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
     fclose(stream: *mut FILE) -> c_int;
     vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
     __vdprintf_chk(fd: c_int, level: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
@@ -141,6 +225,7 @@ next! {
     sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
     pthread_cancel(thread: pthread_t) -> c_int;
+    pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
     pthread_testcancel() -> ();
 
     setrlimit(resource: c_uint, limit: *const libc::rlimit) -> c_int;
@@ -157,11 +242,14 @@ next! {
     execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
     posix_spawn(pid: *mut pid_t, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int;
     posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int;
+    pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int;
+    pidfd_spawnp(pidfd: *mut c_int, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int;
     system(command: *const c_char) -> c_int;
     daemon(stays: c_int, keeps_files: c_int) -> c_int;
     popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
     _exit(status: c_int) -> !;
     quick_exit(status: c_int) -> !;
+    dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
     __chk_fail() -> !;
 
     ... dprintf, __dprintf_chk

@@ -119,6 +119,15 @@ pub fn wrap_all() {
     (1..=LAST).for_each(wrap);
 }
 
+/// Gives the kernel the program's own actions again. For use inside.
+pub fn unwrap_all() {
+    GUARDS_DEFAULTS.store(false, Relaxed);
+    for signal in 1..=LAST {
+        let is_wrapped = exchange(signal, None).is_some_and(|action| action.sa_sigaction == trampoline_address());
+        locked(|| is_wrapped.then(|| exchange(signal, replace_unlocked(signal, None).as_ref())));
+    }
+}
+
 unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     let border = inside::border();
     // SAFETY: the kernel passes both to a handler with `SA_SIGINFO`. A mask's first word holds every signal.

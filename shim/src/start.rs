@@ -2,29 +2,28 @@
 
 use std::env;
 use std::ffi::{CStr, OsStr};
-use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use sidelane_flow::settings::{EXPLAINED, Environment, FIRST_PID, REFUSED};
+use sidelane_flow::settings::{DISABLED, EXPLAINED, Environment, FIRST_PID, REFUSED};
 use sidelane_flow::{Reason, Settings};
-use sidelane_linux::topology;
+use sidelane_linux::{seccomp, topology};
 use sidelane_runtime::launch;
 use sidelane_runtime::process::{self, Hooks, Refusal};
 
-use crate::{hooks, inside, real, signals, survey};
+use crate::notice::{self, explain, say};
+use crate::{checkers, hooks, inline, inside, real, signals, survey};
 
 /// The value of [`EXPLAINED`] while the user has been told only which of Onload's variables are ignored.
 const ONLY_IGNORED: &str = "ignored";
 const CPU: &str = "SIDELANE_CPU";
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
-static HAS_EXPLAINED: AtomicBool = AtomicBool::new(false);
-/// The device and inode of the standard error at start-up. A daemon may put anything there later.
-static STDERR: OnceLock<Option<(u64, u64)>> = OnceLock::new();
+/// Set once a filter of the program's own may forbid what printing takes.
+static IS_SUMMARISED: AtomicBool = AtomicBool::new(false);
 /// Set if a summary is wanted: the id of the process that was launched.
 static SUMMARY: OnceLock<u32> = OnceLock::new();
 
@@ -49,11 +48,12 @@ pub fn disable() {
 
 extern "C" fn load() {
     inside::run(|| {
+        // The first reading of the clock looks a symbol up too.
+        sidelane_runtime::now();
         real::look_up_all();
-        STDERR.get_or_init(stderr_identity);
         let environment = Environment::new(env::vars_os());
         let told = env::var_os(EXPLAINED);
-        HAS_EXPLAINED.store(told.as_ref().is_some_and(|told| told != ONLY_IGNORED), Relaxed);
+        notice::open(told.as_ref().is_some_and(|told| told != ONLY_IGNORED));
         let tells_ignored = told.is_none() && !environment.ignored().is_empty();
         if tells_ignored {
             say(format_args!("ignoring these settings of Onload's: {}", environment.ignored().join(", ")));
@@ -87,7 +87,10 @@ extern "C" fn load() {
 fn start(environment: &Environment) -> Result<(), String> {
     let settings = environment.apply(Settings::default()).map_err(|error| error.to_string())?;
     if settings.disabled {
-        return Err("--disable (SIDELANE_DISABLE, EF_DONT_ACCELERATE) is set".into());
+        return Err(DISABLED.into());
+    }
+    if let Some(call) = seccomp::first_forbidden(seccomp::LIBRARY) {
+        return Err(Refusal { reason: Reason::Filtered, detail: call.to_string() }.to_string());
     }
     if settings.summary {
         let first = env::var(FIRST_PID).ok().and_then(|pid| pid.parse().ok()).unwrap_or_else(std::process::id);
@@ -110,6 +113,7 @@ fn join() -> Result<(), Refusal> {
     // An agent that was started on demand may be just leaving.
     let obstacle =
         attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) })?;
+    inline::install(hooks::syscall::serve_inline);
     survey::adopt_inherited();
     signals::wrap_all();
     hooks::processes::watch_forks();
@@ -127,28 +131,10 @@ fn own_path() -> Option<PathBuf> {
     }
 }
 
-fn stderr_identity() -> Option<(u64, u64)> {
-    rustix::fs::fstat(rustix::stdio::stderr()).ok().map(|status| (status.st_dev, status.st_ino))
-}
-
-/// Prints in one write, unless the program has put something else in the place of its standard error.
-fn say(message: impl Display) {
-    if STDERR.get() == Some(&stderr_identity()) {
-        let text: String = message.to_string().lines().map(|line| format!("sidelane: {line}\n")).collect();
-        let _ = rustix::io::write(rustix::stdio::stderr(), text.as_bytes());
-    }
-}
-
-/// Prints one line, once.
-pub fn explain(why: &dyn Display) {
-    if !HAS_EXPLAINED.swap(true, Relaxed) {
-        say(format_args!("running on the kernel: {why}"));
-    }
-}
-
 /// Prints the summary, once in each process. Of the descendants, such as a script's tools, only those with sockets do.
-fn summarise(first: u32) {
+fn summarise() {
     static LAST: AtomicU32 = AtomicU32::new(0);
+    let Some(&first) = SUMMARY.get().filter(|_| !IS_SUMMARISED.load(Relaxed)) else { return };
     let pid = std::process::id();
     let Some(totals) = process::totals().filter(|_| LAST.swap(pid, Relaxed) != pid) else { return };
     if pid == first || totals.promoted > 0 || !totals.in_kernel.is_empty() {
@@ -158,13 +144,19 @@ fn summarise(first: u32) {
     }
 }
 
+/// Prints the summary now, and no other in this process or its forks.
+pub fn summarise_for_good() {
+    inside::run(summarise);
+    IS_SUMMARISED.store(true, Relaxed);
+}
+
 /// Gives the kernel every connection, so that it delivers what is queued after the process has gone.
 pub extern "C" fn before_exit() {
     // First, since handing back replaces each socket's reason.
-    if let Some(first) = SUMMARY.get() {
-        inside::run(|| summarise(*first));
-    }
+    inside::run(summarise);
     if is_enabled() {
-        inside::run(|| process::forbid(Reason::Exiting));
+        // Waiting for the background thread takes milliseconds, but valgrind would count its storage as a leak.
+        let end = if checkers::is_under_valgrind() { process::withdraw } else { process::forbid };
+        inside::run(|| end(Reason::Exiting));
     }
 }

@@ -1,13 +1,17 @@
-//! Looks through the descriptors that the process has, for those that no hook has seen made.
+//! Looks for what no hook would see: descriptors that none saw made, and system calls that pass through none.
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{readlink, stat};
 use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Pollable, calls, private};
+use sidelane_runtime::process::{self, Refusal};
+use sidelane_runtime::{Epoll, Pollable, Socket, calls, private};
 
-use crate::table;
+use crate::{inline, notice, table};
 
 const EPOLL: &[u8] = b"anon_inode:[eventpoll]";
 const IO_URING: &[u8] = b"anon_inode:[io_uring]";
@@ -40,14 +44,62 @@ pub fn adopt_inherited() {
         } else if let Some((_, socket)) = sockets.iter().find(|(other, _)| *other == name) {
             table::insert_duplicate(fd, socket.clone());
         } else if let Some(socket) = name.starts_with(b"socket:").then(|| calls::adopt(fd)).flatten() {
-            table::insert(fd, Pollable::Socket(socket.clone()));
+            follow(fd, socket.clone());
             sockets.push((name, Pollable::Socket(socket)));
         }
     }
 }
 
-/// Whether the process has an epoll set or an io_uring that it made without the C library.
+/// Follows a new socket. From then on a thread may be in an inline call on it, so the code must be searched by then.
+pub fn follow(fd: RawFd, socket: Arc<Socket>) {
+    if !inline::has_begun() {
+        catch_inline_calls();
+    }
+    table::insert(fd, Pollable::Socket(socket));
+}
+
+/// Searches the code for a child that could not: another thread may hold the loader's lock at the fork.
+pub fn before_fork() {
+    unsafe extern "C" {
+        static __libc_single_threaded: AtomicBool;
+    }
+    // SAFETY: it is a byte that holds 0 or 1.
+    if !inline::has_begun() && !unsafe { __libc_single_threaded.load(Relaxed) } {
+        catch_inline_calls();
+    }
+}
+
+/// Searches the code that has been loaded since the last time.
+pub fn watch_code() {
+    // Its constructors have run unwatched.
+    if catch_inline_calls() > 0 {
+        find_strange_descriptor().inspect(|reason| give_up((*reason).into()));
+    }
+}
+
+/// Returns how many more places are watched.
+fn catch_inline_calls() -> usize {
+    let missed = |detail| give_up(Refusal { reason: Reason::InlineCalls, detail });
+    inline::catch_up().map_err(|error| missed(error.to_string())).unwrap_or(0)
+}
+
+/// Leaves the whole process to the kernel, and says why.
+pub fn give_up(refusal: Refusal) {
+    notice::explain(&refusal);
+    process::forbid(refusal.reason);
+}
+
+/// Whether the process may use its sockets in a way that is not seen.
 pub fn find_unseen_use() -> Option<Reason> {
+    // A `dlopen` may have been under way at the first search, and the C library loads modules without one.
+    if !inline::is_inherited() {
+        catch_inline_calls();
+    }
+    find_strange_descriptor()
+}
+
+/// Whether the process has an epoll set or an io_uring that it made without the C library.
+fn find_strange_descriptor() -> Option<Reason> {
     let look = || {
         strangers(table::end() + 1024)?.into_iter().find_map(|(fd, name)| match &name[..] {
             EPOLL if !private::is_lane_epoll(fd) => Some((fd, Reason::UnusualEpoll)),

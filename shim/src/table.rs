@@ -12,11 +12,12 @@ use sidelane_flow::Reason;
 use sidelane_runtime::{Epoll, Hint, Pollable, Socket, calls, epoll};
 
 /// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
-const ENTRIES: usize = 1 << 20;
+pub const ENTRIES: usize = 1 << 20;
 const LOCKED: usize = 1;
 const EPOLL: usize = 2;
 
-static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
+/// The gate for inline calls reads it too, as [`is_followed`] does.
+pub static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
 /// Where each descriptor's socket was last seen.
 static HINTS: [Hint; ENTRIES] = [const { Hint::new() }; ENTRIES];
 /// One more than the highest descriptor that was ever followed.

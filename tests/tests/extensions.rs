@@ -14,7 +14,7 @@ fn check(compiler: &str) {
         (String::new(), "present 0, accelerated 0, warmed 0, others 0\n"),
         (format!("./sidelane run {LATENCY}"), "present 1, accelerated 1, warmed 500, others 0\n"),
         (format!("./sidelane run {LATENCY} --exclude-port {PORT}"), "present 1, accelerated 0, warmed 0, others 0\n"),
-        ("./sidelane run --disable".into(), "present 1, accelerated 0, warmed 0, others 0\n"),
+        ("./sidelane run --disable".into(), "present 0, accelerated 0, warmed 0, others 0\n"),
     ] {
         let run = rig.start(&rig.client, &format!("{launcher} ./a.out {} {PORT}", rig.server.ipv4())).wait();
         assert_eq!(run.success().stdout, expected, "under `{launcher}`");

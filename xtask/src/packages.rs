@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::workspace::Workspace;
-use Sign::{File, Program, Service};
+use Sign::{File, Program, Service, Units};
 
 /// How to tell that a package, or something as good, is there.
 #[derive(Clone, Copy)]
@@ -15,6 +15,8 @@ pub enum Sign {
     Program(&'static str),
     /// A program whose package also brings a service of the package's name.
     Service(&'static str),
+    /// A program whose package also brings these systemd units.
+    Units(&'static str, &'static str),
     File(&'static str),
 }
 
@@ -24,6 +26,8 @@ pub type Needs = &'static [(Sign, &'static str)];
 /// gcc links, and clang compiles the BPF programs.
 pub const BUILD: Needs =
     &[(Program("gcc"), "gcc"), (File("/usr/include/stdio.h"), "libc6-dev"), (Program("clang"), "clang")];
+
+const LIBURING: (Sign, &str) = (File("/usr/include/liburing.h"), "liburing-dev");
 
 pub const DEMO: Needs = &[(Program("ip"), "iproute2"), (Program("sockperf"), "sockperf")];
 
@@ -43,6 +47,7 @@ pub const LANGUAGES: Needs = &[
     (Program("node"), "nodejs"),
     (Program("javac"), "default-jdk-headless"),
     (Program("go"), "golang-go"),
+    (Units("erl", "epmd.service epmd.socket"), "erlang-base"),
 ];
 
 pub const TEST: Needs = &[
@@ -61,6 +66,11 @@ pub const TEST: Needs = &[
     (Program("curl"), "curl"),
     (Program("iperf3"), "iperf3"),
     (Program("redis-benchmark"), "redis-tools"),
+    (Program("systemd-analyze"), "systemd"),
+    (Program("valgrind"), "valgrind"),
+    (Program("ssh"), "openssh-client"),
+    (Units("sshd", "ssh.service"), "openssh-server"),
+    LIBURING,
     (Service("redis-server"), "redis-server"),
     (Service("memcached"), "memcached"),
     (Service("nginx"), "nginx"),
@@ -78,7 +88,7 @@ pub const INSTALLS: Needs = &[
 ];
 
 pub const LINT: Needs =
-    &[(Program("shellcheck"), "shellcheck"), (Program("flake8"), "flake8"), (Program("eslint"), "eslint")];
+    &[(Program("shellcheck"), "shellcheck"), (Program("flake8"), "flake8"), (Program("eslint"), "eslint"), LIBURING];
 
 /// Installs whatever is missing.
 pub fn ensure(workspace: &Workspace, needs: &[Needs]) -> Result<()> {
@@ -94,8 +104,10 @@ pub fn ensure(workspace: &Workspace, needs: &[Needs]) -> Result<()> {
 
     eprintln!("Installing what is missing:{list}");
     let services = missing.iter().filter(|(sign, _)| matches!(sign, Service(_))).map(|(_, package)| *package);
+    let units = missing.iter().filter_map(|(sign, _)| if let Units(_, units) = sign { Some(*units) } else { None });
     workspace
         .as_root()?
+        .arg(format!("UNITS={}", units.collect::<Vec<_>>().join(" ")))
         .arg(format!("SERVICES={}", services.collect::<Vec<_>>().join(" ")))
         .args(["sh", "xtask/install.sh"])
         .args(missing.iter().map(|(_, package)| package))
@@ -106,13 +118,13 @@ pub fn ensure(workspace: &Workspace, needs: &[Needs]) -> Result<()> {
 impl Sign {
     fn is_seen(self, workspace: &Workspace) -> bool {
         match self {
-            Program(name) | Service(name) => workspace.find(name).is_some(),
+            Program(name) | Service(name) | Units(name, _) => workspace.find(name).is_some(),
             File(path) => Path::new(path).exists(),
         }
     }
 
     fn name(self) -> &'static str {
-        let (Program(name) | Service(name) | File(name)) = self;
+        let (Program(name) | Service(name) | Units(name, _) | File(name)) = self;
         name
     }
 }

@@ -46,7 +46,16 @@ pub fn variables() -> Result<Vec<(&'static str, OsString)>, Error> {
     }
 }
 
-fn prepend(variable: &'static str, first: impl AsRef<OsStr>) -> (&'static str, OsString) {
+/// What is preloaded already, apart from the library.
+pub fn others() -> Option<OsString> {
+    let list = env::var_os("LD_PRELOAD")?;
+    let is_other = |name: &&[u8]| !name.is_empty() && !Path::new(OsStr::from_bytes(name)).ends_with(LIBRARY);
+    let others: Vec<_> = list.as_bytes().split(|byte| b": ".contains(byte)).filter(is_other).collect();
+    (!others.is_empty()).then(|| OsStr::from_bytes(&others.join(&b':')).to_owned())
+}
+
+/// A variable that holds a list, with `first` added.
+pub fn prepend(variable: &'static str, first: impl AsRef<OsStr>) -> (&'static str, OsString) {
     let mut list = first.as_ref().to_owned();
     if let Some(rest) = env::var_os(variable).filter(|rest| !rest.is_empty()) {
         list.push(":");

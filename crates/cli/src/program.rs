@@ -56,6 +56,22 @@ pub fn inspect(command: &OsStr) -> Option<(PathBuf, Obstacle)> {
     None
 }
 
+/// Whether `command` is linked with AddressSanitizer's shared library.
+pub fn uses_address_sanitizer(command: &OsStr) -> bool {
+    let search = || {
+        let mut program = open(&find(command)?)?;
+        let (symbols, names) = program.dynamic_symbol_table().ok()??;
+        symbols
+            .iter()
+            .find(|symbol| symbol.is_undefined() && matches!(names.get(symbol.st_name as usize), Ok("__asan_init")))
+    };
+    search().is_some()
+}
+
+fn open(path: &Path) -> Option<ElfStream<AnyEndian, File>> {
+    ElfStream::open_stream(File::open(path).ok()?).ok()
+}
+
 /// Searches as `execvp` does.
 fn find(command: &OsStr) -> Option<PathBuf> {
     if command.as_bytes().contains(&b'/') {
@@ -82,7 +98,6 @@ fn interpreter(script: &[u8]) -> Option<PathBuf> {
 
 /// What in the way that the executable at `path` is built keeps the library out.
 pub fn linkage(path: &Path) -> Option<Obstacle> {
-    let open = |path: &Path| ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok();
     let (mut program, ours) = (open(path)?, open(Path::new("/proc/self/exe"))?.ehdr);
     let theirs = program.ehdr;
     if (theirs.class, theirs.endianness, theirs.e_machine) != (ours.class, ours.endianness, ours.e_machine) {

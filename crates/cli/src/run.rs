@@ -6,7 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use sidelane_flow::settings::REFUSED;
+use sidelane_flow::settings::{DISABLED, EXPLAINED, REFUSED};
+use sidelane_linux::stderr::Stderr;
 use sidelane_linux::topology;
 
 use crate::complaint::say;
@@ -46,12 +47,17 @@ impl Run {
         // The affinity is inherited. With the variable, each descendant would undo what `taskset` had done for it.
         command.env_remove("SIDELANE_CPU");
 
-        if let Err(complaint) = offer_library(&mut command) {
+        let offered = match self.settings.settings.disabled {
+            true => withhold_library(&mut command),
+            false => offer_library(&mut command),
+        };
+        if let Err(complaint) = offered {
             if self.settings.settings.strict {
                 say(format_args!("cannot accelerate, and --strict is set: {complaint}"));
                 return ExitCode::from(REFUSED);
             }
-            say(format_args!("running on the kernel: {complaint}"));
+            Stderr::inherited()
+                .inspect(|stderr| stderr.print(&format!("sidelane: running on the kernel: {complaint}\n")));
         }
 
         // SAFETY: nothing is forked: the closure runs in this process, just before the `exec`.
@@ -61,9 +67,23 @@ impl Run {
     }
 }
 
+/// Keeps the library out, even if this process has inherited it. `sidelane status` knows the program by the variable.
+fn withhold_library(command: &mut Command) -> Result<(), String> {
+    match preload::others() {
+        Some(others) => command.env("LD_PRELOAD", others),
+        None => command.env_remove("LD_PRELOAD"),
+    };
+    command.env(EXPLAINED, "1");
+    Err(DISABLED.into())
+}
+
 /// Adds the library to the command's environment. The error is why that will not accelerate the program itself.
 fn offer_library(command: &mut Command) -> Result<(), String> {
     let obstacle = program::inspect(command.get_program());
+    if program::uses_address_sanitizer(command.get_program()) {
+        // The library asks for this too, but a program's own default options would take the place of its.
+        command.envs([preload::prepend("ASAN_OPTIONS", "verify_asan_link_order=0")]);
+    }
     let offered = match &obstacle {
         Some((_, obstacle)) if obstacle.rejects_library() => Ok(()),
         _ => preload::variables().map(|variables| _ = command.envs(variables)).map_err(|error| error.to_string()),

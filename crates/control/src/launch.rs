@@ -4,12 +4,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
 use sidelane_flow::Reason;
 use sidelane_flow::settings::Tuning;
 use sidelane_linux::foreign::Credentials;
+use sidelane_linux::seccomp;
 
 use crate::message::{ADDRESS, Refusal};
 
@@ -21,8 +23,11 @@ const STATUSES: [(i32, Reason); 2] = [(77, Reason::NoPrivilege), (78, Reason::Ol
 pub fn connect() -> Result<OwnedFd, Refusal> {
     // Without `NONBLOCK`, a stopped agent with a full backlog would hold the caller for ever.
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let stream =
-        socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).map_err(|_| Reason::NoDescriptors)?;
+    let stream = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).map_err(|errno| match errno {
+        Errno::MFILE | Errno::NFILE => Reason::NoDescriptors.into(),
+        Errno::NOMEM | Errno::NOBUFS => Reason::NoMemory.into(),
+        _ => Refusal { reason: Reason::Filtered, detail: seccomp::UNIX_SOCKET.to_string() },
+    })?;
     SocketAddrUnix::new_abstract_name(ADDRESS)
         .and_then(|address| rustix::net::connect(&stream, &address))
         .map_err(|_| Reason::AgentGone)?;
@@ -41,6 +46,9 @@ pub fn connect_or_start(near: Option<&Path>) -> Result<OwnedFd, Refusal> {
     }
     if !capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_ADMIN)) {
         return Err(Reason::NoPrivilege.into());
+    }
+    if let Some(call) = seccomp::first_forbidden(seccomp::AGENT) {
+        return Err(Refusal { reason: Reason::FilteredAgent, detail: call.to_string() });
     }
     let mut command = Command::new(find_command(near).ok_or(Reason::NoCommand)?);
     command.args(["agent", "--on-demand"]).env_clear().stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());

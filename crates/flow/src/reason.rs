@@ -58,6 +58,12 @@ reasons! {
     NoThread lasting "the process may not start the background thread" "raise its limit on processes";
     Sandboxed lasting "the program has installed a seccomp filter, which might kill it for sidelane's system calls"
         "turn the program's sandbox off";
+    Filtered lasting "an inherited seccomp filter forbids a system call that sidelane makes"
+        "allow it, in a systemd unit by `SystemCallFilter=` or `RestrictAddressFamilies=`";
+    FilteredAgent lasting "no agent is running, and a seccomp filter would stop one that this process started"
+        "run `sidelane agent` outside the filter";
+    InlineCalls lasting "the program makes a system call without the C library, and it cannot be caught"
+        "build that code with unwind tables, and turn `MemoryDenyWriteExecute=` off";
     OtherNamespace lasting "the socket is in another network namespace than the agent"
         "start the program inside that namespace";
     LoopbackDown passing "the loopback interface is down, and hand-back needs it" "run `ip link set lo up`";

@@ -1,7 +1,7 @@
 //! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack, policy and re-injection.
 //!
-//! It knows nothing of smoltcp or AF_XDP. All but [`socket`] is for the agent and the tools, and works on the network
-//! namespace of the thread that opens it.
+//! It knows nothing of smoltcp or AF_XDP. All but [`socket`], [`seccomp`] and [`stderr`] is for the agent and the
+//! tools, and works on the network namespace of the thread that opens it.
 
 mod bpf;
 pub mod candidate;
@@ -19,8 +19,10 @@ pub mod packet;
 pub mod policy;
 pub mod repair;
 pub mod routing;
+pub mod seccomp;
 pub mod socket;
 mod sockopt;
+pub mod stderr;
 pub mod subscribers;
 pub mod topology;
 

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sidelane_flow::{Reason, Time};
+use sidelane_linux::seccomp;
 
 use crate::lane::Lane;
 use crate::os::bell::Bell;
@@ -70,6 +71,16 @@ pub(crate) fn start(runtime: &Runtime) -> bool {
     runs
 }
 
+/// Whether a new thread needs moving to `cpus`, and no seccomp filter would kill the process for that.
+fn may_move_to(cpus: &libc::cpu_set_t) -> bool {
+    // SAFETY: all zeros is an empty set, and the call writes no more than its size.
+    let is_there = unsafe {
+        let mut own: libc::cpu_set_t = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&own), &raw mut own) == 0 && libc::CPU_EQUAL(&own, cpus)
+    };
+    !is_there && seccomp::first_forbidden(&[seccomp::SET_AFFINITY]).is_none()
+}
+
 fn spawn(cpus: Option<&libc::cpu_set_t>, bell: Bell) -> bool {
     extern "C" fn entry(bell: *mut c_void) -> *mut c_void {
         let _ = rustix::thread::set_name(c"sidelane");
@@ -89,7 +100,9 @@ fn spawn(cpus: Option<&libc::cpu_set_t>, bell: Bell) -> bool {
         if let Some(cpus) = cpus {
             // Without these it gets the C library's stack, which always holds the program's thread-local storage.
             libc::pthread_attr_setstacksize(attributes, STACK);
-            libc::pthread_attr_setaffinity_np(attributes, size_of_val(cpus), cpus);
+            if may_move_to(cpus) {
+                libc::pthread_attr_setaffinity_np(attributes, size_of_val(cpus), cpus);
+            }
         }
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), saved.as_mut_ptr());

@@ -17,7 +17,7 @@ const SIOCOUTQNSD: c_ulong = 0x894b;
 const DEVICE_REQUESTS: std::ops::RangeInclusive<c_ulong> = 0x8910..=0x89ff;
 
 hooks! {
-    fn close(fd: c_int) -> c_int {
+    fn close | __close(fd: c_int) -> c_int {
         // The C library's `close` acts on a cancellation, which must not meet the runtime's locks.
         if call::CANCELS.load(Relaxed) && inside::border().side.get() == Side::Inside {
             return syscall!(Sysno::close, fd).map_or(-1, |_| 0);
@@ -48,7 +48,7 @@ hooks! {
         duplicated(fd, real::dup(fd))
     }
 
-    fn dup2(fd: c_int, target: c_int) -> c_int {
+    fn dup2 | __dup2(fd: c_int, target: c_int) -> c_int {
         replace(fd, target, || real::dup2(fd, target))
     }
 
@@ -57,7 +57,7 @@ hooks! {
         if flags & !libc::O_CLOEXEC == 0 { replace(fd, target, call) } else { call() }
     }
 
-    fn fcntl | fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int {
+    fn fcntl | fcntl64 | __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
         let call = || real::fcntl(fd, command, argument);
         match command {
             libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(fd, call()),

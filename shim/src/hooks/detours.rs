@@ -32,15 +32,18 @@ hooks! {
     }
 
     fn fclose(stream: *mut FILE) -> c_int {
-        if table::end() > 0 && !stream.is_null() {
-            let errno = crate::call::errno().get();
-            let fd = libc::fileno(stream);
-            crate::call::errno().set(errno);
-            if table::is_followed(fd) {
-                inside::run(|| table::remove(fd));
-            }
-        }
+        before_closing(stream);
         real::fclose(stream)
+    }
+
+    fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+        before_closing(stream);
+        real::freopen(path, mode, stream)
+    }
+
+    fn freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+        before_closing(stream);
+        real::freopen64(path, mode, stream)
     }
 
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
@@ -68,6 +71,20 @@ hooks! {
             pin(request.aio_fildes, Reason::UnseenUse);
         }
         real::lio_listio(mode, requests, count, event)
+    }
+}
+
+/// # Safety
+/// `stream` is null or open.
+unsafe fn before_closing(stream: *mut FILE) {
+    if table::end() > 0 && !stream.is_null() {
+        let errno = crate::call::errno().get();
+        // SAFETY: the caller vouches for it.
+        let fd = unsafe { libc::fileno(stream) };
+        crate::call::errno().set(errno);
+        if table::is_followed(fd) {
+            inside::run(|| table::remove(fd));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use libc::{RLIMIT_NPROC, pid_t, rlimit};
 use sidelane_flow::Reason;
 use sidelane_runtime::process;
 
-use crate::{inside, real, start, table};
+use crate::{inside, notice, real, signals, start, table};
 
 hooks! {
     fn setrlimit | setrlimit64(resource: c_uint, limit: *const rlimit) -> c_int {
@@ -39,11 +39,13 @@ unsafe fn before_limiting(resource: c_uint, limit: *const rlimit) {
 
 /// The filter that the program installs knows nothing of our system calls, and may kill it for one.
 pub fn before_sandboxing() {
+    start::summarise_for_good();
     if start::is_enabled() {
         inside::run(|| {
-            start::explain(&Reason::Sandboxed);
+            notice::explain(&Reason::Sandboxed);
             start::disable();
             process::withdraw(Reason::Sandboxed);
+            signals::unwrap_all();
             table::forget_all();
         });
     }

@@ -14,7 +14,11 @@ macro_rules! hooks {
     )*};
     (@aliases $name:ident [] $($signature:tt)*) => {};
     (@aliases $name:ident [$alias:ident $($rest:ident)*] ($($argument:ident: $type:ty),*) $(-> $result:ty)?) => {
-        hooks!(fn $alias($($argument: $type),*) $(-> $result)? { self::$name($($argument),*) });
+        hooks!(fn $alias($($argument: $type),*) $(-> $result)? {
+            static ALIAS: $crate::real::Next = $crate::real::Next::named(concat!(stringify!($alias), "\0"));
+            let entry = $crate::real::Entry::Alias { of: &$crate::real::next::$name, alias: &ALIAS };
+            entry.lead_to(|| self::$name($($argument),*))
+        });
         hooks!(@aliases $name [$($rest)*] ($($argument: $type),*) $(-> $result)?);
     };
 }
@@ -24,6 +28,7 @@ mod detours;
 mod epoll;
 mod extensions;
 mod limits;
+mod loading;
 mod poll;
 pub mod processes;
 mod receive;
@@ -31,7 +36,7 @@ mod select;
 mod send;
 mod signals;
 mod sockets;
-mod syscall;
+pub mod syscall;
 
 /// Ends the program as the C library does when a fortified call would overrun its buffer.
 #[inline]

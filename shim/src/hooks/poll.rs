@@ -12,7 +12,7 @@ use crate::call::{Served, serve};
 use crate::{real, table};
 
 hooks! {
-    fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+    fn poll | __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
         wait(entries, count, || Some(after_millis(timeout))).unwrap_or_else(|| real::poll(entries, count, timeout))
     }
 

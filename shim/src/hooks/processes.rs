@@ -14,14 +14,14 @@ use sidelane_runtime::{Pollable, Socket};
 use crate::call::{errno, fail};
 use crate::inside::{self, Side};
 use crate::real::{self, Strings};
-use crate::{allocator, file_actions, signals, start, table};
+use crate::{allocator, file_actions, inline, signals, start, survey, table};
 
 hooks! {
     fn _Fork() -> pid_t {
         forking(0, || real::_Fork())
     }
 
-    fn clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int {
+    fn clone | __clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int {
         let call = |entry, argument| real::clone(entry, stack, flags, argument, parent, tls, child);
         match flags & (CLONE_VM | CLONE_VFORK | CLONE_FILES | CLONE_THREAD) {
             _ if flags & CLONE_THREAD != 0 || entry == 0 || !start::is_enabled() => call(entry, argument),
@@ -70,6 +70,16 @@ hooks! {
 
     fn posix_spawnp(pid: *mut pid_t, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
         spawning(actions, || real::posix_spawnp(pid, file, actions, attributes, arguments, environment))
+    }
+
+    fn pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
+        let call = || real::pidfd_spawn(pidfd, path, actions, attributes, arguments, environment);
+        if real::next::pidfd_spawn.is_missing() { libc::ENOSYS } else { spawning(actions, call) }
+    }
+
+    fn pidfd_spawnp(pidfd: *mut c_int, file: *const c_char, actions: usize, attributes: usize, arguments: Strings, environment: Strings) -> c_int {
+        let call = || real::pidfd_spawnp(pidfd, file, actions, attributes, arguments, environment);
+        if real::next::pidfd_spawnp.is_missing() { libc::ENOSYS } else { spawning(actions, call) }
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
@@ -152,7 +162,9 @@ pub fn watch_forks() {
 
 extern "C" fn before_fork() {
     if start::is_enabled() && inside::border().enter() {
+        survey::before_fork();
         process::before_fork();
+        inline::LOCK.acquire();
         signals::LOCK.acquire();
         allocator::LOCK.acquire();
         FORKING.set(true);
@@ -166,6 +178,7 @@ fn after_fork(is_child: bool) {
         unsafe {
             allocator::LOCK.release();
             signals::LOCK.release();
+            inline::LOCK.release();
             if is_child {
                 table::forked();
                 process::after_fork_in_child(table::all());
@@ -238,6 +251,12 @@ unsafe extern "C" fn vfork() -> pid_t {
         after = sym after_vfork,
         number = const libc::SYS_vfork,
     )
+}
+
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __vfork() -> pid_t {
+    naked_asm!("jmp {}@PLT", sym vfork)
 }
 
 unsafe extern "C-unwind" fn execle_listed(path: *const c_char, list: Strings) -> c_int {

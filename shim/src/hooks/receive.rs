@@ -15,7 +15,7 @@ use crate::message::{self, single, with_parts};
 use crate::{real, table};
 
 hooks! {
-    fn read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+    fn read | __read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
         // An empty read returns before it reaches the protocol.
         if !table::is_followed(fd) || len == 0 {
             return real::read(fd, buffer, len);

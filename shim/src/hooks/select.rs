@@ -16,7 +16,7 @@ const EVENTS: [(i16, i16); 3] =
     [(POLLIN, POLLIN | POLLHUP | POLLERR), (POLLOUT, POLLOUT | POLLERR), (POLLPRI, POLLPRI)];
 
 hooks! {
-    fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, urgent: *mut fd_set, timeout: *mut timeval) -> c_int {
+    fn select | __select(count: c_int, read: *mut fd_set, write: *mut fd_set, urgent: *mut fd_set, timeout: *mut timeval) -> c_int {
         let span = |time: &timeval| {
             Duration::from_secs(time.tv_sec.try_into().ok()?).checked_add(Duration::from_micros(time.tv_usec.try_into().ok()?))
         };

@@ -12,7 +12,7 @@ use crate::message::{self, header, single, with_parts};
 use crate::{address, inside, real, table};
 
 hooks! {
-    fn write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
+    fn write | __write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
         send_message(fd, &header(&single(buffer, len), 1), 0, move || real::write(fd, buffer, len))
     }
 
@@ -23,7 +23,7 @@ hooks! {
         send_message(fd, &header(parts, count as usize), 0, move || real::writev(fd, parts, count))
     }
 
-    fn send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
+    fn send | __send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
         send_message(fd, &header(&single(buffer, len), 1), flags, move || real::send(fd, buffer, len, flags))
     }
 

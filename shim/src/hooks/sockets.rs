@@ -7,10 +7,10 @@ use libc::{sockaddr, socklen_t};
 use rustix::io::Errno;
 use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::process::Epoch;
-use sidelane_runtime::{Pollable, Socket, calls};
+use sidelane_runtime::{Socket, calls};
 
 use crate::call::{Trip, fail, touch_kernel, with_socket};
-use crate::{inside, real, start, table};
+use crate::{inside, real, start, survey, table};
 
 hooks! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -24,7 +24,7 @@ hooks! {
         };
         if fd >= 0 && start::is_enabled() {
             inside::run(|| match protocol {
-                Some(protocol) => table::insert(fd, Pollable::Socket(Socket::new(fd, protocol, domain == libc::AF_INET6, born))),
+                Some(protocol) => survey::follow(fd, Socket::new(fd, protocol, domain == libc::AF_INET6, born)),
                 None => table::remove(fd),
             });
         }
@@ -39,7 +39,7 @@ hooks! {
         accepted(fd, sidelane_runtime::process::epoch(), real::accept4(fd, address, length, flags))
     }
 
-    fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+    fn connect | __connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
         let begin = || table::socket(fd).map(|socket| Trip::new(calls::connecting(&socket)));
         let trip = table::is_followed(fd).then(|| inside::run(begin)).flatten().flatten().unwrap_or(Trip::UNFOLLOWED);
         let mut result = checked(real::connect(fd, address, length)).map(drop);
@@ -106,7 +106,7 @@ fn accepted(listener: c_int, born: Epoch, fd: c_int) -> c_int {
                 None => Socket::identify(fd, born),
             };
             let Some(socket) = socket else { return table::remove(fd) };
-            table::insert(fd, Pollable::Socket(socket.clone()));
+            survey::follow(fd, socket.clone());
             calls::established(&socket);
         });
     }

@@ -1,15 +1,18 @@
-//! `syscall()`: the calls that have hooks go to them, and all others straight to the kernel.
+//! `syscall()` and inline system calls: those that have hooks go to them, and all others straight to the kernel.
 
 use std::ffi::{c_int, c_long, c_uint};
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{CLONE_FILES, CLONE_THREAD, CLONE_VM};
 use rustix::io::Errno;
 use sidelane_flow::Reason;
-use sidelane_runtime::process;
+use sidelane_runtime::{now, process};
 
 use super::{descriptors, detours, epoll, limits, poll, processes, receive, select, send, sockets};
-use crate::call::fail;
-use crate::{inside, start};
+use crate::call::{CANCELS, errno, fail};
+use crate::inline::Call;
+use crate::real::{self, Entry};
+use crate::{inside, start, survey};
 
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
@@ -17,8 +20,73 @@ hooks! {
         if number == libc::SYS_futex || !start::is_enabled() {
             return raw(number, [a, b, c, d, e, f]);
         }
+        // libuv only batches `epoll_ctl` through io_uring, and does without where there is none.
+        if number == libc::SYS_io_uring_setup && !libc::dlsym(libc::RTLD_DEFAULT, c"uv_version".as_ptr()).is_null() {
+            return fail(Errno::NOSYS);
+        }
         route(number, [a, b, c, d, e, f])
     }
+}
+
+/// Serves a call that was caught on its way to the kernel, unless it has to be made where it stands.
+///
+/// # Safety
+/// The system call's own contract is kept.
+pub unsafe fn serve_inline(call: &mut Call) -> bool {
+    let number = c_long::from(call.rax as c_int);
+    if !start::is_enabled() {
+        return false;
+    }
+    // SAFETY: the caller vouches for the call.
+    if let Some(flags) = unsafe { clone_flags(number, &call.arguments) } {
+        // The child goes on from the instruction, perhaps on another stack, and no hook learns of it.
+        if flags & CLONE_THREAD == 0 {
+            inside::run(|| process::forbid(Reason::UnseenUse));
+        }
+        return false;
+    }
+    let saved = errno().get();
+    // SAFETY: the caller vouches for the call.
+    let result = unsafe { route(number, call.arguments) };
+    call.rax = if result == -1 { -c_long::from(errno().get()) } else { result };
+    errno().set(saved);
+    true
+}
+
+/// What a call shares with the thread or process that it makes, if it makes one.
+///
+/// # Safety
+/// The system call's own contract is kept.
+unsafe fn clone_flags(number: c_long, [first, ..]: &[usize; 6]) -> Option<c_int> {
+    match number {
+        libc::SYS_fork => Some(0),
+        libc::SYS_vfork => Some(CLONE_VM),
+        libc::SYS_clone => Some(*first as c_int),
+        // SAFETY: the argument is null, or begins with the flags.
+        libc::SYS_clone3 => Some(unsafe { (*first as *const c_int).as_ref() }.copied().unwrap_or(CLONE_THREAD)),
+        _ => None,
+    }
+}
+
+/// Makes a wait whose C function hides what the system call does: leave in `timeout` what remains of it.
+///
+/// # Safety
+/// `timeout` is zero, or the address of a `timespec`.
+unsafe fn counting_down(timeout: usize, wait: impl FnOnce() -> c_long) -> c_long {
+    let timeout = timeout as *mut libc::timespec;
+    // SAFETY: the caller vouches for it.
+    let given = unsafe { timeout.as_ref() }.and_then(poll::duration).filter(|given| !given.is_zero());
+    let Some(given) = given else { return wait() };
+    let (start, result) = (now(), wait());
+    let left = given.saturating_sub(now().since(start));
+    // Unlike a store, the kernel's copy bears a timeout in memory that is read-only.
+    // SAFETY: the caller vouches for it, and it is only written if the kernel could.
+    unsafe {
+        if syscalls::syscall!(syscalls::Sysno::clock_gettime, libc::CLOCK_MONOTONIC, timeout).is_ok() {
+            *timeout = libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
+        }
+    }
+    result
 }
 
 /// # Safety
@@ -35,6 +103,21 @@ unsafe fn raw(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> c_long {
 /// # Safety
 /// The system call's own contract is kept.
 unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
+    const CANCEL_DISABLE: c_int = 1;
+    // Unlike the hooks, a system call is no cancellation point.
+    let (cancels, mut state) = (CANCELS.load(Relaxed), 0);
+    // SAFETY: the caller vouches for the call, and the state is a live integer.
+    unsafe {
+        cancels.then(|| real::pthread_setcancelstate(CANCEL_DISABLE, &raw mut state));
+        let result = Entry::SystemCall.lead_to(|| dispatch(number, arguments));
+        cancels.then(|| real::pthread_setcancelstate(state, &raw mut state));
+        result
+    }
+}
+
+/// # Safety
+/// The system call's own contract is kept.
+unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
     let [a, b, c, d, e, f] = arguments;
     /// Calls a hook with the registers cast to its parameters' types.
     macro_rules! to {
@@ -76,11 +159,11 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_fcntl => to!(descriptors::fcntl: a b c),
             libc::SYS_ioctl => to!(descriptors::ioctl: a b c),
             libc::SYS_poll => to!(poll::poll: a b c),
-            libc::SYS_ppoll => to!(poll::ppoll: a b c d),
+            libc::SYS_ppoll => counting_down(c, || to!(poll::ppoll: a b c d)),
             libc::SYS_select => to!(select::select: a b c d e),
             libc::SYS_pselect6 => {
                 let mask = (f as *const usize).as_ref().copied().unwrap_or(0);
-                to!(select::pselect: a b c d e mask)
+                counting_down(e, || to!(select::pselect: a b c d e mask))
             }
             libc::SYS_epoll_create => to!(epoll::epoll_create: a),
             libc::SYS_epoll_create1 => to!(epoll::epoll_create1: a),
@@ -89,13 +172,8 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_epoll_pwait => to!(epoll::epoll_pwait: a b c d e),
             libc::SYS_epoll_pwait2 => to!(epoll::epoll_pwait2: a b c d e),
             libc::SYS_execve | libc::SYS_execveat => processes::executing(call),
-            libc::SYS_fork => processes::forking(0, call),
-            libc::SYS_clone | libc::SYS_clone3 => {
-                let flags = if number == libc::SYS_clone {
-                    a as c_int
-                } else {
-                    (a as *const c_int).as_ref().copied().unwrap_or(CLONE_THREAD)
-                };
+            libc::SYS_fork | libc::SYS_clone | libc::SYS_clone3 => {
+                let flags = clone_flags(number, &arguments).unwrap_or(CLONE_THREAD);
                 if flags & (CLONE_VM | CLONE_FILES | CLONE_THREAD) == 0 {
                     return processes::forking(flags, call);
                 }
@@ -118,17 +196,10 @@ unsafe fn route(number: c_long, arguments: [usize; 6]) -> c_long {
                 start::before_exit();
                 call()
             }
-            // libuv only batches `epoll_ctl` through io_uring, and does without where there is none.
-            libc::SYS_io_uring_setup if !libc::dlsym(libc::RTLD_DEFAULT, c"uv_version".as_ptr()).is_null() => {
-                fail(Errno::NOSYS)
-            }
             libc::SYS_io_uring_setup => {
                 let ring = call();
                 if ring >= 0 {
-                    inside::run(|| {
-                        start::explain(&Reason::UnseenUse);
-                        process::forbid(Reason::UnseenUse);
-                    });
+                    inside::run(|| survey::give_up(Reason::UnseenUse.into()));
                 }
                 ring
             }

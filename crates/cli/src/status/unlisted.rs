@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
 use sidelane_flow::Settings;
-use sidelane_flow::settings::Environment;
+use sidelane_flow::settings::{DISABLED, EXPLAINED, Environment};
 
 use super::why::Why;
 use crate::preload::LIBRARY;
@@ -18,22 +18,22 @@ pub fn explain(process: &Resident) -> Option<Why> {
         |name: &str, cause: &str, remedy| Why { name: name.into(), cause: printable(cause), remedy, detail: None };
     let block = fs::read(process.folder.join("environ")).ok()?;
     let variables: Vec<_> = block.split(|byte| *byte == 0).filter_map(assignment).collect();
-    if !mentions_library(&fs::read(process.folder.join("maps")).ok()?) {
+    let settings = Environment::new(variables.clone()).apply(Settings::default());
+    let is_launched_disabled =
+        settings.as_ref().is_ok_and(|it| it.disabled) && variables.iter().any(|it| it.0 == EXPLAINED);
+    if !is_launched_disabled && !mentions_library(&fs::read(process.folder.join("maps")).ok()?) {
         variables.iter().find(|(name, value)| *name == "LD_PRELOAD" && mentions_library(value.as_bytes()))?;
         let obstacle = program::linkage(&process.folder.join("exe"))?;
         return Some(why("UnsupportedProgram", &format!("the program {obstacle}"), None));
     }
-    Some(match Environment::new(variables).apply(Settings::default()) {
+    Some(match settings {
         Err(mistake) => why("BadSetting", &mistake.to_string(), Some("mend it, and restart the program")),
-        Ok(settings) if settings.disabled => why(
-            "Disabled",
-            "--disable (SIDELANE_DISABLE, EF_DONT_ACCELERATE) is set",
-            Some("restart the program without it"),
-        ),
+        Ok(settings) if settings.disabled => why("Disabled", DISABLED, Some("restart the program without it")),
         // Servers that set their title, as redis and nginx do, write over their environment.
         Ok(_) => why(
             "NotStarted",
-            "the preload library has not started: it is disabled, has a bad setting, or is short of files",
+            "the preload library has not started: it is disabled, has a bad setting, is short of files, \
+             or lacks a system call that a seccomp filter forbids",
             Some("see the program's standard error"),
         ),
     })

@@ -8,6 +8,8 @@ use super::{BadSetting, Settings, TABLE, interface_names, switch};
 
 /// By this, the preload library tells the programs that a process starts what the user has been told.
 pub const EXPLAINED: &str = "SIDELANE_EXPLAINED";
+/// Why a program whose settings say so runs on the kernel.
+pub const DISABLED: &str = "--disable (SIDELANE_DISABLE, EF_DONT_ACCELERATE) is set";
 /// By this, it tells them which process was the first under `--summary`.
 pub const FIRST_PID: &str = "SIDELANE_FIRST_PID";
 

@@ -9,18 +9,25 @@ use sidelane_flow::Settings;
 use sidelane_flow::settings::Cpus;
 
 use super::{Cpu, Nic, Root, Topology, cpu_list};
+use crate::seccomp;
 
 /// Five of the ticks that `/proc/stat` counts in.
 const SAMPLE: Duration = Duration::from_millis(50);
 
 /// CPUs that were asked for and cannot be had.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "--cpu (SIDELANE_CPU) names CPU {}, which is absent, offline or outside this process's cpuset; \
-     `sidelane doctor` lists the others",
-    cpu_list(.0)
-)]
-pub struct PinError(Vec<usize>);
+pub enum PinError {
+    /// These cannot.
+    #[error(
+        "--cpu (SIDELANE_CPU) names CPU {}, which is absent, offline or outside this process's cpuset; \
+         `sidelane doctor` lists the others",
+        cpu_list(.0)
+    )]
+    Unavailable(Vec<usize>),
+    /// None can.
+    #[error("--cpu (SIDELANE_CPU) needs {0}, which a seccomp filter forbids; in a systemd unit, use `CPUAffinity=`")]
+    Forbidden(seccomp::Call),
+}
 
 /// Orders the `allowed` CPUs from the best for spinning on `nic` to the worst.
 ///
@@ -80,6 +87,9 @@ fn busy(before: &str, after: &str) -> Vec<usize> {
 
 /// Pins the calling thread as the settings say, if they do. After an error its CPUs are as they were.
 pub fn pin(settings: &Settings) -> Result<(), PinError> {
+    if let Some(call) = settings.cpus.as_ref().and_then(|_| seccomp::first_forbidden(&[seccomp::SET_AFFINITY])) {
+        return Err(PinError::Forbidden(call));
+    }
     match &settings.cpus {
         None => Ok(()),
         Some(Cpus::List(cpus)) => {
@@ -118,7 +128,7 @@ fn move_to(cpus: &[usize]) -> Result<(), PinError> {
     cpus.iter().filter(|cpu| **cpu < CpuSet::MAX_CPU).for_each(|cpu| set.set(*cpu));
     let granted = sched_setaffinity(None, &set).map(|()| affinity()).unwrap_or_default();
     let missing: Vec<_> = cpus.iter().copied().filter(|cpu| !granted.contains(cpu)).collect();
-    if missing.is_empty() { Ok(()) } else { Err(PinError(missing)) }
+    if missing.is_empty() { Ok(()) } else { Err(PinError::Unavailable(missing)) }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The other end of a flow: a plain Linux socket on the other host.
 //!
-//! It lives in this process, so that a case reads as one script, but makes its system calls inline, where no shim sees.
+//! It lives in this process, so that a case reads as one script, but makes its sockets inline, so no shim follows them.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};

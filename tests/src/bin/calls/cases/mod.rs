@@ -19,6 +19,7 @@ mod epoll;
 mod exits;
 mod forks;
 mod groups;
+mod inline;
 mod options;
 mod poll;
 mod random;
@@ -64,6 +65,7 @@ pub fn all() -> impl Iterator<Item = (String, fn())> {
         ("children", children::CASES),
         ("forks", forks::CASES),
         ("side_doors", side_doors::CASES),
+        ("inline", inline::CASES),
         ("exits", exits::CASES),
         ("random", random::CASES),
     ];

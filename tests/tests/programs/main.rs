@@ -1,0 +1,9 @@
+//! Programs that are built, confined or started in unusual ways run as they do on the kernel.
+
+mod checkers;
+mod exports;
+mod filters;
+mod inline;
+mod late;
+mod notices;
+mod rig;
