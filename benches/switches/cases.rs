@@ -86,7 +86,7 @@ impl Subject {
     fn connect(&self) -> io::Result<()> {
         let mut streams = Vec::new();
         let times = repeat(|| timed(|| TcpStream::connect(self.peer).map(|stream| streams.push(stream))))?;
-        self.await_promotions(REPEATS);
+        self.await_promotions(&streams);
         println!("a process's first connect, µs\t{}", times[0]);
         println!("  its later ones, µs\t{}", median(times[1..].to_vec()));
         Ok(())
@@ -104,7 +104,7 @@ impl Subject {
             let exchange = |_| timed(|| stream.write_all(&message).and_then(|()| stream.read_exact(&mut message)));
             (0..200).map(exchange).collect::<io::Result<_>>().inspect(|_| streams.push(stream))
         })?;
-        self.await_promotions(REPEATS);
+        self.await_promotions(&streams);
         report("TCP", &flows);
         let flows = repeat(|| {
             let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
@@ -119,16 +119,16 @@ impl Subject {
 
     fn crowd(&self) -> io::Result<()> {
         let start = Instant::now();
-        let _streams = self.open(CROWD)?;
+        let streams = self.open(CROWD)?;
         println!("opening 10,000 connections, ms\t{}", start.elapsed().as_millis());
-        self.await_promotions(CROWD);
+        self.await_promotions(&streams);
         println!("  until all are ready, ms\t{}", start.elapsed().as_millis());
         Ok(())
     }
 
     fn spawn(&self) -> io::Result<()> {
-        let _streams = self.open(100)?;
-        self.await_promotions(100);
+        let streams = self.open(100)?;
+        self.await_promotions(&streams);
         let before = self.counter(SWITCHES);
         let times = repeat(|| {
             let start = Instant::now();
@@ -144,8 +144,8 @@ impl Subject {
     }
 
     fn fork(&self) -> io::Result<()> {
-        let _streams = self.open(CROWD)?;
-        self.await_promotions(CROWD);
+        let streams = self.open(CROWD)?;
+        self.await_promotions(&streams);
         let before = self.counter(SWITCHES);
         let times = repeat(|| {
             let start = Instant::now();
@@ -171,8 +171,11 @@ impl Subject {
         (0..count).map(|_| TcpStream::connect(self.peer)).collect()
     }
 
-    fn await_promotions(&self, count: usize) {
-        let is_done = || !self.is_accelerated || self.counter(SWITCHES) >= count as u64;
+    /// A process's first lane opens at a call on one of its sockets, so this makes some.
+    fn await_promotions(&self, streams: &[TcpStream]) {
+        let count = streams.len();
+        let is_done =
+            || !self.is_accelerated || streams[0].take_error().is_ok() && self.counter(SWITCHES) >= count as u64;
         assert!(eventually(PATIENCE, is_done), "{} of {count} connections were promoted", self.counter(SWITCHES));
     }
 

@@ -1,6 +1,5 @@
 //! The course of a call that may block: into the runtime, out for signals and cancellation, and on to the kernel.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
@@ -11,23 +10,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::io::Errno;
 use sidelane_runtime::{Direction, Hint, Interrupted, Socket, Stop, Visit, calls, process, thread};
 
-use crate::inside::{self, Handled};
-use crate::{real, signals, table};
+use crate::delivery::{self, Handled};
+use crate::errno::fail;
+use crate::inside::{self, Side};
+use crate::{real, table};
 
 /// Whether the program has ever cancelled a thread.
 pub static CANCELS: AtomicBool = AtomicBool::new(false);
-
-#[inline]
-pub fn errno() -> &'static Cell<c_int> {
-    // SAFETY: the location lives as long as the thread, and a `Cell` does not leave its thread.
-    unsafe { &*libc::__errno_location().cast() }
-}
-
-/// Sets `errno` and gives -1.
-pub fn fail<R: From<i8>>(error: Errno) -> R {
-    errno().set(error.raw_os_error());
-    R::from(-1)
-}
 
 /// How a call went in the runtime.
 pub enum Served {
@@ -111,7 +100,7 @@ impl Step {
             (Self::Interrupted(_), Handled::None) => None,
             (Self::Interrupted(Interrupted { restartable: true }), Handled::Restarting) => None,
             (Self::Interrupted(_), _) => {
-                mask.inspect(|mask| signals::deliver_under(*mask));
+                mask.inspect(|mask| delivery::deliver_under(*mask));
                 Some(Served::Returned(fail(Errno::INTR)))
             }
         }
@@ -123,7 +112,7 @@ impl Step {
 #[inline(always)]
 pub fn serve(mask: Option<u64>, mut attempt: impl FnMut() -> Option<Result<usize, Stop>>) -> Served {
     loop {
-        if CANCELS.load(Relaxed) && inside::border().side.get() == inside::Side::Outside {
+        if CANCELS.load(Relaxed) && inside::border().side.get() == Side::Outside {
             // SAFETY: no value with a destructor is live in any hook at this point.
             unsafe { real::pthread_testcancel() };
         }
@@ -144,6 +133,7 @@ pub fn on_socket(fd: c_int, mut attempt: impl FnMut(&Arc<Socket>) -> Result<usiz
     if !table::is_followed(fd) {
         return Served::Kernel(Trip::UNFOLLOWED);
     }
+    borrow(fd);
     serve(None, || table::socket(fd).filter(|socket| !socket.is_pinned()).map(|socket| attempt(&socket)))
 }
 
@@ -176,7 +166,22 @@ pub fn with_socket<R>(fd: c_int, work: impl FnOnce(&Arc<Socket>) -> R) -> Option
     if !table::is_followed(fd) {
         return None;
     }
+    borrow(fd);
     inside::run(|| table::socket(fd).filter(|socket| !socket.is_pinned()).map(|socket| work(&socket)))?
+}
+
+/// As [`with_socket`], even if the socket is in the kernel for good.
+pub fn with_any_socket<R>(fd: c_int, work: impl FnOnce(&Arc<Socket>) -> R) -> Option<R> {
+    borrow(fd);
+    table::is_followed(fd).then(|| inside::run(|| table::socket(fd).map(|socket| work(&socket))))??
+}
+
+/// In the child of a `vfork`, puts the socket at `fd` in the kernel: the child is about to use it, or to keep it.
+#[inline]
+pub fn borrow(fd: c_int) {
+    if table::is_followed(fd) && inside::border().side.get() == Side::Borrowed {
+        table::socket(fd).inspect(|socket| process::borrow(socket));
+    }
 }
 
 /// Keeps `fd` in the kernel for a call that the runtime does not model.

@@ -68,6 +68,20 @@ pub fn install(server: Server) {
     SERVER.get_or_init(|| server);
 }
 
+/// Whether the system call with this number is ever caught.
+#[inline]
+pub fn matters(number: u32) -> bool {
+    CAUGHT.get(number as usize).is_some_and(|caught| *caught != Caught::Never)
+}
+
+/// Visits each loaded object. A fork waits for that, or its child would find the loader's lock taken.
+pub fn each_object(visit: impl FnMut(&Object)) {
+    LOCK.acquire();
+    Object::each(visit);
+    // SAFETY: it was taken above.
+    unsafe { LOCK.release() };
+}
+
 /// Whether any code has been searched yet.
 #[inline]
 pub fn has_begun() -> bool {
@@ -82,7 +96,6 @@ pub fn is_inherited() -> bool {
 /// Diverts the calls in the code that was loaded since the last time, and returns how many. For use inside.
 pub fn catch_up() -> Result<usize, Missed> {
     HAS_XSAVE.store(is_x86_feature_detected!("xsave"), Relaxed);
-    let matters = |number: u32| CAUGHT.get(number as usize).is_some_and(|caught| *caught != Caught::Never);
     LOCK.acquire();
     // SAFETY: the lock is held until the last line. The gate keeps its contract, and this is the only `Diverter`.
     unsafe {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, compiler_fence};
 
 use sidelane_runtime::thread::{self, Thread};
 
-use crate::signals;
+use crate::delivery::{Handled, deliver};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Side {
@@ -26,15 +26,6 @@ pub struct Border {
     pub blocked: AtomicU64,
     /// The thread's `errno` and its state in the runtime, each of which takes a call to find.
     neighbours: Cell<Option<(&'static Cell<c_int>, &'static Thread)>>,
-}
-
-/// What the handlers that were put off mean for the call that they interrupted.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Handled {
-    None,
-    /// All had `SA_RESTART`.
-    Restarting,
-    Interrupting,
 }
 
 thread_local! {
@@ -57,7 +48,7 @@ impl Border {
 
     #[cold]
     fn find_neighbours(&self) -> (&'static Cell<c_int>, &'static Thread) {
-        let found = (crate::call::errno(), thread::current());
+        let found = (crate::errno::errno(), thread::current());
         self.neighbours.set(Some(found));
         found
     }
@@ -86,7 +77,7 @@ impl Border {
         compiler_fence(SeqCst);
         match thread.take_put_off() | self.blocked.load(Relaxed) {
             0 => Handled::None,
-            put_off => signals::deliver(put_off, self.blocked.swap(0, Relaxed)),
+            put_off => deliver(put_off, self.blocked.swap(0, Relaxed)),
         }
     }
 }

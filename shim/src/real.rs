@@ -131,7 +131,7 @@ pub fn addresses() -> impl Iterator<Item = usize> {
 
 /// Stands in for a function that an older C library lacks. Most of those return -1 on failure.
 extern "C" fn missing() -> isize {
-    crate::call::fail(rustix::io::Errno::NOSYS)
+    crate::errno::fail(rustix::io::Errno::NOSYS)
 }
 
 macro_rules! next {
@@ -233,6 +233,7 @@ next! {
     prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int;
 
     _Fork() -> pid_t;
+    __register_atfork(prepare: usize, in_parent: usize, in_child: usize, library: usize) -> c_int;
     clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int;
     execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     execv(path: *const c_char, arguments: Strings) -> c_int;

@@ -7,7 +7,6 @@
 //! back first, so that queued data is delivered as it would have been.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 
@@ -16,10 +15,9 @@ use sidelane_flow::Reason;
 use sidelane_runtime::{RawLock, process, thread};
 use syscalls::{Sysno, syscall};
 
-use crate::inside::{self, Handled, Side};
-use crate::real;
+use crate::delivery::{LAST, bit, change_mask, exchange};
+use crate::inside::{self, Side};
 
-const LAST: c_int = 64;
 /// The flags that the kernel's action does not share with the program's.
 const EMULATED: c_int = SA_SIGINFO | SA_RESETHAND;
 
@@ -41,10 +39,6 @@ fn trampoline_address() -> usize {
     trampoline as Handler as usize
 }
 
-fn bit(signal: c_int) -> u64 {
-    1 << (signal - 1)
-}
-
 /// Whether the default action gets the trampoline.
 fn is_guarded(signal: c_int) -> bool {
     use libc::{SIGCHLD, SIGCONT, SIGKILL, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
@@ -58,15 +52,6 @@ fn locked<R>(work: impl FnOnce() -> R) -> R {
     // SAFETY: it was taken above.
     unsafe { LOCK.release() };
     result
-}
-
-/// Installs `new` in the kernel if given, and returns what was there.
-fn exchange(signal: c_int, new: Option<&sigaction>) -> Option<sigaction> {
-    // SAFETY: all zeros is a valid action, and both pointers are valid. A handler in `new` is the program's or ours.
-    unsafe {
-        let mut old = std::mem::zeroed();
-        (real::sigaction(signal, new.map_or(ptr::null(), ptr::from_ref), &raw mut old) == 0).then_some(old)
-    }
 }
 
 /// `sigaction`, for use inside. It fails only for a signal that cannot have that action.
@@ -180,26 +165,4 @@ fn queue_again(signal: c_int, info: *mut siginfo_t) -> bool {
     let (process, thread) = (rustix::process::getpid().as_raw_pid(), rustix::thread::gettid().as_raw_pid());
     // SAFETY: the kernel reads the `siginfo` that it has written.
     unsafe { syscall!(Sysno::rt_tgsigqueueinfo, process, thread, signal, info) }.is_ok()
-}
-
-fn change_mask(how: c_int, signals: u64) {
-    // SAFETY: the kernel reads one word.
-    let _ = unsafe { syscall!(Sysno::rt_sigprocmask, how, &raw const signals, 0, 8) };
-}
-
-/// Lets in the `blocked` ones of the signals that were put off.
-#[cold]
-pub fn deliver(put_off: u64, blocked: u64) -> Handled {
-    let restarts = |signal| exchange(signal, None).is_some_and(|action| action.sa_flags & libc::SA_RESTART != 0);
-    let all_restart = (1..=LAST).filter(|signal| put_off & bit(*signal) != 0).all(restarts);
-    change_mask(libc::SIG_UNBLOCK, blocked);
-    if all_restart { Handled::Restarting } else { Handled::Interrupting }
-}
-
-/// Lets in the pending signals that `mask` does not block.
-#[cold]
-pub fn deliver_under(mask: u64) {
-    let mut no_time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointers are to live values of the types that the call takes.
-    let _ = unsafe { syscall!(Sysno::ppoll, 0, 0, &raw mut no_time, &raw const mask, 8) };
 }

@@ -1,31 +1,24 @@
-//! The start and the end of a process: reading the settings, joining the agent, and telling the user how it went.
+//! The start of a process: reading the settings, joining the agent, and telling the user if that failed.
 
 use std::env;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use sidelane_flow::settings::{DISABLED, EXPLAINED, Environment, FIRST_PID, REFUSED};
 use sidelane_flow::{Reason, Settings};
-use sidelane_linux::{seccomp, topology};
+use sidelane_linux::seccomp::{self, Call};
+use sidelane_linux::topology;
 use sidelane_runtime::launch;
 use sidelane_runtime::process::{self, Hooks, Refusal};
 
+use crate::life::{self, SUMMARY};
 use crate::notice::{self, explain, say};
-use crate::{checkers, hooks, inline, inside, real, signals, survey};
+use crate::{hooks, inline, inside, real, signals, survey};
 
 /// The value of [`EXPLAINED`] while the user has been told only which of Onload's variables are ignored.
 const ONLY_IGNORED: &str = "ignored";
 const CPU: &str = "SIDELANE_CPU";
-
-static ENABLED: AtomicBool = AtomicBool::new(false);
-/// Set once a filter of the program's own may forbid what printing takes.
-static IS_SUMMARISED: AtomicBool = AtomicBool::new(false);
-/// Set if a summary is wanted: the id of the process that was launched.
-static SUMMARY: OnceLock<u32> = OnceLock::new();
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -33,18 +26,7 @@ static CONSTRUCTOR: extern "C" fn() = load;
 
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static DESTRUCTOR: extern "C" fn() = before_exit;
-
-/// Whether new sockets are followed. Until then, and without an agent, every hook passes its call on.
-#[inline]
-pub fn is_enabled() -> bool {
-    ENABLED.load(Acquire)
-}
-
-/// Has every hook pass its call on from now on.
-pub fn disable() {
-    ENABLED.store(false, Release);
-}
+static DESTRUCTOR: extern "C" fn() = life::before_exit;
 
 extern "C" fn load() {
     inside::run(|| {
@@ -53,12 +35,16 @@ extern "C" fn load() {
         real::look_up_all();
         let environment = Environment::new(env::vars_os());
         let told = env::var_os(EXPLAINED);
-        notice::open(told.as_ref().is_some_and(|told| told != ONLY_IGNORED));
+        let is_disabled = environment.apply(Settings::default()).is_ok_and(|settings| settings.disabled);
+        let forbidden = (!is_disabled).then(seccomp::first_forbidden_to_library).flatten();
+        if forbidden.is_none() || seccomp::first_forbidden(seccomp::PRINTING).is_none() {
+            notice::open(told.as_ref().is_some_and(|told| told != ONLY_IGNORED));
+        }
         let tells_ignored = told.is_none() && !environment.ignored().is_empty();
         if tells_ignored {
             say(format_args!("ignoring these settings of Onload's: {}", environment.ignored().join(", ")));
         }
-        let outcome = start(&environment);
+        let outcome = start(&environment, forbidden);
         match &outcome {
             Ok(()) => {}
             Err(complaint) if environment.is_strict() => {
@@ -84,12 +70,12 @@ extern "C" fn load() {
 }
 
 /// The error is why the program starts on the kernel.
-fn start(environment: &Environment) -> Result<(), String> {
+fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), String> {
     let settings = environment.apply(Settings::default()).map_err(|error| error.to_string())?;
     if settings.disabled {
         return Err(DISABLED.into());
     }
-    if let Some(call) = seccomp::first_forbidden(seccomp::LIBRARY) {
+    if let Some(call) = forbidden {
         return Err(Refusal { reason: Reason::Filtered, detail: call.to_string() }.to_string());
     }
     if settings.summary {
@@ -111,14 +97,21 @@ fn start(environment: &Environment) -> Result<(), String> {
 fn join() -> Result<(), Refusal> {
     let attempt = || launch::connect_or_start(own_path().as_deref()).and_then(process::join);
     // An agent that was started on demand may be just leaving.
-    let obstacle =
-        attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) })?;
+    let joined =
+        attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) });
+    let obstacle = match joined {
+        // No later agent could help.
+        Err(refusal) if [Reason::OldKernel, Reason::NoDescriptors, Reason::Filtered].contains(&refusal.reason) => {
+            return Err(refusal);
+        }
+        joined => joined.unwrap_or_else(Some),
+    };
     inline::install(hooks::syscall::serve_inline);
     survey::adopt_inherited();
     signals::wrap_all();
     hooks::processes::watch_forks();
-    ENABLED.store(true, Release);
-    // It may pass: an interface can come up later.
+    life::enable();
+    // It may pass: an agent can start later, and an interface can come up.
     obstacle.map_or(Ok(()), Err)
 }
 
@@ -128,35 +121,5 @@ fn own_path() -> Option<PathBuf> {
         let mut info: libc::Dl_info = std::mem::zeroed();
         let is_found = libc::dladdr(load as *const _, &raw mut info) != 0 && !info.dli_fname.is_null();
         is_found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
-    }
-}
-
-/// Prints the summary, once in each process. Of the descendants, such as a script's tools, only those with sockets do.
-fn summarise() {
-    static LAST: AtomicU32 = AtomicU32::new(0);
-    let Some(&first) = SUMMARY.get().filter(|_| !IS_SUMMARISED.load(Relaxed)) else { return };
-    let pid = std::process::id();
-    let Some(totals) = process::totals().filter(|_| LAST.swap(pid, Relaxed) != pid) else { return };
-    if pid == first || totals.promoted > 0 || !totals.in_kernel.is_empty() {
-        let name = rustix::thread::name().unwrap_or_default();
-        let prefix = format!("{} (pid {pid}): ", name.to_string_lossy());
-        say(totals.to_string().lines().map(|line| format!("{prefix}{line}\n")).collect::<String>());
-    }
-}
-
-/// Prints the summary now, and no other in this process or its forks.
-pub fn summarise_for_good() {
-    inside::run(summarise);
-    IS_SUMMARISED.store(true, Relaxed);
-}
-
-/// Gives the kernel every connection, so that it delivers what is queued after the process has gone.
-pub extern "C" fn before_exit() {
-    // First, since handing back replaces each socket's reason.
-    inside::run(summarise);
-    if is_enabled() {
-        // Waiting for the background thread takes milliseconds, but valgrind would count its storage as a leak.
-        let end = if checkers::is_under_valgrind() { process::withdraw } else { process::forbid };
-        inside::run(|| end(Reason::Exiting));
     }
 }

@@ -16,6 +16,8 @@ use crate::{inline, notice, table};
 const EPOLL: &[u8] = b"anon_inode:[eventpoll]";
 const IO_URING: &[u8] = b"anon_inode:[io_uring]";
 
+static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+
 /// Each descriptor below `end` that is neither followed nor the runtime's, with what `/proc` calls it.
 ///
 /// The folder is not opened. From the background thread, that would take a number that the program has just closed.
@@ -79,12 +81,16 @@ pub fn watch_code() {
 
 /// Returns how many more places are watched.
 fn catch_inline_calls() -> usize {
+    if HAS_GIVEN_UP.load(Relaxed) {
+        return 0;
+    }
     let missed = |detail| give_up(Refusal { reason: Reason::InlineCalls, detail });
     inline::catch_up().map_err(|error| missed(error.to_string())).unwrap_or(0)
 }
 
 /// Leaves the whole process to the kernel, and says why.
 pub fn give_up(refusal: Refusal) {
+    HAS_GIVEN_UP.store(true, Relaxed);
     notice::explain(&refusal);
     process::forbid(refusal.reason);
 }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use sidelane_testbed::Process;
-use sidelane_tests::{Echoes, LATENCY, PATIENCE, PORT, Pair, Rig};
+use sidelane_tests::{LATENCY, PATIENCE, PORT, Pair, Rig};
 
 use crate::agent::{Agent, ZERO_COPY};
 use crate::machine::rig;
@@ -37,15 +37,15 @@ fn a_silent_peer_gets_the_end_of_the_stream_when_the_program_is_killed() {
 }
 
 #[test]
-fn a_silent_peer_is_reset_when_the_agent_is_killed_and_the_next_agent_takes_over() {
+fn a_connection_outlives_a_killed_agent_and_the_next_takes_over() {
     let (rig, port) = (&rig(), PORT + 3);
     let mut agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
     let (_server, mut pair) = converse(rig, port);
     drop(agent.0.take());
-    assert_eq!(ending(&mut pair), Err(ErrorKind::ConnectionReset));
     pair.udp.recover();
-    pair.udp.echo(50);
+    pair.echo(50);
 
     let _agent = Agent::start(rig, &rig.server, "", &[ZERO_COPY]);
-    rig.bypassing(port).tcp.finish();
+    pair.await_bypass(&rig.server);
+    pair.tcp.finish();
 }

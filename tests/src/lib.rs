@@ -15,7 +15,7 @@ mod stat;
 mod tools;
 mod tracer;
 
-pub use agent::{agent_pid, start_agent};
+pub use agent::{agent_pid, standby_pids, start_agent};
 pub use duplex::duplex;
 pub use echo::{EchoClient, connect, random_bytes};
 pub use footprint::{Footprint, Frames};

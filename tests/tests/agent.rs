@@ -9,7 +9,8 @@ use std::time::Duration;
 use sidelane_flow::Reason;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{
-    AS_NOBODY, EchoClient, LATENCY, NOBODY, PORT, Rig, Share, Stat, agent_pid, assert_explained, start_agent,
+    AS_NOBODY, EchoClient, LATENCY, NOBODY, PORT, Rig, Share, Stat, agent_pid, assert_explained, standby_pids,
+    start_agent,
 };
 
 fn rig() -> Rig {
@@ -65,7 +66,8 @@ fn programs_that_start_together_share_one() {
     let shares: Vec<Share> = ports.map(|port| rig.echo_session(port)).collect();
     assert!(servers.iter().all(|server| server.stderr().is_empty()));
     Share::assert_all_bypassed(&shares);
-    assert_eq!(rig.server.pids().len(), servers.len() + 1);
+    // The others are the agent and its standby.
+    assert_eq!(rig.server.pids().len(), servers.len() + 2);
 }
 
 #[test]
@@ -154,6 +156,7 @@ fn a_second_agent_gives_way_to_the_first() {
     let first = start_agent(&rig, &rig.server, "");
     assert_eq!(rig.start(&rig.server, "./sidelane agent").wait().status.code(), Some(1));
     rig.start(&rig.server, "./sidelane agent --on-demand").wait().success();
-    assert!(eventually(Duration::from_secs(3), || rig.server.pids() == [first.id()]));
+    assert!(eventually(Duration::from_secs(3), || rig.server.pids().len() == 2));
+    assert_eq!((agent_pid(&rig.server), standby_pids(&rig.server).len()), (Some(first.id()), 1));
     promoted_echo(&rig).1.finish();
 }

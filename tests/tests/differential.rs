@@ -1,9 +1,10 @@
 //! Runs each case of `src/bin/calls` on the kernel and under sidelane. The two transcripts must agree, and the kernel's
-//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP.
+//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP, and under both profiles.
 //!
 //! - `--nocapture` prints the transcripts.
 //! - `--ignored` runs each case twice on the kernel instead, which shows that it does not depend on timing.
-//! - `DIFFERENTIAL_SEEDS=FIRST..END` chooses the seeds of the random cases.
+//! - `DIFFERENTIAL_SEEDS=FIRST..END` chooses the seeds of the random cases. Each takes the next mix of case, family and
+//!   set-up.
 
 use std::net::IpAddr;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use std::{env, fmt, fs};
 use libtest_mimic::{Arguments, Failed, Trial};
 use sidelane::Mode;
 use sidelane_testbed::{Host, Process, eventually};
-use sidelane_tests::{LATENCY, Rig};
+use sidelane_tests::Rig;
 
 const LIMIT: Duration = Duration::from_secs(10);
 /// Time for a delayed ACK and a retransmission. Connections that take longer to close are left with their network.
@@ -29,6 +30,8 @@ const FAMILIES: [(&str, Family); 3] = [
     ("v6", |host| host.ipv6().into()),
     ("mapped", |host| host.ipv4().to_ipv6_mapped().into()),
 ];
+
+const SETUPS: [(Mode, &str); 3] = [(Mode::Tc, "latency"), (Mode::Tc, "auto"), (Mode::Copy, "latency")];
 
 /// The cases share a network and its agent, until one fails and may have spoilt them.
 static RIG: Mutex<Option<(Mode, Rig)>> = Mutex::new(None);
@@ -45,6 +48,7 @@ struct Case {
     family: Family,
     seed: u64,
     mode: Mode,
+    profile: &'static str,
     verbose: bool,
 }
 
@@ -55,7 +59,7 @@ impl Case {
         let mut line = format!("./calls run {} --seed {} --local {local} --peer {peer}", self.name, self.seed);
         line += &format!(" --interface {interface} --peer-namespace {namespace}");
         if side == Side::Sidelane {
-            line = format!("./sidelane run {LATENCY} -- {line} --accelerated");
+            line = format!("./sidelane run --profile {} -- {line} --accelerated", self.profile);
         }
         let finished = Process::spawn(&mut rig.command(&rig.server, &line), LIMIT).wait();
         if self.verbose {
@@ -81,7 +85,12 @@ impl Case {
             new_rig(self.mode)
         };
         let actual = self.run(&rig, side)?;
-        let faults = [actual.differences_from(&expected), expected.wrong_readings(), actual.wrong_readings()].concat();
+        let faults = [
+            actual.differences_from(&expected),
+            expected.wrong_readings(self.profile),
+            actual.wrong_readings(self.profile),
+        ]
+        .concat();
         if !faults.is_empty() {
             return Err(format!("{}\n{}", faults.join("\n"), actual.stderr).into());
         }
@@ -109,9 +118,14 @@ impl Transcript {
     }
 
     /// The kernel's side is the control: a check that sees nothing there would prove nothing under sidelane.
-    fn wrong_readings(&self) -> Vec<String> {
+    ///
+    /// `auto` may hand a flow back when it sees fit, so one reading that shows the bypass is enough there.
+    fn wrong_readings(&self, profile: &str) -> Vec<String> {
         if self.readings.is_empty() {
             return vec![format!("{}: the case never checks the bypass", self.side)];
+        }
+        if profile == "auto" && self.side == Side::Sidelane && self.readings.iter().any(|line| line.ends_with("[]")) {
+            return Vec::new();
         }
         let wrong = self.readings.iter().filter(|line| line.ends_with("[]") != (self.side == Side::Sidelane));
         wrong.take(8).map(|line| format!("{}: {line}", self.side)).collect()
@@ -144,7 +158,7 @@ fn new_rig(mode: Mode) -> Rig {
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(seeds) = env::var("DIFFERENTIAL_SEEDS") else { return 0..3 };
+    let Ok(seeds) = env::var("DIFFERENTIAL_SEEDS") else { return 0..108 };
     let range = seeds.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
     range.expect("DIFFERENTIAL_SEEDS must be FIRST..END")
 }
@@ -152,20 +166,24 @@ fn seeds() -> Range<u64> {
 fn main() -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let names = Process::spawn(Command::new(env!("CARGO_BIN_EXE_calls")).arg("list"), LIMIT).wait().success().stdout;
+    let (random, fixed): (Vec<_>, Vec<_>) = names.lines().partition(|name| name.starts_with("random::"));
     let mut trials = Vec::new();
-    for (mode, name) in [Mode::Tc, Mode::Copy].into_iter().flat_map(|mode| names.lines().map(move |name| (mode, name)))
-    {
-        let is_random = name.starts_with("random::");
-        for seed in if is_random { seeds() } else { 0..1 } {
-            for (label, family) in FAMILIES {
-                let title = if is_random { format!("{name}::{seed}::{label}") } else { format!("{name}::{label}") };
-                let case = Case { name: name.to_owned(), family, seed, mode, verbose: arguments.nocapture };
-                let side = if arguments.ignored { Side::Kernel } else { Side::Sidelane };
-                trials.push(
-                    Trial::test(format!("{mode}::{title}"), move || case.compare(side))
-                        .with_ignored_flag(arguments.ignored),
-                );
-            }
+    for (setup, (mode, profile)) in SETUPS.into_iter().enumerate() {
+        // What differs between the profiles is the same in every family.
+        let fixed = fixed.iter().enumerate().flat_map(|(number, &name)| {
+            let families = (0..FAMILIES.len()).filter(move |family| profile != "auto" || *family == number % 3);
+            families.map(move |family| (name, name.to_owned(), family, 0))
+        });
+        let random = seeds().filter(|seed| *seed as usize / FAMILIES.len() % SETUPS.len() == setup).map(|seed| {
+            let name = random[seed as usize % random.len()];
+            (name, format!("{name}::{seed}"), seed as usize % FAMILIES.len(), seed)
+        });
+        for (name, title, family, seed) in fixed.chain(random) {
+            let (label, family) = FAMILIES[family];
+            let case = Case { name: name.to_owned(), family, seed, mode, profile, verbose: arguments.nocapture };
+            let side = if arguments.ignored { Side::Kernel } else { Side::Sidelane };
+            let trial = Trial::test(format!("{mode}::{profile}::{title}::{label}"), move || case.compare(side));
+            trials.push(trial.with_ignored_flag(arguments.ignored));
         }
     }
     let conclusion = libtest_mimic::run(&arguments, trials);

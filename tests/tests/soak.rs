@@ -1,8 +1,8 @@
-//! Churn, forks and kills under both profiles, with no lost byte and no growth.
+//! Churn, forks, and kills of programs and agents, under both profiles, with no lost byte and no growth.
 //!
 //! It takes seconds in the suite. `cargo xtask soak` sets `SOAK_SECONDS`.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -10,7 +10,7 @@ use std::{env, thread};
 use fastrand::Rng;
 use sidelane::Mode;
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{EAGER, Echoes, Footprint, Frames, PATIENCE, PORT, Pair, Rig, duplex};
+use sidelane_tests::{EAGER, Echoes, Footprint, Frames, PATIENCE, PORT, Pair, Rig, connect, duplex};
 
 const PROFILES: [&str; 2] = [EAGER, "--profile auto --spin 20"];
 const WAITS: [&str; 2] = ["", "--epoll"];
@@ -96,9 +96,48 @@ impl Soak {
         self.totals.kills += 1;
     }
 
+    /// The peer must get all that the program wrote before its death.
+    fn kill_a_writer(&mut self) {
+        let flags = PROFILES[self.rng.usize(..2)];
+        let victim = self.start(&format!("./sidelane run {flags} -- ./last-words std {PORT} backlog kill"));
+        self.rig.server.await_port(PORT);
+        let mut peer = connect(&self.rig.client, self.rig.server.address(PORT));
+        (0..self.rng.usize(..500)).for_each(|_| peer.write_all(b"x").and_then(|()| peer.read_exact(&mut [0])).unwrap());
+        peer.write_all(b".").unwrap();
+        victim.wait();
+        let mut words = Vec::new();
+        peer.read_to_end(&mut words).unwrap();
+        assert!(words.iter().copied().eq((0..400_000).map(|at| (at % 251) as u8)), "{} bytes came", words.len());
+        self.totals.kills += 1;
+    }
+
+    fn agent(&self, mode: Mode) -> Process {
+        let mut agent = self.start(&format!("./sidelane agent --interface {}", self.rig.server.interface()));
+        agent.await_output(&format!("in {mode} mode"));
+        agent
+    }
+
+    /// Kills it while one connection streams and the others rest, and returns its successor.
+    fn kill_agent(&mut self, agent: Process, mode: Mode, servers: &mut [Server]) -> Process {
+        let busy = &mut servers[self.rng.usize(..servers.len())].lasting.tcp;
+        busy.await_bypass(&self.rig.server);
+        let (fatal, mut agent) = (self.rng.usize(..50_000), Some(agent));
+        let stream = |read| {
+            agent.take_if(|_| read >= fatal);
+            read < 2 * fatal || agent.is_some()
+        };
+        self.totals.streamed += duplex(&busy.stream, 30_000, stream).unwrap();
+        for server in servers {
+            server.lasting.udp.recover();
+            self.chat(&mut server.lasting);
+        }
+        self.agent(mode)
+    }
+
     fn act(&mut self, server: &mut Server) {
         match self.rng.u8(..10) {
-            0 => self.kill_one(),
+            0 if self.rng.bool() => self.kill_one(),
+            0 => self.kill_a_writer(),
             1..4 => self.sample(server),
             4..6 => self.chat(&mut server.lasting),
             _ => {
@@ -119,10 +158,9 @@ fn soak_in(mode: Mode) {
     let seconds: u32 = env::var("SOAK_SECONDS").map_or(6, |seconds| seconds.parse().expect("SOAK_SECONDS"));
     let (rounds, length) = ((seconds / 60).max(2), Duration::from_secs(seconds.into()));
     let life = 2 * length + 10 * PATIENCE;
-    let rig = Rig::new().in_mode(mode).with_program("mirror");
+    let rig = Rig::new().in_mode(mode).with_program("mirror").with_program("last-words");
     let mut soak = Soak { rig, life, rng: Rng::new(), totals: Totals::default() };
-    let mut agent = soak.start(&format!("./sidelane agent --interface {}", soak.rig.server.interface()));
-    agent.await_output(&format!("in {mode} mode"));
+    let mut agent = soak.agent(mode);
     let frames = Frames::watch(&soak.rig.server);
     let kinds = PROFILES.into_iter().flat_map(|flags| WAITS.map(|options| (flags, options)));
     let serve = |((flags, options), port)| {
@@ -163,6 +201,11 @@ fn soak_in(mode: Mode) {
     eprintln!("at rest: {:?}, {} frames out", measure(), frames.missing());
     // A kill may cost the one frame in the victim's hand, which the agent replaces from its reserve.
     assert!(frames.missing() <= soak.totals.kills, "{} frames are lost", frames.missing());
+
+    drop(frames);
+    for _ in 0..rounds {
+        agent = soak.kill_agent(agent, mode, &mut servers);
+    }
 
     for mut server in servers {
         eprintln!("{}: bypassed in {:?} samples of TCP and UDP", server.name, server.bypassed);

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use xshell::cmd;
 
 use crate::packages::{self, BUILD, LANGUAGES, LINT};
-use crate::qemu;
 use crate::workspace::Workspace;
+use crate::{circles, qemu};
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     packages::ensure(workspace, &[BUILD, LANGUAGES, LINT])?;
@@ -29,6 +29,9 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         let listed = cmd!(shell, "git ls-files --cached --others --exclude-standard {pattern}").read()?;
         Ok(listed.lines().map(PathBuf::from).collect())
     };
+    for root in [files("crates/*/src/lib.rs")?, files("crates/*/src/main.rs")?, files("shim/src/lib.rs")?].concat() {
+        circles::check(&shell.current_dir().join(root))?;
+    }
     let scratch = shell.create_temp_dir()?;
     let (scratch, go) = (scratch.path(), &files("*.go")?);
     cmd!(shell, "shellcheck .ci/run").args(files("*.sh")?).run()?;

@@ -1,5 +1,6 @@
 //! The project's chores. They build as the user, and ask sudo only to install packages and to enter namespaces.
 
+mod circles;
 mod demo;
 mod dist;
 mod docs;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
 /// The variables that a command keeps when it goes through sudo, besides `PATH`. The tests read them.
-const KEPT_PREFIXES: [&str; 7] = ["RUST_", "PROPTEST_", "PRODUCT_DIR", "DIFFERENTIAL_", "STACK_", "STALL_", "SOAK_"];
+const KEPT_PREFIXES: [&str; 6] = ["RUST_", "PROPTEST_", "PRODUCT_DIR", "DIFFERENTIAL_", "STACK_", "SOAK_"];
 
 pub struct Workspace {
     pub shell: Shell,
@@ -83,9 +83,7 @@ mod tests {
 
     #[test]
     fn only_the_variables_that_steer_the_tests_go_through_sudo() {
-        for name in
-            ["PRODUCT_DIR", "DIFFERENTIAL_SEEDS", "STACK_SEEDS", "STALL_STRIDE", "SOAK_SECONDS", "RUST_BACKTRACE"]
-        {
+        for name in ["PRODUCT_DIR", "DIFFERENTIAL_SEEDS", "STACK_SEEDS", "SOAK_SECONDS", "RUST_BACKTRACE"] {
             assert!(survives_sudo(name), "{name}");
         }
         for name in ["LD_PRELOAD", "HOME", "SIDELANE_PROFILE"] {

@@ -98,7 +98,7 @@ impl State {
         Self { record, frozen, options, is_outdated: false }
     }
 
-    /// Whether its client lives on, and has told its program that the connection is lost.
+    /// Whether its client has hung up and lives on.
     pub fn is_disowned(&self) -> bool {
         is_disowned(&*self.record.checkpoints)
     }
@@ -117,7 +117,6 @@ impl State {
     pub fn restore(&self) -> Option<(Snapshot, Options)> {
         let checkpoints = &*self.record.checkpoints;
         match self.saved() {
-            _ if self.is_disowned() => None,
             Some(saved) if checkpoints.accounts_for(saved.queued()) => {
                 saved.restore(checkpoints, &self.frozen, self.options)
             }

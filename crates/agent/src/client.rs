@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::sockopt::{socket_domain, socket_type};
+use rustix::net::sockopt::{set_socket_send_buffer_size_force, socket_domain, socket_send_buffer_size, socket_type};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
@@ -157,6 +157,21 @@ impl Client {
             // It would wait for ever, or take the next answer for this one.
             Err(_) => drop(rustix::net::shutdown(&self.requests.channel, rustix::net::Shutdown::Both)),
         }
+    }
+
+    /// Replies, and makes room for all of it in the socket, where it would outlast the agent. Returns whether it is there.
+    pub fn reply_at_once(&mut self, reply: &Reply) -> bool {
+        self.reply(reply, &[]);
+        let socket = &mut self.requests;
+        if socket.clogged
+            && let Ok(usual) = socket_send_buffer_size(&socket.channel)
+        {
+            // The kernel doubles what it is given.
+            let _ = set_socket_send_buffer_size_force(&socket.channel, usual + socket.channel.backlog());
+            socket.flush();
+            let _ = set_socket_send_buffer_size_force(&socket.channel, usual / 2);
+        }
+        !socket.clogged
     }
 
     /// Opens the socket for notices, and sends it with `welcome`.

@@ -20,11 +20,12 @@ use crate::listener::Listener;
 use crate::news::Mailbox;
 use crate::process::{Log, StopSignals};
 use crate::service::Service;
+use crate::standby::Standby;
 
 /// How long an on-demand agent waits for another client, which then need not wait for an attachment.
 const IDLE_LIFE: Duration = Duration::from_millis(1500);
 
-/// How long clients get to hand their flows back before the agent stops without them.
+/// How long clients get to hand their flows back before the agent stops, and leaves the rest to its standby.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 /// How long they get after the last flow, to re-inject what their rings caught and hang up.
@@ -93,7 +94,8 @@ impl EventLoop {
             let events = if token == LISTENER { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
-        let service = Service::new(host, config, poller.clone(), mailbox.clone(), log);
+        let standby = Standby::start().doing("start the standby")?;
+        let service = Service::new(host, config, standby, poller.clone(), mailbox.clone(), log);
         Ok(Self { service, poller, mailbox, entrance, life, accept_at: None, idle_since: None, stop_at: None })
     }
 

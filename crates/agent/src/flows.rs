@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use sidelane_control::LaneId;
 use sidelane_flow::{Flow, Path};
 use sidelane_linux::conntrack;
+use sidelane_linux::foreign::Foreign;
 use sidelane_linux::repair::Frozen;
 use sidelane_linux::routing::{Neighbour, Query};
 
@@ -38,6 +39,14 @@ pub(crate) enum Kind {
     },
     /// It is from a reserved port, and only its path is followed.
     Routed,
+}
+
+/// A port whose packets go to a lane.
+pub(crate) struct Reservation {
+    pub lane: LaneId,
+    pub latch: u32,
+    /// Keeps the kernel from giving the port to anyone else.
+    pub _socket: Foreign,
 }
 
 /// Where a flow's packets go.

@@ -61,6 +61,10 @@ impl Interfaces {
         self.slots.values().any(|slot| matches!(slot.state, State::Attached(_) | State::Retiring(..)))
     }
 
+    pub fn indices(&self) -> impl Iterator<Item = u32> {
+        self.slots.keys().copied()
+    }
+
     /// The interfaces that take new lanes.
     pub fn attached(&self) -> Vec<Attached> {
         let describe = |(&interface, slot): (&u32, &Slot)| {

@@ -6,6 +6,7 @@
 
 mod attachment;
 mod checkpoints;
+mod chores;
 mod client;
 mod config;
 mod error;
@@ -18,13 +19,14 @@ mod listener;
 pub mod modes;
 pub mod needs;
 mod news;
-mod private;
 mod oversight;
+mod private;
 mod process;
 mod recent;
 mod rules;
 mod sentinel;
 mod service;
+mod standby;
 mod watcher;
 
 pub use config::Config;

@@ -18,7 +18,7 @@ const PERIOD: Duration = Duration::from_millis(100);
 const REST: u32 = 9;
 
 /// The most objections that are remembered. Beyond that all are forgotten, and busy flows soon meet theirs again.
-const MOST: usize = 1024;
+const MOST: usize = 16_384;
 
 pub(crate) struct Oversight {
     ignores_policy: bool,

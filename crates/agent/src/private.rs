@@ -4,13 +4,11 @@
 //! only one agent.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process;
 use std::sync::{Mutex, PoisonError};
-use std::{io, process, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, WaitOptions, waitpid};
 use sidelane_control::Channel;
 use sidelane_flow::settings::Tuning;
 
@@ -19,10 +17,8 @@ use crate::config::Config;
 use crate::error::{Doing, Error};
 use crate::event_loop::{Entrance, EventLoop, Life};
 use crate::host::Host;
-use crate::process::{Log, detach, raise_limits, without_signals};
+use crate::process::{Log, fork_apart, raise_limits};
 
-/// A fork copies the locks that other threads hold, and a child that needs one hangs. It is given this many seconds.
-const START_PATIENCE: u32 = 2;
 /// One agent may be just leaving, and the start of the next may hang.
 const ATTEMPTS: usize = 4;
 /// An agent that is detaching from its interfaces admits a client after that.
@@ -51,7 +47,8 @@ pub fn spawn_private(tuning: Tuning) -> Result<OwnedFd, Error> {
         let _ = agent.send(&(), &[passed.as_fd()]);
         drop(passed);
         if let Some(entrance) = unborn {
-            without_signals(|| fork_twice(entrance, owner.0, tuning)).doing("fork the agent")?;
+            fork_apart(c"sidelane-agent", entrance, |entrance| _ = serve(entrance, owner.0, tuning))
+                .doing("fork the agent")?;
         }
         if is_readable(&client, ADMISSION_PATIENCE) && rustix::io::read(&client, &mut [0]) == Ok(1) {
             agents.push((owner, agent));
@@ -65,35 +62,8 @@ fn is_readable(socket: &impl AsFd, patience: Timespec) -> bool {
     retry_on_intr(|| poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&patience))) == Ok(1)
 }
 
-/// The program must not find a child that it did not start.
-fn fork_twice(entrance: OwnedFd, owner: u32, tuning: Tuning) -> io::Result<()> {
-    // SAFETY: the children never return to the program's code. The C library readies its heap for them, and one that
-    // finds another lock taken is ended by its alarm.
-    let child = unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            if libc::fork() == 0 {
-                let _ = catch_unwind(AssertUnwindSafe(|| serve(entrance, owner, tuning)));
-            }
-            libc::_exit(0);
-        }
-        child
-    };
-    let child = Pid::from_raw(child.max(0)).ok_or_else(io::Error::last_os_error)?;
-    // The program may ignore `SIGCHLD`, or reap every child itself.
-    let _ = waitpid(Some(child), WaitOptions::empty());
-    Ok(())
-}
-
 fn serve(entrance: OwnedFd, owner: u32, tuning: Tuning) -> Result<(), Error> {
-    // SAFETY: this thread is the only one, and never returns to whatever owns another descriptor.
-    let entrance = unsafe { detach(entrance, START_PATIENCE) }.doing("leave the program")?;
     raise_limits();
-    // The helpers will need the locks that this takes.
-    let _ = thread::Builder::new().spawn(|| {}).doing("start a thread")?.join();
     let (config, entrance) = (Config { tuning, ..Config::default() }, Entrance::Private(Channel::new(entrance), owner));
-    let agent = EventLoop::new(Host::open()?, config, Life::Private, entrance, Log::Nowhere)?;
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::alarm(0) };
-    agent.run()
+    EventLoop::new(Host::open()?, config, Life::Private, entrance, Log::Nowhere)?.run()
 }

@@ -1,11 +1,14 @@
 //! The agent as a process: its limits, signals and log.
 
+use std::ffi::CStr;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::{fmt, mem, ptr};
+use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fmt, fs, mem, ptr, thread};
 
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, setsid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, setsid, waitpid};
 
 /// The kernel's default for `fs.nr_open`. Each frozen connection takes one descriptor.
 const MOST_FILES: u64 = 1 << 20;
@@ -84,7 +87,7 @@ impl AsFd for StopSignals {
 }
 
 /// Runs `spawn` with every signal blocked, so that what it starts never runs one of the application's handlers.
-pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: all zeros is a valid set, and both pointers are to locals.
     let before = unsafe {
         let (mut all, mut before) = mem::zeroed();
@@ -98,12 +101,54 @@ pub(crate) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     outcome
 }
 
+/// Runs `work` in a process that is nobody's child, takes no signal but `SIGKILL`, and has no descriptor but `kept`.
+///
+/// A fork copies the locks that other threads hold, and a child that needs one hangs. It then ends before `work` begins.
+pub(crate) fn fork_apart(name: &CStr, kept: OwnedFd, work: impl FnOnce(OwnedFd)) -> io::Result<()> {
+    const START_SECONDS: u32 = 2;
+    let run = || -> io::Result<()> {
+        // SAFETY: this thread is the only one, and never returns to whatever owns another descriptor.
+        let kept = unsafe { detach(name, kept, START_SECONDS) }?;
+        // Its helpers will need the locks that this takes.
+        let _ = thread::Builder::new().spawn(|| {})?.join();
+        // SAFETY: the call takes no pointers.
+        unsafe { libc::alarm(0) };
+        work(kept);
+        Ok(())
+    };
+    // SAFETY: the children never return to the caller's code. The C library readies its heap for them.
+    let child = without_signals(|| unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            if libc::fork() == 0 {
+                let _ = catch_unwind(AssertUnwindSafe(run));
+            }
+            libc::_exit(0);
+        }
+        Pid::from_raw(child.max(0)).ok_or_else(io::Error::last_os_error)
+    })?;
+    // The program may ignore `SIGCHLD`, or reap every child itself.
+    let _ = waitpid(Some(child), WaitOptions::empty());
+    Ok(())
+}
+
+/// Writes `name` over the command line, so that a `pkill -f` of the process that forked this one spares it.
+fn retitle(name: &CStr) -> Option<()> {
+    const ARGUMENTS: usize = 45;
+    let stat = fs::read_to_string("/proc/self/stat").ok()?;
+    let mut bounds = stat.rsplit(')').next()?.split_whitespace().skip(ARGUMENTS).flat_map(str::parse::<u64>);
+    let (start, end) = (bounds.next()?, bounds.next()?);
+    let mut title = name.to_bytes().to_vec();
+    title.resize(end.checked_sub(start + 1)? as usize, 0);
+    fs::OpenOptions::new().write(true).open("/proc/self/mem").ok()?.write_all_at(&title, start).ok()
+}
+
 /// Has a forked child leave its program's session and close every descriptor but `kept`. It is ended after `seconds`,
 /// unless it cancels its alarm.
 ///
 /// # Safety
 /// No other descriptor that is open now may be used or closed afterwards.
-pub(crate) unsafe fn detach(kept: OwnedFd, seconds: u32) -> io::Result<OwnedFd> {
+unsafe fn detach(name: &CStr, kept: OwnedFd, seconds: u32) -> io::Result<OwnedFd> {
     // SAFETY: the default action needs no handler, and all zeros is an empty set.
     unsafe {
         let mut alarm = mem::zeroed();
@@ -113,7 +158,8 @@ pub(crate) unsafe fn detach(kept: OwnedFd, seconds: u32) -> io::Result<OwnedFd> 
         libc::alarm(seconds);
     }
     setsid()?;
-    rustix::thread::set_name(c"sidelane-agent")?;
+    rustix::thread::set_name(name)?;
+    rustix::process::chdir("/")?;
     let copy = rustix::io::fcntl_dupfd_cloexec(&kept, 3)?;
     drop(kept);
     let number = copy.as_raw_fd() as u32;
@@ -127,5 +173,6 @@ pub(crate) unsafe fn detach(kept: OwnedFd, seconds: u32) -> io::Result<OwnedFd> 
     for _ in 0..3 {
         mem::forget(rustix::fs::open("/", OFlags::PATH, Mode::empty())?);
     }
+    retitle(name);
     Ok(copy)
 }

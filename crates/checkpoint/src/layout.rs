@@ -26,7 +26,7 @@ const ENDINGS: [Ending; 4] =
 /// The start of the file.
 #[repr(C)]
 pub(crate) struct Table {
-    /// Not zero once a program that lives on has given up on the agent, and so on these connections.
+    /// Not zero once a program that lives on has hung up, so that these connections are not for the agent to finish.
     pub is_disowned: AtomicU32,
     pub records: [Record; RECORDS as usize],
 }

@@ -68,7 +68,7 @@ impl Store {
     }
 
     /// Keeps the agent from thawing these connections when the program hangs up on it. For a program that lives on,
-    /// and takes them for lost.
+    /// and has a standby thaw them.
     pub fn disown(&self) {
         if !self.0.pages.is_inherited() {
             self.0.table().is_disowned.store(1, SeqCst);

@@ -7,6 +7,7 @@ use std::process::{Command, ExitCode};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use sidelane_flow::settings::{DISABLED, EXPLAINED, REFUSED};
+use sidelane_linux::seccomp;
 use sidelane_linux::stderr::Stderr;
 use sidelane_linux::topology;
 
@@ -56,7 +57,7 @@ impl Run {
                 say(format_args!("cannot accelerate, and --strict is set: {complaint}"));
                 return ExitCode::from(REFUSED);
             }
-            Stderr::inherited()
+            (seccomp::first_forbidden(seccomp::PRINTING).is_none().then(Stderr::inherited).flatten())
                 .inspect(|stderr| stderr.print(&format!("sidelane: running on the kernel: {complaint}\n")));
         }
 

@@ -1,25 +1,33 @@
 //! The one client of the agent.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use sidelane_checkpoint::{Checkpoint, Store};
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
-use sidelane_linux::repair;
+use sidelane_linux::repair::{self, SavedOptions, SavedSocket};
 use sidelane_ring::{Descriptors, Grant, Rings};
 
 use crate::channel::{Channel, Error};
-use crate::message::{Denial, Hello, LaneId, Notice, Refusal, Reply, Request};
+use crate::message::{Denial, Hello, LaneId, Notice, Refusal, Reply, Request, Rescue, Stranded};
+use crate::rescue::Search;
+
+/// How long a connection that must go back to the kernel waits for a standby, and how often it looks.
+const RESCUE_PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration::from_millis(10));
+
+type Answer = (Reply, Vec<OwnedFd>);
 
 /// What a client needs of whoever uses it.
 pub trait Owner {
     /// A descriptor, as the owner keeps it.
     type Fd: AsFd + Send + Sync + 'static;
 
-    /// An agent that is silent for this long counts as dead.
+    /// An agent that is silent for this long is given up, unless a connection depends on it.
     const PATIENCE: Duration = Duration::from_secs(5);
     /// The same for a greeting, whose answer waits for the named interfaces to be attached.
     const GREETING_PATIENCE: Duration = Duration::from_secs(30);
@@ -43,7 +51,7 @@ pub enum Failure {
     Refused(Refusal),
     /// The client may not have what it asked for.
     Denied(Denial),
-    /// The agent has died, or stalled and been hung up on. So has every later request.
+    /// The agent has gone, or stalled and been hung up on. So has every later request.
     Lost,
 }
 
@@ -101,7 +109,7 @@ pub struct Promotion {
 pub enum FreezeError {
     /// The connection goes on in its socket.
     Intact(Failure),
-    /// The agent was lost with the connection's state in hand. The socket has been ended, and the peer does not know.
+    /// The agent was lost in mid-freeze, and no standby came. The socket has been ended, and the peer does not know.
     Ended,
 }
 
@@ -122,6 +130,11 @@ pub struct Client<O: Owner> {
     notices: Channel<O::Fd>,
     /// The checkpoints of each open lane, the newest last.
     stores: Vec<(LaneId, Store)>,
+    /// The connections that it has frozen.
+    frozen: HashMap<Flow, SavedSocket>,
+    search: Search<O::Fd>,
+    /// When the wait for a standby ends, once one has begun.
+    rescue_by: Option<Instant>,
     is_lost: bool,
 }
 
@@ -131,10 +144,11 @@ impl<O: Owner> Client<O> {
         let mut requests = Channel::new(stream);
         // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
         let _ = requests.send(hello, &[]);
-        match await_reply(&mut requests, &mut owner, O::GREETING_PATIENCE) {
+        match await_reply(&mut requests, &mut owner, Some(O::GREETING_PATIENCE)) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 let notices = Channel::new(O::keep(fds.pop().ok_or(Reason::AgentVersion)?));
-                Ok((Self { owner, requests, notices, stores: Vec::new(), is_lost: false }, obstacle))
+                let ((stores, frozen, rescue_by), search) = (Default::default(), Search::new());
+                Ok((Self { owner, requests, notices, stores, frozen, search, rescue_by, is_lost: false }, obstacle))
             }
             Ok((Reply::Refused(refusal), _)) => Err(refusal),
             Ok(_) | Err(Error::Malformed) => Err(Reason::AgentVersion.into()),
@@ -143,22 +157,36 @@ impl<O: Owner> Client<O> {
         }
     }
 
-    /// Asks the agent. One that does not answer is hung up on, since its late answer would pass for the next.
-    pub fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>), Failure> {
-        if let Request::CloseLane(closed) = request
-            && let Some(at) = self.stores.iter().position(|(lane, _)| lane == closed)
-        {
-            self.stores.remove(at);
+    /// Asks the agent. One that has stalled is waited for if it has a connection in hand, or may be taking one. Otherwise
+    /// it is hung up on, since its late answer would pass for the next.
+    pub fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Answer, Failure> {
+        let is_needed = !self.frozen.is_empty() || matches!(request, Request::Freeze { lanes } if !lanes.is_empty());
+        match request {
+            Request::Abandon(flow) => self.forget(flow),
+            Request::CloseLane(closed) => {
+                if let Some(at) = self.stores.iter().position(|(lane, _)| lane == closed) {
+                    self.stores.remove(at);
+                }
+                // The standby stays for as long as anyone can reach it.
+                self.search.entrance.take_if(|_| self.stores.is_empty() && self.frozen.is_empty());
+            }
+            _ => {}
         }
         let sent = if self.is_lost { Err(Error::Closed) } else { self.requests.send(request, fds) };
-        match sent.and_then(|()| await_reply(&mut self.requests, &mut self.owner, O::PATIENCE)) {
+        let patience = (!is_needed).then_some(O::PATIENCE);
+        let answer = sent.and_then(|()| await_reply(&mut self.requests, &mut self.owner, patience));
+        self.interpret(answer, !fds.is_empty())
+    }
+
+    fn interpret(&mut self, answer: Result<Answer, Error>, had_fds: bool) -> Result<Answer, Failure> {
+        match answer {
             Ok((Reply::Refused(refusal), _)) => Err(Failure::Refused(refusal)),
             Ok((Reply::Denied(denial), _)) => Err(Failure::Denied(denial)),
             Ok(answer) => Ok(answer),
             // The second means that the user has too many in flight.
             Err(Error::Descriptors | Error::Io(Errno::TOOMANYREFS)) => Err(Reason::NoDescriptors.into()),
             // The program has closed the descriptor behind our back.
-            Err(Error::Io(Errno::BADF)) if !fds.is_empty() => Err(Reason::UnseenUse.into()),
+            Err(Error::Io(Errno::BADF)) if had_fds => Err(Reason::UnseenUse.into()),
             Err(_) => {
                 self.hang_up();
                 Err(Failure::Lost)
@@ -169,6 +197,10 @@ impl<O: Owner> Client<O> {
     /// Has the agent admit a child that is about to be forked. Returns the stream on which the child may greet it.
     pub fn admit_child(&mut self) -> Option<O::Fd> {
         use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+        // A request that has to wait would hold a descriptor, and the child would wait for its answer.
+        if !is_writable(self.requests.as_fd()) {
+            return None;
+        }
         let (agents, childs) = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
         self.requests.send(&Request::Fork, &[agents.as_fd()]).ok().map(|()| O::keep(childs))
     }
@@ -200,8 +232,12 @@ impl<O: Owner> Client<O> {
         grant: &Grant,
         fds: Result<Descriptors<O::Fd>, sidelane_ring::Error>,
     ) -> Result<Rings<O::Fd>, Failure> {
-        match fds.and_then(|mut fds| Ok((sidelane_ring::open_store(fds.pop()?)?, sidelane_ring::map(grant, fds)?))) {
-            Ok((store, rings)) => {
+        let map = |mut fds: Descriptors<O::Fd>| {
+            Ok((fds.pop()?, sidelane_ring::open_store(fds.pop()?)?, sidelane_ring::map(grant, fds)?))
+        };
+        match fds.and_then(map) {
+            Ok((standby, store, rings)) => {
+                self.search.entrance = Some(standby);
                 self.stores.push((id, store));
                 Ok(rings)
             }
@@ -215,36 +251,107 @@ impl<O: Owner> Client<O> {
     /// Takes the connection out of `socket`, and has its packets steered to one of `lanes`.
     pub fn freeze(&mut self, socket: BorrowedFd<'_>, lanes: Vec<LaneId>) -> Result<Placed<Promotion>, FreezeError> {
         // The agent refuses a socket with a filter of its own before it changes anything.
-        let may_be_touched = !self.is_lost && !repair::is_filtered(socket);
-        match self.call(&Request::Freeze { lanes: lanes.clone() }, &[socket]).map(|(reply, _)| reply) {
-            Ok(Reply::Frozen { flow, path, latch, ticket, snapshot, options }) => {
-                let is_chosen = |lane: &LaneId| lane.interface == path.interface && lanes.contains(lane);
-                let store = self.stores.iter().rfind(|(lane, _)| is_chosen(lane));
-                let frozen = Frozen { flow, path, snapshot, options };
-                match store.and_then(|(_, store)| store.checkpoint(ticket)) {
-                    Some(checkpoint) => Ok(Placed::Done(Promotion { frozen, latch, checkpoint })),
-                    None if self.thaw(socket, frozen).is_ok() => Err(FreezeError::Intact(Reason::Fault.into())),
-                    None => Err(FreezeError::Ended),
-                }
+        let saved = SavedOptions::read(socket).ok().filter(|_| !self.is_lost && !repair::is_filtered(socket));
+        let (frozen, latch, ticket) = match self.call(&Request::Freeze { lanes: lanes.clone() }, &[socket]) {
+            Ok((Reply::Frozen { flow, path, latch, ticket, socket, snapshot, options }, _)) => {
+                self.frozen.insert(flow, socket);
+                (Frozen { flow, path, snapshot, options }, latch, ticket)
             }
-            Ok(Reply::NeedLane { interface }) => Ok(Placed::NeedsLane(interface)),
-            Ok(_) => Err(FreezeError::Intact(Reason::Fault.into())),
-            Err(Failure::Lost) if may_be_touched && !repair::mend_freeze(socket) => Err(FreezeError::Ended),
-            Err(failure) => Err(FreezeError::Intact(failure)),
+            Ok((Reply::NeedLane { interface }, _)) => return Ok(Placed::NeedsLane(interface)),
+            Ok(_) => return Err(FreezeError::Intact(Reason::Fault.into())),
+            Err(Failure::Lost) if saved.is_some_and(|saved| !lanes.is_empty() && !self.back_out(socket, saved)) => {
+                return Err(FreezeError::Ended);
+            }
+            Err(failure) => return Err(FreezeError::Intact(failure)),
+        };
+        let scrubbed = await_reply(&mut self.requests, &mut self.owner, None);
+        let scrubbed = self.interpret(scrubbed, false);
+        let is_chosen = |lane: &LaneId| lane.interface == frozen.path.interface && lanes.contains(lane);
+        let store = self.stores.iter().rfind(|(lane, _)| is_chosen(lane));
+        let failure = match (scrubbed, store.and_then(|(_, store)| store.checkpoint(ticket))) {
+            (Ok(_), Some(checkpoint)) => return Ok(Placed::Done(Promotion { frozen, latch, checkpoint })),
+            (Ok(_), None) => Reason::Fault.into(),
+            (Err(Failure::Lost), _) => Failure::Lost,
+            (Err(failure), _) => {
+                self.forget(&frozen.flow);
+                return Err(FreezeError::Intact(failure));
+            }
+        };
+        Err(self.thaw_as(socket, saved, frozen).map_or(FreezeError::Ended, |()| FreezeError::Intact(failure)))
+    }
+
+    /// Undoes a freeze whose agent went before it had the connection out. Returns whether the connection goes on.
+    fn back_out(&mut self, socket: BorrowedFd<'_>, saved: SavedOptions) -> bool {
+        // Outside repair mode only the lost agent's own standby has anything to undo: it keeps the flow muted.
+        let goes_on = if repair::is_on(socket) || self.has_standby() {
+            self.rescue(socket, &Rescue { saved, stranded: None }).is_ok()
+        } else {
+            saved.unfilter(socket).is_ok()
+        };
+        if !goes_on {
+            repair::end(socket);
+        }
+        goes_on
+    }
+
+    /// Puts a connection back into `socket`, and ends its steering. If the agent is lost, a standby does it.
+    pub fn thaw(&mut self, socket: BorrowedFd<'_>, frozen: Frozen) -> Result<(), ThawError> {
+        self.thaw_as(socket, SavedOptions::read(socket).ok(), frozen)
+    }
+
+    fn thaw_as(&mut self, fd: BorrowedFd<'_>, saved: Option<SavedOptions>, frozen: Frozen) -> Result<(), ThawError> {
+        let Frozen { flow, path, snapshot, options } = frozen;
+        let request = Request::Thaw { flow, snapshot, options };
+        let mut outcome = self.call(&request, &[]).map(drop);
+        let Request::Thaw { mut snapshot, .. } = request else { unreachable!("it was made above") };
+        if let (Err(Failure::Lost), Some(saved), Some(&socket)) = (&outcome, saved, self.frozen.get(&flow)) {
+            let stranded = Some(Stranded { interface: path.interface, socket, snapshot, options });
+            let rescue = Rescue { saved, stranded };
+            outcome = self.rescue(fd, &rescue);
+            snapshot = rescue.stranded.expect("it was made above").snapshot;
+        }
+        self.forget(&flow);
+        // An agent that answers has ended the socket by itself.
+        if outcome.is_err() && self.is_lost {
+            end_without_agent(fd, &flow);
+        }
+        outcome.map_err(|failure| ThawError { failure, remains: Box::new(Frozen { flow, path, snapshot, options }) })
+    }
+
+    fn forget(&mut self, flow: &Flow) {
+        self.frozen.remove(flow);
+        if self.is_lost && self.frozen.is_empty() {
+            self.search = Search::new();
         }
     }
 
-    /// Puts a connection back into `socket`, and ends its steering.
-    pub fn thaw(&mut self, socket: BorrowedFd<'_>, frozen: Frozen) -> Result<(), ThawError> {
-        let Frozen { flow, path, snapshot, options } = frozen;
-        let request = Request::Thaw { flow, snapshot, options };
-        let Err(failure) = self.call(&request, &[]) else { return Ok(()) };
-        // An agent that answers has ended the socket by itself.
-        if self.is_lost {
-            end_without_agent(socket, &flow);
+    /// Whether any connection that it has frozen is still to be thawed.
+    pub fn has_connections(&self) -> bool {
+        !self.frozen.is_empty()
+    }
+
+    /// Whether a thaw need not wait for a standby, now that the agent is lost.
+    pub fn has_standby(&mut self) -> bool {
+        self.search.find(O::keep).is_some()
+    }
+
+    /// A standby that dies in the middle leaves the socket as an agent would, so the next is simply asked again.
+    fn rescue(&mut self, socket: BorrowedFd<'_>, rescue: &Rescue) -> Result<(), Failure> {
+        loop {
+            if let Some(standby) = self.search.find(O::keep) {
+                match standby.send(rescue, &[socket]).and_then(|()| await_reply(standby, &mut self.owner, None)) {
+                    Ok((Reply::Refused(refusal), _)) => return Err(Failure::Refused(refusal)),
+                    Ok(_) => return Ok(()),
+                    Err(_) => self.search.standby = None,
+                }
+            }
+            if Instant::now() >= *self.rescue_by.get_or_insert(Instant::now() + RESCUE_PATIENCE.0) {
+                return Err(Failure::Lost);
+            }
+            // The C library's sleep would act on a cancellation.
+            let pause = self.owner.meanwhile().unwrap_or(RESCUE_PATIENCE.1);
+            let _ = rustix::thread::nanosleep(&pause.try_into().unwrap_or_default());
         }
-        let Request::Thaw { snapshot, .. } = request else { unreachable!("it was made above") };
-        Err(ThawError { failure, remains: Box::new(Frozen { flow, path, snapshot, options }) })
     }
 
     /// The next notice that has come. The agent's death shows here too.
@@ -263,7 +370,7 @@ impl<O: Owner> Client<O> {
     }
 
     /// Ends the conversation, whoever else has its descriptors. The agent takes back all that the client held,
-    /// and resets its connections.
+    /// and leaves its connections frozen.
     pub fn hang_up(&mut self) {
         if !std::mem::replace(&mut self.is_lost, true) {
             self.owner.before_hang_up();
@@ -286,16 +393,20 @@ pub fn end_without_agent(socket: BorrowedFd<'_>, flow: &Flow) {
     }
 }
 
+fn is_writable(socket: BorrowedFd<'_>) -> bool {
+    poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1)
+}
+
 fn await_reply<O: Owner>(
-    requests: &mut Channel<O::Fd>,
+    from: &mut Channel<O::Fd>,
     owner: &mut O,
-    patience: Duration,
-) -> Result<(Reply, Vec<OwnedFd>), Error> {
-    let give_up = Instant::now() + patience;
+    patience: Option<Duration>,
+) -> Result<Answer, Error> {
+    let give_up = patience.map(|patience| Instant::now() + patience);
     loop {
         // Read first: a process that was stopped past the deadline must look once more.
-        let left = give_up.saturating_duration_since(Instant::now());
-        match requests.wait(owner.meanwhile().unwrap_or(left)) {
+        let left = give_up.map_or(O::PATIENCE, |give_up| give_up.saturating_duration_since(Instant::now()));
+        match from.wait(owner.meanwhile().unwrap_or(left)) {
             Err(Error::TimedOut) if !left.is_zero() => {}
             outcome => return outcome,
         }

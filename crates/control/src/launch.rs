@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
@@ -18,6 +19,9 @@ use crate::message::{ADDRESS, Refusal};
 const COMMAND: &str = "sidelane";
 /// The statuses by which `sidelane agent` gives these reasons.
 const STATUSES: [(i32, Reason); 2] = [(77, Reason::NoPrivilege), (78, Reason::OldKernel)];
+
+/// Where the command was first sought.
+static NEAR: OnceLock<PathBuf> = OnceLock::new();
 
 /// Connects to the agent of this network namespace.
 pub fn connect() -> Result<OwnedFd, Refusal> {
@@ -38,8 +42,9 @@ pub fn connect() -> Result<OwnedFd, Refusal> {
 }
 
 /// Connects to the agent, after starting one if none runs. The command is sought beside `near`, in `../bin` from
-/// there, and on `PATH`.
+/// there, and on `PATH`. Without `near`, that of an earlier call holds.
 pub fn connect_or_start(near: Option<&Path>) -> Result<OwnedFd, Refusal> {
+    let near = near.map(|near| NEAR.get_or_init(|| near.to_owned())).or(NEAR.get()).map(PathBuf::as_path);
     match connect() {
         Err(refusal) if refusal.reason == Reason::AgentGone => {}
         outcome => return outcome,

@@ -3,12 +3,16 @@
 //! A client holds two stream sockets. On the first it sends a [`Hello`] and then [`Request`]s, and reads one
 //! [`Reply`] to each. On the second it reads [`Notice`]s. When the first closes, the agent thaws the client's
 //! promoted connections from their checkpoints and takes its lanes back.
+//!
+//! A client that has lost its agent passes a third socket to a standby. On that it sends [`Rescue`]s, and reads one
+//! [`Reply`] to each.
 
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use sidelane_checkpoint::Ticket;
 use sidelane_flow::{Flow, Mode, ModeReason, Options, Path, Protocol, Reason, Snapshot};
+use sidelane_linux::repair::{SavedOptions, SavedSocket};
 use sidelane_ring::{Class, Grant};
 
 /// The agent's abstract Unix address. Each network namespace has its own.
@@ -74,7 +78,8 @@ pub enum Request {
     /// Gives up a lane that has no flows. Answered by [`Reply::Done`].
     CloseLane(LaneId),
     /// Carries an established TCP socket, to be steered and frozen. The agent keeps the descriptor until the thaw.
-    /// Answered by [`Reply::Frozen`] or [`Reply::NeedLane`]; after a refusal the socket is as it was.
+    /// Answered by [`Reply::NeedLane`], or by [`Reply::Frozen`] and then [`Reply::Done`]. After a refusal in the place
+    /// of any of these, the socket has its connection.
     Freeze {
         /// The lanes to choose from, at most one for each interface.
         lanes: Vec<LaneId>,
@@ -174,10 +179,37 @@ pub enum Request {
     Interfaces,
     /// Asks what has lately kept flows in the kernel with [`Reason::Policy`]. Answered by [`Reply::Objections`].
     Objections,
+    /// Asks for the way to the agent's standby, for connections that an earlier agent has frozen. Answered by
+    /// [`Reply::Done`], which carries it.
+    Standby,
+}
+
+/// Carries a socket whose agent has gone, and asks a standby to give the kernel its connection. Answered by
+/// [`Reply::Done`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rescue {
+    /// What the socket had before the last request that concerned it.
+    pub saved: SavedOptions,
+    /// The connection, unless the agent went before [`Reply::Frozen`].
+    pub stranded: Option<Stranded>,
+}
+
+/// A connection that is out of its socket.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stranded {
+    /// The index of the interface that it leaves by.
+    pub interface: u32,
+    /// As [`Reply::Frozen`] gave it.
+    pub socket: SavedSocket,
+    /// Its state.
+    pub snapshot: Snapshot,
+    /// As for [`Request::Thaw`].
+    pub options: Options,
 }
 
 /// What the agent answers.
 #[derive(Debug, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "a reply is made, sent and dropped, and never stored")]
 pub enum Reply {
     /// The request was not carried out. This variant comes first in every release.
     Refused(Refusal),
@@ -193,9 +225,10 @@ pub enum Reply {
         /// The index of that interface.
         interface: u32,
     },
-    /// A new lane. Carries the descriptors that the grant describes, and last the file for its checkpoints.
+    /// A new lane. Carries the descriptors that the grant describes, the file for its checkpoints, and the way to the
+    /// standby: a stream socket for empty messages that each carry another.
     Lane(Grant),
-    /// The connection is now the client's to run.
+    /// The connection is the client's to run, once the next answer is [`Reply::Done`] or the agent has gone.
     Frozen {
         /// The connection.
         flow: Flow,
@@ -205,6 +238,8 @@ pub enum Reply {
         latch: u32,
         /// Its record among the lane's checkpoints.
         ticket: Ticket,
+        /// What a standby would need to know of the socket.
+        socket: SavedSocket,
         /// Its state.
         snapshot: Snapshot,
         /// The options that the socket had.

@@ -12,6 +12,8 @@ mod object;
 mod sites;
 mod stubs;
 
+use std::collections::BTreeSet;
+
 pub use object::Object;
 use stubs::Stubs;
 pub use stubs::Undiverted;
@@ -29,8 +31,8 @@ pub struct Missed {
 pub struct Diverter {
     matters: fn(u32) -> bool,
     stubs: Stubs,
-    /// The objects that have been searched, by their program headers.
-    searched: Vec<usize>,
+    /// The objects that have been searched.
+    searched: BTreeSet<(usize, String)>,
 }
 
 impl Diverter {
@@ -39,7 +41,7 @@ impl Diverter {
     /// # Safety
     /// `gate` keeps the contract in the crate's description, and no other `Diverter` is used on the same objects.
     pub unsafe fn new(gate: unsafe extern "C" fn(), matters: fn(u32) -> bool) -> Self {
-        Self { matters, stubs: Stubs::new(gate as usize), searched: Vec::new() }
+        Self { matters, stubs: Stubs::new(gate as usize), searched: BTreeSet::new() }
     }
 
     /// Diverts the calls of the objects that are new since the last time, unless exempt. Returns how many there were.
@@ -48,7 +50,7 @@ impl Diverter {
     pub fn catch_up(&mut self, is_exempt: impl Fn(&Object) -> bool) -> Result<usize, Missed> {
         let (searched, mut outcome) = (std::mem::take(&mut self.searched), Ok(0));
         Object::each(|object| {
-            self.searched.push(object.id());
+            self.searched.insert(object.id());
             if let Ok(count) = outcome
                 && !searched.contains(&object.id())
                 && !is_exempt(object)
@@ -68,8 +70,11 @@ impl Diverter {
             sites.retain(|site| site.number.is_none_or(self.matters));
             // A jump may borrow the bytes that follow it, so those must be final.
             for site in sites.iter().rev() {
-                // SAFETY: the site is in this segment, which stays mapped.
-                let outcome = unsafe { self.stubs.divert(site, &segment) };
+                let outcome = match object.is_writable(site.address) {
+                    true => Err(Undiverted::Writable),
+                    // SAFETY: the site is in this segment, which stays mapped.
+                    false => unsafe { self.stubs.divert(site, &segment) },
+                };
                 outcome.map_err(|why| Missed { object: object.name(), offset: object.offset_of(site.address), why })?;
                 count += 1;
             }

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::slice;
 
-use libc::{Elf64_Phdr, PF_R, PF_X, PT_GNU_EH_FRAME, PT_LOAD, dl_phdr_info};
+use libc::{Elf64_Phdr, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, dl_phdr_info};
 
 /// How `.eh_frame_hdr` begins when it has the sorted table of 32-bit offsets that every linker makes.
 const SORTED_TABLE: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
@@ -40,8 +40,13 @@ impl Object {
         returns().find(|address| self.function_at(address - 1).is_none()).or_else(|| returns().next())
     }
 
-    pub(crate) fn id(&self) -> usize {
-        self.0.dlpi_phdr.addr()
+    /// Another object may be loaded at the same address later.
+    pub(crate) fn id(&self) -> (usize, String) {
+        (self.0.dlpi_phdr.addr(), self.name())
+    }
+
+    pub(crate) fn is_writable(&self, address: usize) -> bool {
+        self.segments(PT_LOAD, PF_W).any(|segment| segment.contains(&address))
     }
 
     pub(crate) fn name(&self) -> String {

@@ -31,6 +31,9 @@ const TRIES: usize = 64;
 /// Why a system call could not be diverted. It displays as what follows the call's place.
 #[derive(Debug, thiserror::Error)]
 pub enum Undiverted {
+    /// Its segment is writable.
+    #[error("is in code that the program may rewrite")]
+    Writable,
     /// It might be data after all.
     #[error("is in code that has no unwind tables")]
     Unmapped,

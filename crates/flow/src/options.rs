@@ -15,6 +15,8 @@ pub struct Options {
     pub keep_alive: KeepAlive,
     /// `TCP_USER_TIMEOUT`.
     pub user_timeout: Option<Duration>,
+    /// `TCP_NOTSENT_LOWAT`.
+    pub unsent_limit: Option<u32>,
     /// `IP_TOS` or `IPV6_TCLASS`.
     pub traffic_class: u8,
     /// `IP_TTL` or `IPV6_UNICAST_HOPS`.
@@ -70,6 +72,7 @@ impl Default for Options {
             cork: false,
             keep_alive: KeepAlive { enabled: false, idle, interval, probes: 9 },
             user_timeout: None,
+            unsent_limit: None,
             traffic_class: 0,
             hop_limit: 64,
             send_buffer: 212_992,

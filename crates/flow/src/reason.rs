@@ -53,7 +53,7 @@ reasons! {
         "put it beside the preload library or on PATH, or start `sidelane agent`";
     UntrustedAgent lasting "another user's process holds the agent's address" "stop it, and run the agent as root";
     AgentVersion lasting "the running agent is of another release" "restart the agent from this release";
-    AgentGone passing "the agent has stopped or does not answer" "start `sidelane agent` again";
+    AgentGone passing "no agent is running that answers this process" "start `sidelane agent`";
     OldKernel lasting "the kernel lacks tcx or AF_XDP" "use Linux 6.6 or later, or RHEL 9.4 or later";
     NoThread lasting "the process may not start the background thread" "raise its limit on processes";
     Sandboxed lasting "the program has installed a seccomp filter, which might kill it for sidelane's system calls"
@@ -137,6 +137,7 @@ reasons! {
     Queued passing "the flow waits for its turn to be promoted";
     Policy passing "a firewall rule, a shaper or a BPF program of the host may act on the flow's packets"
         "exempt the flow from what `sidelane status` names, or run the agent with `--ignore-policy`";
+    SharedPort passing "another socket on the same port has the flow";
 }
 
 impl fmt::Display for Reason {

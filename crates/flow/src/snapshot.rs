@@ -36,6 +36,8 @@ pub struct Snapshot {
     pub round_trip: Duration,
     /// The congestion window in bytes.
     pub congestion_window: u32,
+    /// How long the peer has sent nothing, which keep-alive counts from.
+    pub silence: Duration,
     /// What the peer did at `rcv_nxt`.
     pub ending: Ending,
 }

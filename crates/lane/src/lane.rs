@@ -417,7 +417,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
             let Slot { socket, kind, .. } = &mut self.slots[key];
             let (deadline, reason) = match kind {
                 Kind::Tcp(tcp) if tcp.is_promoted() => {
-                    (Some(tcp.poll(socket, self.now, &mut self.wire)), tcp.reason_to_leave(socket))
+                    (Some(tcp.poll(socket, self.now, &mut self.wire)), tcp.reason_to_leave(socket, self.now))
                 }
                 Kind::Udp(_) => (Some(Time::NEVER), None),
                 _ => (self.endpoint().poll(key), None),

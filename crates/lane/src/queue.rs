@@ -65,11 +65,11 @@ impl Queue {
         Some((len, flow, time))
     }
 
-    /// Each datagram as the packet that brought it.
-    pub fn packets<T: From<Vec<u8>>>(&self) -> Vec<T> {
-        let mut bytes = self.bytes.iter().copied();
+    /// Takes out each datagram, as the packet that brought it.
+    pub fn take_packets<T: From<Vec<u8>>>(&mut self) -> Vec<T> {
+        let mut bytes = self.bytes.drain(..);
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
-        self.headers.iter().map(|(flow, len, _)| sidelane_stack::udp_packet(*flow, &payload(*len)).into()).collect()
+        self.headers.drain(..).map(|(flow, len, _)| sidelane_stack::udp_packet(flow, &payload(len)).into()).collect()
     }
 }
 

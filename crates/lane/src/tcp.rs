@@ -21,8 +21,6 @@ pub struct Tcp {
     pub path: Path,
     /// The options that `connection` was last given.
     pub options: Options,
-    /// The bytes that the kernel had received and had seen acknowledged before the promotion.
-    pub earlier: (u64, u64),
     /// Whether a send has found the buffer full, so that [`ready::OUT`] is owed as news.
     pub wants_room: bool,
     /// The frozen socket's count of drops at the promotion.
@@ -72,7 +70,6 @@ impl Tcp {
             connection,
             path,
             options,
-            earlier: (0, 0),
             wants_room: false,
             drops: 0,
             tally: Tally::starting(now),
@@ -182,10 +179,11 @@ impl Tcp {
 
     /// Why a promoted connection must go back to the kernel, after a poll.
     #[inline]
-    pub(crate) fn reason_to_leave(&mut self, socket: &impl Socket) -> Option<Reason> {
+    pub(crate) fn reason_to_leave(&mut self, socket: &impl Socket, now: Time) -> Option<Reason> {
         let retransmits = self.connection.info().retransmits;
         let has_resent = std::mem::replace(&mut self.retransmits, retransmits) != retransmits;
         match self.connection.trouble() {
+            Some(Trouble::Loss) if self.connection.is_timing(now) => None,
             Some(Trouble::Loss) => Some(Reason::Loss),
             Some(Trouble::TimedOut) => Some(Reason::Closing),
             Some(Trouble::Urgent) => Some(Reason::UrgentData),

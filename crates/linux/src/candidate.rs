@@ -67,6 +67,12 @@ const RECOVERING: u8 = 3;
 /// The most bytes in either queue of a connection that is frozen.
 const MAX_QUEUE: u32 = 100 << 20;
 
+/// Whether the examination looks at this option's value.
+pub(crate) fn examines(level: i32, name: i32) -> bool {
+    let others = [SO_RCVLOWAT, SO_PEEK_OFF, SO_MAX_PACING_RATE, IP_MTU_DISCOVER];
+    [ANY_SOCKET, TCP, TCP_IPV6, UDP, UDP_IPV6, &others].into_iter().flatten().any(|option| option.is(level, name))
+}
+
 /// An established TCP connection that a lane can carry.
 pub struct Connection {
     /// Its 5-tuple.
@@ -117,6 +123,11 @@ impl Connection {
         }
         let flow = Flow::new(Protocol::Tcp, local, remote);
         let (query, options, _) = describe(fd, flow)?;
+        // A lane would begin these waits anew.
+        let is_waiting = options.user_timeout.is_some() && (info.tcpi_retransmits > 0 || info.tcpi_backoff > 0);
+        if is_waiting || (options.keep_alive.enabled && info.tcpi_probes > 0) {
+            return Err(Reason::Loss.into());
+        }
         if options.timestamps.any() && received > 0 {
             return Err(Reason::UnreadTimestamps.into());
         }
@@ -134,6 +145,8 @@ pub struct Association {
     pub inode: u64,
     /// Whether the kernel would give the socket this peer's datagrams: it is not connected to another.
     pub receives: bool,
+    /// Whether another socket may be bound to its port, and then get them instead.
+    pub shares_port: bool,
 }
 
 impl Association {
@@ -171,7 +184,8 @@ impl Association {
     pub(crate) fn of(fd: BorrowedFd<'_>, flow: Flow) -> Result<Self, Error> {
         let (query, options, inode) = describe(fd, flow)?;
         let receives = peer(fd).is_none_or(|peer| Flow::new(Protocol::Udp, flow.local(), peer) == flow);
-        Ok(Self { query, options, inode, receives })
+        let shares_port = SO_REUSEADDR.get(fd)? != 0 || SO_REUSEPORT.get(fd)? != 0;
+        Ok(Self { query, options, inode, receives, shares_port })
     }
 }
 

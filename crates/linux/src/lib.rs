@@ -1,6 +1,6 @@
 //! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack, policy and re-injection.
 //!
-//! It knows nothing of smoltcp or AF_XDP. All but [`socket`], [`seccomp`] and [`stderr`] is for the agent and the
+//! It knows nothing of smoltcp or AF_XDP. All but [`socket`], [`options`], [`seccomp`] and [`stderr`] is for the agent and the
 //! tools, and works on the network namespace of the thread that opens it.
 
 mod bpf;
@@ -15,6 +15,7 @@ pub mod multicast;
 pub mod netdev;
 mod netlink;
 pub mod ntuple;
+pub mod options;
 pub mod packet;
 pub mod policy;
 pub mod repair;

@@ -1,9 +1,11 @@
 //! What this process's seccomp filters allow. A process cannot read them, so a child makes the calls in its place.
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fmt, ptr};
 
+use rustix::fs::{AtFlags, CWD, statat};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, waitpid};
@@ -30,6 +32,14 @@ macro_rules! calls {
 pub const UNIX_SOCKET: Call = Socket(libc::AF_UNIX, "AF_UNIX");
 /// Moving a thread, which systemd counts among `@resources`. It is only made where it is allowed.
 pub const SET_AFFINITY: Call = Needed(Sysno::sched_setaffinity);
+static ALLOWS_AFFINITY: OnceLock<bool> = OnceLock::new();
+
+/// What printing a notice may call.
+pub const PRINTING: &[Call] = calls! {
+    Needed: fcntl fstat ppoll write;
+    Optional: rt_sigpending rt_sigtimedwait statx;
+    []
+};
 
 /// What the preload library and its thread may call, apart from [`ASSUMED`] and [`SET_AFFINITY`].
 pub const LIBRARY: &[Call] = calls! {
@@ -100,11 +110,28 @@ impl Call {
     }
 }
 
+/// The first of [`LIBRARY`] that a filter forbids. The same trial answers [`allows_affinity`].
+pub fn first_forbidden_to_library() -> Option<Call> {
+    let forbidden = first_forbidden(&[LIBRARY, &[SET_AFFINITY]].concat());
+    ALLOWS_AFFINITY.get_or_init(|| forbidden.is_none());
+    forbidden.filter(|call| *call != SET_AFFINITY)
+}
+
+/// Whether [`SET_AFFINITY`] was allowed when this was first asked.
+pub fn allows_affinity() -> bool {
+    *ALLOWS_AFFINITY.get_or_init(|| first_forbidden(&[SET_AFFINITY]).is_none())
+}
+
 /// The first of `calls` that a filter forbids this thread. Without a filter, this costs one system call.
 pub fn first_forbidden(calls: &[Call]) -> Option<Call> {
     // SAFETY: the request takes no pointer.
     if matches!(unsafe { syscall!(Sysno::prctl, libc::PR_GET_SECCOMP) }, Ok(0) | Err(syscalls::Errno::EINVAL)) {
         return None;
+    }
+    // After `unshare --pid` the child would be the new namespace's first process, whose exit ends that.
+    let exists = |path| statat(CWD, path, AtFlags::empty()).is_ok();
+    if exists(c"/proc/self/ns/pid") && !exists(c"/proc/self/ns/pid_for_children") {
+        return Some(Needed(Sysno::clone));
     }
     count_allowed(calls).map_or(Some(Needed(Sysno::clone)), |count| calls.get(count).copied())
 }

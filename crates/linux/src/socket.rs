@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK};
+use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK, tcp_info};
 use rustix::io::Errno;
 use sidelane_flow::{KeepAlive, Options, Protocol};
 
@@ -17,7 +17,7 @@ pub(crate) const ESTABLISHED: u8 = 1;
 /// How far a TCP connection has come, by the kernel's counts.
 ///
 /// A thaw restarts the counts: `read` from zero, and `written` from the bytes that were then unacknowledged or unsent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Progress {
     /// Whether the connection is established and neither side has closed.
     pub established: bool,
@@ -27,6 +27,8 @@ pub struct Progress {
     pub written: u64,
     /// The shortest round trip lately seen; zero if none was measured.
     pub round_trip: Duration,
+    /// All that the kernel reports.
+    pub info: tcp_info,
 }
 
 /// How far this TCP connection has come.
@@ -43,6 +45,7 @@ pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
                 read: info.tcpi_bytes_received.saturating_sub(unread.into()),
                 written: info.tcpi_bytes_acked + u64::from(queued),
                 round_trip: Duration::from_micros(if measured { info.tcpi_min_rtt.into() } else { 0 }),
+                info,
             });
         }
     }
@@ -101,6 +104,7 @@ pub(crate) fn read_options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire:
             probes: opt::TCP_KEEPCNT.read(fd)? as u8,
         },
         user_timeout: (user_timeout > 0).then(|| Duration::from_millis(user_timeout as u64)),
+        unsent_limit: Some(opt::TCP_NOTSENT_LOWAT.read(fd)? as u32).filter(|limit| *limit > 0),
         ..common
     })
 }

@@ -41,6 +41,10 @@ impl<T: Plain> Opt<T> {
         Self { name, level, number: number as c_int, value: PhantomData }
     }
 
+    pub fn is(self, level: c_int, number: c_int) -> bool {
+        (self.level, self.number) == (level, number)
+    }
+
     /// The value, with zeros where the kernel's is shorter.
     pub fn read(self, fd: BorrowedFd<'_>) -> Result<T, Errno> {
         // SAFETY: `T` is `Plain`.
@@ -93,12 +97,12 @@ options! {
         SO_NETNS_COOKIE: u64, SO_OOBINLINE, SO_PEEK_OFF, SO_PROTOCOL, SO_RCVBUF, SO_RCVBUFFORCE, SO_RCVLOWAT,
         SO_RCVMARK, SO_RCVPRIORITY, SO_REUSEADDR, SO_RXQ_OVFL, SO_SNDBUF, SO_SNDBUFFORCE, SO_TIMESTAMPING_OLD,
         SO_TIMESTAMPNS_NEW, SO_TIMESTAMPNS_OLD, SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD, SO_TXTIME, SO_TYPE, SO_WIFI_STATUS,
-        SO_ZEROCOPY, SO_PRIORITY: u32, SO_TIMESTAMPING_NEW,
+        SO_ZEROCOPY, SO_PRIORITY: u32, SO_TIMESTAMPING_NEW, SO_REUSEPORT,
     }
     IPPROTO_IP {
         IP_CHECKSUM, IP_MINTTL, IP_MTU_DISCOVER, IP_OPTIONS: [u8; 40], IP_PASSSEC, IP_RECVFRAGSIZE, IP_RECVOPTS,
         IP_RECVORIGDSTADDR, IP_RECVTOS, IP_RECVTTL, IP_RETOPTS, IP_TOS, IP_TRANSPARENT, IP_TTL, IP_UNICAST_IF,
-        IP_HDRINCL, IP_MULTICAST_IF: [u8; 4], IP_MULTICAST_LOOP, IP_MULTICAST_TTL,
+        IP_HDRINCL, IP_LOCAL_PORT_RANGE: u32, IP_MULTICAST_IF: [u8; 4], IP_MULTICAST_LOOP, IP_MULTICAST_TTL,
     }
     IPPROTO_IPV6 {
         IPV6_2292DSTOPTS, IPV6_2292HOPLIMIT, IPV6_2292HOPOPTS, IPV6_2292PKTINFO, IPV6_2292RTHDR, IPV6_DSTOPTS: [u8; 8],

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::{fs, io};
 
 use rustix::io::Errno;
-use sidelane_flow::{Reason, group_address};
+use sidelane_flow::{Flow, Reason, group_address};
 
 use crate::netlink::{Netlink, address, field};
 use crate::{Error, diag};
@@ -27,6 +27,11 @@ impl Subscribers {
     /// Opens the calling thread's namespace's.
     pub fn open() -> Self {
         Self(Netlink::open(Some(rustix::net::netlink::SOCK_DIAG), &[]))
+    }
+
+    /// The inode of the socket that would get a unicast flow's datagrams.
+    pub fn receiver_of(&mut self, flow: &Flow) -> Option<u64> {
+        self.0.as_mut().ok()?.ask(diag::of_flow(flow), diag::inode).ok().map(u64::from)
     }
 
     /// Lists the sockets on these ports.

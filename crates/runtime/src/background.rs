@@ -78,7 +78,7 @@ fn may_move_to(cpus: &libc::cpu_set_t) -> bool {
         let mut own: libc::cpu_set_t = std::mem::zeroed();
         libc::sched_getaffinity(0, size_of_val(&own), &raw mut own) == 0 && libc::CPU_EQUAL(&own, cpus)
     };
-    !is_there && seccomp::first_forbidden(&[seccomp::SET_AFFINITY]).is_none()
+    !is_there && seccomp::allows_affinity()
 }
 
 fn spawn(cpus: Option<&libc::cpu_set_t>, bell: Bell) -> bool {
@@ -178,7 +178,7 @@ impl Keeper {
         chores::read_notices(&mut link);
         chores::serve_children(&mut link);
         chores::serve_lanes(&mut link);
-        let next_probe = link.probes.tend();
+        chores::rescue(&mut link);
         grants::release_orphans(&mut link);
         grants::unpack(&mut link);
         let now = now();
@@ -194,14 +194,12 @@ impl Keeper {
                 moves::hand_back_all(&mut link, lanes.open_set(), Reason::Exiting);
                 link.close_inbox();
                 runtime.background.is_running.store(false, SeqCst);
-                drop(link);
-                runtime.link.await_probes();
                 return None;
             }
             let is_busy = |lane: &'static Lane| {
                 lane.is_held_up(now) || lane.lock().is_some_and(|engine| !engine.slots.is_empty())
             };
-            if next_probe.is_some() || lanes.each_open().any(is_busy) {
+            if lanes.each_open().any(is_busy) {
                 self.last_busy = now;
             } else if now.since(self.last_busy) > LINGER {
                 grants::close_empty(&mut link, lanes.open_set());
@@ -218,8 +216,9 @@ impl Keeper {
                 return None;
             }
         }
-        self.next_chores = self.next_sweep.min(next_probe.unwrap_or(Time::NEVER));
-        if !link.put_off.is_empty() {
+        self.next_chores = self.next_sweep;
+        // The child of a `vfork` cannot wake this thread.
+        if !link.put_off.is_empty() || runtime.gate.is_held() {
             self.next_chores = self.next_chores.min(now + TICKS.0);
         }
         let news = link.news();
@@ -257,7 +256,7 @@ impl Keeper {
     }
 }
 
-/// Promotes the connections that another process displaced, as each is this process's alone again.
+/// Queues the connections that another process displaced, as each is this process's alone again.
 fn restore_displaced(runtime: &Runtime) {
     let mut link = runtime.link.lock();
     if link.displaced.is_empty() || link.obstacle() == Some(Reason::Forked) {
@@ -270,9 +269,8 @@ fn restore_displaced(runtime: &Runtime) {
         if socket.record.lock().watched {
             return !socket.is_pinned();
         }
-        match runtime.promote(&socket, None, *shard).0 {
-            Err(Reason::InUse) => socket.leave_promotion_to_caller(None),
-            outcome => return outcome == Err(Reason::Forked),
+        if socket.enter_queue(None) {
+            runtime.queue.push(&socket, None, *shard, now());
         }
         false
     });

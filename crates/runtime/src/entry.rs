@@ -55,7 +55,7 @@ pub(crate) fn enter(socket: &Arc<Socket>) -> Entry {
         let Some(slot) = engine.slots.get(key).filter(|slot| Arc::ptr_eq(&slot.socket, socket)) else { continue };
         let Some(reason) = slot.must_leave() else { return Entry::Lane(engine, key) };
         drop(engine);
-        hand_back(socket, reason);
+        runtime::current().let_go(socket, reason);
     }
 }
 

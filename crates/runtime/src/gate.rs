@@ -1,7 +1,7 @@
 //! Keeps sockets from being promoted while another process may be getting them.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use sidelane_flow::Time;
 
@@ -24,11 +24,13 @@ pub(crate) struct Gate {
     epoch: AtomicU64,
     holds: AtomicU32,
     held_until: AtomicU64,
+    /// Whether this process was forked with sockets that were in its parent's lanes.
+    pub(crate) has_borrowed: AtomicBool,
 }
 
 impl Gate {
     pub(crate) fn new(epoch: Epoch) -> Self {
-        Self { epoch: epoch.0.into(), holds: 0.into(), held_until: 0.into() }
+        Self { epoch: epoch.0.into(), holds: 0.into(), held_until: 0.into(), has_borrowed: false.into() }
     }
 
     pub(crate) fn latest(&self) -> Epoch {

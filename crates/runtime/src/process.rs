@@ -2,6 +2,7 @@
 
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags, fcntl_getfd};
@@ -11,12 +12,13 @@ pub use sidelane_stats::Totals;
 
 pub use crate::gate::Epoch;
 use crate::loan::Inbox;
-use crate::os::clock::now;
+use crate::os::clock::{self, now};
 use crate::os::lock::RawLock;
 use crate::os::private::PrivateFd;
 use crate::os::{bell, private, sys};
 use crate::runtime::{self, Runtime};
 pub use crate::setup::{Hooks, install, settings};
+use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::state::{kernel_set, set, socket};
 pub use crate::stats::{show_obstacle, totals};
@@ -48,7 +50,7 @@ pub fn hold() {
 
 /// As [`hold`], for an exec. A lent socket that the exec closes stays in its lender's lane.
 pub fn hold_for_exec() {
-    hold_with(|socket| is_passed(&socket.record.lock().fds, &[]));
+    hold_with(|socket| stays_open(&socket.record.lock().fds));
 }
 
 fn hold_with(is_wanted: impl Fn(&Socket) -> bool) {
@@ -57,14 +59,12 @@ fn hold_with(is_wanted: impl Fn(&Socket) -> bool) {
     let mut link = runtime.link.lock();
     moves::displace_all(&mut link);
     lending::recall_all(&mut link, is_wanted);
-    drop(link);
-    runtime.link.await_probes();
 }
 
-/// Whether a program that is executed gets one of `fds`: because it stays open, or is among those `copied` for it.
-fn is_passed(fds: &[RawFd], copied: &[RawFd]) -> bool {
+/// Whether a program that is executed inherits one of `fds`.
+fn stays_open(fds: &[RawFd]) -> bool {
     let is_closed = |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
-    fds.iter().any(|fd| copied.contains(fd) || !is_closed(*fd))
+    fds.iter().any(|fd| !is_closed(*fd))
 }
 
 /// As [`hold`], for a child that does nothing but execute a program. Of the process's `sockets`, it hands back only
@@ -74,12 +74,41 @@ pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawF
     let ended = runtime.gate.hold();
     for socket in sockets {
         let mut record = socket.record.lock();
-        if is_passed(&record.fds, copied) {
+        let is_copied = record.fds.iter().any(|fd| copied.contains(fd));
+        if is_copied || stays_open(&record.fds) {
             drop(record);
-            runtime.displace(&socket);
+            if !matches!(socket.place.get(), Place::Kernel | Place::Wrecked) {
+                (if is_copied { moves::displace } else { moves::share })(&mut runtime.link.lock(), &socket);
+            }
         } else if record.alone_in == ended {
             record.alone_in = ended.next();
         }
+    }
+}
+
+/// As [`hold_for_spawn`], for a child that shares this process's memory. That must [`borrow`] any other socket.
+pub fn hold_for_vfork(sockets: impl Iterator<Item = Arc<Socket>>) {
+    let runtime = runtime::current();
+    // The child could not ask another process for a socket that is lent to this one.
+    if runtime.gate.has_borrowed.load(Relaxed) {
+        return hold();
+    }
+    hold_for_spawn(sockets, &[]);
+    runtime.wake();
+}
+
+/// Has the parent's background thread hand a socket back, for the child of a `vfork`.
+///
+/// The child has descriptors of its own, so it must make no call on one of the runtime's. That thread comes unasked.
+pub fn borrow(socket: &Socket) {
+    socket.record.lock().alone_in = Epoch::UNKNOWN;
+    loop {
+        match socket.place.get() {
+            Place::Lane(lane, key) => runtime::current().lanes.all[lane].evict_unheard(key, socket, Reason::Forked),
+            Place::Switching => {}
+            _ => return,
+        }
+        clock::sleep(Duration::from_micros(100));
     }
 }
 
@@ -219,6 +248,7 @@ pub unsafe fn after_fork_in_child(objects: impl Iterator<Item = Pollable>) {
             Pollable::Epoll(epoll) => epoll.forked(),
             Pollable::Socket(socket) => {
                 let Some(lender) = socket.forked(lender.as_ref()) else { continue };
+                runtime::current().gate.has_borrowed.store(true, Relaxed);
                 link.borrowed.push(Arc::downgrade(&socket));
                 kept.extend(Some(lender.fd()).filter(|fd| !kept.contains(fd)));
             }

@@ -119,7 +119,6 @@ impl Runtime {
     /// Hands every socket back, and promotes none from now on.
     pub(crate) fn forbid(&self, reason: Reason) {
         moves::forbid(&mut self.link.lock(), reason);
-        self.link.await_probes();
     }
 
     /// Promotes a connection, or a UDP socket's flow with `peer`, to a lane of `shard`. A refusal is noted in the
@@ -154,6 +153,12 @@ impl Runtime {
         if !matches!(socket.place.get(), Place::Kernel | Place::Wrecked) {
             moves::hand_back(&mut self.link.lock(), socket, reason);
         }
+    }
+
+    /// Follows a lane's request to be rid of a socket.
+    #[cold]
+    pub(crate) fn let_go(&self, socket: &Socket, reason: Reason) {
+        moves::let_go(&mut self.link.lock(), socket, reason);
     }
 
     /// Hands a socket back because another process is about to use it.

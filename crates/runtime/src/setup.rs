@@ -42,6 +42,8 @@ pub fn install(settings: Settings, hooks: Hooks) {
         let mut cpus: libc::cpu_set_t = std::mem::zeroed();
         (libc::sched_getaffinity(0, size_of_val(&cpus), &raw mut cpus) == 0).then_some(cpus)
     };
+    // Under a filter the answer takes a fork, which is cheapest now.
+    sidelane_linux::seccomp::allows_affinity();
     let profile = settings.profile;
     if INSTALLED.set(Installed { settings, hooks, cpus }).is_ok() {
         stats::open(profile);

@@ -67,6 +67,8 @@ static long (*const bpf_skb_load_bytes)(const void *skb, u32 offset, void *to, u
 static long (*const bpf_skb_pull_data)(void *skb, u32 len) = (void *)39;
 static long (*const bpf_skb_adjust_room)(void *skb, int growth, u32 mode, u64 flags) = (void *)50;
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 otherwise) = (void *)51;
+static struct bpf_sock *(*const bpf_sk_lookup_udp)(void *context, void *tuple, u32 len, u64 netns, u64 flags) = (void *)85;
+static long (*const bpf_sk_release)(struct bpf_sock *socket) = (void *)86;
 static long (*const bpf_ringbuf_output)(void *ring, const void *from, u64 len, u64 flags) = (void *)130;
 static long (*const bpf_csum_level)(void *skb, u64 level) = (void *)135;
 static u64 (*const bpf_ktime_get_tai_ns)(void) = (void *)208;

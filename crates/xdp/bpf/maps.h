@@ -16,7 +16,7 @@ struct key6 {
     u32 protocol;
 } __attribute__((aligned(8), may_alias));
 
-enum { MUTED = 1, RAW = 2, STAMPED = 4, DIVERTED = 8 };
+enum { MUTED = 1, RAW = 2, STAMPED = 4, DIVERTED = 8, CONTESTED = 16 };
 
 struct route {
     u16 latch, lane, flags, mac[3];
@@ -49,6 +49,11 @@ struct {
 struct {
     MAP(MAP_ARRAY, 0, 1, u32, u64);
 } editions SECTION(".maps");
+
+// By latch: the kernel's address of a UDP socket whose port others may bind too.
+struct {
+    MAP(MAP_ARRAY, 0, LATCHES, u32, u64);
+} owners SECTION(".maps");
 
 // What the flow maps said of a key in one edition of theirs.
 struct memo {

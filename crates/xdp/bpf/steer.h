@@ -1,6 +1,6 @@
 // Whose an arriving packet is, in any mode.
 #pragma once
-#include "maps.h"
+#include "owners.h"
 
 // A packet, as far as it has been read.
 struct packet {
@@ -16,7 +16,7 @@ struct packet {
 };
 
 // What became of a packet that was meant for a lane.
-enum outcome { DELIVERED, FULL, UNFIT };
+enum outcome { DELIVERED, FULL, UNFIT, ANOTHERS };
 
 INLINE u32 filter(u32 index) {
     u32 *holder = entry(&filters, index);
@@ -153,8 +153,15 @@ INLINE bool is_for_lane(struct board *board, const struct packet *packet) {
     return !READ_ONCE(board->latches[packet->route.latch]) && !(packet->route.flags & DIVERTED);
 }
 
+// Whether a packet that is fit for its lane belongs to another socket by now.
+INLINE bool is_anothers(void *context, struct ethernet *ethernet, void *end, const struct packet *packet) {
+    return unlikely(packet->route.flags & CONTESTED) && !packet->error &&
+           !is_for_owner(context, ethernet, end, packet->route.latch);
+}
+
 // Counts a packet that its lane did not get. Returns whether the kernel is to have it, and else it is dropped.
 INLINE bool leave(struct board *board, const struct packet *packet, enum outcome outcome, bool is_ours) {
+    if (outcome == ANOTHERS) return 1;
     struct lane *lane = &board->lanes[packet->route.lane % LANES];
     // The kernel would answer a segment for a port that it only holds with a reset. TCP sends again what a full ring
     // loses, but nobody does a datagram.

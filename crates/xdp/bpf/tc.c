@@ -115,6 +115,7 @@ __attribute__((noinline)) int copy_datagram(struct __sk_buff *skb, struct ring *
 // The same, or Linux 6.12 would go through it for each way to classify a packet: ten times the work.
 __attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct packet *packet) {
     if (!packet) return UNFIT;
+    if (is_anothers(skb, (void *)(long)skb->data, (void *)(long)skb->data_end, packet)) return ANOTHERS;
     void *array = entry(&rings, packet->route.lane);
     struct ring *ring = array ? entry(array, 0) : 0;
     if (unlikely(!ring || skb->len > MAX_RECEIVE)) return UNFIT;

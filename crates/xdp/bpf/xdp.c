@@ -41,14 +41,26 @@ INLINE enum outcome redirect(struct xdp_md *context, struct board *board, u32 nu
     return DELIVERED;
 }
 
+// Loads one of the frame's bounds into a whole register. The compiler may copy half of one, which is no pointer to the
+// verifier.
+#define BOUND(context, field)                                                                                          \
+    ({                                                                                                                 \
+        void *bound;                                                                                                   \
+        asm("%0 = *(u32 *)(%1 + %2)" : "=r"(bound) : "r"(context), "i"(__builtin_offsetof(struct xdp_md, field)));     \
+        bound;                                                                                                         \
+    })
+
 // Not inlined and not static, or Linux 6.12 would verify it for each way to classify a packet: ten times the work.
 __attribute__((noinline)) int deliver(struct xdp_md *context, struct board *board, const struct packet *packet) {
-    struct ethernet *ethernet = (void *)(long)context->data;
-    if (!board || !packet || (void *)(ethernet + 1) > (void *)(long)context->data_end) return XDP_PASS;
+    struct ethernet *ethernet = BOUND(context, data);
+    void *end = BOUND(context, data_end);
+    if (!board || !packet || (void *)(ethernet + 1) > end) return XDP_PASS;
     u16 *to = ethernet->destination;
     const u16 *mac = packet->route.mac;
     bool is_ours = !packet->is_steered || !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
-    enum outcome outcome = is_ours && is_for_lane(board, packet) ? redirect(context, board, packet->route.lane) : UNFIT;
+    enum outcome outcome = UNFIT;
+    if (is_ours && is_for_lane(board, packet))
+        outcome = is_anothers(context, ethernet, end, packet) ? ANOTHERS : redirect(context, board, packet->route.lane);
     if (outcome != DELIVERED) return leave(board, packet, outcome, is_ours) ? XDP_PASS : XDP_DROP;
     if (unlikely(packet->route.flags & STAMPED)) stamp((u8 *)to);
     return XDP_REDIRECT;

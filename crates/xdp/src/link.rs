@@ -31,12 +31,13 @@ impl Hook {
 }
 
 /// An attachment that ends when it is dropped or the process dies.
-pub(crate) struct Link(OwnedFd);
+pub(crate) struct Link(pub OwnedFd);
 
 impl Link {
-    pub fn new(program: BorrowedFd<'_>, interface: u32, hook: Hook) -> io::Result<Self> {
+    /// Attaches for as long as any process has the descriptor.
+    pub fn create(program: BorrowedFd<'_>, interface: u32, hook: Hook) -> io::Result<OwnedFd> {
         let (attach_type, flags) = hook.words();
-        create(LINK_CREATE, &[program.as_raw_fd().cast_unsigned(), interface, attach_type, flags]).map(Self)
+        create(LINK_CREATE, &[program.as_raw_fd().cast_unsigned(), interface, attach_type, flags])
     }
 }
 

@@ -6,19 +6,22 @@ use std::sync::Arc;
 use aya::maps::{Map, MapData, XskMap};
 use aya::programs::{SchedClassifier, Xdp};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
-use sidelane_flow::Mode;
+use sidelane_flow::{Flow, Mode};
 use sidelane_ring::shared::{Board, HEADROOM, Layout, Shared};
 
 use crate::error::{Doing, Error};
 use crate::filters::Filters;
 use crate::link::{Hook, Link};
 use crate::mapped::MappedRings;
+use crate::owners;
 use crate::queue::{PATIENCE, while_busy};
 use crate::steering::Steering;
 
 const COPY: &str = "sidelane_copy";
 const STEER: &str = "sidelane_steer";
-const MUTE: &str = "sidelane_mute";
+pub(crate) const MUTE: &str = "sidelane_mute";
+const OWN: &str = "sidelane_own";
+const LOADING: &str = "load the BPF programs";
 
 /// The programs of one interface, and their maps.
 pub(crate) struct Programs {
@@ -40,25 +43,16 @@ pub(crate) enum Ingress {
 
 impl Programs {
     pub fn load(mode: Mode, layout: Layout) -> Result<Self, Error> {
-        const ACTION: &str = "load the BPF programs";
-        let (mut loader, longest) = (EbpfLoader::new(), layout.frame - HEADROOM as u32);
-        // No program reads the kernel's structures.
-        loader.btf(None);
-        let mut object = match mode {
-            Mode::Tc => loader.load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/tc.o"))),
-            _ => loader
-                .override_global("longest", &longest, true)
-                .load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/xdp.o"))),
-        }
-        .doing(ACTION)?;
+        let mut object = load_object(mode, layout.frame - HEADROOM as u32)?;
         for (name, program) in object.programs_mut() {
             match name {
                 STEER => <&mut Xdp>::try_from(program).and_then(Xdp::load),
                 _ => <&mut SchedClassifier>::try_from(program).and_then(SchedClassifier::load),
             }
-            .doing(ACTION)?;
+            .doing(LOADING)?;
         }
 
+        let steering = Steering::of(&mut object)?;
         let mut take = |name| object.take_map(name).expect("the programs define the map");
         let ingress = match mode {
             Mode::Tc => {
@@ -71,7 +65,6 @@ impl Programs {
         };
         let board_fd = descriptor(take("boards"))?;
         let board = Shared::map(board_fd.as_fd(), 0, "the board")?;
-        let steering = Steering::new(take("flows4"), take("flows6"), take("editions"))?;
         let filters = Filters::new(take("filters"))?;
         Ok(Self { links: Vec::new(), object, ingress, steering, filters, board, board_fd })
     }
@@ -80,10 +73,15 @@ impl Programs {
         self.object.programs().filter_map(|(_, program)| Some(program.info().ok()?.id())).collect()
     }
 
+    pub fn note_owner(&self, flow: &Flow, latch: u32) -> Result<(), Error> {
+        let program = self.object.program(OWN).expect("the object has the program").fd().doing(LOADING)?;
+        owners::note(program.as_fd(), flow, latch)
+    }
+
     pub fn attach(&mut self, interface: u32) -> Result<(), Error> {
         let attach = |name, hook, action| {
             let program = self.object.program(name).expect("the object has the program").fd().doing(action)?;
-            while_busy(PATIENCE, || Link::new(program.as_fd(), interface, hook).doing(action))
+            while_busy(PATIENCE, || Link::create(program.as_fd(), interface, hook).map(Link).doing(action))
         };
         let mute = attach(MUTE, Hook::Egress, "attach the egress program")?;
         let ingress = match self.ingress {
@@ -93,6 +91,20 @@ impl Programs {
         self.links = vec![ingress, mute];
         Ok(())
     }
+}
+
+/// Makes the maps of a mode's programs. Under XDP, a frame beyond `longest` stays with the kernel.
+pub(crate) fn load_object(mode: Mode, longest: u32) -> Result<Ebpf, Error> {
+    let mut loader = EbpfLoader::new();
+    // No program reads the kernel's structures.
+    loader.btf(None);
+    match mode {
+        Mode::Tc => loader.load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/tc.o"))),
+        _ => loader
+            .override_global("longest", &longest, true)
+            .load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/xdp.o"))),
+    }
+    .doing(LOADING)
 }
 
 fn descriptor(map: Map) -> Result<OwnedFd, Error> {

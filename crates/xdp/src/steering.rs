@@ -1,10 +1,12 @@
 //! The steering maps: which flows go to which lanes, and which are muted.
 
+use std::io;
 use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use aya::Pod;
-use aya::maps::{Array, HashMap, Map, MapData, MapError};
+use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapError};
+use aya::{Ebpf, Pod};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, mapped};
 
@@ -29,6 +31,8 @@ pub(crate) const RAW: u16 = 2;
 pub(crate) const STAMPED: u16 = 4;
 /// The flow's datagrams go to the kernel, and its latch counts them.
 const DIVERTED: u16 = 8;
+/// The lane gets a datagram only if the kernel would give it to the owner of the latch.
+pub(crate) const CONTESTED: u16 = 16;
 
 /// `struct route`.
 #[derive(Clone, Copy)]
@@ -74,10 +78,23 @@ impl Diverter {
 }
 
 impl Steering {
+    pub fn of(object: &mut Ebpf) -> Result<Self, Error> {
+        let mut take = |name| object.take_map(name).expect("the programs define the map");
+        Self::new(take("flows4"), take("flows6"), take("editions"))
+    }
+
     pub fn new(v4: Map, v6: Map, editions: Map) -> Result<Self, Error> {
         const ACTION: &str = "use the steering map";
         let (v4, v6) = (v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?);
-        Ok(Self(Arc::new(Mutex::new(Tables { v4, v6, editions: editions.try_into().doing(ACTION)?, edition: 0 }))))
+        let editions: Array<_, u64> = editions.try_into().doing(ACTION)?;
+        let edition = editions.get(&0, 0).doing(ACTION)?;
+        Ok(Self(Arc::new(Mutex::new(Tables { v4, v6, editions, edition }))))
+    }
+
+    /// Copies of the maps' descriptors, in the order of [`Steering::new`].
+    pub fn fds(&self) -> io::Result<Vec<OwnedFd>> {
+        let Tables { v4, v6, editions, .. } = &*self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        [v4.map(), v6.map(), editions.map()].iter().map(|map| map.fd().as_fd().try_clone_to_owned()).collect()
     }
 
     /// Replaces the flow's route, or the lack of one, with what `change` makes of it.

@@ -8,9 +8,10 @@ use sidelane_runtime::{QueueLength, calls, private, process};
 use syscalls::{Sysno, syscall};
 
 use super::sockets::steadily;
-use crate::call::{self, Trip, fail, with_socket};
+use crate::call::{self, Trip, with_socket};
+use crate::errno::fail;
 use crate::inside::Side;
-use crate::{inside, real, start, table};
+use crate::{inside, life, real, table};
 
 const SIOCOUTQNSD: c_ulong = 0x894b;
 /// The requests about interfaces and routes, for which any socket will do.
@@ -33,13 +34,13 @@ hooks! {
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
         let close = |first: c_uint, last: c_uint| syscall!(Sysno::close_range, first, last, flags).map(drop);
-        let closes = flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 && first <= last && start::is_enabled();
+        let closes = flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 && first <= last && life::is_enabled();
         let result = closes.then(|| inside::run(|| close_around_ours(first, last, close))).flatten();
         result.unwrap_or_else(|| close(first, last)).map_or_else(|error| fail(Errno::from_raw_os_error(error.into_raw())), |()| 0)
     }
 
     fn closefrom(first: c_int) {
-        if !start::is_enabled() || close_range(first.max(0) as c_uint, c_uint::MAX, 0) != 0 {
+        if !life::is_enabled() || close_range(first.max(0) as c_uint, c_uint::MAX, 0) != 0 {
             real::closefrom(first);
         }
     }
@@ -66,6 +67,10 @@ hooks! {
                 let result = set_non_blocking(fd, call(), || argument as c_int & libc::O_NONBLOCK != 0);
                 trip.end_with(drop);
                 result
+            }
+            libc::F_SETFD if argument as c_int & libc::FD_CLOEXEC == 0 => {
+                call::borrow(fd);
+                call()
             }
             _ => call(),
         }
@@ -110,6 +115,7 @@ fn set_non_blocking(fd: c_int, result: c_int, on: impl FnOnce() -> bool) -> c_in
 
 fn duplicated(fd: c_int, copy: c_int) -> c_int {
     if copy >= 0 && table::is_followed(fd) {
+        call::borrow(fd);
         inside::run(|| table::get(fd).into_iter().for_each(|object| table::insert_duplicate(copy, object)));
     }
     copy

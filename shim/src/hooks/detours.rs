@@ -78,10 +78,10 @@ hooks! {
 /// `stream` is null or open.
 unsafe fn before_closing(stream: *mut FILE) {
     if table::end() > 0 && !stream.is_null() {
-        let errno = crate::call::errno().get();
+        let errno = crate::errno::errno().get();
         // SAFETY: the caller vouches for it.
         let fd = unsafe { libc::fileno(stream) };
-        crate::call::errno().set(errno);
+        crate::errno::errno().set(errno);
         if table::is_followed(fd) {
             inside::run(|| table::remove(fd));
         }

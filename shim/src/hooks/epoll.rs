@@ -8,8 +8,9 @@ use sidelane_flow::Reason;
 use sidelane_runtime::{Epoll, Event, Limit, Operation, Pollable, calls};
 
 use super::poll::{after_millis, limit, under};
-use crate::call::{self, Served, fail, serve};
-use crate::{inside, real, start, table};
+use crate::call::{self, Served, serve};
+use crate::errno::fail;
+use crate::{inside, life, real, table};
 
 hooks! {
     fn epoll_create(size: c_int) -> c_int {
@@ -37,7 +38,7 @@ hooks! {
                 let mut probe = epoll_event { events: 0, u64: 0 };
                 let unnamed = real::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3);
                 real::epoll_ctl(epoll, libc::EPOLL_CTL_MOD, unnamed, &raw mut probe);
-                if unnamed < 0 || call::errno().get() == libc::ENOENT {
+                if unnamed < 0 || crate::errno::errno().get() == libc::ENOENT {
                     table::give_up(&object, Reason::UnusualEpoll);
                 }
                 let _ = syscalls::syscall!(syscalls::Sysno::close, unnamed);
@@ -68,7 +69,7 @@ hooks! {
 }
 
 fn created(fd: c_int) -> c_int {
-    if fd >= 0 && start::is_enabled() {
+    if fd >= 0 && life::is_enabled() {
         inside::run(|| table::insert(fd, Pollable::Epoll(Epoll::new(fd))));
     }
     fd

@@ -12,6 +12,6 @@ hooks! {
     }
 
     fn sidelane_v1_warm(fd: c_int) -> c_int {
-        with_socket(fd, |socket| calls::warm(socket)).unwrap_or(false).into()
+        with_socket(fd, calls::warm).unwrap_or(false).into()
     }
 }

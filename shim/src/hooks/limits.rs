@@ -6,7 +6,7 @@ use libc::{RLIMIT_NPROC, pid_t, rlimit};
 use sidelane_flow::Reason;
 use sidelane_runtime::process;
 
-use crate::{inside, notice, real, signals, start, table};
+use crate::{inside, life, notice, real, signals, table};
 
 hooks! {
     fn setrlimit | setrlimit64(resource: c_uint, limit: *const rlimit) -> c_int {
@@ -32,18 +32,18 @@ hooks! {
 unsafe fn before_limiting(resource: c_uint, limit: *const rlimit) {
     // SAFETY: the limit is null or valid.
     let limit = unsafe { limit.as_ref() };
-    if resource == RLIMIT_NPROC && limit.is_some_and(|limit| limit.rlim_cur < 64) && start::is_enabled() {
+    if resource == RLIMIT_NPROC && limit.is_some_and(|limit| limit.rlim_cur < 64) && life::is_enabled() {
         inside::run(process::keep_thread);
     }
 }
 
 /// The filter that the program installs knows nothing of our system calls, and may kill it for one.
 pub fn before_sandboxing() {
-    start::summarise_for_good();
-    if start::is_enabled() {
+    life::summarise_for_good();
+    if life::is_enabled() {
         inside::run(|| {
             notice::explain(&Reason::Sandboxed);
-            start::disable();
+            life::disable();
             process::withdraw(Reason::Sandboxed);
             signals::unwrap_all();
             table::forget_all();

@@ -3,10 +3,8 @@
 use std::arch::naked_asm;
 use std::ffi::c_void;
 
-use sidelane_divert::Object;
-
 use crate::real::next;
-use crate::{inline, inside, start, survey};
+use crate::{inline, inside, life, survey};
 
 #[repr(C)]
 struct Way {
@@ -20,19 +18,19 @@ extern "C" fn before_loading(caller: usize) -> Way {
         survey::watch_code();
         // The loader, too, takes code that is in no object for the executable's, which comes first.
         let mut by = None;
-        Object::each(|object| {
+        inline::each_object(|object| {
             if by.is_none() || object.contains(caller) {
                 by = object.bare_return();
             }
         });
         by
     };
-    let by = (start::is_enabled() && inline::has_begun()).then(|| inside::run(prepare)).flatten().flatten();
+    let by = (life::is_enabled() && inline::has_begun()).then(|| inside::run(prepare)).flatten().flatten();
     Way { function: next::dlopen.address(), by: by.unwrap_or(0) }
 }
 
 extern "C" fn after_loading() {
-    if start::is_enabled() {
+    if life::is_enabled() {
         inside::run(survey::watch_code);
     }
 }

@@ -4,6 +4,8 @@ use std::arch::naked_asm;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{CLONE_FILES, CLONE_THREAD, CLONE_VFORK, CLONE_VM, FILE, pid_t};
 use rustix::io::Errno;
@@ -11,20 +13,26 @@ use sidelane_flow::Reason;
 use sidelane_runtime::process::{self, BriefHold};
 use sidelane_runtime::{Pollable, Socket};
 
-use crate::call::{errno, fail};
+use crate::errno::{errno, fail};
 use crate::inside::{self, Side};
 use crate::real::{self, Strings};
-use crate::{allocator, file_actions, inline, signals, start, survey, table};
+use crate::{allocator, file_actions, inline, life, signals, survey, table};
 
 hooks! {
     fn _Fork() -> pid_t {
         forking(0, || real::_Fork())
     }
 
+    // The constructors of the program's libraries run before ours.
+    fn __register_atfork(prepare: usize, in_parent: usize, in_child: usize, library: usize) -> c_int {
+        watch_forks();
+        real::__register_atfork(prepare, in_parent, in_child, library)
+    }
+
     fn clone | __clone(entry: usize, stack: usize, flags: c_int, argument: usize, parent: usize, tls: usize, child: usize) -> c_int {
         let call = |entry, argument| real::clone(entry, stack, flags, argument, parent, tls, child);
         match flags & (CLONE_VM | CLONE_VFORK | CLONE_FILES | CLONE_THREAD) {
-            _ if flags & CLONE_THREAD != 0 || entry == 0 || !start::is_enabled() => call(entry, argument),
+            _ if flags & CLONE_THREAD != 0 || entry == 0 || !life::is_enabled() => call(entry, argument),
             0 | CLONE_VFORK => {
                 let start = (entry, argument);
                 forking(flags, || call(enter_clone as *const () as usize, (&raw const start).expose_provenance()))
@@ -87,7 +95,7 @@ hooks! {
     }
 
     fn system(command: *const c_char) -> c_int {
-        let hold = start::is_enabled().then(|| inside::run(|| BriefHold::begin(sockets()))).flatten();
+        let hold = life::is_enabled().then(|| inside::run(|| BriefHold::begin(sockets()))).flatten();
         let status = real::system(command);
         hold.and_then(|hold| inside::run(|| hold.end()));
         status
@@ -95,7 +103,7 @@ hooks! {
 
     // Its parent exits by a call that no hook sees.
     fn daemon(stays: c_int, keeps_files: c_int) -> c_int {
-        let is_held = start::is_enabled() && inside::run(process::hold).is_some();
+        let is_held = life::is_enabled() && inside::run(process::hold).is_some();
         let parent = std::process::id();
         let result = real::daemon(stays, keeps_files);
         if is_held && std::process::id() == parent {
@@ -105,12 +113,12 @@ hooks! {
     }
 
     fn _exit | _Exit(status: c_int) -> ! {
-        start::before_exit();
+        life::before_exit();
         real::_exit(status)
     }
 
     fn quick_exit(status: c_int) -> ! {
-        start::before_exit();
+        life::before_exit();
         real::quick_exit(status)
     }
 }
@@ -131,7 +139,7 @@ unsafe fn spawning<R>(actions: usize, call: impl FnOnce() -> R) -> R {
 }
 
 fn under<R>(hold: impl FnOnce(), call: impl FnOnce() -> R) -> R {
-    let is_held = start::is_enabled() && inside::run(hold).is_some();
+    let is_held = life::is_enabled() && inside::run(hold).is_some();
     let result = call();
     if is_held {
         inside::run(process::release);
@@ -148,8 +156,12 @@ thread_local! {
     static FORKING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Has the C library's `fork` call on us. Registered this early, we are last to prepare and first to resume.
+/// Has the C library's `fork` call on us. We register before anyone else, and so are last to prepare and first to resume.
 pub fn watch_forks() {
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if IS_WATCHING.swap(true, Relaxed) {
+        return;
+    }
     extern "C" fn in_parent() {
         after_fork(false);
     }
@@ -161,7 +173,7 @@ pub fn watch_forks() {
 }
 
 extern "C" fn before_fork() {
-    if start::is_enabled() && inside::border().enter() {
+    if life::is_enabled() && inside::border().enter() {
         survey::before_fork();
         process::before_fork();
         inline::LOCK.acquire();
@@ -194,7 +206,7 @@ fn after_fork(is_child: bool) {
 /// Makes a call that forks, with these `CLONE_*` flags, without running the C library's handlers.
 pub fn forking<R: Copy + Default + PartialEq>(flags: c_int, call: impl FnOnce() -> R) -> R {
     // A parent that waits for its child with every lock held can hand nothing back to it.
-    let is_held = flags & CLONE_VFORK != 0 && start::is_enabled() && inside::run(process::hold).is_some();
+    let is_held = flags & CLONE_VFORK != 0 && life::is_enabled() && inside::run(process::hold).is_some();
     before_fork();
     let result = call();
     after_fork(result == R::default());
@@ -209,13 +221,13 @@ unsafe extern "C" fn enter_clone(start: &(usize, usize)) -> c_int {
     after_fork(true);
     // SAFETY: this is the function and the argument that the program gave `clone`.
     let status = unsafe { std::mem::transmute::<usize, extern "C" fn(usize) -> c_int>(start.0)(start.1) };
-    start::before_exit();
+    life::before_exit();
     status
 }
 
 /// Returns whether the thread's state is lent to the child, and must be taken back.
 extern "C" fn before_vfork() -> bool {
-    let is_held = start::is_enabled() && inside::run(process::hold).is_some();
+    let is_held = life::is_enabled() && inside::run(|| process::hold_for_vfork(sockets())).is_some();
     if is_held {
         inside::border().side.set(Side::Borrowed);
     }

@@ -79,7 +79,11 @@ hooks! {
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
             return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
         }
-        let (mut left, errno) = (limit.flatten(), call::errno().get());
+        if flags & MSG_ERRQUEUE == 0 && let Some(error) = with_socket(fd, calls::take_stream_error).flatten() {
+            crate::errno::errno().set(error.raw_os_error());
+            return -1;
+        }
+        let (mut left, errno) = (limit.flatten(), crate::errno::errno().get());
         let done = receive_many(count as usize, flags, &mut left, |index, flags| {
             let message = &mut *messages.add(index);
             c_uint::try_from(recvmsg(fd, &raw mut message.msg_hdr, flags)).map(|len| message.msg_len = len).is_ok()
@@ -88,7 +92,7 @@ hooks! {
         if let Some(left) = left {
             *timeout = timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
         }
-        call::errno().set(errno);
+        crate::errno::errno().set(errno);
         done as c_int
     }
 

@@ -56,7 +56,7 @@ hooks! {
             });
             return result;
         }
-        let (protocol, errno) = (with_socket(fd, |socket| socket.protocol()), call::errno().get());
+        let (protocol, errno) = (with_socket(fd, |socket| socket.protocol()), crate::errno::errno().get());
         let done = send_many(protocol.unwrap_or(Protocol::Tcp), count as usize, flags, |index, flags| {
             let message = &mut *messages.add(index);
             message.msg_len = sendmsg(fd, &raw const message.msg_hdr, flags).try_into().ok()?;
@@ -64,7 +64,7 @@ hooks! {
             Some(message.msg_len as usize == lens.sum::<usize>())
         });
         let Some(done) = done else { return -1 };
-        call::errno().set(errno);
+        crate::errno::errno().set(errno);
         done as c_int
     }
 

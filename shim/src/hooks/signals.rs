@@ -7,13 +7,14 @@ use libc::{pthread_t, sighandler_t};
 use rustix::io::Errno;
 use sidelane_runtime::{Pollable, thread};
 
-use crate::call::{CANCELS, fail};
-use crate::{inside, real, signals, start, table};
+use crate::call::CANCELS;
+use crate::errno::fail;
+use crate::{inside, life, real, signals, table};
 
 hooks! {
     fn sigaction | __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
         let wanted = new.as_ref().copied();
-        match start::is_enabled().then(|| inside::run(|| signals::replace(signal, wanted.as_ref()))).flatten() {
+        match life::is_enabled().then(|| inside::run(|| signals::replace(signal, wanted.as_ref()))).flatten() {
             None => real::sigaction(signal, new, old),
             Some(None) => fail(Errno::INVAL),
             Some(Some(was)) => {
@@ -38,7 +39,7 @@ hooks! {
     fn pthread_cancel(target: pthread_t) -> c_int {
         CANCELS.store(true, SeqCst);
         let result = real::pthread_cancel(target);
-        if result == 0 && start::is_enabled() {
+        if result == 0 && life::is_enabled() {
             inside::run(|| {
                 thread::cancel(target);
                 for object in table::all() {
@@ -55,7 +56,7 @@ hooks! {
 /// Follows a call that has installed a handler by the C library's own `sigaction`, and has returned `old`.
 fn installed(signal: c_int, old: sighandler_t) -> sighandler_t {
     let old = signals::unwrapped(signal, old);
-    if old != libc::SIG_ERR && start::is_enabled() {
+    if old != libc::SIG_ERR && life::is_enabled() {
         inside::run(|| signals::wrap(signal));
     }
     old

@@ -9,8 +9,9 @@ use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::process::Epoch;
 use sidelane_runtime::{Socket, calls};
 
-use crate::call::{Trip, fail, touch_kernel, with_socket};
-use crate::{inside, real, start, survey, table};
+use crate::call::{Trip, touch_kernel, with_any_socket, with_socket};
+use crate::errno::fail;
+use crate::{inside, life, real, survey, table};
 
 hooks! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -22,7 +23,7 @@ hooks! {
             (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Some(Protocol::Udp),
             _ => None,
         };
-        if fd >= 0 && start::is_enabled() {
+        if fd >= 0 && life::is_enabled() {
             inside::run(|| match protocol {
                 Some(protocol) => survey::follow(fd, Socket::new(fd, protocol, domain == libc::AF_INET6, born)),
                 None => table::remove(fd),
@@ -82,7 +83,7 @@ hooks! {
             return steadily(fd, call);
         }
         let value = slice::from_raw_parts(value.cast(), length as usize);
-        with_socket(fd, |socket| calls::set_option(socket, level, name, value)).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
+        with_any_socket(fd, |socket| calls::set_option(socket, level, name, value)).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
     }
 
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int {
@@ -93,15 +94,16 @@ hooks! {
         let answer = |socket: &std::sync::Arc<Socket>| {
             calls::option(socket, level, name, slice::from_raw_parts_mut(value.cast(), *length as usize)).map(|len| *length = len as socklen_t)
         };
-        with_socket(fd, answer).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
+        with_any_socket(fd, answer).map_or_else(call, |result| result.map_or_else(fail, |()| 0))
     }
 }
 
 fn accepted(listener: c_int, born: Epoch, fd: c_int) -> c_int {
-    if fd >= 0 && start::is_enabled() {
+    if fd >= 0 && life::is_enabled() {
         inside::run(|| {
             let socket = match table::socket(listener) {
-                Some(listener) => Some(Socket::new(fd, Protocol::Tcp, listener.is_ipv6(), born)),
+                Some(listener) => Some(Socket::new(fd, Protocol::Tcp, listener.is_ipv6(), born))
+                    .inspect(|socket| calls::inherit_options(socket, &listener)),
                 // The listener may have been passed in by another process.
                 None => Socket::identify(fd, born),
             };
@@ -120,7 +122,7 @@ pub fn steadily(fd: c_int, call: impl Fn() -> c_int) -> c_int {
 
 /// Keeps the `errno` of a call that is made inside, which the way out would overwrite.
 fn checked(result: c_int) -> Result<c_int, Errno> {
-    if result < 0 { Err(Errno::from_raw_os_error(crate::call::errno().get())) } else { Ok(result) }
+    if result < 0 { Err(Errno::from_raw_os_error(crate::errno::errno().get())) } else { Ok(result) }
 }
 
 fn unchecked(outcome: Result<c_int, Errno>) -> c_int {

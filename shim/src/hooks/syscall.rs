@@ -3,21 +3,23 @@
 use std::ffi::{c_int, c_long, c_uint};
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{CLONE_FILES, CLONE_THREAD, CLONE_VM};
+use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_VM};
 use rustix::io::Errno;
 use sidelane_flow::Reason;
 use sidelane_runtime::{now, process};
 
 use super::{descriptors, detours, epoll, limits, poll, processes, receive, select, send, sockets};
-use crate::call::{CANCELS, errno, fail};
-use crate::inline::Call;
+use crate::call::CANCELS;
+use crate::errno::{errno, fail};
+use crate::inline::{self, Call};
 use crate::real::{self, Entry};
-use crate::{inside, start, survey};
+use crate::{inside, life, survey};
 
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
-        // Allocators come here before anything is set up, and locks on every contention.
-        if number == libc::SYS_futex || !start::is_enabled() {
+        // Allocators, locks and signal handlers come here, and must not meet thread-local storage.
+        let makes_descriptor = [libc::SYS_socket, libc::SYS_epoll_create, libc::SYS_epoll_create1].contains(&number);
+        if !(makes_descriptor || inline::matters(number as u32)) || !life::is_enabled() {
             return raw(number, [a, b, c, d, e, f]);
         }
         // libuv only batches `epoll_ctl` through io_uring, and does without where there is none.
@@ -34,14 +36,17 @@ hooks! {
 /// The system call's own contract is kept.
 pub unsafe fn serve_inline(call: &mut Call) -> bool {
     let number = c_long::from(call.rax as c_int);
-    if !start::is_enabled() {
+    if !life::is_enabled() {
         return false;
     }
     // SAFETY: the caller vouches for the call.
-    if let Some(flags) = unsafe { clone_flags(number, &call.arguments) } {
+    let flags = unsafe { clone_flags(number, &call.arguments) };
+    let keeps_stack = number == libc::SYS_fork || (number == libc::SYS_clone && call.arguments[1] == 0);
+    let is_fork = |flags| keeps_stack && flags & (CLONE_VM | CLONE_FILES | CLONE_THREAD | CLONE_SETTLS) == 0;
+    if let Some(flags) = flags.filter(|flags| !is_fork(*flags)) {
         // The child goes on from the instruction, perhaps on another stack, and no hook learns of it.
         if flags & CLONE_THREAD == 0 {
-            inside::run(|| process::forbid(Reason::UnseenUse));
+            inside::run(|| survey::give_up(Reason::UnseenUse.into()));
         }
         return false;
     }
@@ -193,7 +198,7 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
                 call()
             }
             libc::SYS_exit_group => {
-                start::before_exit();
+                life::before_exit();
                 call()
             }
             libc::SYS_io_uring_setup => {

@@ -1,6 +1,6 @@
 //! Echoes one connection while it promotes it and hands it back without pause, on the runtime itself.
 //!
-//! If the agent dies, it prints whether the connection was `kept` or `reset`.
+//! If the agent dies, it prints `lost` and echoes on.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -14,7 +14,7 @@ use clap::Parser;
 use fastrand::Rng;
 use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason, Settings};
-use sidelane_runtime::process::{Hooks, epoch, forbid, install, join};
+use sidelane_runtime::process::{Hooks, epoch, install, join};
 use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, calls, launch};
 
 #[derive(Parser)]
@@ -58,9 +58,7 @@ fn main() {
             outcome = calls::promote(&echo.socket);
         }
         if outcome == Err(Reason::AgentGone) {
-            // The error comes after the bytes that had arrived.
-            (0..2).for_each(|_| echo.read(1 << 16));
-            println!("kept");
+            println!("lost");
             break;
         }
         assert!(!outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
@@ -141,11 +139,6 @@ fn complete(
             Err(error) if error.kind() == ErrorKind::WouldBlock => None,
             Err(error) => panic!("{direction:?} failed: {error}"),
         },
-        Err(Stop::Errno(Errno::CONNRESET)) => {
-            println!("reset");
-            forbid(Reason::Exiting);
-            process::exit(1)
-        }
         Err(stop) => panic!("{direction:?} failed: {stop:?}"),
     }
 }

@@ -6,11 +6,9 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{LIMIT, PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
+use sidelane_tests::{PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
-use crate::rig::{ENDINGS, rig};
-
-const WAITS_FOR_WORK: [libc::c_long; 2] = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2];
+use crate::rig::{ENDINGS, STALL, rig};
 
 /// Lets the agent run up to the first change that a freeze makes to a socket. Returns how many calls that took.
 fn run_to_freeze(agent: &Tracer) -> usize {
@@ -70,11 +68,10 @@ impl Trial {
         })
     }
 
-    /// Waits for the program to find its agent gone. Returns whether it has kept the connection.
-    fn await_verdict(&self, call: usize) -> bool {
-        let has_verdict = || ["kept", "reset"].iter().any(|verdict| self.server.stdout().contains(verdict));
-        assert!(eventually(PATIENCE, has_verdict), "the program hangs after call {call}");
-        self.server.stdout().contains("kept")
+    /// Waits for the program to find its agent gone.
+    fn await_loss(&self, call: usize) {
+        let has_noticed = eventually(PATIENCE, || self.server.stdout().contains("lost"));
+        assert!(has_noticed, "the program hangs or has failed after call {call}: {}", self.server.stderr());
     }
 
     /// Waits for the end of the connection, without sending.
@@ -98,21 +95,14 @@ fn measure_cycle(rig: &Rig, peer: Peer) -> (usize, Process) {
 fn kill_the_agent_at_each_call(peer: Peer) {
     let rig = rig().with_program("switcher");
     let (calls, _) = measure_cycle(&rig, peer);
-    let mut survivors = 0;
     for call in 0..calls {
         assert!(eventually(PATIENCE, || !rig.server.is_attached()));
         let trial = Trial::new(&rig, start_agent(&rig, &rig.server, ""), call, peer);
         let outcome = trial.kill(&trial.agent, call);
-        if trial.await_verdict(call) {
-            outcome.and_then(|_| duplex(&trial.stream, 1000, |read| read < 10_000)).unwrap();
-            survivors += 1;
-        } else {
-            let ending = outcome.map_or_else(|error| error.kind(), |_| trial.await_end());
-            assert_eq!(ending, ErrorKind::ConnectionReset, "after call {call}");
-        }
+        trial.await_loss(call);
+        let outcome = outcome.and_then(|_| duplex(&trial.stream, 1000, |read| read < 10_000));
+        assert!(outcome.is_ok(), "{outcome:?} after call {call}: {}", trial.server.stderr());
     }
-    eprintln!("{survivors} of {calls} connections went on in the kernel");
-    assert!(0 < survivors && survivors < calls);
 }
 
 fn kill_the_program_at_each_call(peer: Peer) {
@@ -130,45 +120,29 @@ fn kill_the_program_at_each_call(peer: Peer) {
     assert!(agent.is_running());
 }
 
-/// Each stall lasts until the program gives up, which takes 5 s. So only some calls are tried, unless `STALL_STRIDE` is 1.
 #[test]
-fn a_peer_is_reset_or_served_whenever_the_agent_stalls() {
-    let stride = std::env::var("STALL_STRIDE").map_or(16, |stride| stride.parse().unwrap());
-    // One agent lives through all the stalls.
-    let rig = rig().with_program("switcher").with_limit(LIMIT + LIMIT * 16 / stride as u32);
-    let (calls, mut agent) = measure_cycle(&rig, Peer::Silent);
-    let mut verdicts = Vec::new();
-    for (number, call) in (0..calls).step_by(stride).enumerate() {
-        let mut trial = Trial::new(&rig, agent, number, Peer::Silent);
-        let tracer = seize_at_freeze(trial.agent.id());
-        (0..call).for_each(|_| _ = tracer.step());
-        let is_kept = trial.await_verdict(call);
-        if is_kept {
-            // A call would fail in the microseconds that it takes the agent to back out.
-            trial.server.signal(Signal::STOP);
-            while !WAITS_FOR_WORK.contains(&tracer.step().0) {}
-            trial.server.signal(Signal::CONT);
-            drop(tracer);
-            let outcome = duplex(&trial.stream, 1000, |read| read < 100_000);
-            assert!(outcome.is_ok() && trial.server.is_running(), "{outcome:?} after call {call}");
-        } else {
-            assert_eq!(trial.await_end(), ErrorKind::ConnectionReset, "after call {call}");
-        }
-        verdicts.push(is_kept);
-        agent = trial.agent;
+fn a_connection_waits_for_an_agent_that_stalls_in_a_freeze_or_a_thaw() {
+    let rig = rig().with_program("switcher");
+    let (calls, agent) = measure_cycle(&rig, Peer::Busy);
+    let trial = Trial::new(&rig, agent, 0, Peer::Busy);
+    for call in [calls / 8, calls / 2] {
+        let stall = |tracer: Tracer| {
+            (0..call).for_each(|_| _ = tracer.step());
+            thread::sleep(STALL);
+        };
+        trial.trace(stall).unwrap();
     }
-    assert!(verdicts.contains(&true) && verdicts.contains(&false), "{verdicts:?}");
-    assert!(eventually(PATIENCE, || rig.server.tool("ss", "-H --tcp state established").is_empty()));
-    assert!(agent.is_running());
+    // The switches go on.
+    trial.trace(drop).unwrap();
 }
 
 #[test]
-fn a_silent_peer_is_reset_or_served_whenever_the_agent_is_killed() {
+fn a_silent_peer_is_served_whenever_the_agent_is_killed() {
     kill_the_agent_at_each_call(Peer::Silent);
 }
 
 #[test]
-fn a_busy_peer_is_reset_or_served_whenever_the_agent_is_killed() {
+fn a_busy_peer_is_served_whenever_the_agent_is_killed() {
     kill_the_agent_at_each_call(Peer::Busy);
 }
 

@@ -1,6 +1,6 @@
 //! `kill -9` of the application and of the agent, and a process that is stopped.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -87,7 +87,7 @@ fn a_killed_programs_datagrams_reach_the_next_owner_of_the_port() {
 }
 
 #[test]
-fn a_killed_agent_leaves_no_hang_and_no_wrong_data() {
+fn a_killed_agent_ends_no_connection() {
     for options in WAITS {
         let rig = rig();
         let agent = start_agent(&rig, &rig.server, "");
@@ -95,9 +95,7 @@ fn a_killed_agent_leaves_no_hang_and_no_wrong_data() {
         let (mut busy, mut idle) = (rig.bypassing(PORT), rig.bypassing(PORT));
 
         let (ending, _) = kill_under_traffic(&agent, &busy.tcp.stream, Duration::from_millis(300));
-        let endings = [ending, duplex(&idle.tcp.stream, 1000, |read| read < 10_000)];
-        let is_reset = |error: &io::Error| [ErrorKind::ConnectionReset, ErrorKind::BrokenPipe].contains(&error.kind());
-        assert!(endings.iter().all(|ending| ending.as_ref().err().is_none_or(is_reset)), "{options}: {endings:?}");
+        ending.and_then(|_| duplex(&idle.tcp.stream, 1000, |read| read < 10_000)).unwrap();
         for udp in [&mut busy.udp, &mut idle.udp] {
             udp.recover();
             udp.echo(200);
@@ -113,40 +111,6 @@ fn a_killed_agent_leaves_no_hang_and_no_wrong_data() {
         later.await_bypass(&rig.server);
         assert!(server.is_running());
     }
-}
-
-#[test]
-fn an_agent_that_is_killed_in_mid_switch_leaves_no_hang_and_no_wrong_data() {
-    let rig = rig().with_program("switcher");
-    for port in PORT..PORT + 12 {
-        let agent = start_agent(&rig, &rig.server, "");
-        let mut server = rig.start(&rig.server, &format!("./switcher {port} 1000000"));
-        rig.server.await_port(port);
-        let stream = connect(&rig.client, rig.server.address(port));
-        server.await_output("switching");
-        let (ending, _) = kill_under_traffic(&agent, &stream, Duration::from_millis(100));
-        assert!(ending.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::ConnectionReset), "{ending:?}");
-    }
-}
-
-#[test]
-fn an_agent_that_wakes_too_late_leaves_the_connection_alone() {
-    let rig = rig();
-    let agent = start_agent(&rig, &rig.server, "");
-    let _server = rig.mirror(EAGER, PORT, "--epoll");
-    let mut first = rig.bypassing(PORT);
-    agent.signal(Signal::STOP);
-    // The program asks for this one to be frozen, gives up on the agent, and serves it in the kernel.
-    let mut second = EchoClient::new(&rig.client, rig.server.address(PORT));
-    second.stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    second.assert_in_kernel(&rig.server);
-    assert_eq!(first.tcp.stream.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
-
-    agent.signal(Signal::CONT);
-    first.udp.recover();
-    rig.bypassing(PORT).tcp.finish();
-    second.echo(200);
-    second.finish();
 }
 
 #[test]

@@ -4,9 +4,9 @@ mod deaths;
 mod instants;
 mod kills;
 mod limits;
-mod probes;
 mod rig;
 mod succession;
+mod survival;
 mod switching;
 
 use sidelane::Mode;

@@ -6,9 +6,9 @@ mod suite {
     pub mod instants;
     pub mod kills;
     pub mod limits;
-    pub mod probes;
     pub mod rig;
     pub mod succession;
+    pub mod survival;
     pub mod switching;
 }
 

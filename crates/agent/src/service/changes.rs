@@ -22,23 +22,6 @@ const SWEEP: Duration = Duration::from_secs(1);
 /// After checking every flow the agent rests this many times as long, so that a storm of changes leaves it time.
 const REST: u32 = 4;
 
-/// When each recurring job is next due.
-pub(super) struct Chores {
-    tick: Instant,
-    sweep: Instant,
-    paths: Instant,
-    paths_in_doubt: bool,
-    policy: Instant,
-    policy_in_doubt: bool,
-}
-
-impl Chores {
-    pub fn new() -> Self {
-        let now = Instant::now();
-        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false, policy: now, policy_in_doubt: false }
-    }
-}
-
 impl Service {
     /// Does what is due. Returns when to call again.
     pub fn tend(&mut self, now: Instant) -> Option<Instant> {
@@ -194,6 +177,7 @@ impl Service {
         let in_use = |index| self.clients.values().flat_map(|client| &client.lanes).any(|lane| lane.interface == index);
         let detached = self.interfaces.detach_retired(now, in_use);
         for &index in &detached {
+            self.standby.entrust(index, &[]);
             self.flows.displace(index);
             self.release_lanes(|lane| lane.interface == index);
             self.clients.values_mut().for_each(|client| client.lanes.retain(|lane| lane.interface != index));

@@ -9,25 +9,16 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, getsockname, socket_with};
 use sidelane_control::{Denial, LaneId, Reply};
 use sidelane_flow::{Flow, Path, Protocol, Reason};
-use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::Query;
 use sidelane_ring::Class;
 
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Cast, Kind, Promoted, Way};
+use crate::flows::{Cast, Kind, Promoted, Reservation, Way};
 use crate::process::has_room_for;
 
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
-
-/// A port whose packets go to a lane.
-pub(super) struct Reservation {
-    lane: LaneId,
-    latch: u32,
-    /// Keeps the kernel from giving the port to anyone else.
-    _socket: Foreign,
-}
 
 impl Service {
     pub(super) fn capture(&mut self, id: ClientId, lane: LaneId, class: Class) -> Result<Reply, Refused> {

@@ -93,8 +93,9 @@ impl Service {
         }
         let checkpoints = Checkpoints::create()?;
         let file = rustix::io::fcntl_dupfd_cloexec(checkpoints.as_fd(), 0)?;
+        let standby = self.standby.entrance()?;
         let (grant, mut fds) = interface.open_lane()?;
-        fds.push(file);
+        fds.extend([file, standby]);
         if !fds.iter().all(has_room_for) {
             interface.close_lane(grant.lane);
             return Err(Reason::NoDescriptors.into());

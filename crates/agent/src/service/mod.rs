@@ -20,13 +20,12 @@ use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::LOOPBACK;
 use slotmap::SlotMap;
 
-use self::changes::Chores;
-use self::claims::Reservation;
 use crate::attachment::Terms;
+use crate::chores::Chores;
 use crate::client::{Client, ClientId, Message, Stage, is_unix_stream};
 use crate::config::Config;
 use crate::error::Refused;
-use crate::flows::{Flows, Kind, Place};
+use crate::flows::{Flows, Kind, Place, Reservation};
 use crate::holders::Family;
 use crate::host::Host;
 use crate::interfaces::Interfaces;
@@ -34,6 +33,7 @@ use crate::news::{Mailbox, News};
 use crate::oversight::Oversight;
 use crate::process::{Log, has_room_for};
 use crate::sentinel::Sentinel;
+use crate::standby::Standby;
 use crate::watcher::{Watch, Watcher};
 
 /// The most messages of one client that are served before the others have their turn.
@@ -55,6 +55,7 @@ pub(crate) struct Service {
     reservations: HashMap<Flow, Reservation>,
     watcher: Watcher,
     sentinel: Sentinel,
+    standby: Standby,
     oversight: Oversight,
     chores: Chores,
     stopping: bool,
@@ -66,6 +67,7 @@ impl Service {
     pub fn new(
         host: Host,
         Config { interfaces: named, mode, tuning, .. }: Config,
+        standby: Standby,
         poller: Arc<OwnedFd>,
         mailbox: Mailbox,
         log: Log,
@@ -82,6 +84,7 @@ impl Service {
             reservations: HashMap::new(),
             watcher: Watcher::new(mailbox.clone()),
             sentinel: Sentinel::new(mailbox),
+            standby,
             oversight: Oversight::new(tuning.ignores_policy, log),
             chores: Chores::new(),
             stopping: false,
@@ -178,6 +181,7 @@ impl Service {
             Request::Route(flow) => self.route(id, flow),
             Request::Interfaces => Ok(Reply::Interfaces(self.interfaces.attached())),
             Request::Objections => Ok(Reply::Objections(self.oversight.objections())),
+            Request::Standby => self.standby.entrance().map(|entrance| granted.push(entrance)).map(|()| Reply::Done),
             Request::Unroute(flows) => Ok(self.unroute(id, &flows)),
         };
         let reply = outcome.unwrap_or_else(|Refused(refusal)| Reply::Refused(refusal));
@@ -214,6 +218,7 @@ impl Service {
             News::Attached(index, outcome) => {
                 if let Ok(attachment) = &outcome {
                     self.host.policy.trust(index, attachment.interface.program_ids());
+                    self.standby.entrust(index, &attachment.interface.muter_fds().unwrap_or_default());
                 }
                 self.interfaces.settle(index, outcome);
                 // The link may have changed meanwhile.
@@ -251,8 +256,8 @@ impl Service {
         self.dismiss(id);
     }
 
-    /// Hangs up on a client and takes back all that it held. If it lives, its connections are reset, since their
-    /// checkpoints may still change.
+    /// Hangs up on a client and takes back all that it held. If it lives, its connections stay frozen for the standby to
+    /// thaw, since their checkpoints may still change.
     fn dismiss(&mut self, id: ClientId) {
         if self.clients.get(id).is_some_and(|client| !client.is_waiting()) {
             self.finish_connections(id, usize::MAX);
@@ -260,7 +265,7 @@ impl Service {
         let mut connections = 0;
         for flow in self.flows.select(|promoted| promoted.client == id) {
             if let Ok(connection) = self.take_frozen(id, &flow) {
-                self.reset(id, connection);
+                self.leave_frozen(id, connection);
                 connections += 1;
             } else if let Some(promoted) = self.flows.remove(&flow, id) {
                 self.vacate(id, &flow, promoted.place);
@@ -270,7 +275,7 @@ impl Service {
             }
         }
         if connections > 0 {
-            self.log.say(format_args!("a client did not hand back; connections reset: {connections}"));
+            self.log.say(format_args!("a client did not hand back; connections left to the standby: {connections}"));
         }
         let Some(client) = self.clients.remove(id) else { return };
         self.release_lanes(|lane| client.lanes.contains(&lane));
@@ -295,6 +300,7 @@ impl Service {
     /// Dismisses every client and detaches every interface.
     pub fn close(&mut self) {
         self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
+        self.interfaces.indices().for_each(|index| self.standby.entrust(index, &[]));
         self.interfaces.clear();
     }
 }

@@ -38,11 +38,7 @@ impl Service {
             return Err(Refused::new(Reason::NoDescriptors, "in the agent"));
         }
         let Some(lane) = lane else { return Ok(Reply::NeedLane { interface: way.path.interface }) };
-        // A client that has given up on us goes on with the connection in the kernel.
-        let client = &self.clients[id];
-        if !client.is_waiting() {
-            return Err(Reason::AgentGone.into());
-        }
+        let client = &mut self.clients[id];
         let record = client.checkpoints.get(&lane).and_then(|file| file.reserve()).ok_or(Reason::TooManyFlows)?;
 
         let interface = self.interfaces.ready(lane.interface)?;
@@ -50,13 +46,24 @@ impl Service {
         let stamped = connection.options.timestamps.any();
         interface.steer_stamping(&flow, lane.number, latch, stamped).inspect_err(|_| interface.free_latch(latch))?;
         let place = Some(Place { lane, latch });
-        match self.host.repair.freeze(socket, &connection, || interface.unmute(&flow), || client.is_waiting()) {
+        let (ticket, options, path) = (record.ticket, connection.options, way.path);
+        let announce = |socket, snapshot: &Snapshot| {
+            client.reply_at_once(&Reply::Frozen {
+                flow,
+                path,
+                latch,
+                ticket,
+                socket,
+                snapshot: snapshot.clone(),
+                options,
+            })
+        };
+        match self.host.repair.freeze(socket, &connection, || interface.unmute(&flow), announce) {
             Ok((frozen, snapshot)) => {
-                let (ticket, options) = (record.ticket, connection.options);
-                let kind = Kind::Tcp(frozen, Box::new(State::new(record, snapshot.clone(), options)));
+                let kind = Kind::Tcp(frozen, Box::new(State::new(record, snapshot, options)));
                 self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });
                 self.interfaces.wish_rule(lane.interface, &flow, true);
-                Ok(Reply::Frozen { flow, path: way.path, latch, ticket, snapshot, options })
+                Ok(Reply::Done)
             }
             Err(FreezeError { cause, lost }) => {
                 self.vacate(id, &flow, place);
@@ -78,10 +85,10 @@ impl Service {
         snapshot: &Snapshot,
         options: &Options,
     ) -> Result<Reply, Refused> {
-        let Taken { frozen, state, place, query, .. } = self.take_frozen(id, flow)?;
+        let Taken { frozen, place, query, .. } = self.take_frozen(id, flow)?;
         let interface = place.and_then(|place| self.interfaces.get(place.lane.interface));
         let unmute = || interface.map_or((), |interface| interface.unmute(flow));
-        let outcome = self.host.repair.thaw(frozen, snapshot, options, unmute, || !state.is_disowned());
+        let outcome = self.host.repair.thaw(frozen, snapshot, options, unmute);
         // Until now the ring has kept the peer's packets, which may acknowledge bytes that were still to be written.
         self.vacate(id, flow, place);
         Ok(outcome.map(|()| Reply::Done).inspect_err(|cause| self.after_failed_thaw(&query, snapshot, cause))?)
@@ -103,15 +110,19 @@ impl Service {
             self.flows.select_some(most, |promoted| promoted.client == id && matches!(promoted.kind, Kind::Tcp(..)));
         for flow in &flows {
             let Ok(connection) = self.take_frozen(id, flow) else { continue };
+            if connection.state.is_disowned() {
+                self.leave_frozen(id, connection);
+                continue;
+            }
             let Some((snapshot, options)) = connection.state.restore() else {
                 self.reset(id, connection);
                 continue;
             };
-            let Taken { frozen, state, place, query, .. } = connection;
+            let Taken { frozen, place, query, .. } = connection;
             // Nobody will pass on what the ring catches, so the steering ends before the kernel first sends.
             let interface = place.and_then(|place| self.interfaces.get(place.lane.interface));
             let unsteer = || interface.map_or((), |interface| interface.unsteer(flow));
-            let outcome = self.host.repair.thaw(frozen, &snapshot, &options, unsteer, || !state.is_disowned());
+            let outcome = self.host.repair.thaw(frozen, &snapshot, &options, unsteer);
             self.vacate(id, flow, place);
             if let Err(cause) = outcome {
                 self.after_failed_thaw(&query, &snapshot, &cause);
@@ -120,8 +131,13 @@ impl Service {
         flows.len()
     }
 
+    /// Lets go of a connection whose client lives on.
+    pub(super) fn leave_frozen(&mut self, id: ClientId, Taken { flow, place, .. }: Taken) {
+        self.vacate(id, &flow, place);
+    }
+
     /// Ends a connection at both ends.
-    pub(super) fn reset(&mut self, id: ClientId, Taken { flow, frozen, state, place, query }: Taken) {
+    fn reset(&mut self, id: ClientId, Taken { flow, frozen, state, place, query }: Taken) {
         frozen.abort();
         self.vacate(id, &flow, place);
         reset_peer(&query, state.expected());

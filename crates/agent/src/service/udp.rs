@@ -34,7 +34,7 @@ impl Service {
     pub(super) fn take_on(
         &mut self,
         id: ClientId,
-        Association { query, options, inode, receives }: Association,
+        Association { query, options, inode, receives, shares_port }: Association,
         cast: Cast,
         shared_latch: Option<u32>,
         offered: &[LaneId],
@@ -51,7 +51,15 @@ impl Service {
                 }
                 inbound
             }
-            Some(_) => return Err(Refused::new(Reason::InUse, "another socket has this flow")),
+            Some(&Promoted { kind: Kind::Udp { inode: known, .. }, .. }) if known == inode => {
+                return Err(Reason::InUse.into());
+            }
+            Some(&Promoted { recalled, .. }) => {
+                if !recalled && cast == Cast::Unicast && self.host.subscribers.receiver_of(&flow) == Some(inode) {
+                    self.recall(|_, _, other, _| (*other == flow).then_some(Reason::SharedPort));
+                }
+                return Err(Reason::SharedPort.into());
+            }
         };
         let Some(lane) = lane else { return Ok(Reply::NeedLane { interface: way.path.interface }) };
         if shared_latch.is_some_and(|latch| !self.flows.has_latch(lane.interface, latch, (id, inode))) {
@@ -65,11 +73,25 @@ impl Service {
             reply_from = self.host.routing.reply_address(flow.remote().ip(), interface).unwrap_or([0; 4].into());
         }
         let latch = shared_latch.map_or_else(|| interface.new_latch(true), Ok)?;
-        if inbound && let Err(error) = interface.steer_stamping(&flow, lane.number, latch, options.timestamps.any()) {
+        let stamped = options.timestamps.any();
+        let mut is_receiver = || match self.host.subscribers.receiver_of(&flow) {
+            Some(receiver) if receiver == inode => Ok(()),
+            _ => Err(Refused::from(Reason::SharedPort)),
+        };
+        let steered = match inbound {
+            false => Ok(()),
+            true if shares_port && cast == Cast::Unicast => is_receiver()
+                .and_then(|()| Ok(interface.note_owner(&flow, latch)?))
+                // Another may have been bound in between.
+                .and_then(|()| is_receiver())
+                .and_then(|()| Ok(interface.steer_contested(&flow, lane.number, latch, stamped)?)),
+            true => interface.steer_stamping(&flow, lane.number, latch, stamped).map_err(Refused::from),
+        };
+        if let Err(refused) = steered {
             if shared_latch.is_none() {
                 interface.free_latch(latch);
             }
-            return Err(error.into());
+            return Err(refused);
         }
         match stake {
             Some(stake) => self.sentinel.watch(flow, stake, interface.diverter()),

@@ -84,19 +84,18 @@ fn a_connection_that_cannot_be_thawed_fails_at_both_ends() {
         let record = size_of::<Record>();
         client.store.as_ref().unwrap().1.write_all_at(&word.to_ne_bytes(), (record + at) as u64).unwrap();
     };
-    for (way, family) in [V4, V6, V4, V6].into_iter().enumerate() {
+    for (way, family) in [V4, V6, V4].into_iter().enumerate() {
         let (mut client, (ours, peer)) = (rig.client(), rig.tcp(family));
         let lane = in_lane(&mut client, &ours, &peer);
         match way {
-            0 => lane.client.store.as_ref().unwrap().0.disown(),
-            1 => spoil(lane.client, offset_of!(Record, ending), u64::MAX),
+            0 => spoil(lane.client, offset_of!(Record, ending), u64::MAX),
             // 100 MB of unread bytes, in a hole of the file.
-            2 => [(0, 100 << 52), (8, (1 << 25 | 27) << 32)]
+            1 => [(0, 100 << 52), (8, (1 << 25 | 27) << 32)]
                 .into_iter()
                 .for_each(|(at, word)| spoil(lane.client, offset_of!(Record, incoming) + at, word)),
             _ => {}
         }
-        if way < 3 {
+        if way < 2 {
             lane.die()
         } else {
             drop(lane)
@@ -356,7 +355,7 @@ fn damage_shared_memory(rig: &Rig) {
     // The ledgers, and then the mapped ring or the gauges.
     scribble(fds[1].as_fd(), 0, size_of::<Ledger>(), &mut random);
     scribble(fds[2].as_fd(), 0, size_of::<Gauges>(), &mut random);
-    let [.., umem, socket, _checkpoints] = &fds[..] else { panic!("{fds:?}") };
+    let [.., umem, socket, _checkpoints, _standby] = &fds[..] else { panic!("{fds:?}") };
     rings.into_iter().for_each(|offset| scribble(socket.as_fd(), offset, 4096, &mut random));
     let umem = File::from(umem.try_clone().unwrap());
     assert!(umem.write_all_at(&[0xff; 4096], 0).is_ok() && umem.set_len(0).is_err());

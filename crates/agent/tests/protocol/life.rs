@@ -1,6 +1,6 @@
 //! Starting, admitting and stopping.
 
-use std::io::{ErrorKind, Read};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -134,7 +134,8 @@ fn a_private_agent_serves_its_process_and_ends_with_it() {
 fn the_documented_capabilities_are_enough() {
     let rig = Rig::new();
     let server = &rig.network.server;
-    let names = "NET_ADMIN NET_RAW NET_BIND_SERVICE BPF PERFMON IPC_LOCK".split(' ');
+    // The last shows it the cgroups, which this host's own `/sys` hides as `ip netns exec` does.
+    let names = "NET_ADMIN NET_RAW NET_BIND_SERVICE BPF PERFMON IPC_LOCK SYS_PTRACE".split(' ');
     let held = names.map(|name| CapabilitySet::from_name(name).unwrap()).collect();
     let socket = server.run(|| {
         set_capabilities(None, CapabilitySets { effective: held, permitted: held, inheritable: held }).unwrap();
@@ -164,11 +165,25 @@ fn when_told_to_stop_it_waits_for_the_flows() {
 }
 
 #[test]
-fn it_stops_without_a_client_that_does_not_answer() {
+fn it_stops_without_a_client_that_does_not_answer_and_leaves_its_connection_frozen() {
     let rig = Rig::new();
     let (mut client, (ours, mut peer)) = (rig.client(), rig.tcp(V4));
     client.freeze(&ours).unwrap();
     rig.terminate();
-    assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
     assert!(eventually(PATIENCE, || rig.has_exited()));
+    peer.write_all(b"x").and_then(|()| peer.set_read_timeout(Some(Duration::from_millis(300)))).unwrap();
+    assert_eq!(peer.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert!(sidelane_linux::repair::is_on(ours.as_fd()));
+}
+
+#[test]
+fn a_lane_can_be_sent_to_a_socket() {
+    let rig = Rig::new();
+    let (mut client, (ours, _peer), (near, far)) = (rig.client(), rig.tcp(V4), UnixStream::pair().unwrap());
+    let request = Request::OpenLane { interface: client.freeze(&ours).unwrap().path.interface };
+    assert!(client.ask(&request, &[ours.as_fd()]).is_err());
+    let Ok(Reply::Lane(grant)) = client.ask(&request, &[far.as_fd()]) else { panic!("no lane was granted") };
+    let (_, mut fds) = Channel::new(near).wait::<()>(PATIENCE).unwrap();
+    fds.truncate(fds.len() - 2);
+    assert!(sidelane_ring::open(&grant, fds).is_ok());
 }

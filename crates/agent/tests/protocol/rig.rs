@@ -203,6 +203,7 @@ impl Client {
         self.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
         match self.requests.wait(PATIENCE).unwrap() {
             (Reply::Lane(grant), mut fds) => {
+                let _standby = fds.pop();
                 if self.lanes.is_empty() {
                     let file = File::from(fds.pop().unwrap());
                     self.store = Some((sidelane_ring::open_store(file.try_clone().unwrap()).unwrap(), file));
@@ -242,7 +243,10 @@ impl Client {
     pub fn freeze(&mut self, socket: impl AsFd) -> Result<Frozen, Refusal> {
         match self.promote(socket.as_fd(), |lanes| Request::Freeze { lanes })? {
             Reply::Frozen { flow, path, ticket, snapshot, options, .. } => {
-                Ok(Frozen { flow, path, ticket, snapshot, options })
+                match self.requests.wait(PATIENCE).unwrap().0 {
+                    Reply::Done => Ok(Frozen { flow, path, ticket, snapshot, options }),
+                    other => panic!("{other:?} ended a freeze"),
+                }
             }
             other => panic!("{other:?} answered a freeze"),
         }

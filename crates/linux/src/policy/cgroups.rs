@@ -152,6 +152,10 @@ fn read(id: Option<u64>, place: Option<(&OwnedFd, &PathBuf)>) -> Result<Cgroup> 
     if Some(rustix::fs::fstat(&fd)?.st_ino) != id {
         return Err(Errno::STALE);
     }
-    let programs = bpf::attached_both_ways(fd.as_raw_fd().cast_unsigned(), [CGROUP_INGRESS, CGROUP_EGRESS])?;
+    let programs = match bpf::attached_both_ways(fd.as_raw_fd().cast_unsigned(), [CGROUP_INGRESS, CGROUP_EGRESS]) {
+        // The kernel has no cgroup programs.
+        Err(Errno::INVAL) => Vec::new(),
+        programs => programs?,
+    };
     Ok(Cgroup { name: format!("cgroup /{}", folder.strip_prefix(".").unwrap_or(folder).display()), programs })
 }

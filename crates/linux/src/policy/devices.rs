@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use libc::{RTM_GETQDISC, RTM_GETTFILTER, TCA_KIND, TCA_OPTIONS};
 use linux_raw_sys::netlink::NLM_F_DUMP;
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use sidelane_policy::Value::Field as Of;
 use sidelane_policy::{Control, Device, Direction, Field, Test};
 
@@ -96,7 +96,7 @@ fn traffic_control(socket: &mut Netlink, interface: u32) -> Result<Vec<Control>>
     };
     let (mut controls, mut parents) = (Vec::new(), Vec::new());
     // Older kernels list those of every interface.
-    socket.ask_all(list(RTM_GETQDISC, 0), |body| {
+    let qdiscs = socket.ask_all(list(RTM_GETQDISC, 0), |body| {
         let (attributes, handle) = (Attributes::after(HEADER, body), number(body, 8).unwrap_or(0));
         if number(body, 4) != Some(interface) {
             return;
@@ -110,12 +110,18 @@ fn traffic_control(socket: &mut Netlink, interface: u32) -> Result<Vec<Control>>
         let rate = attributes.nest(TCA_OPTIONS).and_then(|options| options.array(FQ_FLOW_MAX_RATE));
         let has_max_rate = kind == "fq" && rate.is_some_and(|rate| rate != [0xff; 4]);
         controls.push(Control::Qdisc { kind, handle: (handle >> 16) as u16, has_max_rate });
-    })?;
+    });
+    unless_absent(qdiscs)?;
     parents.dedup();
     for (direction, parent) in parents {
-        socket.ask_all(list(RTM_GETTFILTER, parent), |body| controls.extend(filter(direction, body)))?;
+        unless_absent(socket.ask_all(list(RTM_GETTFILTER, parent), |body| controls.extend(filter(direction, body))))?;
     }
     Ok(controls)
+}
+
+/// A kernel that is built without a part of traffic control has nothing of it attached.
+fn unless_absent(listed: Result<()>) -> Result<()> {
+    listed.or_else(|errno| if errno == Errno::OPNOTSUPP { Ok(()) } else { Err(errno) })
 }
 
 /// `None` for the headings that the kernel lists between the filters.

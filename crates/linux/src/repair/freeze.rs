@@ -1,6 +1,8 @@
 //! Reads a connection out of its socket.
 
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use linux_raw_sys::net::{TCPI_OPT_SACK, TCPI_OPT_TIMESTAMPS, TCPI_OPT_WSCALE};
@@ -9,6 +11,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use sidelane_flow::{Ending, Reason, Snapshot, WindowScales};
 
+use super::saved::TIMERS;
 use super::*;
 use crate::Step;
 use crate::candidate::{Connection, check_open};
@@ -30,14 +33,14 @@ impl Repair {
     /// Takes the connection out of the socket that it was examined on. On failure it is still there, unless `lost`,
     /// and `unmute` may have been called to let the kernel send.
     ///
-    /// An owner that stops waiting goes on using a socket that it finds outside repair mode. So `is_awaited` is asked
-    /// just after that is entered.
+    /// The snapshot is shown to `announce` while the socket still has it too, so that it is in some safe place whenever
+    /// this process dies. If that returns false, the connection stays.
     pub fn freeze(
         &self,
         socket: Foreign,
         connection: &Connection,
         unmute: impl FnOnce(),
-        is_awaited: impl FnOnce() -> bool,
+        announce: impl FnOnce(SavedSocket, &Snapshot) -> bool,
     ) -> Result<(Frozen, Snapshot), FreezeError> {
         let intact = |cause| FreezeError { cause, lost: None };
         let fd = socket.as_fd();
@@ -45,8 +48,13 @@ impl Repair {
         let window_clamp = TCP_WINDOW_CLAMP.get(fd).map_err(intact)?;
         let timers = TIMERS.map(|timer| timer.read(fd).ok());
         SO_ATTACH_BPF.set(fd, self.drop_all.as_raw_fd()).map_err(intact)?;
-        let entered = TCP_REPAIR.set(fd, ON).and_then(|()| check_awaited(is_awaited()));
-        let (snapshot, max_window) = match entered.and_then(|()| capture(fd)) {
+        let Connection { local, remote, .. } = *connection;
+        let is_ephemeral = self.ephemeral_ports().is_some_and(|ports| ports.contains(&local.port()));
+        let captured = TCP_REPAIR.set(fd, ON).and_then(|()| capture(fd)).and_then(|(snapshot, max_window)| {
+            let saved = SavedSocket { local, remote, is_ephemeral, window_clamp, max_window, timers };
+            if announce(saved, &snapshot) { Ok((snapshot, saved)) } else { Err(Reason::NoMemory.into()) }
+        });
+        let (snapshot, saved) = match captured {
             Ok(captured) => captured,
             Err(cause) => {
                 unmute();
@@ -57,22 +65,28 @@ impl Repair {
             }
         };
 
-        let Connection { local, remote, .. } = *connection;
-        let frozen = Frozen { socket, local, remote, window_clamp, max_window, timers };
+        let frozen = Frozen { socket, saved };
         match scrub(&frozen, reuse) {
             Ok(()) => Ok((frozen, snapshot)),
             Err(cause) => {
-                let lost = self.thaw(frozen, &snapshot, &connection.options, unmute, || true).is_err();
+                let lost = self.thaw(frozen, &snapshot, &connection.options, unmute).is_err();
                 Err(FreezeError { cause, lost: lost.then(|| snapshot.into()) })
             }
         }
+    }
+
+    fn ephemeral_ports(&self) -> Option<RangeInclusive<u16>> {
+        let mut text = [0; 16];
+        let len = self.port_range.as_ref()?.read_at(&mut text, 0).ok()?;
+        let mut ports = str::from_utf8(&text[..len]).ok()?.split_whitespace().flat_map(str::parse);
+        Some(ports.next()?..=ports.next()?)
     }
 }
 
 /// Rebuilds the socket empty, so that it keeps its port and none of its timers fires.
 fn scrub(frozen: &Frozen, reuse: i32) -> Result<(), Error> {
     let fd = frozen.socket.as_fd();
-    let rebuilt = SO_KEEPALIVE.set(fd, 0).and_then(|()| frozen.disconnect()).and_then(|()| frozen.connect());
+    let rebuilt = SO_KEEPALIVE.set(fd, 0).and_then(|()| frozen.reconnect(|| Ok(())));
     SO_REUSEADDR.set(fd, reuse).and(rebuilt)
 }
 
@@ -125,6 +139,7 @@ fn capture(fd: BorrowedFd<'_>) -> Result<(Snapshot, u32), Error> {
             timestamp: Some(TCP_TIMESTAMP.get(fd)?.wrapping_add(lead)).filter(|_| agreed(TCPI_OPT_TIMESTAMPS)),
             round_trip: Duration::from_micros(info.tcpi_rtt.into()),
             congestion_window: info.tcpi_snd_cwnd.saturating_mul(info.tcpi_snd_mss),
+            silence: Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()),
             ending: Ending::Open,
         };
         TCP_REPAIR_QUEUE.set(fd, NO_QUEUE)?;

@@ -6,24 +6,24 @@
 
 mod freeze;
 mod rebuild;
+mod rescue;
 mod room;
+mod saved;
 mod thaw;
 
+use std::fs::File;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use linux_raw_sys::net;
 use rustix::net::Shutdown;
 use sidelane_flow::Snapshot;
 
+use crate::Error;
 use crate::foreign::Foreign;
 use crate::inject::Injector;
 use crate::sockopt::*;
-use crate::{Error, Step};
-
-/// Options that a disconnect resets and newer kernels have.
-const TIMERS: [Opt; 2] = [TCP_RTO_MIN_US, TCP_DELACK_MAX_US];
+pub use saved::{SavedOptions, SavedSocket};
 
 // Values of `TCP_REPAIR_QUEUE`.
 const NO_QUEUE: i32 = 0;
@@ -40,12 +40,15 @@ pub struct Repair {
     /// A socket filter that drops everything. A classic one would be compiled anew for each socket.
     drop_all: OwnedFd,
     injector: Injector,
+    /// The range of ephemeral ports, which is read anew for each connection.
+    port_range: Option<File>,
 }
 
 impl Repair {
     /// Prepares for the calling thread's namespace.
     pub fn open() -> io::Result<Self> {
-        Ok(Self { drop_all: load_drop_all()?, injector: Injector::open()? })
+        let port_range = File::open("/proc/sys/net/ipv4/ip_local_port_range").ok();
+        Ok(Self { drop_all: load_drop_all()?, injector: Injector::open()?, port_range })
     }
 
     /// The injector that thawing uses.
@@ -68,11 +71,7 @@ pub struct FreezeError {
 #[must_use = "only a thaw or an end makes the socket usable again"]
 pub struct Frozen {
     socket: Foreign,
-    local: SocketAddr,
-    remote: SocketAddr,
-    window_clamp: i32,
-    max_window: u32,
-    timers: [Option<i32>; TIMERS.len()],
+    saved: SavedSocket,
 }
 
 impl Frozen {
@@ -92,26 +91,10 @@ impl Frozen {
     }
 }
 
-fn check_awaited(is_awaited: bool) -> Result<(), Error> {
-    if is_awaited { Ok(()) } else { Err(rustix::io::Errno::PIPE).step("keeping the socket's owner waiting") }
-}
-
 /// Whether a socket has a filter, which the first step of a freeze gives it.
 pub fn is_filtered(fd: BorrowedFd<'_>) -> bool {
     // An eBPF filter cannot be read back, and gives an error.
     SO_GET_FILTER.exchange(fd, &mut []) != Ok(0)
-}
-
-/// For the owner of a socket that had no filter, after it has stopped waiting for a freeze. The connection goes on if
-/// the freeze had barely begun, and otherwise [ends](end). Returns whether it goes on.
-pub fn mend_freeze(fd: BorrowedFd<'_>) -> bool {
-    let goes_on = !is_on(fd);
-    if goes_on {
-        _ = SO_DETACH_FILTER.set(fd, 0)
-    } else {
-        end(fd)
-    }
-    goes_on
 }
 
 /// Whether a socket is in repair mode. Asking needs no privilege.

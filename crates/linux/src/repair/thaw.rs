@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use sidelane_flow::{Ending, Flow, Options, Protocol, Snapshot};
 
 use super::room::Room;
+use super::saved::TIMERS;
 use super::*;
 use crate::Step;
 use crate::packet::{ACK, FIN, RST, Segment};
@@ -22,22 +23,19 @@ impl Repair {
     /// Gives the connection back to the kernel. `unmute` is called once the kernel may send. Of the options,
     /// `no_delay`, `cork` and `keep_alive.enabled` are written.
     ///
-    /// On failure the socket is left as by [`Frozen::abort`]. So it is if `is_awaited`, which is asked last, says no:
-    /// the owner has then told its application that the connection is lost.
+    /// On failure the socket is left as by [`Frozen::abort`].
     pub fn thaw(
         &self,
         frozen: Frozen,
         snapshot: &Snapshot,
         options: &Options,
         unmute: impl FnOnce(),
-        is_awaited: impl FnOnce() -> bool,
     ) -> Result<(), Error> {
         let outcome = Room::save(frozen.socket.as_fd()).and_then(|mut room| {
             let resumed = self.resume(&frozen, &mut room, snapshot, options, unmute);
             room.restore(snapshot.unread.len() + snapshot.rcv_wnd as usize).and(resumed)
         });
-        let finished = outcome.and_then(|()| finish(&frozen, options));
-        finished.and_then(|()| check_awaited(is_awaited())).inspect_err(|_| frozen.abort())
+        outcome.and_then(|()| finish(&frozen, options)).inspect_err(|_| frozen.abort())
     }
 
     fn resume(
@@ -82,7 +80,7 @@ impl Repair {
 
     /// Shows the kernel what the peer did, so that it gives the application the true errno. The peer will not repeat
     /// a FIN that the lane has acknowledged.
-    fn replay_ending(&self, frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<(), Error> {
+    pub(super) fn replay_ending(&self, frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<(), Error> {
         let (closed, reset) = match snapshot.ending {
             Ending::Open => return Ok(()),
             Ending::Closed => (true, false),
@@ -90,7 +88,7 @@ impl Repair {
         };
         // A full receive buffer would turn the FIN away.
         room.lift()?;
-        let flow = Flow::new(Protocol::Tcp, frozen.remote, frozen.local);
+        let flow = Flow::new(Protocol::Tcp, frozen.saved.remote, frozen.saved.local);
         let takes = |flags, sequence, sign| {
             let (acknowledgement, window) = (snapshot.snd_una, scaled_window(snapshot));
             let packet = Segment { sequence, acknowledgement, flags, window, payload: &[] }.packet(&flow);
@@ -128,14 +126,14 @@ fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<
 
     let fd = frozen.socket.as_fd();
     TCP_REPAIR.set(fd, ON)?;
-    frozen.disconnect()?;
-    TCP_REPAIR_QUEUE.set(fd, SEND_QUEUE)?;
-    TCP_QUEUE_SEQ.set(fd, snapshot.snd_una)?;
-    TCP_REPAIR_QUEUE.set(fd, RECEIVE_QUEUE)?;
-    TCP_QUEUE_SEQ.set(fd, snapshot.rcv_nxt.wrapping_sub(snapshot.unread.len() as u32))?;
-    // The size in use is worked out while connecting, before the options below can be set.
-    TCP_MAXSEG.set(fd, snapshot.mss.clamp(MSS_RANGE.0, MSS_RANGE.1).into())?;
-    frozen.connect()?;
+    frozen.reconnect(|| {
+        TCP_REPAIR_QUEUE.set(fd, SEND_QUEUE)?;
+        TCP_QUEUE_SEQ.set(fd, snapshot.snd_una)?;
+        TCP_REPAIR_QUEUE.set(fd, RECEIVE_QUEUE)?;
+        TCP_QUEUE_SEQ.set(fd, snapshot.rcv_nxt.wrapping_sub(snapshot.unread.len() as u32))?;
+        // The size in use is worked out while connecting, before the options below can be set.
+        TCP_MAXSEG.set(fd, snapshot.mss.clamp(MSS_RANGE.0, MSS_RANGE.1).into())
+    })?;
 
     // The scales are given even when zero, since connecting has chosen one.
     let scales = u32::from(snapshot.scales.send) | u32::from(snapshot.scales.receive) << 16;
@@ -151,7 +149,7 @@ fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<
     let window = tcp_repair_window {
         snd_wl1: snapshot.rcv_nxt,
         snd_wnd: snapshot.snd_wnd,
-        max_window: frozen.max_window.max(snapshot.snd_wnd),
+        max_window: frozen.saved.max_window.max(snapshot.snd_wnd),
         // Older kernels take no FIN into a closed window.
         rcv_wnd: snapshot.rcv_wnd.max((snapshot.ending != Ending::Open).into()),
         rcv_wup: snapshot.rcv_nxt,
@@ -159,10 +157,10 @@ fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<
     TCP_REPAIR_WINDOW.set(fd, window)
 }
 
-fn finish(frozen: &Frozen, options: &Options) -> Result<(), Error> {
+pub(super) fn finish(frozen: &Frozen, options: &Options) -> Result<(), Error> {
     let fd = frozen.socket.as_fd();
-    TCP_WINDOW_CLAMP.set(fd, frozen.window_clamp)?;
-    for (timer, value) in TIMERS.into_iter().zip(frozen.timers) {
+    TCP_WINDOW_CLAMP.set(fd, frozen.saved.window_clamp)?;
+    for (timer, value) in TIMERS.into_iter().zip(frozen.saved.timers) {
         // The kernel refuses a few values that it reports, and those are its defaults.
         let _ = value.map(|value| timer.set(fd, value));
     }

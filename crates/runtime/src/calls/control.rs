@@ -66,14 +66,23 @@ pub fn control(socket: &Arc<Socket>, epoll: &Arc<Epoll>, fd: RawFd, operation: O
     };
     let entry = &mut record.registrations[at];
     match (operation, entry.state) {
-        (_, State::Kernel) => epoll.kernel.tell(fd, operation)?,
+        // Whether a one-shot has fired since a fork, and so has been left out of the set, only the parent knows.
+        (_, State::Kernel) => match (epoll.kernel.tell(fd, operation), operation) {
+            (Err(Errno::NOENT), Operation::Modify(event)) if entry.is_opaque() => {
+                epoll.kernel.tell(fd, Operation::Add(event))?;
+            }
+            (outcome, _) => outcome?,
+        },
         (Operation::Add(_), _) => return Err(Errno::EXIST),
         (Operation::Modify(event), _) if (event.events | entry.event.events) & EXCLUSIVE != 0 => {
             return Err(Errno::INVAL);
         }
         (Operation::Modify(event), State::Item(key)) => epoll.notify(key, u32::MAX, Some(event)),
         (Operation::Modify(event), State::Spent) => {
-            epoll.kernel.tell(fd, Operation::Add(event))?;
+            match epoll.kernel.tell(fd, Operation::Add(event)) {
+                Err(Errno::EXIST) => epoll.kernel.tell(fd, operation)?,
+                outcome => outcome?,
+            }
             entry.state = State::Kernel;
         }
         (Operation::Delete, State::Item(key)) => _ = epoll.remove(key),

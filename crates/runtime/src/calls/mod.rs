@@ -21,7 +21,7 @@ pub use general::unusual_send;
 pub use held::{Hint, receive, send};
 pub use life::{Status, adopt, closing, connecting, shut_down, status, warm};
 pub use many::{MOST_MESSAGES, receive_many, send_many};
-pub use options::{QueueLength, option, queue_length, set_option};
+pub use options::{QueueLength, inherit_options, option, queue_length, set_option, take_stream_error};
 
 pub use crate::entry::{detour, hand_back, steadily, visit};
 pub use crate::promotion::{established, promote};

@@ -3,20 +3,19 @@
 //! A frozen socket still keeps its options, so most are set on it and read back from it. The few that would start
 //! its timers, or that servers change with every request, are kept in the lane until the thaw.
 
-use std::mem::offset_of;
 use std::sync::Arc;
-use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use linux_raw_sys::net::{self, tcp_info};
 use rustix::io::Errno;
-use sidelane_flow::{Ending, Options, Protocol};
+use sidelane_flow::{Options, Protocol, Reason};
+use sidelane_linux::options::{Support, support};
 
 use super::datagram;
 use super::groups::{Change, set_group_option};
 use super::transfer::Clock;
 use crate::entry::{Entry, detour, enter};
-use crate::lane::{Kind, Tcp};
+use crate::lane::Kind;
 use crate::os::clock::now;
 use crate::os::sys;
 use crate::promotion::{established, promote};
@@ -24,9 +23,6 @@ use crate::runtime;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::visit::Visit;
-
-/// `tcpi_state` once the peer has closed.
-const CLOSE_WAIT: u8 = 8;
 
 const TIMESTAMP_OPTIONS: [u32; 6] = [
     net::SO_TIMESTAMP_OLD,
@@ -48,34 +44,6 @@ pub enum QueueLength {
     Unsent,
 }
 
-/// Whether a lane honours this option by reading it back from the kernel's socket, or has no use for it.
-fn is_harmless(protocol: Protocol, level: i32, name: i32) -> bool {
-    use libc::*;
-    let names: &[i32] = match (level, protocol) {
-        (SOL_SOCKET, _) => &[
-            SO_SNDBUF,
-            SO_RCVBUF,
-            SO_SNDBUFFORCE,
-            SO_RCVBUFFORCE,
-            SO_SNDTIMEO,
-            SO_RCVTIMEO,
-            SO_LINGER,
-            SO_REUSEADDR,
-            SO_REUSEPORT,
-            SO_BROADCAST,
-            SO_OOBINLINE,
-            SO_KEEPALIVE,
-            SO_BUSY_POLL,
-            SO_PRIORITY,
-        ],
-        (IPPROTO_TCP, Protocol::Tcp) => &[TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_USER_TIMEOUT, TCP_LINGER2],
-        (IPPROTO_IP, _) => &[IP_TOS, IP_TTL, IP_PKTINFO, IP_MULTICAST_ALL],
-        (IPPROTO_IPV6, _) => &[IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVPKTINFO, IPV6_MULTICAST_ALL],
-        _ => &[],
-    };
-    names.contains(&name)
-}
-
 /// The switch in `options` that the lane keeps for this option.
 fn kept(options: &mut Options, level: i32, name: i32) -> Option<&mut bool> {
     match (level, name) {
@@ -92,6 +60,11 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         return set_group_option(socket, &change, level, name, value);
     }
     let set = || sys::set_option(socket.fd(), level, name, value);
+    let support = support(socket.protocol(), level, name, value);
+    if support == Support::Unknown {
+        let _visit = crate::entry::visit(socket).unwrap_or_else(|| detour(socket));
+        return set().inspect(|()| note_unknown_option(socket));
+    }
     let (mut engine, key) = match enter(socket) {
         Entry::Lane(engine, key) => (engine, key),
         _held => return set(),
@@ -110,7 +83,7 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         engine.after_send(key);
         return Ok(());
     }
-    if !is_harmless(socket.protocol(), level, name) {
+    if support == Support::Examined {
         drop(engine);
         // The agent looks at the options again before the next promotion.
         let visit = detour(socket);
@@ -129,21 +102,32 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
     Ok(())
 }
 
+fn note_unknown_option(socket: &Socket) {
+    socket.record.lock().has_unknown_option = true;
+    socket.refuse(Reason::UnusualOption);
+}
+
+/// Notes that `socket` has the options of the `listener` that accepted it.
+pub fn inherit_options(socket: &Socket, listener: &Socket) {
+    let is_unknown = listener.record.lock().has_unknown_option;
+    if is_unknown {
+        note_unknown_option(socket);
+    }
+}
+
 /// `getsockopt`. Returns the length of the answer.
 pub fn option(socket: &Arc<Socket>, level: i32, name: i32, value: &mut [u8]) -> Result<usize, Errno> {
     let is_error = (level, name) == (SOL_SOCKET, libc::SO_ERROR);
     let mut entry = enter_up_to_date(socket);
+    if (level, name, socket.protocol()) == (IPPROTO_TCP, libc::TCP_INFO, Protocol::Tcp) {
+        return info(socket, entry, value);
+    }
     let answer = match &mut entry {
         Entry::Lane(engine, key) if socket.protocol() == Protocol::Tcp => {
             let tcp = engine.slots[*key].kind.tcp();
             match (level, name) {
                 (SOL_SOCKET, libc::SO_ERROR) | (IPPROTO_TCP, libc::TCP_REPAIR) => Some(0),
                 (IPPROTO_TCP, libc::TCP_MAXSEG) => Some(tcp.connection.info().mss.into()),
-                (IPPROTO_TCP, libc::TCP_INFO) => {
-                    let len = sys::option(socket.fd(), level, name, value)?;
-                    amend_info(&mut value[..len], tcp);
-                    return Ok(len);
-                }
                 _ => kept(&mut tcp.options, level, name).map(|switch| i32::from(*switch)),
             }
         }
@@ -164,6 +148,13 @@ pub fn option(socket: &Arc<Socket>, level: i32, name: i32, value: &mut [u8]) -> 
     let len = value.len().min(size_of_val(&answer));
     value[..len].copy_from_slice(&answer.to_ne_bytes()[..len]);
     Ok(len)
+}
+
+/// Takes a connection's pending error, as `recvmmsg` does before it looks for bytes. A datagram's receive does so anyway.
+pub fn take_stream_error(socket: &Arc<Socket>) -> Option<Errno> {
+    let mut value = [0; 4];
+    (socket.protocol() == Protocol::Tcp).then(|| option(socket, SOL_SOCKET, libc::SO_ERROR, &mut value));
+    Some(i32::from_ne_bytes(value)).filter(|error| *error != 0).map(Errno::from_raw_os_error)
 }
 
 /// The length of a queue, or a visit for asking the kernel.
@@ -196,30 +187,27 @@ fn enter_up_to_date(socket: &Arc<Socket>) -> Entry {
     enter(socket)
 }
 
-/// Overwrites the frozen socket's `struct tcp_info` with what the lane knows, as far as the caller has room.
-fn amend_info(bytes: &mut [u8], tcp: &Tcp) {
-    let info = tcp.connection.info();
-    let mut put = |at: usize, value: &[u8]| bytes.iter_mut().skip(at).zip(value).for_each(|(byte, new)| *byte = *new);
-    let micros = |span: Duration| span.as_micros().min(u32::MAX.into()) as u32;
-    let mss = u32::from(info.mss);
-    for (at, value) in [
-        (offset_of!(tcp_info, tcpi_rto), micros(info.timeout)),
-        (offset_of!(tcp_info, tcpi_snd_mss), mss),
-        (offset_of!(tcp_info, tcpi_unacked), info.unacknowledged.div_ceil(mss)),
-        (offset_of!(tcp_info, tcpi_rtt), micros(info.round_trip).max(1)),
-        (offset_of!(tcp_info, tcpi_rttvar), micros(info.round_trip_variance)),
-        (offset_of!(tcp_info, tcpi_snd_cwnd), info.congestion_window.div_ceil(mss)),
-        (offset_of!(tcp_info, tcpi_total_retrans), info.retransmits),
-        (offset_of!(tcp_info, tcpi_segs_out), info.segments_out as u32),
-        (offset_of!(tcp_info, tcpi_segs_in), info.segments_in as u32),
-        (offset_of!(tcp_info, tcpi_notsent_bytes), tcp.connection.unsent() as u32),
-        (offset_of!(tcp_info, tcpi_snd_wnd), info.snd_wnd),
-    ] {
-        put(at, &value.to_ne_bytes());
-    }
-    put(offset_of!(tcp_info, tcpi_bytes_received), &(tcp.earlier.0 + info.bytes_received).to_ne_bytes());
-    put(offset_of!(tcp_info, tcpi_bytes_acked), &(tcp.earlier.1 + info.bytes_acked).to_ne_bytes());
-    if tcp.connection.ending() == Ending::Closed {
-        put(offset_of!(tcp_info, tcpi_state), &[CLOSE_WAIT]);
-    }
+/// `TCP_INFO`, as far as the caller has room and the kernel knows its fields.
+fn info(socket: &Socket, mut entry: Entry, value: &mut [u8]) -> Result<usize, Errno> {
+    let (len, now) = (sys::option(socket.fd(), IPPROTO_TCP, libc::TCP_INFO, value)?, now());
+    let connection = match &mut entry {
+        Entry::Lane(engine, key) => {
+            engine.settle(now);
+            Some(&engine.slots[*key].kind.tcp().connection)
+        }
+        _ => None,
+    };
+    let Some(history) = &socket.record.lock().history else { return Ok(len) };
+    let mut bytes = [0; size_of::<tcp_info>()];
+    let known = len.min(bytes.len());
+    sys::option(socket.fd(), IPPROTO_TCP, libc::TCP_INFO, &mut bytes)?;
+    // SAFETY: the structure is made of integers, without padding.
+    bytes = unsafe {
+        let amend = || history.add_to(std::mem::transmute::<[u8; size_of::<tcp_info>()], tcp_info>(bytes), now);
+        std::mem::transmute::<tcp_info, [u8; size_of::<tcp_info>()]>(
+            connection.map_or_else(amend, |it| history.in_lane(it, now)),
+        )
+    };
+    value[..known].copy_from_slice(&bytes[..known]);
+    Ok(len)
 }

@@ -53,7 +53,7 @@ pub(crate) struct Engine {
     pub(crate) shard: u32,
     /// The shard of the thread that last read from a socket here.
     last_reader: u32,
-    /// Whether the agent that granted the lane has gone. The lane then only lets its sockets be read empty.
+    /// Whether the agent that granted the lane has gone. No frame arrives any more.
     pub(crate) orphaned: bool,
     pub(super) rx: Receiver<PrivateFd>,
     batch: Batch,

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use sidelane_flow::Time;
+use sidelane_flow::{Reason, Time};
+use sidelane_lane::SlotKey;
 
 use super::engine::{Engine, Watch};
 use super::requests::Requests;
@@ -14,6 +15,7 @@ use crate::os::lock::{Guard, Mutex};
 use crate::os::sys;
 use crate::policy::crowding::CROWDED_FOR;
 use crate::state::lane_set::LaneSet;
+use crate::state::socket::Socket;
 use crate::thread;
 
 /// A lane that has not been driven for this long is taken over by the background thread.
@@ -178,6 +180,16 @@ impl Lane {
     #[inline]
     pub(crate) fn is_undisturbed(&self, now: Time) -> bool {
         !self.engine.raw.is_wanted() && now.0 >= self.shared_until.load(Relaxed)
+    }
+
+    /// Asks for `socket` to be handed back if it is at `key`, without waking the background thread.
+    pub(crate) fn evict_unheard(&'static self, key: SlotKey, socket: &Socket, reason: Reason) {
+        if let Some(mut engine) = self.lock()
+            && engine.slots.get(key).is_some_and(|slot| std::ptr::eq(&*slot.socket, socket))
+        {
+            engine.core.evict(key, reason);
+            self.requests.note();
+        }
     }
 
     pub(crate) fn note_crowded(&self, now: Time) {

@@ -23,9 +23,14 @@ pub(crate) struct Requests {
 impl Requests {
     /// Notes that a lane has evictions or strays.
     pub(crate) fn post(&self) {
-        if !self.are_posted() && self.posted.compare_exchange(0, now().0, SeqCst, SeqCst).is_ok() {
+        if self.note() {
             self.signal.raise();
         }
+    }
+
+    /// The same, without waking that thread. Returns whether it is news.
+    pub(super) fn note(&self) -> bool {
+        !self.are_posted() && self.posted.compare_exchange(0, now().0, SeqCst, SeqCst).is_ok()
     }
 
     pub(crate) fn are_posted(&self) -> bool {

@@ -107,6 +107,7 @@ impl Backoff {
             // It is no fault of the flow's.
             Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
             Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
+            Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),
             Reason::Bulk => (Duration::from_millis(20), Duration::from_secs(4)),
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };

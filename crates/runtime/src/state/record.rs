@@ -11,6 +11,7 @@ use sidelane_flow::{Profile, Protocol, Reason, Time};
 use sidelane_lane::Direction;
 
 use super::candidates::{Candidate, Candidates, Party};
+use super::history::History;
 use super::lane_set::LaneSet;
 use super::registration::Registration;
 use super::set::{Member, Set};
@@ -49,6 +50,10 @@ pub(crate) struct Record<S> {
     /// Whether a `connect` has been begun and has not yet returned success.
     pub(crate) connect_unreported: bool,
     pub(crate) counts: Option<Counts>,
+    /// Present once a connection has been promoted.
+    pub(crate) history: Option<Box<History>>,
+    /// Whether it has an option that no lane serves, which its connections inherit if it listens.
+    pub(crate) has_unknown_option: bool,
     pub(crate) wreck: Wreck,
     /// The peer of a connected UDP socket.
     pub(crate) connected: Option<SocketAddr>,
@@ -111,6 +116,8 @@ impl<S: Member> Record<S> {
             pending: Pending::default(),
             connect_unreported: false,
             counts: Some(Counts::default()),
+            history: None,
+            has_unknown_option: false,
             wreck: Wreck::default(),
             connected: None,
             candidates: None,
@@ -150,7 +157,7 @@ impl<S: Member> Record<S> {
             (self.pinned, self.counts) = (false, None);
             self.listing.set_reason(Reason::NotConnected);
         }
-        self.backoff = Backoff::default();
+        (self.backoff, self.history) = Default::default();
     }
 
     /// Where the registration of `fd` with `epoll` is.

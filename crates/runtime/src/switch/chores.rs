@@ -8,7 +8,7 @@ use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 use sidelane_lane::ready;
 
 use super::link::Link;
-use super::moves::{hand_back, hand_back_all, leave};
+use super::moves::{hand_back, hand_back_all, leave, let_go};
 use super::{grants, moves, udp};
 use crate::lane::{Kind, Lane, Slot, SlotKey};
 use crate::os::clock::now;
@@ -39,7 +39,7 @@ pub(crate) fn serve_lanes(link: &mut Link) {
             continue;
         }
         for (socket, reason) in lane.lock().map(|mut engine| engine.take_evicted()).unwrap_or_default() {
-            hand_back(link, &socket, reason);
+            let_go(link, &socket, reason);
         }
         grants::return_strays(link, lane.set());
     }
@@ -57,6 +57,13 @@ pub(crate) fn serve_children(link: &mut Link) {
             }
         }
         link.inbox.as_ref().inspect(|inbox| inbox.done());
+    }
+}
+
+/// Hands back the connections whose agent has gone, once there is a standby to thaw them.
+pub(crate) fn rescue(link: &mut Link) {
+    if link.has_stranded() && link.can_thaw() {
+        moves::let_go_all(link, link.orphans, Reason::AgentGone);
     }
 }
 
@@ -108,9 +115,15 @@ pub(crate) fn sweep(link: &mut Link, lane: &'static Lane, number: usize, now: Ti
         }
     }
     for (socket, reason) in sweep.leaving {
-        hand_back(link, &socket, reason);
+        let_go(link, &socket, reason);
     }
     sweep.is_neglected
+}
+
+/// Whether a UDP socket is in its lane only for its queue, since a spawn.
+fn is_shared(slot: &Slot) -> bool {
+    matches!(&slot.kind, Kind::Udp(udp) if udp.flow_count() == 0)
+        && slot.socket.record.lock().listing.reason() == Reason::Forked
 }
 
 #[derive(Default)]
@@ -126,11 +139,16 @@ impl Sweep {
     fn judge(&mut self, key: SlotKey, slot: &Slot, now: Time, neglected: Time) {
         let is_old = slot.last_used < neglected;
         self.is_neglected |= is_old && slot.socket.readiness() & ready::IN != 0;
+        let is_timing = matches!(&slot.kind, Kind::Tcp(tcp) if tcp.connection.is_timing(now));
         match &slot.kind {
+            // A program that has inherited the socket may be waiting for these, and the kernel has none that are newer.
+            Kind::Udp(udp) if is_old && !udp.queue.is_empty() && !udp.kernel_readable && is_shared(slot) => {
+                self.leaving.push((slot.socket.clone(), Reason::Forked));
+            }
             // Its queue could not be put ahead of what the kernel has.
             Kind::Udp(udp) if !udp.queue.is_empty() => {}
             Kind::Udp(udp) if udp.flow_count() == 0 => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
-            _ if settings().profile == Profile::Auto && now.since(slot.last_used) > policy::IDLE => {
+            _ if settings().profile == Profile::Auto && now.since(slot.last_used) > policy::IDLE && !is_timing => {
                 self.leaving.push((slot.socket.clone(), Reason::Quiet));
             }
             Kind::Udp(udp) if udp.flow_count() > 1 => {

@@ -74,6 +74,10 @@ fn open(link: &mut Link, interface: u32, shard: u32) -> Result<Granted, Refusal>
 /// Opens the lane that the background thread has ordered, once its descriptors are in hand.
 pub(crate) fn unpack(link: &mut Link) {
     let Some(Order { id, grant, shard, fds }) = link.delivery.take() else { return };
+    // A caller may have opened one meanwhile, and the agent and the client must not have two to choose from.
+    if link.granted.iter().any(|granted| (granted.id.interface, granted.shard) == (id.interface, shard)) {
+        return drop(link.call(&Request::CloseLane(id), &[]));
+    }
     let open = || {
         let Some((fds, side)) = fds else {
             return link.call(&Request::CloseLane(id), &[]).and(Err(Reason::NoDescriptors.into()));
@@ -110,21 +114,16 @@ fn install(
     Ok(granted)
 }
 
-/// Closes those of `lanes` that have no sockets, and no probes to send.
+/// Closes those of `lanes` that have no sockets.
 pub(crate) fn close_empty(link: &mut Link, lanes: LaneSet) {
     return_strays(link, lanes);
-    let is_probing = !link.probes.is_empty();
-    let is_done = |engine: Driver| engine.slots.is_empty() && !(engine.orphaned && is_probing);
-    for lane in link.lanes.among(lanes).filter(|lane| lane.lock().is_some_and(is_done)) {
+    for lane in link.lanes.among(lanes).filter(|lane| lane.lock().is_some_and(|engine| engine.slots.is_empty())) {
         close(link, lane);
     }
 }
 
-/// Lets go of a lost agent's rings once the probes are out, so that the next agent can bind their queues.
+/// Lets go of a lost agent's rings, so that the next agent can bind their queues.
 pub(crate) fn release_orphans(link: &mut Link) {
-    if !link.probes.is_empty() {
-        return;
-    }
     for lane in link.lanes.among(link.orphans) {
         if let Some(rings) = lane.vacate() {
             link.vacated.push(rings);

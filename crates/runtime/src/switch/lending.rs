@@ -13,8 +13,8 @@ use crate::state::membership;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 
-/// How long the agent gets to thaw the connections of a lender that has died, and how often that is looked at.
-const PATIENCE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_micros(200));
+/// How long the agent gets to thaw each connection of a lender that has died, and how often that is looked at.
+const PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration::from_micros(200));
 
 /// Returns once those of `sockets` that are lent are in the kernel.
 pub(crate) fn recall<'a>(link: &mut Link, sockets: impl IntoIterator<Item = &'a Socket>) {
@@ -48,9 +48,12 @@ pub(crate) fn forgo(_: &mut Link, socket: &Socket) {
 
 /// Waits for the agent to finish what a dead lender has left.
 fn await_agent<'a>(link: &mut Link, sockets: impl Iterator<Item = &'a Socket>) {
-    let give_up = now() + PATIENCE.0;
     for socket in sockets {
-        while repair::is_on(sys::borrow(socket.fd())) && now() < give_up {
+        let give_up = now() + PATIENCE.0;
+        while repair::is_on(sys::borrow(socket.fd())) {
+            if now() > give_up {
+                return;
+            }
             clock::sleep(PATIENCE.1);
         }
     }

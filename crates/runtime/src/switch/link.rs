@@ -9,7 +9,6 @@ use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, VE
 use sidelane_flow::{Profile, Reason, Time};
 
 use super::delivery::Delivery;
-use super::probes::Probes;
 use super::salvage;
 use crate::gate::{Epoch, Gate};
 use crate::lane::{self, Lanes};
@@ -55,14 +54,6 @@ impl LinkLock {
             clock::sleep(RETRY);
         }
     }
-
-    /// Returns once every probe is out. For a process that is about to lose its lanes.
-    pub(crate) fn await_probes(&self) {
-        loop {
-            let Some(due) = self.lock().probes.tend() else { return };
-            clock::sleep(due.since(now()));
-        }
-    }
 }
 
 /// The background thread goes on tending the lanes while it waits for the agent.
@@ -106,6 +97,8 @@ pub(crate) struct Link {
     /// The interface on which the background thread's last promotion lacked a lane.
     pub(super) wanted: Option<u32>,
     agent: Option<Client<Tending>>,
+    /// The conversation with an agent that has gone, until its last connection is back in the kernel.
+    lost: Option<Client<Tending>>,
     /// A stream on which the agent has admitted this process, and has yet to be greeted.
     pub(crate) admission: Option<PrivateFd>,
     /// The same for the child of the fork that is under way.
@@ -121,7 +114,6 @@ pub(crate) struct Link {
     pub(crate) inbox: Option<Inbox>,
     /// The sockets that were lent to this process.
     pub(crate) borrowed: Vec<Weak<Socket>>,
-    pub(crate) probes: Probes,
     /// Asking the engines would take their locks from their readers.
     pub(super) granted: Vec<Granted>,
     /// The open lanes whose agent has gone.
@@ -141,6 +133,7 @@ impl Link {
             delivery,
             wanted: None,
             agent: None,
+            lost: None,
             admission: None,
             bequest: None,
             retry_at: Time(0),
@@ -150,7 +143,6 @@ impl Link {
             displaced: Vec::new(),
             inbox: None,
             borrowed: Vec::new(),
-            probes: Probes::new(lanes),
             granted: Vec::new(),
             orphans: LaneSet::EMPTY,
             vacated: Vec::new(),
@@ -210,13 +202,32 @@ impl Link {
         self.obstacle().map_or_else(|| self.connect(), |reason| Err(reason.into()))
     }
 
-    /// Asks the agent, if there is one. If it is lost, so is every connection in a lane.
+    /// Asks the agent, if there is one.
     pub(super) fn ask<R>(&mut self, ask: impl FnOnce(&mut Client<Tending>) -> R) -> Option<R> {
         let answer = ask(self.agent.as_mut()?);
-        if self.agent.take_if(|agent| agent.is_lost()).is_some() {
+        if let Some(lost) = self.agent.take_if(|agent| agent.is_lost()) {
+            self.lost = Some(lost).filter(Client::has_connections);
             self.follow_loss();
         }
         Some(answer)
+    }
+
+    /// As [`Link::ask`], about a connection. Its agent may have gone.
+    pub(super) fn ask_freezer<R>(&mut self, ask: impl FnOnce(&mut Client<Tending>) -> R) -> Option<R> {
+        let Some(lost) = &mut self.lost else { return self.ask(ask) };
+        let answer = ask(lost);
+        self.lost.take_if(|lost| !lost.has_connections());
+        Some(answer)
+    }
+
+    /// Whether connections have lost their agent, and so get no frames.
+    pub(super) fn has_stranded(&self) -> bool {
+        self.lost.is_some()
+    }
+
+    /// Whether a connection can be handed back without waiting for a standby.
+    pub(super) fn can_thaw(&mut self) -> bool {
+        self.lost.as_mut().is_none_or(Client::has_standby)
     }
 
     pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Refusal> {
@@ -237,12 +248,8 @@ impl Link {
         self.delivery.cancel();
         self.lanes.are_at_hand.store(false, Relaxed);
         self.orphans |= lanes;
-        self.lanes.drivers(lanes).for_each(|mut engine| salvage::orphan(&mut engine, &mut self.probes));
-    }
-
-    /// The probes, if it falls to them to tell a peer of the end.
-    pub(super) fn stand_in(&mut self) -> Option<&mut Probes> {
-        self.agent.is_none().then_some(&mut self.probes)
+        self.lanes.drivers(lanes).for_each(|mut engine| salvage::orphan(&mut engine));
+        self.lanes.requests.signal.raise();
     }
 
     /// The descriptors that are readable when the agent or a child has something to say.
@@ -255,9 +262,9 @@ impl Link {
         lanes_of(self.granted.iter().filter(|granted| interface.is_none_or(|index| index == granted.id.interface)))
     }
 
-    /// Whether there are rings of a lost agent to let go of, or probes to wait for.
+    /// Whether there are rings of a lost agent to let go of, or its connections to hand back.
     fn has_old_rings(&self) -> bool {
-        !self.probes.is_empty()
+        self.has_stranded()
             || !self.vacated.is_empty()
             || self.lanes.drivers(self.orphans).any(|engine| !engine.is_vacant())
     }

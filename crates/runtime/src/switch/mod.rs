@@ -9,7 +9,6 @@ pub(crate) mod grants;
 pub(crate) mod lending;
 pub(crate) mod link;
 pub(crate) mod moves;
-pub(crate) mod probes;
 pub(crate) mod queue;
 mod salvage;
 mod tcp;

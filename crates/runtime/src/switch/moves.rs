@@ -33,7 +33,10 @@ pub(crate) fn promote(
     lending::recall(link, [&**socket]);
     match (socket.place.get(), peer) {
         (Place::Lane(..), None) => return Ok(()),
-        (Place::Lane(..), Some(peer)) => return udp::steer(link, socket, peer, sponsor),
+        (Place::Lane(..), Some(peer)) => {
+            // It may have stayed in its lane through a fork or a spawn.
+            return check(link, socket).and_then(|()| udp::steer(link, socket, peer, sponsor));
+        }
         _ => {}
     }
     with_claim(link, socket, |link| match (socket.protocol(), peer) {
@@ -62,7 +65,7 @@ pub(crate) fn with_claim<R>(
     outcome
 }
 
-/// What holds for either protocol. The socket is claimed, so a pin that comes after this look waits for the link.
+/// What holds for either protocol. The socket is claimed or in a lane, so a pin that comes after this look waits for the link.
 fn check(link: &mut Link, socket: &Arc<Socket>) -> Result<(), Refusal> {
     let (pin, alone_in) = {
         let record = socket.record.lock();
@@ -115,10 +118,7 @@ pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<Party>
 pub(crate) fn hand_back(link: &mut Link, socket: &Socket, reason: Reason) {
     let Place::Lane(lane, key) = socket.place.get() else { return lending::recall(link, [socket]) };
     let Some(engine) = link.lanes.all[lane].lock() else { return };
-    socket.refuse(reason);
-    if reason == Reason::Crowded {
-        link.lanes.crowd.note_switch();
-    }
+    note_departure(link, socket, reason);
     match socket.protocol() {
         Protocol::Tcp => {
             tcp::thaw(link, engine, key, reason);
@@ -126,6 +126,48 @@ pub(crate) fn hand_back(link: &mut Link, socket: &Socket, reason: Reason) {
         }
         Protocol::Udp => udp::release(link, engine, key, reason),
     }
+}
+
+/// As [`hand_back`], where no call needs the kernel. So the socket stays for as long as leaving would do harm.
+pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
+    let Place::Lane(lane, key) = socket.place.get() else { return };
+    let can_thaw = socket.protocol() == Protocol::Udp || link.can_thaw();
+    let Some(mut engine) = link.lanes.all[lane].lock() else { return };
+    let slot = &mut engine.slots[key];
+    // The kernel has an error to report, or another process is waiting.
+    let is_needed = reason.is_lasting() || matches!(reason, Reason::IcmpError | Reason::Forked);
+    match socket.protocol() {
+        Protocol::Udp if !is_needed => {
+            note_departure(link, socket, reason);
+            udp::let_go(link, engine, key, reason);
+        }
+        Protocol::Tcp if !(can_thaw || is_needed || slot.kind.tcp().is_reset()) => slot.eviction = None,
+        _ => {
+            drop(engine);
+            hand_back(link, socket, reason);
+        }
+    }
+}
+
+fn note_departure(link: &Link, socket: &Socket, reason: Reason) {
+    socket.refuse(reason);
+    if reason == Reason::Crowded {
+        link.lanes.crowd.note_switch();
+    }
+}
+
+/// As [`displace`], for a program that inherits the socket and most likely has no use for it. The unread datagrams of a
+/// busy socket stay this process's to read, which keeps their order.
+pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>) {
+    if let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol())
+        && let lane = &link.lanes.all[lane]
+        && lane.lock().is_some_and(|engine| udp::is_busy(engine, key))
+        && let Some(engine) = lane.lock()
+    {
+        socket.refuse(Reason::Forked);
+        return udp::let_go(link, engine, key, Reason::Forked);
+    }
+    displace(link, socket);
 }
 
 /// Hands a socket back because another process is about to use it.
@@ -154,6 +196,10 @@ pub(crate) fn hand_back_all(link: &mut Link, lanes: LaneSet, reason: Reason) {
     sockets_in(link, lanes).for_each(|socket| hand_back(link, &socket, reason));
 }
 
+pub(crate) fn let_go_all(link: &mut Link, lanes: LaneSet, reason: Reason) {
+    sockets_in(link, lanes).for_each(|socket| let_go(link, &socket, reason));
+}
+
 /// Hands every socket back, and promotes none from now on.
 pub(crate) fn forbid(link: &mut Link, reason: Reason) {
     stats::show_obstacle(*link.forbidden.get_or_insert(reason));
@@ -166,7 +212,7 @@ pub(crate) fn forbid(link: &mut Link, reason: Reason) {
 
 /// Gives up every flow and lane, and hangs up.
 pub(crate) fn leave(link: &mut Link) {
-    hand_back_all(link, link.lanes.open_set(), Reason::AgentGone);
+    let_go_all(link, link.lanes.open_set(), Reason::AgentGone);
     grants::close_empty(link, link.lanes.open_set());
     link.hang_up();
 }

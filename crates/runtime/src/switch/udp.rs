@@ -1,6 +1,7 @@
 //! Steering the flows of a UDP socket, and ending that.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sidelane_control::{Placed, Refusal, Reply, Request};
 use sidelane_flow::{Flow, Reason};
@@ -10,7 +11,7 @@ use super::grants::{self, Sponsor};
 use super::link::Link;
 use super::salvage::{dismiss, forget};
 use crate::lane::{Driver, Feed, Kind, Peer, SlotKey, Udp};
-use crate::os::clock::now;
+use crate::os::clock::{self, now};
 use crate::os::sys;
 use crate::state::candidates::{Party, Ways};
 use crate::state::membership::{self, settle_in_kernel};
@@ -19,6 +20,10 @@ use crate::state::socket::Socket;
 
 /// The most steered flows of one socket. The others are served by the kernel.
 const PEERS: usize = 1024;
+/// A socket that has had nothing for this long is unlikely to get a stream of datagrams just now.
+const CALM: Duration = Duration::from_millis(1);
+/// How long a hand-back waits for a gap between datagrams that is as long as a request to the agent.
+const FLUSH_PATIENCE: Duration = Duration::from_millis(50);
 
 /// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
 pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor: Sponsor) -> Result<(), Refusal> {
@@ -135,19 +140,78 @@ pub(crate) fn unsteer(link: &mut Link, mut engine: Driver, key: SlotKey, flows: 
     grants::return_strays(link, lane.set());
 }
 
-/// Hands back the socket at `key`.
+/// Leaves every flow of the socket at `key` to the kernel. The socket follows unless its queue has datagrams: those could
+/// not be put ahead of what the kernel gets from now on, so it stays until they are read.
+pub(crate) fn let_go(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Reason) {
+    let (lane, flows) = (engine.lane(), Vec::from_iter(engine.slots[key].kind.udp().flows()));
+    if !flows.is_empty() {
+        unsteer(link, engine, key, flows, reason);
+        let Some(again) = lane.lock() else { return };
+        engine = again;
+    }
+    if engine.slots[key].has_unread() {
+        engine.slots[key].eviction = None;
+    } else {
+        release(link, engine, key, reason);
+    }
+}
+
+/// Whether the socket at `key` has unread datagrams, and more keep coming. Finding that out may take a millisecond.
+pub(crate) fn is_busy(mut engine: Driver, key: SlotKey) -> bool {
+    let (lane, now) = (engine.lane(), now());
+    engine.drain(now);
+    engine.settle(now);
+    let (slot, watch) = (&engine.slots[key], &engine.watch);
+    let Kind::Udp(udp) = &slot.kind else { return false };
+    if udp.queue.is_empty() || udp.is_latched(watch) || udp.kernel_readable {
+        return !udp.queue.is_empty();
+    }
+    let (arrived, calm_at) = (udp.counters.packets_in, slot.last_used + CALM);
+    drop(engine);
+    clock::sleep(calm_at.since(now));
+    lane.lock().is_some_and(|mut engine| {
+        engine.drain(clock::now());
+        engine.slots[key].kind.udp().counters.packets_in != arrived
+    })
+}
+
+/// Gives the kernel the queue while the ring still holds back what arrives, until there is a moment with nothing left.
+fn flush(link: &mut Link, mut engine: Driver, key: SlotKey) -> Option<Driver> {
+    let (lane, give_up) = (engine.lane(), now() + FLUSH_PATIENCE);
+    loop {
+        engine.drain(now());
+        let watch = engine.watch.clone();
+        let udp = engine.slots[key].kind.udp();
+        if udp.queue.is_empty() || udp.latch.is_none() || udp.is_latched(&watch) || now() > give_up {
+            return Some(engine);
+        }
+        let unread = udp.queue.take_packets();
+        drop(engine);
+        let _ = link.call(&Request::Reinject(unread), &[]);
+        engine = lane.lock()?;
+    }
+}
+
+/// Hands back the socket at `key` at once, with its unread datagrams.
 pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Reason) {
-    let (lane, watch) = (engine.lane(), engine.watch.clone());
+    let (lane, slot) = (engine.lane(), &mut engine.slots[key]);
+    slot.socket.place.set(Place::Switching);
+    // This keeps out a reader that knows the slot.
+    slot.eviction = Some(reason);
+    let record = slot.socket.record.lock();
+    let has_readers = !record.is_closed() || record.alone_in != link.gate.latest();
+    drop(record);
+    let Some(mut engine) = (if has_readers { flush(link, engine, key) } else { Some(engine) }) else { return };
+    let watch = engine.watch.clone();
     engine.slots[key].kind.udp().close_latch(&watch);
     engine.drain(now());
     engine.kick();
-    engine.slots[key].socket.place.set(Place::Switching);
     let mut slot = engine.remove(key);
     drop(engine);
     let udp = slot.kind.udp();
     let flows: Vec<_> = udp.flows().collect();
     forget(&slot.socket, &flows, reason);
-    let unread = if slot.socket.record.lock().is_closed() { Vec::new() } else { udp.queue.packets() };
+    let unread = if has_readers { udp.queue.take_packets() } else { Vec::new() };
     if !(flows.is_empty() && unread.is_empty()) {
         let _ = link.call(&Request::Unsteer { flows, unread }, &[]);
     }

@@ -17,8 +17,8 @@ use crate::lease::{Lease, failed, refused};
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct AdoptError {
-    /// The connection, as usable as before. Only if the agent was lost with its state in hand has it ended, and then
-    /// every read and write fails.
+    /// The connection, as usable as before. Only if the agent was lost in mid-freeze, and no standby came, has it
+    /// ended: then every read and write fails.
     pub socket: TcpStream,
     /// The cause and the remedy.
     pub error: io::Error,
@@ -98,7 +98,7 @@ fn thaw(lane: &mut Lane, lease: &mut Lease, socket: &TcpStream, frozen: Frozen) 
     let Err(ThawError { failure, remains }) = lease.ask(|agent| agent.thaw(socket.as_fd(), frozen)) else {
         return Ok(());
     };
-    // If the agent has died, the TX ring is the only way left to tell the peer.
+    // Without an agent or a standby, the TX ring is the only way left to tell the peer.
     let Frozen { flow, path, snapshot, options } = *remains;
     if let Ok(mut connection) = Connection::adopt(flow, &path, &snapshot, &options, lane.now) {
         connection.reset(&mut lane.wire);

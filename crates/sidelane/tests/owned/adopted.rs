@@ -1,13 +1,12 @@
 //! Connections that come from the kernel and go back.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use sidelane::Reason;
 use sidelane::direct::{Event, Stack};
-use sidelane_testbed::{Bypass, Network, eventually};
+use sidelane_testbed::{Bypass, Network};
 
 use crate::rig::*;
 
@@ -84,47 +83,27 @@ fn the_poll_obeys_a_firewall_change_and_a_stopping_agent() {
     assert_talks(&stack.adopt(ours).unwrap_err().socket, &peer);
 }
 
-/// Asserts that calls on `ours` fail at once, that it is out of repair mode, and that its peer comes to know.
-fn assert_ended(network: &Network, mut ours: &TcpStream, mut peer: &TcpStream) {
-    let (mut repair, mut len) = (-1, size_of::<i32>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes to `repair`.
-    unsafe { libc::getsockopt(ours.as_raw_fd(), libc::SOL_TCP, libc::TCP_REPAIR, (&raw mut repair).cast(), &mut len) };
-    assert_eq!((repair, ours.peer_addr().map_err(|error| error.kind())), (0, Err(ErrorKind::NotConnected)));
-    assert!(ours.read(&mut [0]).is_err() && ours.write(b"x").is_err());
-    assert!(eventually(PATIENCE, || !network.server.is_attached()));
-    let outcome = peer.write_all(b"x").and_then(|()| peer.read(&mut [0]));
-    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::ConnectionReset);
+#[test]
+fn a_freeze_that_is_cut_short_leaves_the_connection_as_it_was() {
+    for option in [libc::TCP_REPAIR, libc::TCP_REPAIR_QUEUE] {
+        let network = &Network::new();
+        let _service = Service::dying_at(&network.server, option);
+        let (mut stack, (ours, peer)) = (stack(&network.server), pair(network, network.server.ipv4().into()));
+        assert_talks(&stack.adopt(ours).unwrap_err().socket, &peer);
+    }
 }
 
 #[test]
-fn a_freeze_that_had_barely_begun_leaves_the_connection_as_it_was() {
-    let network = &Network::new();
-    let _service = Service::dying_at(&network.server, libc::TCP_REPAIR);
-    let (mut stack, (ours, peer)) = (stack(&network.server), pair(network, network.server.ipv4().into()));
-    assert_talks(&stack.adopt(ours).unwrap_err().socket, &peer);
-}
-
-#[test]
-fn a_freeze_that_was_cut_short_ends_the_connection() {
-    let network = &Network::new();
-    let _service = Service::dying_at(&network.server, libc::TCP_REPAIR_QUEUE);
-    let (mut stack, (ours, peer)) = (stack(&network.server), pair(network, network.server.ipv4().into()));
-    assert_ended(network, &stack.adopt(ours).unwrap_err().socket, &peer);
-}
-
-#[test]
-fn a_thaw_that_was_cut_short_ends_the_connection() {
+fn a_thaw_that_is_cut_short_is_finished_by_the_standby() {
     // The smaller MTU leaves a lane too little room for a segment, so `adopt` itself thaws.
     for mtu in [1500, 70] {
         let network = &Network::new();
         network.server.ip(&format!("route add {} dev server0 mtu lock {mtu}", network.client.ipv4()));
         let _service = Service::dying_at(&network.server, libc::TCP_CORK);
         let (mut stack, (ours, peer)) = (stack(&network.server), pair(network, network.server.ipv4().into()));
-        let twin = ours.try_clone().unwrap();
         let adopted = stack.adopt(ours);
         assert_eq!(adopted.is_ok(), mtu == 1500);
-        assert!(!adopted.is_ok_and(|stream| stack.hand_back(stream).is_ok()));
-        assert_ended(network, &twin, &peer);
+        assert_talks(&adopted.map_or_else(|refused| refused.socket, |it| stack.hand_back(it).unwrap()), &peer);
     }
 }
 

@@ -30,6 +30,9 @@ pub struct Connection {
     /// `Some` once we have reset the connection, and true until the RST is on the wire.
     reset_owed: Option<bool>,
     segments_in: u64,
+    data_segments_in: u64,
+    /// The counts of segments with data, in and out, as of the last poll, and when a poll last found each grown.
+    last_data: [(u64, Time); 2],
     /// The peer's MSS as it was announced, for the next owner.
     announced_mss: u16,
     /// Whether the short ways may be taken.
@@ -70,6 +73,8 @@ impl Connection {
             stirred: true,
             reset_owed: None,
             segments_in: 0,
+            data_segments_in: 0,
+            last_data: [(0, Time(0)); 2],
             announced_mss: snapshot.mss,
             #[cfg(test)]
             has_short_cuts: true,
@@ -116,6 +121,7 @@ impl Connection {
             timestamp: transmitter.clock.stamp(transmitter.now).map(|stamps| stamps.value),
             round_trip: recovery.round_trip.smoothed(),
             congestion_window: recovery.window() as u32,
+            silence: now.since(transmitter.timers.heard),
             ending: receiver.ending,
         }
     }
@@ -123,7 +129,7 @@ impl Connection {
     /// Takes a segment of this flow. Only an ACK that cannot wait goes out before the next poll.
     #[inline(always)]
     pub fn input(&mut self, segment: &Segment<'_>, now: Time, wire: &mut impl Wire) {
-        self.on_arrival(now);
+        self.on_arrival(segment, now);
         let Some(acked) = self.predict(segment) else { return self.input_unusual(*segment, wire) };
         self.take_header(segment, acked as isize);
         if !segment.payload.is_empty() {
@@ -168,7 +174,7 @@ impl Connection {
             && self.unread() == 0
             && let Some(acked) = self.predict(segment)
         {
-            self.on_arrival(now);
+            self.on_arrival(segment, now);
             self.take_header(segment, acked as isize);
             self.receiver.unread.advance(segment.payload.len());
             self.receiver.advance(segment.payload.len(), self.transmitter.now);
@@ -291,6 +297,11 @@ impl Connection {
         } else {
             self.transmitter.poll(&mut self.receiver, wire)
         };
+        for (last, count) in self.last_data.iter_mut().zip([self.data_segments_in, self.transmitter.fresh_segments]) {
+            if last.0 != count {
+                *last = (count, self.transmitter.now);
+            }
+        }
         self.stirred = false;
         deadline
     }
@@ -341,10 +352,16 @@ impl Connection {
         self.transmitter.unsent()
     }
 
-    /// `POLLOUT`: as on Linux, a third of the buffer is free, or a write would fail at once.
+    /// `POLLOUT`: as on Linux, a third of the buffer is free and half of `TCP_NOTSENT_LOWAT`, or a write would fail at once.
     #[inline]
     pub fn writable(&self) -> bool {
-        self.queued() + self.queued() / 2 <= self.transmitter.sender.limit || self.is_dead()
+        let sender = &self.transmitter.sender;
+        (self.queued() + self.queued() / 2 <= sender.limit && 2 * self.unsent() < sender.unsent_limit) || self.is_dead()
+    }
+
+    /// Whether its user timeout or its keep-alive would come markedly late after an export.
+    pub fn is_timing(&self, now: Time) -> bool {
+        self.transmitter.timers.is_under_way(now) && !self.is_dead()
     }
 
     /// How many bytes [`Self::send`] would take.
@@ -387,6 +404,14 @@ impl Connection {
             segments_out: self.transmitter.segments,
             bytes_acked: recovery.acknowledged() as u64,
             bytes_received: self.receiver.received,
+            bytes_resent: self.transmitter.bytes_resent,
+            data_segments_in: self.data_segments_in,
+            data_segments_out: self.transmitter.fresh_segments + u64::from(self.transmitter.retransmits),
+            timeouts: timers.timeouts,
+            keep_alives: timers.keep_alives,
+            last_data_in: self.last_data[0].1,
+            last_data_out: self.last_data[1].1,
+            last_heard: timers.heard,
         }
     }
 
@@ -418,9 +443,10 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn on_arrival(&mut self, now: Time) {
+    fn on_arrival(&mut self, segment: &Segment<'_>, now: Time) {
         self.transmitter.set_time(now);
         self.segments_in += 1;
+        self.data_segments_in += u64::from(!segment.payload.is_empty());
     }
 
     /// If the segment is the one expected and passes every check, how many bytes it acknowledges.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use sidelane_flow::Time;
+
 /// Why a connection should leave the lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trouble {
@@ -40,4 +42,20 @@ pub struct Info {
     pub bytes_acked: u64,
     /// The bytes that arrived in order.
     pub bytes_received: u64,
+    /// The bytes that were sent again.
+    pub bytes_resent: u64,
+    /// The segments with data that arrived.
+    pub data_segments_in: u64,
+    /// The segments with data that were sent, or sent again.
+    pub data_segments_out: u64,
+    /// How often the running wait for an ACK or a window has expired.
+    pub timeouts: u32,
+    /// The keep-alive probes that are unanswered.
+    pub keep_alives: u8,
+    /// When data last arrived, or zero.
+    pub last_data_in: Time,
+    /// When new data last left, or zero.
+    pub last_data_out: Time,
+    /// When the peer last sent an acceptable segment.
+    pub last_heard: Time,
 }

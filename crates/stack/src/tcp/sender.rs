@@ -11,6 +11,8 @@ const MIN_BUFFER: usize = 16 << 10;
 /// As far as Linux grows a buffer by itself.
 const MAX_TUNED: usize = 4 << 20;
 const MAX_BUFFER: usize = 32 << 20;
+/// How far a write may overshoot `TCP_NOTSENT_LOWAT`, which Linux looks at only between its buffers.
+const OVERSHOOT: usize = 64 << 10;
 
 pub(super) struct Sender {
     /// The sequence number of the oldest unacknowledged byte.
@@ -38,6 +40,8 @@ pub(super) struct Sender {
     /// The most that a write may fill the queue to.
     pub limit: usize,
     is_locked: bool,
+    /// From this many unsent bytes on, a write takes no more.
+    pub unsent_limit: usize,
 }
 
 impl Sender {
@@ -59,6 +63,7 @@ impl Sender {
             more: false,
             limit: 0,
             is_locked: false,
+            unsent_limit: 0,
         }
     }
 
@@ -70,8 +75,18 @@ impl Sender {
         self.more &= options.cork || !self.cork;
         (self.no_delay, self.cork) = (options.no_delay, options.cork);
         self.is_locked = options.is_send_buffer_locked;
+        self.unsent_limit = options.unsent_limit.unwrap_or(u32::MAX) as usize;
         let asked = (options.send_buffer as usize).clamp(MIN_BUFFER, MAX_BUFFER);
         self.limit = if self.is_locked { asked } else { self.limit.max(asked) };
+    }
+
+    /// How many more bytes a write may add to those that are `queued`.
+    #[inline(always)]
+    pub fn room(&self, queued: usize) -> usize {
+        match self.unsent_limit.saturating_sub(queued - self.flight) {
+            0 => 0,
+            below => self.limit.saturating_sub(queued).min(below.max(OVERSHOOT)),
+        }
     }
 
     /// Like Linux, makes room for a flight and for as much again to follow it.

@@ -19,7 +19,7 @@ const SHRINK_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Timers {
     /// When the peer last sent an acceptable segment.
-    heard: Time,
+    pub heard: Time,
     /// When to stop waiting for an ACK or a window; [`Time::NEVER`] while the next poll has to decide.
     expiry: Time,
     /// When the wait that `expiry` belongs to began.
@@ -32,16 +32,16 @@ pub(super) struct Timers {
     /// When the next unacceptable segment may be answered.
     challenge_at: Time,
     /// The keep-alive probes since `heard`.
-    keep_alives: u8,
+    pub keep_alives: u8,
     last_keep_alive: Time,
     keep_alive: KeepAlive,
     user_timeout: Option<Duration>,
 }
 
 impl Timers {
-    pub fn new(options: &Options, now: Time) -> Self {
+    pub fn new(options: &Options, silence: Duration, now: Time) -> Self {
         Self {
-            heard: now,
+            heard: Time(now.0.saturating_sub(silence.as_nanos() as u64)),
             expiry: Time::NEVER,
             waiting_since: now,
             timeouts: 0,
@@ -154,6 +154,14 @@ impl Timers {
     pub fn is_lasting_loss(&self, is_window_shut: bool, now: Time) -> bool {
         let since = if is_window_shut { self.waiting_since.max(self.heard) } else { self.waiting_since };
         now.since(since) >= LOSS_AFTER.0 && self.timeouts >= LOSS_AFTER.1
+    }
+
+    /// Whether a timer of the application's has run for so long that it must not start anew, as it would in the
+    /// kernel. Up to an eighth is what Linux's own timers may be late by.
+    pub fn is_under_way(&self, now: Time) -> bool {
+        let is_waiting = self.expiry != Time::NEVER;
+        self.user_timeout.is_some_and(|span| is_waiting && now.since(self.waiting_since) > span / 8)
+            || (self.keep_alive.enabled && !is_waiting && now.since(self.heard) > self.keep_alive.idle / 8)
     }
 
     /// When the running wait exceeds the user timeout.

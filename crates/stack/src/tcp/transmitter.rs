@@ -42,7 +42,10 @@ pub(super) struct Transmitter {
     pub timers: Timers,
     pub sack: bool,
     pub retransmits: u32,
+    pub bytes_resent: u64,
     pub segments: u64,
+    /// The segments that had new bytes.
+    pub fresh_segments: u64,
 }
 
 impl Transmitter {
@@ -73,10 +76,12 @@ impl Transmitter {
             queue: Outgoing::new(checkpoint, snapshot.snd_una, &[&snapshot.unacknowledged, &snapshot.unsent])
                 .ok_or(Reason::NoMemory)?,
             recovery: Recovery::new(snapshot, mss),
-            timers: Timers::new(options, now),
+            timers: Timers::new(options, snapshot.silence, now),
             sack: snapshot.sack,
             retransmits: 0,
+            bytes_resent: 0,
             segments: 0,
+            fresh_segments: 0,
         })
     }
 
@@ -106,17 +111,20 @@ impl Transmitter {
 
     #[inline(always)]
     pub fn room(&self) -> usize {
-        self.sender.limit.saturating_sub(self.queue.len())
+        self.sender.room(self.queue.len())
     }
 
     /// Queues as much of `parts` as the buffer takes, sends what may go out, and returns the bytes taken.
     pub fn send(&mut self, parts: &[IoSlice<'_>], more: bool, receiver: &mut Receiver, wire: &mut impl Wire) -> usize {
         let before = self.queue.len();
+        let mut room = self.room();
         for part in parts {
-            if !self.queue.reserve(part.len().min(self.room())) {
+            if !self.queue.reserve(part.len().min(room)) {
                 self.sender.limit = self.queue.capacity();
+                room = room.min(self.room());
             }
-            self.queue.push(&part[..part.len().min(self.room())]);
+            self.queue.push(&part[..part.len().min(room)]);
+            room -= part.len().min(room);
         }
         self.sender.more = more;
         self.send_queued(receiver, wire);
@@ -290,6 +298,7 @@ impl Transmitter {
     pub fn after_new(&mut self, len: usize) {
         self.timers.on_send(self.sender.flight);
         self.sender.on_send(len);
+        self.fresh_segments += 1;
     }
 
     #[cold]
@@ -310,6 +319,7 @@ impl Transmitter {
             if range.start == 0 {
                 self.timers.postpone(self.now + self.recovery.round_trip.timeout(0));
             }
+            self.bytes_resent += range.len() as u64;
             self.recovery.on_resend(range, flight, self.now);
             self.retransmits = self.retransmits.wrapping_add(1);
         }

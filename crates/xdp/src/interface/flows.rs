@@ -7,7 +7,7 @@ use sidelane_ring::Class;
 
 use super::{Interface, Slot};
 use crate::error::Error;
-use crate::steering::{Diverter, MUTED, RAW, Route, STAMPED};
+use crate::steering::{CONTESTED, Diverter, MUTED, RAW, Route, STAMPED};
 
 impl Interface {
     /// A latch that nothing else uses, holding 1 if `closed` and else 0.
@@ -31,6 +31,16 @@ impl Interface {
     pub fn steer_stamping(&mut self, flow: &Flow, lane: u32, latch: u32, stamped: bool) -> Result<(), Error> {
         let muted = flow.protocol() == Protocol::Tcp;
         self.enter(flow, lane, latch, (u16::from(muted) * MUTED) | (u16::from(stamped) * STAMPED))
+    }
+
+    /// Notes the socket that gets a UDP flow's datagrams now as the owner of `latch`.
+    pub fn note_owner(&self, flow: &Flow, latch: u32) -> Result<(), Error> {
+        self.programs.note_owner(flow, latch)
+    }
+
+    /// As [`Interface::steer_stamping`], for only those datagrams that the kernel would give to the latch's owner.
+    pub fn steer_contested(&mut self, flow: &Flow, lane: u32, latch: u32, stamped: bool) -> Result<(), Error> {
+        self.enter(flow, lane, latch, CONTESTED | (u16::from(stamped) * STAMPED))
     }
 
     /// The means to send its steered flows to the kernel.

@@ -2,12 +2,12 @@
 
 mod flows;
 
-use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::AcqRel;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+use std::{io, mem};
 
 use rustix::fs::MemfdFlags;
 use sidelane_flow::{Mode, ModeReason};
@@ -164,6 +164,12 @@ impl Interface {
     /// The ids of its BPF programs.
     pub fn program_ids(&self) -> Vec<u32> {
         self.programs.ids()
+    }
+
+    /// What a [`Muter`](crate::Muter) needs to outlive this process. Dropping the interface still detaches it.
+    pub fn muter_fds(&self) -> io::Result<Vec<OwnedFd>> {
+        let egress = self.programs.links.iter().skip(1).map(|link| link.0.try_clone());
+        egress.chain(self.programs.steering.fds()?.into_iter().map(Ok)).collect()
     }
 
     /// How many queues are bound.

@@ -85,8 +85,21 @@ impl Peer {
     }
 
     pub fn connect(self, to: Address) -> Self {
-        net::connect(&self.socket, &to.canonical()).unwrap();
+        self.reconnect(to);
         self
+    }
+
+    pub fn reconnect(&self, to: Address) {
+        net::connect(&self.socket, &to.canonical()).unwrap();
+    }
+
+    /// Has it drop every segment from now on, without a word.
+    pub fn go_silent(&self) {
+        let (level, name) = match scene().carries_ipv4() {
+            true => (libc::SOL_IP, libc::IP_MINTTL),
+            false => (libc::SOL_IPV6, libc::IPV6_MINHOPCOUNT),
+        };
+        self.fd().set(level, name, 255).unwrap();
     }
 
     /// Its address, in the form that the socket under test uses.

@@ -89,8 +89,10 @@ fn options_while_flows_are_promoted() {
         let peer = udp_peer(address);
         // Each direction is steered by itself, and only the last reading of the options stays.
         promoted_by(|| {
-            peer.send(b"in");
-            assert_eq!(s.recv(9, 0).unwrap().0, b"in");
+            for _ in 0..32 {
+                peer.send(b"in");
+                assert_eq!(s.recv(9, 0).unwrap().0, b"in");
+            }
         });
         see!(s.send_to(b"out", 0, peer.address()));
         let start = Instant::now();

@@ -154,7 +154,7 @@ fn spawns_beside_close_on_exec() {
     }
     let script = format!("test -e /dev/fd/{}", flows[0].0.0);
     see!(process::spawn(&script, None, false).wait(), process::spawn(&script, Some(pipe), true).wait());
-    see!(process::system(c"exit 3"), Stream::popen(c"echo done"));
+    see!(process::system(c"exit 3"), Stream::popen(c"echo done"), unsound::vfork(&script, None).wait());
     flows.iter().for_each(|(s, peer)| in_lane(*s, peer));
 }
 

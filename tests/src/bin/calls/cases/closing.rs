@@ -68,6 +68,19 @@ fn reset_behind_unread_data() {
     peer.send(b"unread");
     peer.reset();
     see!(s.ready(), s.read(3), s.read(9), s.read(9), s.read(9));
+
+    // A batch takes an error that is pending, and leaves one that follows its first message to the next call.
+    let (s, peer) = accepted();
+    peer.send(b"unread");
+    peer.reset();
+    see!(s.recvmmsg(&[9, 9], 0), s.read(9), s.read(9));
+    let (s, peer) = accepted();
+    peer.send(b"first");
+    let reset_once_read = || {
+        while s.ioctl(FIONREAD, 0) != Ok(0) {}
+        peer.reset();
+    };
+    see!(during(|| s.recvmmsg(&[9, 9], 0), reset_once_read), s.read(9), s.read(9));
 }
 
 fn reset_during_a_write() {

@@ -137,8 +137,9 @@ fn place_is_taken_by_another() {
     };
     see!(fork_after(replace, || see!(s.local().is_ok())));
     let (next, its_peer) = next.unwrap();
-    in_lane(next, &its_peer);
     see!(peer.rest());
+    pause();
+    undisturbed(next, &its_peer);
 }
 
 fn parent_is_killed() {

@@ -22,6 +22,7 @@ mod groups;
 mod inline;
 mod options;
 mod poll;
+mod ports;
 mod random;
 mod side_doors;
 mod signals;
@@ -52,6 +53,7 @@ pub fn all() -> impl Iterator<Item = (String, fn())> {
         ("connecting", connecting::CASES),
         ("streams", streams::CASES),
         ("datagrams", datagrams::CASES),
+        ("ports", ports::CASES),
         ("groups", groups::CASES),
         ("timestamps", timestamps::CASES),
         ("options", options::CASES),

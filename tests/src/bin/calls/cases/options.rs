@@ -1,5 +1,11 @@
 //! Socket options.
 
+use std::mem::offset_of;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use linux_raw_sys::net::tcp_info as Info;
+
 use super::prelude::*;
 
 cases![
@@ -14,6 +20,10 @@ cases![
     low_water_mark,
     peek_offset,
     congestion_control,
+    unknown_option,
+    unsent_limit,
+    counts_go_on_across_switches,
+    user_timeout,
 ];
 
 /// Each with a value that is not its default.
@@ -141,8 +151,80 @@ fn peek_offset() {
 
 fn congestion_control() {
     let (s, peer) = accepted();
+    see!(s.set_bytes(SOL_TCP, TCP_CONGESTION, b"cubic"));
+    in_lane(s, &peer);
     peer.send(b"unread");
     let reno = c_int::from_ne_bytes(*b"reno");
     see!(s.set(SOL_TCP, TCP_CONGESTION, reno), s.get(SOL_TCP, TCP_CONGESTION) == Ok(reno), s.read(9));
-    promoted(s, &peer);
+    in_kernel(s, &peer);
+}
+
+/// No lane knows this one.
+fn unknown_option() {
+    let (s, peer) = accepted();
+    see!(s.set(SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS, 1));
+    in_kernel(s, &peer);
+
+    let (listener, address) = listening();
+    see!(listener.set(SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS, 1));
+    let (peer, (s, _)) = (dial(address), listener.accept(0).unwrap());
+    see!(s.get(SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS));
+    in_kernel(s, &peer);
+}
+
+fn unsent_limit() {
+    const LIMIT: c_int = 16 << 10;
+    let (s, peer) = narrow();
+    see!(s.set(SOL_TCP, TCP_NOTSENT_LOWAT, LIMIT), s.get(SOL_TCP, TCP_NOTSENT_LOWAT));
+    let sent = fill(s);
+    // The kernel goes on filling a buffer that it has begun.
+    see!(s.ioctl(SIOCOUTQNSD, 0).map(|unsent| (LIMIT / 2..5 * LIMIT).contains(&unsent)), s.ready());
+    see!(peer.recv(sent).map(|bytes| bytes.0.len() == sent), s.await_ready(POLLOUT));
+    in_lane(s, &peer);
+}
+
+fn counts_go_on_across_switches() {
+    const QUIET: u32 = 80;
+    let (s, peer) = accepted();
+    let read = |offsets: &[usize]| {
+        let words: [u32; 58] = s.get_as(SOL_TCP, TCP_INFO).unwrap();
+        offsets.iter().map(|offset| words[offset / 4]).collect::<Vec<_>>()
+    };
+    let counts = [
+        offset_of!(Info, tcpi_bytes_sent),
+        offset_of!(Info, tcpi_bytes_received),
+        offset_of!(Info, tcpi_data_segs_in),
+        offset_of!(Info, tcpi_data_segs_out),
+        offset_of!(Info, tcpi_bytes_retrans),
+        offset_of!(Info, tcpi_total_retrans),
+    ];
+    let times = [offset_of!(Info, tcpi_last_data_sent), offset_of!(Info, tcpi_last_data_recv)];
+    let before = read(&counts);
+    let look = || {
+        let since: Vec<_> = read(&counts).iter().zip(&before).map(|(now, then)| now - then).collect();
+        // A lane probes for a lost tail sooner than the kernel does.
+        see!(since[0] - since[4], since[1], since[2], since[3] - since[5]);
+        see!(s.get_as::<tcp_info>(SOL_TCP, TCP_INFO).map(|info| info.tcpi_options));
+    };
+    in_lane(s, &peer);
+    look();
+    peer.fd().set(SOL_TCP, TCP_QUICKACK, 1).unwrap();
+    thread::sleep(Duration::from_millis((QUIET + 20).into()));
+    see!(read(&times).iter().all(|&time| time >= QUIET));
+    // Only the kernel has this, so the connection stays there.
+    see!(s.set(SOL_SOCKET, SO_RCVLOWAT, 2), read(&times).iter().all(|&time| time >= QUIET));
+    look();
+    ping_pong(s, &peer);
+    look();
+}
+
+fn user_timeout() {
+    const TIMEOUT: Duration = Duration::from_millis(1200);
+    let (s, peer) = accepted();
+    see!(s.set(SOL_TCP, TCP_USER_TIMEOUT, TIMEOUT.as_millis() as c_int));
+    in_lane(s, &peer);
+    peer.go_silent();
+    let start = Instant::now();
+    see!(s.write(b"unheard"), s.read(9), (TIMEOUT..2 * TIMEOUT).contains(&start.elapsed()), s.ready());
+    peer.reset();
 }

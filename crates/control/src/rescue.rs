@@ -1,0 +1,58 @@
+//! Finding a standby, for the connections of an agent that has gone.
+//!
+//! The agent's own comes with each lane. If that has been killed too, the next agent has one. A process that may start
+//! an agent does so, once a service manager has had its chance.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+use crate::channel::Channel;
+use crate::launch;
+use crate::message::{Hello, Reply, Request};
+
+const RETRY: Duration = Duration::from_millis(100);
+/// The packaged unit restarts its agent after 2 s, and would fail if another held the address by then.
+const OWN_START_AFTER: Duration = Duration::from_secs(3);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Search<F> {
+    /// The way to the lost agent's own standby.
+    pub entrance: Option<F>,
+    /// A conversation with one.
+    pub standby: Option<Channel<F>>,
+    next_try: Option<Instant>,
+    next_start: Option<Instant>,
+}
+
+impl<F: AsFd> Search<F> {
+    pub fn new() -> Self {
+        Self { entrance: None, standby: None, next_try: None, next_start: None }
+    }
+
+    /// The standby, if one is to be had now.
+    pub fn find(&mut self, keep: fn(OwnedFd) -> F) -> Option<&mut Channel<F>> {
+        let now = Instant::now();
+        if self.standby.is_none() && self.next_try.is_none_or(|due| now >= due) {
+            let own = self.entrance.as_ref().and_then(|entrance| enter(entrance.as_fd()));
+            self.standby = own.or_else(|| enter(self.ask_next_agent(now)?.as_fd())).map(keep).map(Channel::new);
+            self.next_try = Some(now + RETRY);
+        }
+        self.standby.as_mut()
+    }
+
+    fn ask_next_agent(&mut self, now: Instant) -> Option<OwnedFd> {
+        self.next_start.get_or_insert(now + OWN_START_AFTER);
+        let may_start = self.next_start.take_if(|due| now >= *due).is_some();
+        let mut agent = Channel::new(if may_start { launch::connect_or_start(None) } else { launch::connect() }.ok()?);
+        agent.send(&Hello::default(), &[]).and_then(|()| agent.send(&Request::Standby, &[])).ok()?;
+        let [_welcome, answer] = [(); 2].map(|()| agent.wait::<Reply>(ANSWER_PATIENCE));
+        answer.ok()?.1.pop()
+    }
+}
+
+fn enter(entrance: BorrowedFd<'_>) -> Option<OwnedFd> {
+    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
+    Channel::new(entrance).send(&(), &[theirs.as_fd()]).ok().map(|()| ours)
+}

@@ -1,0 +1,75 @@
+//! Gives the kernel a connection whose agent has gone, at whatever step of a freeze or a thaw.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::net::{getpeername, getsockname};
+use sidelane_flow::{Ending, Flow, Options, Protocol, Snapshot};
+
+use super::room::Room;
+use super::thaw::finish;
+use super::*;
+use crate::Step;
+use crate::socket::progress;
+
+impl SavedSocket {
+    /// Its connection.
+    pub fn flow(&self) -> Flow {
+        Flow::new(Protocol::Tcp, self.local, self.remote)
+    }
+}
+
+impl Repair {
+    /// Undoes a freeze that had yet to announce its snapshot, and so has left the connection in the socket.
+    pub fn back_out(&self, socket: &Foreign, saved: &SavedOptions) -> Result<(), Error> {
+        let fd = socket.as_fd();
+        if is_on(fd) {
+            TCP_REPAIR_QUEUE.set(fd, NO_QUEUE)?;
+            TCP_REPAIR.set(fd, OFF_WITH_PROBE)?;
+        }
+        saved.unfilter(fd).and(saved.write(fd))
+    }
+
+    /// As [`Repair::thaw`], for a socket that its owner has passed. `mute` is called with whether the kernel must be
+    /// kept from sending.
+    pub fn rescue(
+        &self,
+        socket: Foreign,
+        (saved, settings): (SavedSocket, &SavedOptions),
+        snapshot: &Snapshot,
+        options: &Options,
+        mut mute: impl FnMut(bool),
+    ) -> Result<(), Error> {
+        let frozen = Frozen { socket, saved };
+        let fd = frozen.socket.as_fd();
+        // A socket names its port even in the middle of a rebuild. Its owner must not get another by asking.
+        let local = getsockname(fd).ok().and_then(|name| SocketAddr::try_from(name).ok());
+        local.filter(|local| local.port() == saved.local.port()).ok_or(Errno::INVAL).step("checking the port")?;
+        settings.write(fd)?;
+        if is_on(fd) {
+            mute(true);
+            return self.thaw(frozen, snapshot, options, || mute(false));
+        }
+        mute(false);
+        settings.unfilter(fd)?;
+        // The kernel has had the connection since, and it may have ended there.
+        let remote = getpeername(fd).ok().and_then(|name| SocketAddr::try_from(name?).ok());
+        if (local, remote) != (Some(saved.local), Some(saved.remote)) {
+            return Ok(());
+        }
+        self.complete(&frozen, snapshot).and_then(|()| finish(&frozen, options)).inspect_err(|_| frozen.abort())
+    }
+
+    /// Does what a thaw does after it has left repair mode, but for the bytes that it had written.
+    fn complete(&self, frozen: &Frozen, snapshot: &Snapshot) -> Result<(), Error> {
+        let fd = frozen.socket.as_fd();
+        let written = progress(fd).map_err(|_| Errno::INVAL).step("counting the bytes")?.written;
+        let queued = [&snapshot.unacknowledged[..], &snapshot.unsent].concat();
+        let is_reset = matches!(snapshot.ending, Ending::Reset { .. });
+        let rest = queued.get(written as usize..).filter(|_| !is_reset).unwrap_or_default();
+        let mut room = Room::save(fd)?;
+        let outcome = self.replay_ending(frozen, &mut room, snapshot).and_then(|()| room.write(rest));
+        room.restore(snapshot.unread.len() + snapshot.rcv_wnd as usize).and(outcome)
+    }
+}

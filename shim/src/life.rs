@@ -1,0 +1,62 @@
+//! Whether the hooks are at work, and the end of a process.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use sidelane_flow::Reason;
+use sidelane_runtime::process;
+
+use crate::notice::say;
+use crate::{checkers, inside};
+
+static ENABLED: AtomicBool = AtomicBool::new(false);
+/// Set once a filter of the program's own may forbid what printing takes.
+static IS_SUMMARISED: AtomicBool = AtomicBool::new(false);
+/// Set if a summary is wanted: the id of the process that was launched.
+pub static SUMMARY: OnceLock<u32> = OnceLock::new();
+
+/// Whether new sockets are followed. Until then every hook passes its call on.
+#[inline]
+pub fn is_enabled() -> bool {
+    ENABLED.load(Acquire)
+}
+
+pub fn enable() {
+    ENABLED.store(true, Release);
+}
+
+/// Has every hook pass its call on from now on.
+pub fn disable() {
+    ENABLED.store(false, Release);
+}
+
+/// Prints the summary, once in each process. Of the descendants, such as a script's tools, only those with sockets do.
+fn summarise() {
+    static LAST: AtomicU32 = AtomicU32::new(0);
+    let Some(&first) = SUMMARY.get().filter(|_| !IS_SUMMARISED.load(Relaxed)) else { return };
+    let pid = std::process::id();
+    let Some(totals) = process::totals().filter(|_| LAST.swap(pid, Relaxed) != pid) else { return };
+    if pid == first || totals.promoted > 0 || !totals.in_kernel.is_empty() {
+        let name = rustix::thread::name().unwrap_or_default();
+        let prefix = format!("{} (pid {pid}): ", name.to_string_lossy());
+        say(totals.to_string().lines().map(|line| format!("{prefix}{line}\n")).collect::<String>());
+    }
+}
+
+/// Prints the summary now, and no other in this process or its forks.
+pub fn summarise_for_good() {
+    inside::run(summarise);
+    IS_SUMMARISED.store(true, Relaxed);
+}
+
+/// Gives the kernel every connection, so that it delivers what is queued after the process has gone.
+pub extern "C" fn before_exit() {
+    // First, since handing back replaces each socket's reason.
+    inside::run(summarise);
+    if is_enabled() {
+        // Waiting for the background thread takes milliseconds, but valgrind would count its storage as a leak.
+        let end = if checkers::is_under_valgrind() { process::withdraw } else { process::forbid };
+        inside::run(|| end(Reason::Exiting));
+    }
+}

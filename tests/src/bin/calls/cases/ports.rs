@@ -1,0 +1,93 @@
+//! Who has a port, and who gets what comes to it.
+
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::net::{self, AddressFamily, RecvFlags, SocketType, sockopt};
+
+use super::prelude::*;
+
+cases![
+    connections_share_ephemeral_ports,
+    second_socket_takes_the_flow,
+    plain_socket_takes_the_flow,
+    order_across_a_spawn
+];
+
+fn connections_share_ephemeral_ports() {
+    const RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
+    let usual = fs::read(RANGE).unwrap();
+    fs::write(RANGE, "20000 20009").unwrap();
+    let open_eight = || {
+        let listener = Peer::listener();
+        [(); 8].map(|()| connect(socket(SOCK_STREAM), &listener))
+    };
+    // The next ones find the first in their lanes, then handed back, and then in TIME-WAIT.
+    let mut open = vec![open_eight(), open_eight()];
+    see!(process::system(c"true"));
+    open.push(open_eight());
+    for (s, peer) in open.into_iter().flatten() {
+        see!(s.close(), peer.rest());
+    }
+    open_eight();
+    fs::write(RANGE, usual).unwrap();
+}
+
+/// A socket that others may bind beside, with a steered flow.
+fn first_socket() -> (Fd, Peer) {
+    let (s, address) = bound(SOCK_DGRAM);
+    s.set(SOL_SOCKET, SO_REUSEADDR, 1).unwrap();
+    let peer = udp_peer(address);
+    promoted(s, &peer);
+    (s, peer)
+}
+
+/// As a DTLS or QUIC server accepts.
+fn second_socket_takes_the_flow() {
+    let (first, peer) = first_socket();
+    let second = socket(SOCK_DGRAM);
+    peer.send(b"before");
+    see!(second.set(SOL_SOCKET, SO_REUSEADDR, 1), second.bind(first.local().unwrap()), second.connect(peer.address()));
+    peer.send(b"after");
+    see!([first, second].map(|s| [(); 2].map(|()| s.recv(9, MSG_DONTWAIT))));
+    (0..50).for_each(|_| ping_pong(second, &peer));
+    see!(second.close());
+    promoted(first, &peer);
+}
+
+/// The shim never learns of this one.
+fn plain_socket_takes_the_flow() {
+    let (first, peer) = first_socket();
+    let family = if scene().local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let second = net::socket(family, SocketType::DGRAM, None).unwrap();
+    sockopt::set_socket_reuseaddr(&second, true).unwrap();
+    net::bind(&second, &first.local().unwrap().0).and(net::connect(&second, &peer.address().0)).unwrap();
+    for _ in 0..20 {
+        peer.send(b"whose");
+        see!(net::recv(&second, &mut [0; 9], RecvFlags::DONTWAIT), first.recv(9, MSG_DONTWAIT));
+    }
+    see!(Fd(second.as_raw_fd()).ready());
+    drop(second);
+    promoted(first, &peer);
+}
+
+fn order_across_a_spawn() {
+    const DATAGRAMS: u32 = 2000;
+    let (s, peer) = udp();
+    s.set(SOL_SOCKET, SO_RCVBUFFORCE, 8 << 20).and(s.set_timeout(SO_RCVTIMEO, 2000)).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for number in 0..DATAGRAMS {
+                peer.send(&number.to_be_bytes());
+                (number % 4 == 0).then(|| thread::sleep(Duration::from_micros(20)));
+            }
+        });
+        let is_misplaced = |number: &u32| {
+            (number % 500 == 100).then(|| process::system(c"true"));
+            s.read(9).unwrap().0 != number.to_be_bytes()
+        };
+        see!((0..DATAGRAMS).filter(is_misplaced).count());
+    });
+    promoted(s, &peer);
+}
