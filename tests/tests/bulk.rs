@@ -1,8 +1,10 @@
 //! Large transfers by socat, curl and iperf3.
 
 use std::fs;
+use std::io::Write;
 
-use sidelane_tests::{AUTO, LATENCY, PORT, Rig, Share, agent_pid, http, random_bytes};
+use sidelane_testbed::eventually;
+use sidelane_tests::{AUTO, LATENCY, PATIENCE, PORT, Rig, Share, agent_pid, http, random_bytes};
 
 #[track_caller]
 fn assert_received(rig: &Rig, sent: &[u8]) {
@@ -16,14 +18,18 @@ fn assert_received(rig: &Rig, sent: &[u8]) {
 fn socat_each_way(flags: &str, accelerate_client: bool) -> [[Share; 2]; 2] {
     let rig = Rig::new();
     let sent = random_bytes(100_000_000);
-    rig.write("sent", &sent);
+    rig.start(&rig.server, "mkfifo sent").wait().success();
     let (listen, connect) = (format!("TCP-LISTEN:{PORT},reuseaddr"), format!("TCP:{}", rig.server.address(PORT)));
     let upload = (format!("socat -u {listen} CREATE:received"), format!("socat -u OPEN:sent {connect}"));
     let download = (format!("socat -u OPEN:sent {listen}"), format!("socat -u {connect} CREATE:received"));
 
     let mut had_agent = true;
     let shares = [upload, download].map(|(server, client)| {
+        let mut pipe = fs::OpenOptions::new().read(true).write(true).open(rig.path("sent")).unwrap();
         let server = rig.serve(flags, &server);
+        // The kernel counts each freeze.
+        let freezes = || [&rig.client, &rig.server].map(|host| host.counters().get("TcpEstabResets"));
+        let before = freezes();
         had_agent &= agent_pid(&rig.server).is_some();
         let shares = Share::both_ways(&rig.client, &rig.server, || {
             let client = if accelerate_client {
@@ -31,6 +37,20 @@ fn socat_each_way(flags: &str, accelerate_client: bool) -> [[Share; 2]; 2] {
             } else {
                 rig.start(&rig.client, &client)
             };
+            // A receiver that has fallen behind may have no moment at which it can be promoted, so the file begins slowly.
+            let mut rest = &sent[..];
+            let is_promoted = || {
+                pipe.write_all(rest.split_off(..1).unwrap()).unwrap();
+                let now = freezes();
+                let has_begun = fs::metadata(rig.path("received")).is_ok_and(|file| file.len() > 0);
+                has_begun && (flags == AUTO || (now[1] > before[1] && (now[0] > before[0] || !accelerate_client)))
+            };
+            assert!(eventually(PATIENCE, is_promoted), "the connection stays in the kernel");
+            // Without a reader of our own, a write fails once socat has gone.
+            let mut writer = fs::OpenOptions::new().write(true).open(rig.path("sent")).unwrap();
+            drop(pipe);
+            writer.write_all(rest).unwrap();
+            drop(writer);
             assert_eq!([client, server].map(|end| end.wait().success().stderr), ["", ""]);
         });
         assert_received(&rig, &sent);

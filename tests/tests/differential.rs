@@ -169,9 +169,9 @@ fn main() -> ExitCode {
     let (random, fixed): (Vec<_>, Vec<_>) = names.lines().partition(|name| name.starts_with("random::"));
     let mut trials = Vec::new();
     for (setup, (mode, profile)) in SETUPS.into_iter().enumerate() {
-        // What differs between the profiles is the same in every family.
+        // The first set-up runs every case in every family. In the others, the cases take the families in turn.
         let fixed = fixed.iter().enumerate().flat_map(|(number, &name)| {
-            let families = (0..FAMILIES.len()).filter(move |family| profile != "auto" || *family == number % 3);
+            let families = (0..FAMILIES.len()).filter(move |family| setup == 0 || *family == (number + setup) % 3);
             families.map(move |family| (name, name.to_owned(), family, 0))
         });
         let random = seeds().filter(|seed| *seed as usize / FAMILIES.len() % SETUPS.len() == setup).map(|seed| {

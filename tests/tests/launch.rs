@@ -34,7 +34,8 @@ fn the_summary_says_what_was_bypassed_and_why_the_rest_was_not() {
     let rig = Rig::new().with_program("echo-server");
     let _server = rig.start(&rig.server, &format!("./echo-server {PORT}"));
     rig.server.await_port(PORT);
-    let client = format!("echo hello | socat -t 0.5 - TCP:{},shut-none", rig.server.address(PORT));
+    // The promotion goes on beside the program.
+    let client = format!("(sleep 0.3; echo hello) | socat -t 0.5 - TCP:{},shut-none", rig.server.address(PORT));
     rig.write("client.sh", format!("/bin/true; {client}; exit 0"));
     for shell in ["sh", "bash"] {
         let bypassed = run(&rig, &format!("./sidelane run --summary {LATENCY} {shell} client.sh")).success();

@@ -49,7 +49,7 @@ fn reuse_port_workers_share_a_port() {
     let share = Share::during(&rig.server, &rig.client, || {
         for _ in 0..60 {
             let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
-            client.exchange(200);
+            client.exchange(1500);
             client.finish();
         }
     });

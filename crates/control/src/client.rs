@@ -14,7 +14,7 @@ use sidelane_linux::repair::{self, SavedOptions, SavedSocket};
 use sidelane_ring::{Descriptors, Grant, Rings};
 
 use crate::channel::{Channel, Error};
-use crate::message::{Denial, Hello, LaneId, Notice, Refusal, Reply, Request, Rescue, Stranded};
+use crate::message::{Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, Rescue, Stranded};
 use crate::rescue::Search;
 
 /// How long a connection that must go back to the kernel waits for a standby, and how often it looks.
@@ -162,13 +162,13 @@ impl<O: Owner> Client<O> {
     pub fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Answer, Failure> {
         let is_needed = !self.frozen.is_empty() || matches!(request, Request::Freeze { lanes } if !lanes.is_empty());
         match request {
-            Request::Abandon(flow) => self.forget(flow),
+            Request::Abandon(flow) => drop(self.frozen.remove(flow)),
             Request::CloseLane(closed) => {
                 if let Some(at) = self.stores.iter().position(|(lane, _)| lane == closed) {
                     self.stores.remove(at);
                 }
                 // The standby stays for as long as anyone can reach it.
-                self.search.entrance.take_if(|_| self.stores.is_empty() && self.frozen.is_empty());
+                self.search.standby.take_if(|_| self.stores.is_empty() && self.frozen.is_empty());
             }
             _ => {}
         }
@@ -237,7 +237,7 @@ impl<O: Owner> Client<O> {
         };
         match fds.and_then(map) {
             Ok((standby, store, rings)) => {
-                self.search.entrance = Some(standby);
+                self.search.standby = Some(Channel::new(standby));
                 self.stores.push((id, store));
                 Ok(rings)
             }
@@ -273,7 +273,7 @@ impl<O: Owner> Client<O> {
             (Ok(_), None) => Reason::Fault.into(),
             (Err(Failure::Lost), _) => Failure::Lost,
             (Err(failure), _) => {
-                self.forget(&frozen.flow);
+                self.frozen.remove(&frozen.flow);
                 return Err(FreezeError::Intact(failure));
             }
         };
@@ -284,7 +284,7 @@ impl<O: Owner> Client<O> {
     fn back_out(&mut self, socket: BorrowedFd<'_>, saved: SavedOptions) -> bool {
         // Outside repair mode only the lost agent's own standby has anything to undo: it keeps the flow muted.
         let goes_on = if repair::is_on(socket) || self.has_standby() {
-            self.rescue(socket, &Rescue { saved, stranded: None }).is_ok()
+            self.rescue(socket, &Rescue::BackOut(saved)).is_ok()
         } else {
             saved.unfilter(socket).is_ok()
         };
@@ -305,12 +305,13 @@ impl<O: Owner> Client<O> {
         let mut outcome = self.call(&request, &[]).map(drop);
         let Request::Thaw { mut snapshot, .. } = request else { unreachable!("it was made above") };
         if let (Err(Failure::Lost), Some(saved), Some(&socket)) = (&outcome, saved, self.frozen.get(&flow)) {
-            let stranded = Some(Stranded { interface: path.interface, socket, snapshot, options });
-            let rescue = Rescue { saved, stranded };
+            let rescue =
+                Rescue::Thaw(saved, Box::new(Stranded { interface: path.interface, socket, snapshot, options }));
             outcome = self.rescue(fd, &rescue);
-            snapshot = rescue.stranded.expect("it was made above").snapshot;
+            let Rescue::Thaw(_, stranded) = rescue else { unreachable!("it was made above") };
+            snapshot = stranded.snapshot;
         }
-        self.forget(&flow);
+        self.frozen.remove(&flow);
         // An agent that answers has ended the socket by itself.
         if outcome.is_err() && self.is_lost {
             end_without_agent(fd, &flow);
@@ -318,10 +319,10 @@ impl<O: Owner> Client<O> {
         outcome.map_err(|failure| ThawError { failure, remains: Box::new(Frozen { flow, path, snapshot, options }) })
     }
 
-    fn forget(&mut self, flow: &Flow) {
-        self.frozen.remove(flow);
-        if self.is_lost && self.frozen.is_empty() {
-            self.search = Search::new();
+    /// Has a standby give a UDP socket the datagrams that came for it by the lost agent's lane, if there is a standby.
+    pub fn return_datagrams(&mut self, socket: BorrowedFd<'_>, interface: u32, unread: Vec<Packet>) {
+        if self.has_standby() {
+            let _ = self.rescue(socket, &Rescue::Datagrams { interface, unread });
         }
     }
 

@@ -4,7 +4,7 @@
 //! [`Reply`] to each. On the second it reads [`Notice`]s. When the first closes, the agent thaws the client's
 //! promoted connections from their checkpoints and takes its lanes back.
 //!
-//! A client that has lost its agent passes a third socket to a standby. On that it sends [`Rescue`]s, and reads one
+//! A client that has lost its agent has a third socket, to a standby. On that it sends [`Rescue`]s, and reads one
 //! [`Reply`] to each.
 
 use std::net::{IpAddr, SocketAddr};
@@ -184,14 +184,21 @@ pub enum Request {
     Standby,
 }
 
-/// Carries a socket whose agent has gone, and asks a standby to give the kernel its connection. Answered by
+/// Carries a socket whose agent has gone, and asks a standby to give the kernel what belongs in it. Answered by
 /// [`Reply::Done`].
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Rescue {
-    /// What the socket had before the last request that concerned it.
-    pub saved: SavedOptions,
-    /// The connection, unless the agent went before [`Reply::Frozen`].
-    pub stranded: Option<Stranded>,
+pub enum Rescue {
+    /// The agent went before [`Reply::Frozen`]. With the options that the socket had before the request.
+    BackOut(SavedOptions),
+    /// As [`Request::Thaw`], with the options likewise.
+    Thaw(SavedOptions, Box<Stranded>),
+    /// As [`Request::Reinject`], for a UDP socket.
+    Datagrams {
+        /// The index of the interface that they came by.
+        interface: u32,
+        /// The packets.
+        unread: Vec<Packet>,
+    },
 }
 
 /// A connection that is out of its socket.

@@ -1,12 +1,12 @@
 //! Finding a standby, for the connections of an agent that has gone.
 //!
-//! The agent's own comes with each lane. If that has been killed too, the next agent has one. A process that may start
+//! The agent's own comes with each lane, so that reaching it takes no new descriptor. If that has been killed too, the next agent has one. A process that may start
 //! an agent does so, once a service manager has had its chance.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::channel::Channel;
 use crate::launch;
@@ -18,8 +18,6 @@ const OWN_START_AFTER: Duration = Duration::from_secs(3);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Search<F> {
-    /// The way to the lost agent's own standby.
-    pub entrance: Option<F>,
     /// A conversation with one.
     pub standby: Option<Channel<F>>,
     next_try: Option<Instant>,
@@ -28,15 +26,17 @@ pub(crate) struct Search<F> {
 
 impl<F: AsFd> Search<F> {
     pub fn new() -> Self {
-        Self { entrance: None, standby: None, next_try: None, next_start: None }
+        Self { standby: None, next_try: None, next_start: None }
     }
 
     /// The standby, if one is to be had now.
     pub fn find(&mut self, keep: fn(OwnedFd) -> F) -> Option<&mut Channel<F>> {
         let now = Instant::now();
+        let has_hung_up =
+            |fd: &mut Channel<F>| poll(&mut [PollFd::new(fd, PollFlags::empty())], Some(&Timespec::default())) == Ok(1);
+        self.standby.take_if(has_hung_up);
         if self.standby.is_none() && self.next_try.is_none_or(|due| now >= due) {
-            let own = self.entrance.as_ref().and_then(|entrance| enter(entrance.as_fd()));
-            self.standby = own.or_else(|| enter(self.ask_next_agent(now)?.as_fd())).map(keep).map(Channel::new);
+            self.standby = self.ask_next_agent(now).map(keep).map(Channel::new);
             self.next_try = Some(now + RETRY);
         }
         self.standby.as_mut()
@@ -50,9 +50,4 @@ impl<F: AsFd> Search<F> {
         let [_welcome, answer] = [(); 2].map(|()| agent.wait::<Reply>(ANSWER_PATIENCE));
         answer.ok()?.1.pop()
     }
-}
-
-fn enter(entrance: BorrowedFd<'_>) -> Option<OwnedFd> {
-    let (ours, theirs) = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None).ok()?;
-    Channel::new(entrance).send(&(), &[theirs.as_fd()]).ok().map(|()| ours)
 }

@@ -219,7 +219,7 @@ pub(crate) fn check_open(fd: BorrowedFd<'_>, info: &tcp_info) -> Result<(), Erro
 }
 
 /// Checks what a descriptor is, and returns its local address.
-fn identify(fd: BorrowedFd<'_>, protocol: Protocol, namespace: u64) -> Result<SocketAddr, Error> {
+pub fn identify(fd: BorrowedFd<'_>, protocol: Protocol, namespace: u64) -> Result<SocketAddr, Error> {
     let (kind, wrong) = match protocol {
         Protocol::Tcp => (libc::SOCK_STREAM, unusual("not a TCP socket")),
         Protocol::Udp => (libc::SOCK_DGRAM, unusual("not a UDP socket")),

@@ -39,7 +39,11 @@ unsafe impl GlobalAlloc for Counting {
 fn allocations(mut exchange: impl FnMut(&mut [u8])) -> u64 {
     let mut rounds = |count| (0..count).for_each(|round| exchange(&mut [7; 1000][..1 + round % 1000]));
     let start = ALLOCATIONS.get();
-    rounds(20);
+    // Each direction is promoted in the background, or by the caller once it has waited long enough.
+    for _ in 0..10 {
+        rounds(10);
+        thread::sleep(Duration::from_millis(10));
+    }
     let warm = ALLOCATIONS.get();
     rounds(ROUNDS);
     assert!(start > 0, "the allocator does not count");

@@ -45,8 +45,9 @@ pub unsafe fn serve_inline(call: &mut Call) -> bool {
     let is_fork = |flags| keeps_stack && flags & (CLONE_VM | CLONE_FILES | CLONE_THREAD | CLONE_SETTLS) == 0;
     if let Some(flags) = flags.filter(|flags| !is_fork(*flags)) {
         // The child goes on from the instruction, perhaps on another stack, and no hook learns of it.
+        // Nothing is printed, since leak checkers do this at every exit.
         if flags & CLONE_THREAD == 0 {
-            inside::run(|| survey::give_up(Reason::UnseenUse.into()));
+            inside::run(|| process::forbid(Reason::UnseenUse));
         }
         return false;
     }

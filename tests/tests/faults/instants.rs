@@ -5,10 +5,14 @@ use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream};
 use std::thread;
 
+use sidelane::Mode;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
 use crate::rig::{ENDINGS, STALL, rig};
+
+/// The calls are the same in every mode, so only one suite tries them all.
+const STRIDE: usize = if matches!(crate::MODE, Mode::Tc) { 1 } else { 7 };
 
 /// Lets the agent run up to the first change that a freeze makes to a socket. Returns how many calls that took.
 fn run_to_freeze(agent: &Tracer) -> usize {
@@ -95,7 +99,7 @@ fn measure_cycle(rig: &Rig, peer: Peer) -> (usize, Process) {
 fn kill_the_agent_at_each_call(peer: Peer) {
     let rig = rig().with_program("switcher");
     let (calls, _) = measure_cycle(&rig, peer);
-    for call in 0..calls {
+    for call in (0..calls).step_by(STRIDE) {
         assert!(eventually(PATIENCE, || !rig.server.is_attached()));
         let trial = Trial::new(&rig, start_agent(&rig, &rig.server, ""), call, peer);
         let outcome = trial.kill(&trial.agent, call);
@@ -108,7 +112,7 @@ fn kill_the_agent_at_each_call(peer: Peer) {
 fn kill_the_program_at_each_call(peer: Peer) {
     let rig = rig().with_program("switcher");
     let (calls, mut agent) = measure_cycle(&rig, peer);
-    for call in 0..calls {
+    for call in (0..calls).step_by(STRIDE) {
         let trial = Trial::new(&rig, agent, call, peer);
         let ending = trial.kill(&trial.server, call).map_or_else(|error| error.kind(), |_| trial.await_end());
         // A socket with nothing unread is closed in order.
@@ -123,17 +127,17 @@ fn kill_the_program_at_each_call(peer: Peer) {
 #[test]
 fn a_connection_waits_for_an_agent_that_stalls_in_a_freeze_or_a_thaw() {
     let rig = rig().with_program("switcher");
-    let (calls, agent) = measure_cycle(&rig, Peer::Busy);
-    let trial = Trial::new(&rig, agent, 0, Peer::Busy);
+    let (calls, mut agent) = measure_cycle(&rig, Peer::Busy);
     for call in [calls / 8, calls / 2] {
+        let trial = Trial::new(&rig, agent, call, Peer::Busy);
         let stall = |tracer: Tracer| {
             (0..call).for_each(|_| _ = tracer.step());
             thread::sleep(STALL);
         };
-        trial.trace(stall).unwrap();
+        trial.trace(stall).and_then(|_| duplex(&trial.stream, 1000, |read| read < 100_000)).unwrap();
+        assert!(!trial.server.stdout().contains("lost"));
+        agent = trial.agent;
     }
-    // The switches go on.
-    trial.trace(drop).unwrap();
 }
 
 #[test]

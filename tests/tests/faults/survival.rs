@@ -141,3 +141,25 @@ fn a_program_that_started_before_any_agent_finds_one() {
     let _agent = start_agent(&rig, &rig.server, "--allow-user nobody");
     pair.await_bypass(&rig.server);
 }
+
+#[test]
+fn a_program_without_a_free_descriptor_keeps_its_connection_and_its_unread_datagrams() {
+    let rig = rig();
+    rig.write("bereft.py", include_str!("../../programs/bereft.py"));
+    let agent = start_agent(&rig, &rig.server, "");
+    let mut server = rig.launch(&rig.server, EAGER, &format!("python3 bereft.py {PORT}"));
+    server.await_output("ready");
+    let Pair { mut tcp, udp } = rig.bypassing(PORT);
+    udp.socket.send(b"").unwrap();
+    server.await_output("full");
+    let before = rig.server.counters().kernel_packets();
+    (0..20).for_each(|number| _ = udp.socket.send(&[number]).unwrap());
+    assert_eq!(rig.server.counters().kernel_packets(), before);
+
+    drop(agent);
+    assert!(eventually(PATIENCE, || rig.server.counters().get("TcpEstabResets") >= 2));
+    tcp.stream.write_all(b"x").unwrap();
+    let mut unread = Vec::new();
+    tcp.stream.read_to_end(&mut unread).unwrap();
+    assert_eq!(unread, Vec::from_iter(0..20));
+}

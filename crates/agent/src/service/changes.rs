@@ -177,7 +177,7 @@ impl Service {
         let in_use = |index| self.clients.values().flat_map(|client| &client.lanes).any(|lane| lane.interface == index);
         let detached = self.interfaces.detach_retired(now, in_use);
         for &index in &detached {
-            self.standby.entrust(index, &[]);
+            self.standby.entrust(index, Vec::new());
             self.flows.displace(index);
             self.release_lanes(|lane| lane.interface == index);
             self.clients.values_mut().for_each(|client| client.lanes.retain(|lane| lane.interface != index));

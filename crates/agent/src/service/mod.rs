@@ -218,7 +218,7 @@ impl Service {
             News::Attached(index, outcome) => {
                 if let Ok(attachment) = &outcome {
                     self.host.policy.trust(index, attachment.interface.program_ids());
-                    self.standby.entrust(index, &attachment.interface.muter_fds().unwrap_or_default());
+                    self.standby.entrust(index, attachment.interface.muter_fds().unwrap_or_default());
                 }
                 self.interfaces.settle(index, outcome);
                 // The link may have changed meanwhile.
@@ -300,7 +300,7 @@ impl Service {
     /// Dismisses every client and detaches every interface.
     pub fn close(&mut self) {
         self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
-        self.interfaces.indices().for_each(|index| self.standby.entrust(index, &[]));
+        self.interfaces.indices().for_each(|index| self.standby.entrust(index, Vec::new()));
         self.interfaces.clear();
     }
 }

@@ -5,6 +5,7 @@ mod faults;
 mod host;
 mod life;
 mod rig;
+mod standby;
 mod tcp;
 mod udp;
 mod watch;

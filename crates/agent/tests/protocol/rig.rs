@@ -15,6 +15,7 @@ use sidelane_agent::{Agent, Config};
 use sidelane_checkpoint::{Store, Ticket};
 use sidelane_control::{ADDRESS, Channel, Error, Hello, LaneId, Notice, Packet, Refusal, Reply, Request};
 use sidelane_flow::{Flow, Mode, Options, Path, Reason, Snapshot};
+use sidelane_linux::repair::SavedSocket;
 use sidelane_ring::Rings;
 use sidelane_testbed::{Host, Network, eventually};
 pub use sidelane_testbed::{PATIENCE, patient};
@@ -145,6 +146,7 @@ pub struct Frozen {
     pub flow: Flow,
     pub path: Path,
     pub ticket: Ticket,
+    pub socket: SavedSocket,
     pub snapshot: Snapshot,
     pub options: Options,
 }
@@ -242,9 +244,9 @@ impl Client {
 
     pub fn freeze(&mut self, socket: impl AsFd) -> Result<Frozen, Refusal> {
         match self.promote(socket.as_fd(), |lanes| Request::Freeze { lanes })? {
-            Reply::Frozen { flow, path, ticket, snapshot, options, .. } => {
+            Reply::Frozen { flow, path, ticket, socket, snapshot, options, .. } => {
                 match self.requests.wait(PATIENCE).unwrap().0 {
-                    Reply::Done => Ok(Frozen { flow, path, ticket, snapshot, options }),
+                    Reply::Done => Ok(Frozen { flow, path, ticket, socket, snapshot, options }),
                     other => panic!("{other:?} ended a freeze"),
                 }
             }

@@ -106,7 +106,9 @@ fn mount() -> Option<OwnedFd> {
         let status = fs::read_to_string(format!("{process}/status")).ok()?;
         Some(format!("/proc/{}", status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim()))
     };
-    let roots = iter::successors(Some("/proc/self".into()), parent).take(16).map(|process| process + "/root");
+    let roots = iter::successors(Some("/proc/self".into()), parent).take(16);
+    // A parent that is just exiting breaks the chain.
+    let roots = roots.chain(["/proc/1".into()]).map(|process: String| process + "/root");
     let paths = iter::once(String::new()).chain(roots).flat_map(|root| MOUNTS.map(|mount| format!("{root}/{mount}")));
     paths
         .filter_map(|path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok())

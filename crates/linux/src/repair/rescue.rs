@@ -43,9 +43,7 @@ impl Repair {
     ) -> Result<(), Error> {
         let frozen = Frozen { socket, saved };
         let fd = frozen.socket.as_fd();
-        // A socket names its port even in the middle of a rebuild. Its owner must not get another by asking.
         let local = getsockname(fd).ok().and_then(|name| SocketAddr::try_from(name).ok());
-        local.filter(|local| local.port() == saved.local.port()).ok_or(Errno::INVAL).step("checking the port")?;
         settings.write(fd)?;
         if is_on(fd) {
             mute(true);

@@ -22,6 +22,7 @@ use crate::promotion::{established, promote};
 use crate::runtime;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
+use crate::switch::moves;
 use crate::visit::Visit;
 
 const TIMESTAMP_OPTIONS: [u32; 6] = [
@@ -58,6 +59,10 @@ fn kept(options: &mut Options, level: i32, name: i32) -> Option<&mut bool> {
 pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> Result<(), Errno> {
     if let Some(change) = Change::by(level, name, value).filter(|_| socket.protocol() == Protocol::Udp) {
         return set_group_option(socket, &change, level, name, value);
+    }
+    let is_port_program = matches!(name as u32, net::SO_ATTACH_REUSEPORT_CBPF | net::SO_ATTACH_REUSEPORT_EBPF);
+    if (level, socket.protocol()) == (SOL_SOCKET, Protocol::Udp) && is_port_program {
+        moves::note_port_program(&mut runtime::current().link.lock());
     }
     let set = || sys::set_option(socket.fd(), level, name, value);
     let support = support(socket.protocol(), level, name, value);

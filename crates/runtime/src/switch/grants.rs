@@ -138,6 +138,7 @@ pub(crate) fn release_orphans(link: &mut Link) {
 
 fn close(link: &mut Link, lane: &Lane) {
     link.orphans = link.orphans.without(lane.index);
+    link.shed_lost();
     link.granted.retain(|granted| granted.lane != lane.index);
     link.lanes.are_at_hand.fetch_and(settings().profile == Profile::Latency || !link.granted.is_empty(), Relaxed);
     if let Some(engine) = link.lanes.close(lane).filter(|engine| !engine.orphaned) {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, VERSION, launch};
+use sidelane_control::{Client, Hello, LaneId, Owner, Packet, Refusal, Reply, Request, VERSION, launch};
 use sidelane_flow::{Profile, Reason, Time};
 
 use super::delivery::Delivery;
@@ -97,7 +97,7 @@ pub(crate) struct Link {
     /// The interface on which the background thread's last promotion lacked a lane.
     pub(super) wanted: Option<u32>,
     agent: Option<Client<Tending>>,
-    /// The conversation with an agent that has gone, until its last connection is back in the kernel.
+    /// The conversation with an agent that has gone, until all that its lanes had is back in the kernel.
     lost: Option<Client<Tending>>,
     /// A stream on which the agent has admitted this process, and has yet to be greeted.
     pub(crate) admission: Option<PrivateFd>,
@@ -206,28 +206,41 @@ impl Link {
     pub(super) fn ask<R>(&mut self, ask: impl FnOnce(&mut Client<Tending>) -> R) -> Option<R> {
         let answer = ask(self.agent.as_mut()?);
         if let Some(lost) = self.agent.take_if(|agent| agent.is_lost()) {
-            self.lost = Some(lost).filter(Client::has_connections);
+            self.lost = Some(lost);
             self.follow_loss();
+            self.shed_lost();
         }
         Some(answer)
     }
 
     /// As [`Link::ask`], about a connection. Its agent may have gone.
     pub(super) fn ask_freezer<R>(&mut self, ask: impl FnOnce(&mut Client<Tending>) -> R) -> Option<R> {
-        let Some(lost) = &mut self.lost else { return self.ask(ask) };
+        let Some(lost) = self.lost.as_mut().filter(|lost| lost.has_connections()) else { return self.ask(ask) };
         let answer = ask(lost);
-        self.lost.take_if(|lost| !lost.has_connections());
+        self.shed_lost();
         Some(answer)
+    }
+
+    /// Gives the kernel what a UDP socket has not read from a lane whose agent has gone.
+    pub(super) fn rescue_datagrams(&mut self, socket: &Socket, interface: u32, unread: Vec<Packet>) {
+        if let Some(lost) = self.lost.as_mut().filter(|_| !unread.is_empty()) {
+            lost.return_datagrams(sys::borrow(socket.fd()), interface, unread);
+        }
+    }
+
+    /// Lets the lost agent's standby go, unless it may yet be needed.
+    pub(super) fn shed_lost(&mut self) {
+        self.lost.take_if(|lost| !lost.has_connections() && self.orphans.is_empty());
     }
 
     /// Whether connections have lost their agent, and so get no frames.
     pub(super) fn has_stranded(&self) -> bool {
-        self.lost.is_some()
+        self.lost.as_ref().is_some_and(Client::has_connections)
     }
 
     /// Whether a connection can be handed back without waiting for a standby.
     pub(super) fn can_thaw(&mut self) -> bool {
-        self.lost.as_mut().is_none_or(Client::has_standby)
+        self.lost.as_mut().is_none_or(|lost| !lost.has_connections() || lost.has_standby())
     }
 
     pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Refusal> {

@@ -200,6 +200,14 @@ pub(crate) fn let_go_all(link: &mut Link, lanes: LaneSet, reason: Reason) {
     sockets_in(link, lanes).for_each(|socket| let_go(link, &socket, reason));
 }
 
+/// Follows `SO_ATTACH_REUSEPORT_CBPF` or its like on a UDP socket.
+pub(crate) fn note_port_program(link: &mut Link) {
+    if !udp::HAS_PORT_PROGRAM.swap(true, SeqCst) {
+        let datagrams = sockets_in(link, link.lanes.open_set()).filter(|socket| socket.protocol() == Protocol::Udp);
+        datagrams.for_each(|socket| let_go(link, &socket, Reason::SharedPort));
+    }
+}
+
 /// Hands every socket back, and promotes none from now on.
 pub(crate) fn forbid(link: &mut Link, reason: Reason) {
     stats::show_obstacle(*link.forbidden.get_or_insert(reason));

@@ -1,6 +1,8 @@
 //! Steering the flows of a UDP socket, and ending that.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sidelane_control::{Placed, Refusal, Reply, Request};
@@ -25,6 +27,10 @@ const CALM: Duration = Duration::from_millis(1);
 /// How long a hand-back waits for a gap between datagrams that is as long as a request to the agent.
 const FLUSH_PATIENCE: Duration = Duration::from_millis(50);
 
+/// Whether the process, or one that forked it, has given a port's sockets a program that chooses among them. The kernel
+/// shows neither the program nor its choice.
+pub(crate) static HAS_PORT_PROGRAM: AtomicBool = AtomicBool::new(false);
+
 /// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
 pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor: Sponsor) -> Result<(), Refusal> {
     let Party { remote, group } = party;
@@ -36,6 +42,9 @@ pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor
     // The kernel may have delivered the peer's datagrams at another address than the one that would be steered.
     ways.inbound &= !is_wildcard || local.is_some();
     let fd = sys::borrow(socket.fd());
+    if HAS_PORT_PROGRAM.load(SeqCst) && rustix::net::sockopt::socket_reuseport(fd) != Ok(false) {
+        return Err(Refusal { reason: Reason::UnusualOption, detail: "a SO_REUSEPORT program".into() });
+    }
     let (is_to_group, interface) = (remote.ip().is_multicast(), socket.record.lock().group_interface);
     let request = |latch, lanes| match group {
         Some(group) => Request::Subscribe { source: remote, group, latch, lanes },
@@ -185,10 +194,18 @@ fn flush(link: &mut Link, mut engine: Driver, key: SlotKey) -> Option<Driver> {
         if udp.queue.is_empty() || udp.latch.is_none() || udp.is_latched(&watch) || now() > give_up {
             return Some(engine);
         }
-        let unread = udp.queue.take_packets();
+        let (unread, socket, interface) =
+            (udp.queue.take_packets(), engine.slots[key].socket.clone(), engine.id.interface);
         drop(engine);
-        let _ = link.call(&Request::Reinject(unread), &[]);
+        send_unread(link, &socket, interface, Request::Reinject(unread));
         engine = lane.lock()?;
+    }
+}
+
+/// An agent that this finds gone has as a rule been so for a while, and has delivered none of the datagrams.
+fn send_unread(link: &mut Link, socket: &Socket, interface: u32, request: Request) {
+    if let (Err(_), Request::Reinject(unread) | Request::Unsteer { unread, .. }) = (link.call(&request, &[]), request) {
+        link.rescue_datagrams(socket, interface, unread);
     }
 }
 
@@ -206,14 +223,16 @@ pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason:
     engine.slots[key].kind.udp().close_latch(&watch);
     engine.drain(now());
     engine.kick();
-    let mut slot = engine.remove(key);
+    let (mut slot, interface, is_orphaned) = (engine.remove(key), engine.id.interface, engine.orphaned);
     drop(engine);
     let udp = slot.kind.udp();
     let flows: Vec<_> = udp.flows().collect();
     forget(&slot.socket, &flows, reason);
     let unread = if has_readers { udp.queue.take_packets() } else { Vec::new() };
-    if !(flows.is_empty() && unread.is_empty()) {
-        let _ = link.call(&Request::Unsteer { flows, unread }, &[]);
+    if is_orphaned {
+        link.rescue_datagrams(&slot.socket, interface, unread);
+    } else if !(flows.is_empty() && unread.is_empty()) {
+        send_unread(link, &slot.socket, interface, Request::Unsteer { flows, unread });
     }
     // An ICMP error must be on the socket before the application's next call.
     grants::return_strays(link, lane.set());

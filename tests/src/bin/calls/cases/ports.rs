@@ -7,11 +7,13 @@ use std::{fs, thread};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketType, sockopt};
 
 use super::prelude::*;
+use crate::transcript::Address;
 
 cases![
     connections_share_ephemeral_ports,
     second_socket_takes_the_flow,
     plain_socket_takes_the_flow,
+    port_program,
     order_across_a_spawn
 ];
 
@@ -70,6 +72,25 @@ fn plain_socket_takes_the_flow() {
     see!(Fd(second.as_raw_fd()).ready());
     drop(second);
     promoted(first, &peer);
+}
+
+/// The port's program chooses by the payload.
+fn port_program() {
+    let (first, second) = (socket(SOCK_DGRAM), socket(SOCK_DGRAM));
+    see!([first, second].map(|s| s.set(SOL_SOCKET, SO_REUSEPORT, 1)), first.bind(Address((scene().local, 0).into())));
+    let address = first.local().unwrap().introduce();
+    let peer = udp_peer(address);
+    promoted(first, &peer);
+    let step = |code: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k: 0 };
+    let mut by_first_byte = [step(BPF_LD | BPF_B | BPF_ABS), step(BPF_RET | 0x10)];
+    let program = sock_fprog { len: 2, filter: by_first_byte.as_mut_ptr() };
+    see!(second.bind(address), second.set(SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, program));
+    in_kernel_by(2, || {
+        for (index, s) in [(0, first), (1, second)] {
+            peer.send(&[index]);
+            assert_eq!(s.recv(9, 0).unwrap().0, [index]);
+        }
+    });
 }
 
 fn order_across_a_spawn() {

@@ -1,0 +1,80 @@
+//! The standby: a process beside the agent, which gives connections back to the kernel once the agent has gone.
+//!
+//! It holds no address and no queue, so it is in no successor's way. It ends when neither the agent nor a client with a
+//! lane can reach it any more. This is the agent's side.
+
+mod rescuer;
+mod server;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sidelane_control::Channel;
+use sidelane_flow::Reason;
+
+use crate::client::socket_pair;
+use crate::error::Refused;
+use crate::process::fork_apart;
+
+/// How long the agent waits for a new standby to say that it runs.
+const START_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What the agent tells its standby.
+#[derive(Serialize, Deserialize)]
+enum Order {
+    /// Carries the descriptors of an interface's egress program, or none when that is detached.
+    Interface(u32),
+    /// Carries a socket on which a client may ask for rescues.
+    Client,
+}
+
+/// The agent's hold on its standby.
+pub(crate) struct Standby {
+    orders: Channel,
+    /// What it has been given of each interface, for the one that may replace it.
+    entrusted: HashMap<u32, Vec<OwnedFd>>,
+}
+
+impl Standby {
+    pub fn start() -> io::Result<Self> {
+        Ok(Self { orders: spawn()?, entrusted: HashMap::new() })
+    }
+
+    /// A way to it, for one client. One that has been killed or takes no orders is replaced first.
+    pub fn entrance(&mut self) -> Result<OwnedFd, Refused> {
+        let (clients, its) = socket_pair()?;
+        let its = [its];
+        if !order(&mut self.orders, &Order::Client, &its) {
+            self.orders = spawn().map_err(|error| Refused::new(Reason::NoMemory, error))?;
+            for (&index, fds) in &self.entrusted {
+                order(&mut self.orders, &Order::Interface(index), fds);
+            }
+            order(&mut self.orders, &Order::Client, &its);
+        }
+        Ok(clients)
+    }
+
+    /// Has it keep an interface's flows muted past the agent's death: one may be in the middle of a rebuild just then.
+    /// Without descriptors, it forgets the interface.
+    pub fn entrust(&mut self, index: u32, fds: Vec<OwnedFd>) {
+        order(&mut self.orders, &Order::Interface(index), &fds);
+        self.entrusted.insert(index, fds);
+        self.entrusted.retain(|_, fds| !fds.is_empty());
+    }
+}
+
+fn spawn() -> io::Result<Channel> {
+    let (ours, its) = socket_pair()?;
+    fork_apart(c"sidelane-standby", its, |agent| _ = server::stand_by(Channel::new(agent)))?;
+    let mut orders = Channel::new(ours);
+    orders.wait::<()>(START_PATIENCE).map_err(io::Error::other)?;
+    Ok(orders)
+}
+
+/// Returns whether it went out.
+fn order(to: &mut Channel, order: &Order, fds: &[OwnedFd]) -> bool {
+    to.send(order, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).and_then(|()| to.flush()) == Ok(true)
+}
