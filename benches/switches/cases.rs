@@ -84,10 +84,12 @@ impl Subject {
     }
 
     fn connect(&self) -> io::Result<()> {
+        // This is when the program's code is searched for inline system calls.
+        println!("a process's first socket, µs\t{}", timed(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).map(drop))?);
         let mut streams = Vec::new();
         let times = repeat(|| timed(|| TcpStream::connect(self.peer).map(|stream| streams.push(stream))))?;
         self.await_promotions(&streams);
-        println!("a process's first connect, µs\t{}", times[0]);
+        println!("  its first connect, µs\t{}", times[0]);
         println!("  its later ones, µs\t{}", median(times[1..].to_vec()));
         Ok(())
     }

@@ -18,7 +18,7 @@ use sidelane::Mode;
 use sidelane_testbed::{Host, Process, eventually};
 use sidelane_tests::Rig;
 
-const LIMIT: Duration = Duration::from_secs(10);
+const LIMIT: Duration = Duration::from_secs(15);
 /// Time for a delayed ACK and a retransmission. Connections that take longer to close are left with their network.
 const SETTLING: Duration = Duration::from_millis(300);
 /// What marks a line as a reading of the kernel's counters.

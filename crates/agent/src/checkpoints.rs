@@ -4,18 +4,23 @@
 //! gave to a connection of that client. The flow, the socket and all that the handshake settled are its own copies.
 
 use std::fs;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, getrlimit};
 use sidelane_checkpoint::{FILE_LEN, File, RECORDS, Saved, Ticket, is_disowned};
+use sidelane_control::Stranded;
 use sidelane_flow::{Options, Snapshot};
+use sidelane_linux::repair::SavedSocket;
+
+use crate::journal::Journal;
 
 /// One lane's file. It outlives the lane while a connection is frozen.
 pub(crate) struct Checkpoints {
     file: fs::File,
+    journal: Journal,
     tally: Mutex<Tally>,
 }
 
@@ -34,7 +39,28 @@ impl Checkpoints {
         // Going beyond the limit raises a fatal signal.
         let len = getrlimit(Resource::Fsize).current.map_or(FILE_LEN, |limit| FILE_LEN.min(limit >> 21 << 21));
         let file = sidelane_xdp::sealed_file("sidelane-checkpoints", len as usize, MemfdFlags::empty())?.into();
-        Ok(Arc::new(Self { file, tally: Mutex::default() }))
+        Ok(Arc::new(Self { file, journal: Journal::create(len)?, tally: Mutex::default() }))
+    }
+
+    /// The file and its journal, for the standby.
+    pub fn fds(&self) -> [BorrowedFd<'_>; 2] {
+        [self.file.as_fd(), self.journal.as_fd()]
+    }
+
+    /// Takes what [`Checkpoints::fds`] gave.
+    pub fn inherit([file, journal]: [OwnedFd; 2]) -> Self {
+        Self { file: file.into(), journal: Journal::inherit(journal), tally: Mutex::default() }
+    }
+
+    /// The connections that neither the client nor the agent has given back to the kernel.
+    pub fn survivors(&self) -> impl Iterator<Item = (Stranded, Saved)> {
+        let read = |(ticket, stranded)| Some((stranded, Saved::read(self, ticket).filter(|saved| !saved.is_lost())?));
+        self.journal.entries().filter_map(read)
+    }
+
+    /// Brings what a connection was frozen with up to date, if it can go on.
+    pub fn restore(&self, saved: &Saved, frozen: &Snapshot, options: Options) -> Option<(Snapshot, Options)> {
+        self.accounts_for(saved.queued()).then(|| saved.restore(self, frozen, options))?
     }
 
     /// Sets a record aside, unless all are in use.
@@ -98,6 +124,18 @@ impl State {
         Self { record, frozen, options, is_outdated: false }
     }
 
+    /// Writes down what the standby needs beside the checkpoint.
+    pub fn bequeath(&self, interface: u32, socket: SavedSocket) {
+        let snapshot = Snapshot { unacknowledged: Vec::new(), unsent: Vec::new(), unread: Vec::new(), ..self.frozen };
+        let stranded = Stranded { interface, socket, snapshot, options: self.options };
+        self.record.checkpoints.journal.write(self.record.ticket, Some(&stranded));
+    }
+
+    /// Tells the standby that the connection is no longer frozen.
+    pub fn revoke(&self) {
+        self.record.checkpoints.journal.write(self.record.ticket, None);
+    }
+
     /// Whether its client has hung up and lives on.
     pub fn is_disowned(&self) -> bool {
         is_disowned(&*self.record.checkpoints)
@@ -115,13 +153,10 @@ impl State {
 
     /// What to thaw, if the connection can go on. Its client must have stopped writing.
     pub fn restore(&self) -> Option<(Snapshot, Options)> {
-        let checkpoints = &*self.record.checkpoints;
         match self.saved() {
-            Some(saved) if checkpoints.accounts_for(saved.queued()) => {
-                saved.restore(checkpoints, &self.frozen, self.options)
-            }
+            Some(saved) => self.record.checkpoints.restore(&saved, &self.frozen, self.options),
             None if !self.is_outdated => Some((self.frozen.clone(), self.options)),
-            _ => None,
+            None => None,
         }
     }
 

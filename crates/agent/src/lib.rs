@@ -15,6 +15,7 @@ mod flows;
 mod holders;
 mod host;
 mod interfaces;
+mod journal;
 mod listener;
 pub mod modes;
 pub mod needs;

@@ -40,6 +40,11 @@ impl Saved {
         [first, first.wrapping_add(self.beyond(first, offset_of!(Record, sent), len) as u32)]
     }
 
+    /// Whether the program has stopped keeping it, as it does once the connection has left its lane.
+    pub fn is_lost(&self) -> bool {
+        self.long(offset_of!(Record, serial)) & LOST != 0
+    }
+
     /// The bytes in both queues.
     pub fn queued(&self) -> u64 {
         [offset_of!(Record, outgoing), offset_of!(Record, incoming)].map(|at| self.span(at).1 as u64).iter().sum()
@@ -47,7 +52,7 @@ impl Saved {
 
     /// Brings up to date what the connection was frozen with. `None` if it cannot go on.
     pub fn restore(&self, file: &impl File, frozen: &Snapshot, mut options: Options) -> Option<(Snapshot, Options)> {
-        if self.long(offset_of!(Record, serial)) & LOST != 0 {
+        if self.is_lost() {
             return None;
         }
         let (snd_una, mut unacknowledged) = self.queue(file, offset_of!(Record, outgoing))?;

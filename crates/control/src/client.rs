@@ -168,7 +168,12 @@ impl<O: Owner> Client<O> {
                     self.stores.remove(at);
                 }
                 // The standby stays for as long as anyone can reach it.
-                self.search.standby.take_if(|_| self.stores.is_empty() && self.frozen.is_empty());
+                let standbys = &mut self.search.standbys;
+                if let Some(at) = standbys.iter().position(|(lane, _)| *lane == Some(*closed))
+                    && (standbys.len() > 1 || self.frozen.is_empty())
+                {
+                    standbys.remove(at);
+                }
             }
             _ => {}
         }
@@ -237,7 +242,7 @@ impl<O: Owner> Client<O> {
         };
         match fds.and_then(map) {
             Ok((standby, store, rings)) => {
-                self.search.standby = Some(Channel::new(standby));
+                self.search.standbys.push((Some(id), Channel::new(standby)));
                 self.stores.push((id, store));
                 Ok(rings)
             }
@@ -343,7 +348,7 @@ impl<O: Owner> Client<O> {
                 match standby.send(rescue, &[socket]).and_then(|()| await_reply(standby, &mut self.owner, None)) {
                     Ok((Reply::Refused(refusal), _)) => return Err(Failure::Refused(refusal)),
                     Ok(_) => return Ok(()),
-                    Err(_) => self.search.standby = None,
+                    Err(_) => drop(self.search.standbys.pop()),
                 }
             }
             if Instant::now() >= *self.rescue_by.get_or_insert(Instant::now() + RESCUE_PATIENCE.0) {

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::channel::Channel;
 use crate::launch;
-use crate::message::{Hello, Reply, Request};
+use crate::message::{Hello, LaneId, Reply, Request};
 
 const RETRY: Duration = Duration::from_millis(100);
 /// The packaged unit restarts its agent after 2 s, and would fail if another held the address by then.
@@ -18,28 +18,27 @@ const OWN_START_AFTER: Duration = Duration::from_secs(3);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Search<F> {
-    /// A conversation with one.
-    pub standby: Option<Channel<F>>,
+    /// The conversations, each with the lane that it came with. When one ends, the standby finishes that lane's connections.
+    pub standbys: Vec<(Option<LaneId>, Channel<F>)>,
     next_try: Option<Instant>,
     next_start: Option<Instant>,
 }
 
 impl<F: AsFd> Search<F> {
     pub fn new() -> Self {
-        Self { standby: None, next_try: None, next_start: None }
+        Self { standbys: Vec::new(), next_try: None, next_start: None }
     }
 
     /// The standby, if one is to be had now.
     pub fn find(&mut self, keep: fn(OwnedFd) -> F) -> Option<&mut Channel<F>> {
         let now = Instant::now();
-        let has_hung_up =
-            |fd: &mut Channel<F>| poll(&mut [PollFd::new(fd, PollFlags::empty())], Some(&Timespec::default())) == Ok(1);
-        self.standby.take_if(has_hung_up);
-        if self.standby.is_none() && self.next_try.is_none_or(|due| now >= due) {
-            self.standby = self.ask_next_agent(now).map(keep).map(Channel::new);
+        let has_hung_up = |fd| poll(&mut [PollFd::new(fd, PollFlags::empty())], Some(&Timespec::default())) == Ok(1);
+        self.standbys.truncate(self.standbys.iter().rposition(|(_, it)| !has_hung_up(it)).map_or(0, |last| last + 1));
+        if self.standbys.is_empty() && self.next_try.is_none_or(|due| now >= due) {
+            self.standbys = Vec::from_iter(self.ask_next_agent(now).map(|fd| (None, Channel::new(keep(fd)))));
             self.next_try = Some(now + RETRY);
         }
-        self.standby.as_mut()
+        self.standbys.last_mut().map(|(_, standby)| standby)
     }
 
     fn ask_next_agent(&mut self, now: Instant) -> Option<OwnedFd> {

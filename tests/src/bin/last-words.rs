@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `LEVEL` | `std`, `net`, or an interface for the direct level to adopt the connection on |
 //! | `DEED` | `messages`, `backlog`, `linger` for a linger of zero, or `nothing` |
-//! | `DEATH` | `kill`, `interrupt`, `terminate`, `abort` or `exec` |
+//! | `DEATH` | `kill`, `interrupt`, `terminate`, `abort` or `exec`; or `stop`, to wait for one |
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv6Addr, TcpListener};
@@ -30,6 +30,7 @@ fn die(deed: &str, death: &str, mut write: impl FnMut(&[u8]) -> io::Result<usize
     // A terminal signals the whole group.
     kill_current_process_group(match death {
         "kill" => Signal::KILL,
+        "stop" => Signal::STOP,
         "interrupt" => Signal::INT,
         "terminate" => Signal::TERM,
         "abort" => process::abort(),

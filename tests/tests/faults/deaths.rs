@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 
-use sidelane_testbed::{eventually, patient};
+use sidelane_testbed::{Signal, eventually, patient};
 use sidelane_tests::{AUTO, EAGER, PATIENCE, PORT, Rig, Share, agent_pid, connect, start_agent};
 
 /// What the program does last, what its peer sends last, and how many bytes and what ending the peer then gets.
@@ -69,6 +69,32 @@ fn a_killed_programs_peer_gets_what_the_kernel_would_give() {
         }
     }
     trials.run(&auto, "std", MESSAGES, "kill", |_| {});
+}
+
+#[test]
+fn a_program_that_dies_after_its_agent_loses_nothing() {
+    let rig = crate::rig::rig().with_program("last-words");
+    let addresses = [rig.server.ipv4().into(), rig.server.ipv6().into()];
+    for (port, (signal, address)) in (PORT..).zip([Signal::KILL, Signal::TERM].into_iter().zip(addresses)) {
+        let agent = start_agent(&rig, &rig.server, "");
+        let program = rig.launch(&rig.server, EAGER, &format!("./last-words std {port} backlog stop"));
+        rig.server.await_port(port);
+        let mut peer = &patient(connect(&rig.client, SocketAddr::new(address, port)));
+        let mut exchange = |_| peer.write_all(b"x").and_then(|()| peer.read_exact(&mut [0])).unwrap();
+        let chat = || Share::during(&rig.server, &rig.client, || (0..300).for_each(&mut exchange)).is_bypassed();
+        assert!(eventually(PATIENCE, chat));
+        peer.write_all(b".").unwrap();
+        let status = format!("/proc/{}/status", program.id());
+        assert!(eventually(PATIENCE, || fs::read_to_string(&status).unwrap().contains("(stopped)")));
+        agent.signal(signal);
+        agent.wait();
+        drop(program);
+
+        let mut words = Vec::new();
+        peer.read_to_end(&mut words).unwrap();
+        assert!(words.iter().copied().eq((0..400_000).map(|at| (at % 251) as u8)), "{} bytes came", words.len());
+        assert!(eventually(PATIENCE, || rig.server.pids().is_empty()) && !rig.server.is_attached());
+    }
 }
 
 #[test]

@@ -93,7 +93,7 @@ impl Service {
         }
         let checkpoints = Checkpoints::create()?;
         let file = rustix::io::fcntl_dupfd_cloexec(checkpoints.as_fd(), 0)?;
-        let standby = self.standby.entrance()?;
+        let standby = self.standby.entrance(Some(&checkpoints))?;
         let (grant, mut fds) = interface.open_lane()?;
         fds.extend([file, standby]);
         if !fds.iter().all(has_room_for) {

@@ -181,7 +181,9 @@ impl Service {
             Request::Route(flow) => self.route(id, flow),
             Request::Interfaces => Ok(Reply::Interfaces(self.interfaces.attached())),
             Request::Objections => Ok(Reply::Objections(self.oversight.objections())),
-            Request::Standby => self.standby.entrance().map(|entrance| granted.push(entrance)).map(|()| Reply::Done),
+            Request::Standby => {
+                self.standby.entrance(None).map(|entrance| granted.push(entrance)).map(|()| Reply::Done)
+            }
             Request::Unroute(flows) => Ok(self.unroute(id, &flows)),
         };
         let reply = outcome.unwrap_or_else(|Refused(refusal)| Reply::Refused(refusal));
@@ -299,8 +301,11 @@ impl Service {
 
     /// Dismisses every client and detaches every interface.
     pub fn close(&mut self) {
+        // The standby needs the egress programs only for flows that are left to it.
+        if !self.has_flows() {
+            self.interfaces.indices().for_each(|index| self.standby.entrust(index, Vec::new()));
+        }
         self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
-        self.interfaces.indices().for_each(|index| self.standby.entrust(index, Vec::new()));
         self.interfaces.clear();
     }
 }

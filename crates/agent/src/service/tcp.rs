@@ -60,7 +60,9 @@ impl Service {
         };
         match self.host.repair.freeze(socket, &connection, || interface.unmute(&flow), announce) {
             Ok((frozen, snapshot)) => {
-                let kind = Kind::Tcp(frozen, Box::new(State::new(record, snapshot, options)));
+                let state = Box::new(State::new(record, snapshot, options));
+                state.bequeath(lane.interface, frozen.saved());
+                let kind = Kind::Tcp(frozen, state);
                 self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });
                 self.interfaces.wish_rule(lane.interface, &flow, true);
                 Ok(Reply::Done)
@@ -85,18 +87,20 @@ impl Service {
         snapshot: &Snapshot,
         options: &Options,
     ) -> Result<Reply, Refused> {
-        let Taken { frozen, place, query, .. } = self.take_frozen(id, flow)?;
+        let Taken { frozen, state, place, query, .. } = self.take_frozen(id, flow)?;
         let interface = place.and_then(|place| self.interfaces.get(place.lane.interface));
         let unmute = || interface.map_or((), |interface| interface.unmute(flow));
         let outcome = self.host.repair.thaw(frozen, snapshot, options, unmute);
+        state.revoke();
         // Until now the ring has kept the peer's packets, which may acknowledge bytes that were still to be written.
         self.vacate(id, flow, place);
         Ok(outcome.map(|()| Reply::Done).inspect_err(|cause| self.after_failed_thaw(&query, snapshot, cause))?)
     }
 
     pub(super) fn abandon(&mut self, id: ClientId, flow: &Flow) -> Result<Reply, Refused> {
-        let Taken { frozen, place, .. } = self.take_frozen(id, flow)?;
+        let Taken { frozen, state, place, .. } = self.take_frozen(id, flow)?;
         frozen.abandon();
+        state.revoke();
         self.vacate(id, flow, place);
         Ok(Reply::Done)
     }
@@ -118,11 +122,12 @@ impl Service {
                 self.reset(id, connection);
                 continue;
             };
-            let Taken { frozen, place, query, .. } = connection;
+            let Taken { frozen, state, place, query, .. } = connection;
             // Nobody will pass on what the ring catches, so the steering ends before the kernel first sends.
             let interface = place.and_then(|place| self.interfaces.get(place.lane.interface));
             let unsteer = || interface.map_or((), |interface| interface.unsteer(flow));
             let outcome = self.host.repair.thaw(frozen, &snapshot, &options, unsteer);
+            state.revoke();
             self.vacate(id, flow, place);
             if let Err(cause) = outcome {
                 self.after_failed_thaw(&query, &snapshot, &cause);
@@ -139,6 +144,7 @@ impl Service {
     /// Ends a connection at both ends.
     fn reset(&mut self, id: ClientId, Taken { flow, frozen, state, place, query }: Taken) {
         frozen.abort();
+        state.revoke();
         self.vacate(id, &flow, place);
         reset_peer(&query, state.expected());
     }

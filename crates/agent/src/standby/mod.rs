@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use sidelane_control::Channel;
 use sidelane_flow::Reason;
 
+use crate::checkpoints::Checkpoints;
 use crate::client::socket_pair;
 use crate::error::Refused;
 use crate::process::fork_apart;
@@ -27,7 +28,7 @@ const START_PATIENCE: Duration = Duration::from_secs(5);
 enum Order {
     /// Carries the descriptors of an interface's egress program, or none when that is detached.
     Interface(u32),
-    /// Carries a socket on which a client may ask for rescues.
+    /// Carries a socket on which a client may ask for rescues, and then the checkpoints of its lane, if it has one.
     Client,
 }
 
@@ -44,9 +45,9 @@ impl Standby {
     }
 
     /// A way to it, for one client. One that has been killed or takes no orders is replaced first.
-    pub fn entrance(&mut self) -> Result<OwnedFd, Refused> {
+    pub fn entrance(&mut self, lane: Option<&Checkpoints>) -> Result<OwnedFd, Refused> {
         let (clients, its) = socket_pair()?;
-        let its = [its];
+        let its = Vec::from_iter([its.as_fd()].into_iter().chain(lane.into_iter().flat_map(Checkpoints::fds)));
         if !order(&mut self.orders, &Order::Client, &its) {
             self.orders = spawn().map_err(|error| Refused::new(Reason::NoMemory, error))?;
             for (&index, fds) in &self.entrusted {
@@ -75,6 +76,6 @@ fn spawn() -> io::Result<Channel> {
 }
 
 /// Returns whether it went out.
-fn order(to: &mut Channel, order: &Order, fds: &[OwnedFd]) -> bool {
+fn order(to: &mut Channel, order: &Order, fds: &[impl AsFd]) -> bool {
     to.send(order, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()).and_then(|()| to.flush()) == Ok(true)
 }

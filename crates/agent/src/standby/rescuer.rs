@@ -31,14 +31,23 @@ pub(super) struct Legacy {
 }
 
 impl Legacy {
-    pub fn inherit(&mut self, muters: HashMap<u32, Muter>) {
+    /// Mutes the connections that are still `frozen`. If their programs die, the kernel would reset each peer that speaks.
+    pub fn inherit(&mut self, mut muters: HashMap<u32, Muter>, frozen: impl Iterator<Item = Stranded>) {
+        for Stranded { interface, socket, .. } in frozen {
+            muter_on(&mut muters, interface).map(|muter| muter.set(&socket.flow(), true));
+        }
         self.muters = Some(muters);
         for (_, flow) in std::mem::take(&mut self.early).into_iter().filter(|(at, _)| at.elapsed() < DYING) {
             self.unmute(flow);
         }
     }
 
-    fn unmute(&mut self, flow: Flow) {
+    /// Whether the agent has gone.
+    pub fn is_inherited(&self) -> bool {
+        self.muters.is_some()
+    }
+
+    pub fn unmute(&mut self, flow: Flow) {
         let Some(muters) = &self.muters else {
             self.early.drain(..self.early.partition_point(|(at, _)| at.elapsed() >= DYING));
             return self.early.push_back((Instant::now(), flow));
@@ -75,9 +84,7 @@ impl Rescuer {
                 Ok(self.repair.back_out(&socket, &saved)?)
             }
             Rescue::Thaw(saved, stranded) if stranded.socket.flow().local().port() == port => {
-                let outcome = self.thaw(socket, &saved, &stranded, legacy);
-                legacy.unmute(stranded.socket.flow());
-                outcome
+                self.thaw(Some((socket, saved)), &stranded, legacy)
             }
             Rescue::Thaw(..) => Err(Refused::misuse("the connection is not of this socket's port")),
             Rescue::Datagrams { interface, unread } => {
@@ -88,20 +95,28 @@ impl Rescuer {
         }
     }
 
-    fn thaw(&mut self, fd: Foreign, saved: &SavedOptions, stranded: &Stranded, legacy: &Legacy) -> Result<(), Refused> {
+    /// Gives the kernel a connection, in its socket if that is still there.
+    pub fn thaw(
+        &mut self,
+        socket: Option<(Foreign, SavedOptions)>,
+        stranded: &Stranded,
+        legacy: &mut Legacy,
+    ) -> Result<(), Refused> {
         let Stranded { interface, socket: before, ref snapshot, ref options } = *stranded;
         let flow = before.flow();
         if let Ok(Some(entry)) = self.conntrack.find(&flow) {
             self.conntrack.refresh(&flow, &entry);
         }
-        let muter = match (legacy.muter(interface), self.own.entry(interface)) {
-            (Some(muter), _) => Some(muter),
-            (None, Entry::Occupied(own)) => Some(&*own.into_mut()),
-            // The interface may have gone, and then no packet can come by it.
-            (None, Entry::Vacant(own)) => Muter::attach(interface).ok().map(|muter| &*own.insert(muter)),
-        };
+        let muter = legacy.muter(interface).or_else(|| muter_on(&mut self.own, interface));
         let mute = |is_muted| _ = muter.map(|muter| muter.set(&flow, is_muted));
-        Ok(self.repair.rescue(fd, (before, saved), snapshot, options, mute).inspect_err(|_| mute(false))?)
+        let outcome = match socket {
+            Some((socket, saved)) => self.repair.rescue(socket, (before, &saved), snapshot, options, mute),
+            // It stays muted for the next attempt.
+            None => Ok(self.repair.rescue_orphan(before, snapshot, options, mute)?),
+        };
+        mute(false);
+        legacy.unmute(flow);
+        Ok(outcome?)
     }
 
     /// A group's datagram needs an `interface` with the egress program. The firewall may drop any, as it is entitled to.
@@ -113,6 +128,14 @@ impl Rescuer {
             Some(interface) => inject::loop_back(interface, &datagram, local),
             None => self.repair.injector().deliver(&datagram, local),
         };
+    }
+}
+
+/// The interface may have gone, and then no packet can come by it.
+fn muter_on(muters: &mut HashMap<u32, Muter>, interface: u32) -> Option<&Muter> {
+    match muters.entry(interface) {
+        Entry::Occupied(known) => Some(known.into_mut()),
+        Entry::Vacant(missing) => Some(missing.insert(Muter::attach(interface).ok()?)),
     }
 }
 

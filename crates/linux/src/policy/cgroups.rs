@@ -6,6 +6,7 @@ use std::ffi::OsStr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::{fs, iter};
 
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
@@ -106,9 +107,10 @@ fn mount() -> Option<OwnedFd> {
         let status = fs::read_to_string(format!("{process}/status")).ok()?;
         Some(format!("/proc/{}", status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim()))
     };
-    let roots = iter::successors(Some("/proc/self".into()), parent).take(16);
-    // A parent that is just exiting breaks the chain.
-    let roots = roots.chain(["/proc/1".into()]).map(|process: String| process + "/root");
+    // A private agent is nobody's child. It inherits this from its program.
+    static FIRST: LazyLock<u32> = LazyLock::new(std::process::id);
+    let ancestors = iter::successors(Some(format!("/proc/{}", *FIRST)), parent).take(16);
+    let roots = ancestors.chain(["/proc/1".into()]).map(|process| process + "/root");
     let paths = iter::once(String::new()).chain(roots).flat_map(|root| MOUNTS.map(|mount| format!("{root}/{mount}")));
     paths
         .filter_map(|path| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok())

@@ -75,6 +75,11 @@ pub struct Frozen {
 }
 
 impl Frozen {
+    /// What it takes to rebuild it.
+    pub fn saved(&self) -> SavedSocket {
+        self.saved
+    }
+
     /// Ends the connection without a word to the peer. The next call on the socket fails with `ECONNABORTED`, and
     /// none ever reports a clean end of the stream.
     pub fn abort(self) {

@@ -1,10 +1,10 @@
 //! Gives the kernel a connection whose agent has gone, at whatever step of a freeze or a thaw.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use rustix::net::{getpeername, getsockname};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, getsockname, socket_with};
 use sidelane_flow::{Ending, Flow, Options, Protocol, Snapshot};
 
 use super::room::Room;
@@ -57,6 +57,27 @@ impl Repair {
             return Ok(());
         }
         self.complete(&frozen, snapshot).and_then(|()| finish(&frozen, options)).inspect_err(|_| frozen.abort())
+    }
+
+    /// As [`Repair::rescue`], for a connection whose socket has gone with its program. It gets a new one, which is
+    /// closed. That fails while the old one is still there.
+    pub fn rescue_orphan(
+        &self,
+        saved: SavedSocket,
+        snapshot: &Snapshot,
+        options: &Options,
+        mut mute: impl FnMut(bool),
+    ) -> Result<(), Error> {
+        let family = if saved.local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let socket = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None).step("making a socket")?;
+        if saved.local.is_ipv6() {
+            IPV6_V6ONLY.set(socket.as_fd(), 0)?;
+        }
+        SO_ATTACH_BPF.set(socket.as_fd(), self.drop_all.as_raw_fd())?;
+        // The port must stay open to a server that is started again.
+        SO_REUSEADDR.set(socket.as_fd(), 1)?;
+        mute(true);
+        self.thaw(Frozen { socket: socket.into(), saved }, snapshot, options, || mute(false))
     }
 
     /// Does what a thaw does after it has left repair mode, but for the bytes that it had written.

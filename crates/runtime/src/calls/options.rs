@@ -22,7 +22,7 @@ use crate::promotion::{established, promote};
 use crate::runtime;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
-use crate::switch::moves;
+use crate::switch::{moves, timers};
 use crate::visit::Visit;
 
 const TIMESTAMP_OPTIONS: [u32; 6] = [
@@ -64,6 +64,7 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
     if (level, socket.protocol()) == (SOL_SOCKET, Protocol::Udp) && is_port_program {
         moves::note_port_program(&mut runtime::current().link.lock());
     }
+    timers::end_if(socket, |head_start| level == IPPROTO_TCP && head_start.own_value(name).is_some());
     let set = || sys::set_option(socket.fd(), level, name, value);
     let support = support(socket.protocol(), level, name, value);
     if support == Support::Unknown {
@@ -139,6 +140,7 @@ pub fn option(socket: &Arc<Socket>, level: i32, name: i32, value: &mut [u8]) -> 
         Entry::Wrecked if is_error => {
             Some(socket.with_wreck(|wreck| wreck.error.take().map_or(0, Errno::raw_os_error)))
         }
+        _ if level == IPPROTO_TCP => socket.record.lock().head_start.as_ref().and_then(|it| it.own_value(name)),
         _ => None,
     };
     let Some(answer) = answer else {

@@ -2,6 +2,7 @@
 
 pub(crate) mod candidates;
 pub(crate) mod habits;
+pub(crate) mod head_start;
 pub(crate) mod history;
 pub(crate) mod kernel_set;
 pub(crate) mod lane_set;

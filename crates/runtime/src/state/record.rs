@@ -11,6 +11,7 @@ use sidelane_flow::{Profile, Protocol, Reason, Time};
 use sidelane_lane::Direction;
 
 use super::candidates::{Candidate, Candidates, Party};
+use super::head_start::HeadStart;
 use super::history::History;
 use super::lane_set::LaneSet;
 use super::registration::Registration;
@@ -52,6 +53,7 @@ pub(crate) struct Record<S> {
     pub(crate) counts: Option<Counts>,
     /// Present once a connection has been promoted.
     pub(crate) history: Option<Box<History>>,
+    pub(crate) head_start: Option<Box<HeadStart>>,
     /// Whether it has an option that no lane serves, which its connections inherit if it listens.
     pub(crate) has_unknown_option: bool,
     pub(crate) wreck: Wreck,
@@ -117,6 +119,7 @@ impl<S: Member> Record<S> {
             connect_unreported: false,
             counts: Some(Counts::default()),
             history: None,
+            head_start: None,
             has_unknown_option: false,
             wreck: Wreck::default(),
             connected: None,

@@ -110,6 +110,9 @@ pub(crate) struct Link {
     tickets: u64,
     /// The connections that another process took out of their lanes under `latency`, with the shards of those lanes.
     pub(crate) displaced: Vec<(Weak<Socket>, u32)>,
+    /// The sockets whose timers are lowered, and when the first is to be looked at.
+    pub(super) head_starts: Vec<Weak<Socket>>,
+    pub(super) head_starts_due: Time,
     /// Present while forked children may hold sockets that are in lanes.
     pub(crate) inbox: Option<Inbox>,
     /// The sockets that were lent to this process.
@@ -141,6 +144,8 @@ impl Link {
             watches: Vec::new(),
             tickets: 0,
             displaced: Vec::new(),
+            head_starts: Vec::new(),
+            head_starts_due: Time::NEVER,
             inbox: None,
             borrowed: Vec::new(),
             granted: Vec::new(),
@@ -285,7 +290,10 @@ impl Link {
     /// Whether the background thread has anything to look after.
     pub(crate) fn needs_tending(&mut self) -> bool {
         self.watches.retain(|watch| watch.socket.strong_count() > 0);
-        !(self.lanes.open_set().is_empty() && self.watches.is_empty() && self.displaced.is_empty())
+        !(self.lanes.open_set().is_empty()
+            && self.watches.is_empty()
+            && self.displaced.is_empty()
+            && self.head_starts.is_empty())
             || self.has_old_rings()
     }
 

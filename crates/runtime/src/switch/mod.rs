@@ -12,4 +12,5 @@ pub(crate) mod moves;
 pub(crate) mod queue;
 mod salvage;
 mod tcp;
+pub(crate) mod timers;
 pub(crate) mod udp;

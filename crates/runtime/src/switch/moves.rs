@@ -9,7 +9,7 @@ use sidelane_flow::{Profile, Protocol, Reason};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::{lending, tcp, udp};
+use super::{lending, tcp, timers, udp};
 use crate::lane::Driver;
 use crate::setup::{self, settings};
 use crate::state::candidates::Party;
@@ -189,6 +189,7 @@ pub(super) fn restore_later(link: &mut Link, socket: &Arc<Socket>, shard: u32) {
 
 pub(crate) fn displace_all(link: &mut Link) {
     sockets_in(link, link.lanes.open_set()).for_each(|socket| displace(link, &socket));
+    timers::end_all(link);
     link.close_inbox();
 }
 
@@ -213,7 +214,9 @@ pub(crate) fn forbid(link: &mut Link, reason: Reason) {
     stats::show_obstacle(*link.forbidden.get_or_insert(reason));
     hand_back_all(link, link.lanes.open_set(), reason);
     link.close_inbox();
-    if reason != Reason::Exiting {
+    if reason == Reason::Exiting {
+        timers::end_all(link);
+    } else {
         lending::recall_all(link, |_| true);
     }
 }

@@ -12,11 +12,13 @@ use sidelane_stack::{Connection, Trouble};
 use super::grants::{self, Sponsor};
 use super::link::Link;
 use super::salvage::{bury, take_out};
+use super::timers;
 use crate::lane::{Driver, Kind, SlotKey, Tcp};
 use crate::os::clock::now;
 use crate::os::sys;
 use crate::policy;
 use crate::setup::{self, settings};
+use crate::state::head_start::HeadStart;
 use crate::state::history::History;
 use crate::state::membership::{self, settle_in_kernel};
 use crate::state::place::Place;
@@ -87,7 +89,9 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
         }
         return bury(&socket, unread, Errno::TIMEDOUT, reason);
     }
+    let (is_timing, waited) = (connection.is_timing(now) && reason != Reason::Closing, connection.waited(now));
     let snapshot = connection.export(now, &mut engine.wire);
+    let silence = snapshot.silence;
     socket.record.lock().history.iter_mut().for_each(|history| history.note_thaw(&connection, now));
     engine.kick();
     let lane = engine.lane();
@@ -99,6 +103,8 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
     {
         connection.reset(&mut engine.wire);
         engine.kick();
+    } else if is_timing && let Some(head_start) = HeadStart::of(socket.fd(), &options, waited, silence, now) {
+        timers::begin(link, &socket, head_start);
     }
 }
 
@@ -124,6 +130,9 @@ fn examine(socket: &Socket) -> Result<Progress, Reason> {
     if !progress.established {
         return Err(if progress.read == 0 && progress.written <= 1 { Reason::NotConnected } else { Reason::Closing });
     }
+    // The agent would read the lowered options.
+    timers::end_if(socket, |head_start| head_start.is_over(socket.fd(), now()))
+        .map_or(Ok(()), |_| Err(Reason::Loss))?;
     let record = socket.record.lock();
     // An active open counts its SYN.
     let agrees = |counts: Counts| counts.read == progress.read && progress.written.wrapping_sub(counts.written) <= 1;

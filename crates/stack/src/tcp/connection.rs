@@ -1,6 +1,7 @@
 //! An established connection: its calls, header prediction, and the checks of RFC 9293, RFC 5961 and RFC 7323.
 
 use std::io::{IoSlice, IoSliceMut};
+use std::time::Duration;
 
 use sidelane_checkpoint::Checkpoint;
 use sidelane_flow::{Ending, Flow, Options, Path, Protocol, Reason, Snapshot, Time, WindowScales};
@@ -362,6 +363,11 @@ impl Connection {
     /// Whether its user timeout or its keep-alive would come markedly late after an export.
     pub fn is_timing(&self, now: Time) -> bool {
         self.transmitter.timers.is_under_way(now) && !self.is_dead()
+    }
+
+    /// How long it has waited for an ACK or a window, if it does. The user timeout counts that.
+    pub fn waited(&self, now: Time) -> Option<Duration> {
+        self.transmitter.timers.waited(now)
     }
 
     /// How many bytes [`Self::send`] would take.

@@ -164,6 +164,11 @@ impl Timers {
             || (self.keep_alive.enabled && !is_waiting && now.since(self.heard) > self.keep_alive.idle / 8)
     }
 
+    /// How long the peer has been waited for, if it is.
+    pub fn waited(&self, now: Time) -> Option<Duration> {
+        (self.expiry != Time::NEVER).then(|| now.since(self.waiting_since))
+    }
+
     /// When the running wait exceeds the user timeout.
     #[inline]
     pub fn give_up_at(&self) -> Time {

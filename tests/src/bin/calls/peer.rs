@@ -93,13 +93,13 @@ impl Peer {
         net::connect(&self.socket, &to.canonical()).unwrap();
     }
 
-    /// Has it drop every segment from now on, without a word.
-    pub fn go_silent(&self) {
+    /// Has it drop every segment without a word, or stop that.
+    pub fn set_silent(&self, is_silent: bool) {
         let (level, name) = match scene().carries_ipv4() {
             true => (libc::SOL_IP, libc::IP_MINTTL),
             false => (libc::SOL_IPV6, libc::IPV6_MINHOPCOUNT),
         };
-        self.fd().set(level, name, 255).unwrap();
+        self.fd().set(level, name, if is_silent { 255 } else { 0 }).unwrap();
     }
 
     /// Its address, in the form that the socket under test uses.

@@ -24,6 +24,7 @@ cases![
     unsent_limit,
     counts_go_on_across_switches,
     user_timeout,
+    timers_run_on_across_a_hand_back,
 ];
 
 /// Each with a value that is not its default.
@@ -223,8 +224,44 @@ fn user_timeout() {
     let (s, peer) = accepted();
     see!(s.set(SOL_TCP, TCP_USER_TIMEOUT, TIMEOUT.as_millis() as c_int));
     in_lane(s, &peer);
-    peer.go_silent();
+    peer.set_silent(true);
     let start = Instant::now();
     see!(s.write(b"unheard"), s.read(9), (TIMEOUT..2 * TIMEOUT).contains(&start.elapsed()), s.ready());
     peer.reset();
+}
+
+/// Two connections wait for an ACK, and two are idle. They are handed back 2.1 s into that, and one of each then hears
+/// from its peer.
+fn timers_run_on_across_a_hand_back() {
+    let flows = [(); 4].map(|()| accepted());
+    let [waiting, spared, idle, woken] = flows.each_ref().map(|(s, _)| *s);
+    see!(waiting.set(SOL_TCP, TCP_USER_TIMEOUT, 3000), spared.set(SOL_TCP, TCP_USER_TIMEOUT, 12_000));
+    for s in [idle, woken] {
+        see!(
+            [(TCP_KEEPIDLE, 3), (TCP_KEEPINTVL, 1), (TCP_KEEPCNT, 1)].map(|(name, value)| s.set(SOL_TCP, name, value))
+        );
+        see!(s.set(SOL_SOCKET, SO_KEEPALIVE, 1));
+    }
+    promoted_by(|| flows.iter().for_each(|(s, peer)| ping_pong(*s, peer)));
+    flows.iter().for_each(|(_, peer)| peer.fd().set(SOL_TCP, TCP_QUICKACK, 1).unwrap());
+    pause();
+    flows[..3].iter().for_each(|(_, peer)| peer.set_silent(true));
+    see!(waiting.write(b"unheard"), spared.write(b"late"));
+    thread::sleep(Duration::from_millis(2100));
+
+    let start = Instant::now();
+    see!([waiting, spared, idle, woken].map(|s| s.set(SOL_TCP, TCP_THIN_DUPACK, 0)));
+    see!(waiting.get(SOL_TCP, TCP_USER_TIMEOUT), idle.get(SOL_TCP, TCP_KEEPIDLE));
+    flows[1].1.set_silent(false);
+    flows[3].1.send(b"here");
+    // Timers that began anew would take 4 s and 7 s more. A rebuilt socket cannot time out in under 4 s.
+    see!([(idle, 3000), (waiting, 5800)].map(|(s, most)| (s.read(9), start.elapsed().as_millis() < most)));
+    see!(flows[1].1.recv(4));
+    // Another program reads the kernel's own values.
+    thread::sleep(Duration::from_millis(100));
+    for (s, name) in [(spared, TCP_USER_TIMEOUT), (woken, TCP_KEEPIDLE)] {
+        let script = format!("import socket; print(socket.socket(fileno={}).getsockopt(6, {name}))", s.0);
+        see!(process::spawn(&format!("LD_PRELOAD= python3 -S -c '{script}'"), None, false).wait());
+    }
+    flows.into_iter().for_each(|(_, peer)| peer.reset());
 }
