@@ -192,6 +192,7 @@ impl Keeper {
             // A process ends with its last thread, which must not be this one.
             if lanes.each_open().all(|lane| lane.last_driven() < neglected) && proc::is_last_thread() {
                 moves::hand_back_all(&mut link, lanes.open_set(), Reason::Exiting);
+                timers::end_all(&mut link);
                 link.close_inbox();
                 runtime.background.is_running.store(false, SeqCst);
                 return None;

@@ -301,11 +301,12 @@ impl Service {
 
     /// Dismisses every client and detaches every interface.
     pub fn close(&mut self) {
-        // The standby needs the egress programs only for flows that are left to it.
-        if !self.has_flows() {
-            self.interfaces.indices().for_each(|index| self.standby.entrust(index, Vec::new()));
-        }
+        let leaves_flows = self.has_flows();
         self.clients.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.dismiss(id));
+        self.interfaces.indices().for_each(|index| self.standby.entrust(index, Vec::new()));
+        if leaves_flows {
+            self.standby.hand_over();
+        }
         self.interfaces.clear();
     }
 }

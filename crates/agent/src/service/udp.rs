@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
+use sidelane_checkpoint::is_disowned;
 use sidelane_control::{LaneId, Packet, Reply};
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::candidate::Association;
@@ -118,6 +119,10 @@ impl Service {
     }
 
     pub(super) fn reinject(&mut self, id: ClientId, packets: Vec<Packet>) -> Reply {
+        // A client that has given up waiting has had the standby deliver them.
+        if !packets.is_empty() && self.clients[id].checkpoints.values().any(|file| is_disowned(&**file)) {
+            return Reply::Done;
+        }
         for mut packet in packets.into_iter().map(Packet::into_vec) {
             let Some(flow) = packet::prepare(&mut packet) else { continue };
             let interface = match self.flows.get(&flow).filter(|promoted| promoted.client == id) {

@@ -20,8 +20,8 @@ use crate::client::socket_pair;
 use crate::error::Refused;
 use crate::process::fork_apart;
 
-/// How long the agent waits for a new standby to say that it runs.
-const START_PATIENCE: Duration = Duration::from_secs(5);
+/// How long the agent waits for its standby to start, or to take over.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the agent tells its standby.
 #[derive(Serialize, Deserialize)]
@@ -65,13 +65,19 @@ impl Standby {
         self.entrusted.insert(index, fds);
         self.entrusted.retain(|_, fds| !fds.is_empty());
     }
+
+    /// Tells it that the agent is done, and waits until it has taken over.
+    pub fn hand_over(&mut self) {
+        let _ = rustix::net::shutdown(&self.orders, rustix::net::Shutdown::Write);
+        let _ = self.orders.wait::<()>(PATIENCE);
+    }
 }
 
 fn spawn() -> io::Result<Channel> {
     let (ours, its) = socket_pair()?;
     fork_apart(c"sidelane-standby", its, |agent| _ = server::stand_by(Channel::new(agent)))?;
     let mut orders = Channel::new(ours);
-    orders.wait::<()>(START_PATIENCE).map_err(io::Error::other)?;
+    orders.wait::<()>(PATIENCE).map_err(io::Error::other)?;
     Ok(orders)
 }
 

@@ -26,8 +26,8 @@ const DYING: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Legacy {
     muters: Option<HashMap<u32, Muter>>,
-    /// The flows that were lately rescued without those, which may have them muted still.
-    early: VecDeque<(Instant, Flow)>,
+    /// The flows that were lately rescued. Those may have them muted still.
+    rescued: VecDeque<(Instant, Flow)>,
 }
 
 impl Legacy {
@@ -36,10 +36,12 @@ impl Legacy {
         for Stranded { interface, socket, .. } in frozen {
             muter_on(&mut muters, interface).map(|muter| muter.set(&socket.flow(), true));
         }
+        self.rescued().for_each(|flow| muters.values().for_each(|muter| _ = muter.set(&flow, false)));
         self.muters = Some(muters);
-        for (_, flow) in std::mem::take(&mut self.early).into_iter().filter(|(at, _)| at.elapsed() < DYING) {
-            self.unmute(flow);
-        }
+    }
+
+    pub fn rescued(&self) -> impl Iterator<Item = Flow> {
+        self.rescued.iter().filter(|(at, _)| at.elapsed() < DYING).map(|(_, flow)| *flow)
     }
 
     /// Whether the agent has gone.
@@ -48,11 +50,9 @@ impl Legacy {
     }
 
     pub fn unmute(&mut self, flow: Flow) {
-        let Some(muters) = &self.muters else {
-            self.early.drain(..self.early.partition_point(|(at, _)| at.elapsed() >= DYING));
-            return self.early.push_back((Instant::now(), flow));
-        };
-        muters.values().for_each(|muter| _ = muter.set(&flow, false));
+        self.rescued.drain(..self.rescued.partition_point(|(at, _)| at.elapsed() >= DYING));
+        self.rescued.push_back((Instant::now(), flow));
+        self.muters.iter().flat_map(HashMap::values).for_each(|muter| _ = muter.set(&flow, false));
     }
 
     fn muter(&self, interface: u32) -> Option<&Muter> {

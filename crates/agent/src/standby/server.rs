@@ -1,6 +1,6 @@
 //! The standby's own loop: it follows the agent, and gives a thread to each client that speaks or goes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -38,7 +38,8 @@ pub(super) fn stand_by(mut agent: Channel) -> Result<(), Error> {
             let _ = poll(&mut fds, None);
             let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
             let earlier = std::mem::take(&mut silent);
-            if agent.take_if(|agent| !follow(agent, &mut entrusted, &mut silent)).is_some() {
+            // An agent that stops waits for its channel to be closed.
+            if let Some(_agent) = agent.take_if(|agent| !follow(agent, &mut entrusted, &mut silent)) {
                 let muters = entrusted.drain().filter_map(|(index, fds)| Some((index, Muter::inherit(fds).ok()?)));
                 let lanes = earlier.iter().chain(&silent).filter_map(|client| client.lane.as_ref());
                 lock(legacy)
@@ -112,7 +113,10 @@ fn finish(lane: &Checkpoints, legacy: &Mutex<Legacy>) -> io::Result<()> {
         let (snapshot, options) = lane.restore(&saved, &frozen.snapshot, frozen.options)?;
         Some(Stranded { snapshot, options, ..frozen })
     };
-    let (mut left, start) = (Vec::from_iter(lane.survivors().filter_map(restore)), Instant::now());
+    // A client may have died while it waited to hear of a rescue.
+    let rescued: HashSet<_> = lock(legacy).rescued().collect();
+    let frozen = lane.survivors().filter(|(frozen, _)| !rescued.contains(&frozen.socket.flow()));
+    let (mut left, start) = (Vec::from_iter(frozen.filter_map(restore)), Instant::now());
     while !left.is_empty() && start.elapsed() < CLOSING {
         let mut rescuer = Rescuer::open()?;
         left.retain(|connection| rescuer.thaw(None, connection, &mut lock(legacy)).is_err());

@@ -17,7 +17,7 @@ use crate::runtime;
 use crate::state::membership::forget_registrations;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
-use crate::switch::lending;
+use crate::switch::{lending, timers};
 use crate::visit::Visit;
 
 /// Who carries a socket's traffic.
@@ -112,6 +112,7 @@ fn close(socket: &Socket, fd: RawFd) {
     // Before the hand-back, which sends the blocked calls to the kernel with whatever number they find.
     keep_open_for_waiters(socket, fd);
     hand_back(socket, Reason::Closing);
+    timers::end_if(socket, |_| true);
     forget_registrations(socket);
     keep_open_for_waiters(socket, fd);
     let mut record = socket.record.lock();

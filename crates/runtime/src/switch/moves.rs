@@ -214,9 +214,8 @@ pub(crate) fn forbid(link: &mut Link, reason: Reason) {
     stats::show_obstacle(*link.forbidden.get_or_insert(reason));
     hand_back_all(link, link.lanes.open_set(), reason);
     link.close_inbox();
-    if reason == Reason::Exiting {
-        timers::end_all(link);
-    } else {
+    timers::end_all(link);
+    if reason != Reason::Exiting {
         lending::recall_all(link, |_| true);
     }
 }

@@ -44,6 +44,6 @@ pub(crate) fn review(link: &mut Link, now: Time) -> Time {
 }
 
 /// For when the process may not be there to end them.
-pub(super) fn end_all(link: &mut Link) {
+pub(crate) fn end_all(link: &mut Link) {
     link.head_starts.drain(..).filter_map(|socket| socket.upgrade()).for_each(|socket| _ = end_if(&socket, |_| true));
 }
