@@ -1,5 +1,6 @@
 //! What processes and an interface hold, to show that it is given back.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
@@ -20,6 +21,8 @@ pub struct Footprint {
     pub anonymous: usize,
     /// Its descriptors.
     pub fds: usize,
+    /// The lanes that it has or has granted.
+    pub lanes: usize,
 }
 
 impl Footprint {
@@ -31,8 +34,15 @@ impl Footprint {
             let value = status.lines().find_map(|line| line.strip_prefix(name)).expect("the process lives");
             value.trim_end_matches("kB").trim().parse().unwrap()
         };
-        let fds = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
-        Self { resident: kibibytes("VmRSS:"), anonymous: kibibytes("RssAnon:"), fds }
+        let open =
+            fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
+        let open: Vec<_> = open.map(|name| name.display().to_string()).collect();
+        // A client maps each lane's checkpoints, perhaps in pieces, and the agent holds them open.
+        let is_store = |name: &&str| name.contains("sidelane-checkpoints");
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+        let mapped: HashSet<_> = maps.lines().filter(is_store).filter_map(|line| line.split(' ').nth(4)).collect();
+        let lanes = mapped.len().max(open.iter().map(String::as_str).filter(is_store).count());
+        Self { resident: kibibytes("VmRSS:"), anonymous: kibibytes("RssAnon:"), fds: open.len(), lanes }
     }
 }
 

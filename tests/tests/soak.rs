@@ -21,6 +21,10 @@ const SLACK: usize = 128;
 /// The same for a soak of under ten minutes, whose first half may end before the heaps have reached their working size.
 const SHORT_SLACK: usize = 1024;
 
+/// A server's threads come by their lanes one by one, up to this many. Each costs at most so many descriptors.
+const MOST_LANES: usize = 8;
+const LANE_FDS: usize = 10;
+
 struct Server {
     name: String,
     process: Process,
@@ -194,9 +198,18 @@ fn soak_in(mode: Mode) {
     // A fork under way holds a socket pair for a moment, so the last look may be repeated.
     let has_not_grown = |(index, now): (usize, &Footprint)| {
         early.iter().any(|then| now.anonymous <= then[index].anonymous + slack)
-            && early.iter().any(|then| now.fds <= then[index].fds)
+            && early
+                .iter()
+                .any(|then| now.fds <= then[index].fds + LANE_FDS * now.lanes.saturating_sub(then[index].lanes))
     };
-    let is_steady = eventually(PATIENCE, || measure().iter().enumerate().all(has_not_grown));
+    let is_steady = eventually(PATIENCE, || {
+        let now = measure();
+        let (agent, servers) = now.split_last().unwrap();
+        // The one more is that which watches the frames.
+        agent.lanes == 1 + servers.iter().map(|server| server.lanes).sum::<usize>()
+            && servers.iter().all(|server| server.lanes <= MOST_LANES)
+            && now.iter().enumerate().all(has_not_grown)
+    });
     assert!(is_steady, "grown from {early:?} to {:?}", measure());
     eprintln!("at rest: {:?}, {} frames out", measure(), frames.missing());
     // A kill may cost the one frame in the victim's hand, which the agent replaces from its reserve.

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::peer::{CALL_BACK, CLOSED, ECHO, ECHO_V6, RESET, ROUNDS, SENT_TO_SINK, SINK, chat, pattern};
+use crate::peer::{CALL_BACK, CLOSED, ECHO, ECHO_V6, RESET, SENT_TO_SINK, SINK, chat, pattern, rounds};
 
 const MOMENT: Duration = Duration::from_millis(100);
 
@@ -187,7 +187,7 @@ fn a_descriptor_works_in_other_hands() {
 
 fn chatted_datagrams() -> UdpSocket {
     let socket = UdpSocket::bind("0.0.0.0:4000").unwrap();
-    for round in 0..ROUNDS {
+    for round in rounds() {
         let mut answer = [0; 8];
         socket.send_to(&round.to_be_bytes(), ECHO).unwrap();
         assert_eq!((socket.recv_from(&mut answer).unwrap(), u64::from_be_bytes(answer)), ((8, ECHO), round));

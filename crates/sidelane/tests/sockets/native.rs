@@ -14,7 +14,7 @@ use sidelane::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 use sidelane::{Config, Events, Interest, Mode, Poller, Profile, Reason};
 
 use crate::Case;
-use crate::peer::{CALL_BACK, ECHO, GROUP, RELAY, ROUNDS, chat};
+use crate::peer::{CALL_BACK, ECHO, GROUP, RELAY, chat, rounds};
 
 pub const NOBODY: u32 = 65534;
 
@@ -87,7 +87,7 @@ fn a_source_specific_group_is_joined_and_left() {
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     let interface = rustix::net::netdevice::name_to_index(std::net::UdpSocket::bind("0.0.0.0:0").unwrap(), "client0");
     socket.join_multicast_source(GROUP.into(), RELAY.ip(), interface.unwrap()).unwrap();
-    for round in 0..ROUNDS {
+    for round in rounds() {
         let mut answer = [0; 8];
         socket.send_to(&round.to_be_bytes(), RELAY).unwrap();
         assert_eq!((socket.recv_from(&mut answer).unwrap(), u64::from_be_bytes(answer)), ((8, RELAY), round));
@@ -155,7 +155,7 @@ fn a_poller_reports_lanes_and_other_descriptors() {
     poller.add(&pipe.as_fd(), 101, Interest::Read).unwrap();
     poller.add(&listener, 102, Interest::Read).unwrap();
     assert_eq!(poller.add(&streams[0], 0, Interest::Read).unwrap_err().kind(), ErrorKind::AlreadyExists);
-    for (key, mut stream) in streams.iter().enumerate().cycle().take(ROUNDS as usize) {
+    for (_, (key, mut stream)) in rounds().zip(streams.iter().enumerate().cycle()) {
         stream.write_all(b"t").unwrap();
         assert_eq!([ready(&poller, patience), ready(&poller, Duration::ZERO)], [[(key, true, false)]; 2]);
         stream.read_exact(&mut [0]).unwrap();
@@ -209,7 +209,7 @@ fn std_sockets_convert_both_ways() {
     let socket = UdpSocket::from(std::net::UdpSocket::bind("0.0.0.0:0").unwrap());
     let exchange = || socket.send_to(b"x", ECHO).and_then(|_| socket.recv(&mut [0])).is_ok();
     assert!(sidelane_testbed::eventually(Duration::from_secs(5), || exchange() && socket.acceleration().is_ok()));
-    assert!((0..ROUNDS).all(|_| exchange()));
+    assert!(rounds().all(|_| exchange()));
     socket.send_to(b"behind", ECHO).and_then(|_| socket.peek(&mut word)).unwrap();
     let plain = std::net::UdpSocket::from(socket);
     plain.set_read_timeout(Some(Duration::from_secs(5))).unwrap();

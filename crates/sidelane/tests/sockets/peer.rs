@@ -34,12 +34,17 @@ const fn at(port: u16) -> SocketAddr {
 
 /// Exchanges enough small messages with an echo for the counters to tell who carried them.
 pub fn chat(mut stream: impl Read + Write) {
-    for round in 0..ROUNDS {
+    for round in rounds() {
         let mut answer = [0; 8];
         stream.write_all(&round.to_be_bytes()).unwrap();
         stream.read_exact(&mut answer).unwrap();
         assert_eq!(u64::from_be_bytes(answer), round);
     }
+}
+
+/// The first few are slow, since promotions go on in the background and all rounds could be over before them.
+pub fn rounds() -> impl Iterator<Item = u64> {
+    (0..ROUNDS).inspect(|round| thread::sleep(Duration::from_millis(if *round < 10 { 10 } else { 0 })))
 }
 
 pub fn pattern(len: usize) -> Vec<u8> {
