@@ -1,6 +1,8 @@
 //! The levels that have the API of `std::net`.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use super::game;
 use super::player::{Channel, LOST_AFTER, Player, Timeout};
@@ -18,7 +20,7 @@ macro_rules! on {
                 let stream = match orders.role {
                     Role::Ping => TcpStream::connect(orders.peer)?,
                     Role::Pong => {
-                        let listener = $player.bind(TcpListener::bind)?;
+                        let listener = TcpListener::from($player.bind(listen)?);
                         $player.ready()?;
                         listener.accept()?.0
                     }
@@ -52,6 +54,13 @@ macro_rules! on {
             }
         }
     }};
+}
+
+/// Its connections end in a reset. One in TIME-WAIT would keep the direct level's turn from the port.
+fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address)?;
+    rustix::net::sockopt::set_socket_linger(&listener, Some(Duration::ZERO))?;
+    Ok(listener)
 }
 
 pub(super) fn on_std(player: &mut Player) -> io::Result<()> {
