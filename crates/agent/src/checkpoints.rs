@@ -126,7 +126,7 @@ impl State {
 
     /// Writes down what the standby needs beside the checkpoint.
     pub fn bequeath(&self, interface: u32, socket: SavedSocket) {
-        let snapshot = Snapshot { unacknowledged: Vec::new(), unsent: Vec::new(), unread: Vec::new(), ..self.frozen };
+        let snapshot = self.without_bytes();
         let stranded = Stranded { interface, socket, snapshot, options: self.options };
         self.record.checkpoints.journal.write(self.record.ticket, Some(&stranded));
     }
@@ -145,8 +145,7 @@ impl State {
     pub fn shed(&mut self) {
         let Snapshot { unacknowledged, unsent, unread, .. } = &self.frozen;
         if [unacknowledged, unsent, unread].iter().any(|bytes| bytes.capacity() > 0) && self.saved().is_some() {
-            self.frozen =
-                Snapshot { unacknowledged: Vec::new(), unsent: Vec::new(), unread: Vec::new(), ..self.frozen };
+            self.frozen = self.without_bytes();
             self.is_outdated = true;
         }
     }
@@ -163,6 +162,10 @@ impl State {
     /// The least and the greatest sequence number that the peer may expect next.
     pub fn expected(&self) -> [u32; 2] {
         self.saved().map_or(self.frozen.expected(), |saved| saved.expected())
+    }
+
+    fn without_bytes(&self) -> Snapshot {
+        Snapshot { unacknowledged: Vec::new(), unsent: Vec::new(), unread: Vec::new(), ..self.frozen }
     }
 
     fn saved(&self) -> Option<Saved> {

@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{set_socket_send_buffer_size_force, socket_domain, socket_send_buffer_size, socket_type};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
@@ -133,7 +132,7 @@ impl Client {
 
     /// Whether it is still there to take an answer, at this very moment.
     pub fn is_waiting(&self) -> bool {
-        poll(&mut [PollFd::new(&self.requests.channel, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)
+        !self.requests.channel.has_hung_up()
     }
 
     /// The next message, unless the last one's answer is still to be given or taken.

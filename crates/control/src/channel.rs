@@ -114,6 +114,11 @@ impl<F: AsFd> Channel<F> {
         Ok(true)
     }
 
+    /// Whether the other side has hung up, at this very moment. What it sent first may still be unread.
+    pub fn has_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(&self.socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+    }
+
     /// How many bytes wait for [`Channel::flush`].
     pub fn backlog(&self) -> usize {
         self.outgoing.iter().map(|message| message.bytes.len() - message.sent).sum()

@@ -233,7 +233,7 @@ pub enum Reply {
         interface: u32,
     },
     /// A new lane. Carries the descriptors that the grant describes, the file for its checkpoints, and the way to the
-    /// standby: a stream socket for empty messages that each carry another.
+    /// standby: a stream socket for [`Rescue`]s.
     Lane(Grant),
     /// The connection is the client's to run, once the next answer is [`Reply::Done`] or the agent has gone.
     Frozen {

@@ -1,12 +1,10 @@
 //! Finding a standby, for the connections of an agent that has gone.
 //!
-//! The agent's own comes with each lane, so that reaching it takes no new descriptor. If that has been killed too, the next agent has one. A process that may start
-//! an agent does so, once a service manager has had its chance.
+//! The agent's own comes with each lane, so that reaching it takes no new descriptor. If that has been killed too, the
+//! next agent has one. A process that may start an agent does so, once a service manager has had its chance.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
-
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::channel::Channel;
 use crate::launch;
@@ -32,8 +30,7 @@ impl<F: AsFd> Search<F> {
     /// The standby, if one is to be had now.
     pub fn find(&mut self, keep: fn(OwnedFd) -> F) -> Option<&mut Channel<F>> {
         let now = Instant::now();
-        let has_hung_up = |fd| poll(&mut [PollFd::new(fd, PollFlags::empty())], Some(&Timespec::default())) == Ok(1);
-        self.standbys.truncate(self.standbys.iter().rposition(|(_, it)| !has_hung_up(it)).map_or(0, |last| last + 1));
+        self.standbys.truncate(self.standbys.iter().rposition(|(_, it)| !it.has_hung_up()).map_or(0, |last| last + 1));
         if self.standbys.is_empty() && self.next_try.is_none_or(|due| now >= due) {
             self.standbys = Vec::from_iter(self.ask_next_agent(now).map(|fd| (None, Channel::new(keep(fd)))));
             self.next_try = Some(now + RETRY);

@@ -205,16 +205,20 @@ fn info(socket: &Socket, mut entry: Entry, value: &mut [u8]) -> Result<usize, Er
         _ => None,
     };
     let Some(history) = &socket.record.lock().history else { return Ok(len) };
-    let mut bytes = [0; size_of::<tcp_info>()];
-    let known = len.min(bytes.len());
-    sys::option(socket.fd(), IPPROTO_TCP, libc::TCP_INFO, &mut bytes)?;
-    // SAFETY: the structure is made of integers, without padding.
-    bytes = unsafe {
-        let amend = || history.add_to(std::mem::transmute::<[u8; size_of::<tcp_info>()], tcp_info>(bytes), now);
-        std::mem::transmute::<tcp_info, [u8; size_of::<tcp_info>()]>(
-            connection.map_or_else(amend, |it| history.in_lane(it, now)),
-        )
+    type Bytes = [u8; size_of::<tcp_info>()];
+    let info = match connection {
+        Some(connection) => history.in_lane(connection, now),
+        None => {
+            // The caller's buffer may end before the counts that the times depend on.
+            let mut whole = [0; size_of::<tcp_info>()];
+            sys::option(socket.fd(), IPPROTO_TCP, libc::TCP_INFO, &mut whole)?;
+            // SAFETY: the structure is made of integers.
+            history.add_to(unsafe { std::mem::transmute::<Bytes, tcp_info>(whole) }, now)
+        }
     };
+    // SAFETY: the structure has no padding.
+    let bytes = unsafe { std::mem::transmute::<tcp_info, Bytes>(info) };
+    let known = len.min(bytes.len());
     value[..known].copy_from_slice(&bytes[..known]);
     Ok(len)
 }

@@ -159,9 +159,10 @@ impl Timers {
     /// Whether a timer of the application's has run for so long that it must not start anew, as it would in the
     /// kernel. Up to an eighth is what Linux's own timers may be late by.
     pub fn is_under_way(&self, now: Time) -> bool {
-        let is_waiting = self.expiry != Time::NEVER;
-        self.user_timeout.is_some_and(|span| is_waiting && now.since(self.waiting_since) > span / 8)
-            || (self.keep_alive.enabled && !is_waiting && now.since(self.heard) > self.keep_alive.idle / 8)
+        match self.waited(now) {
+            Some(waited) => self.user_timeout.is_some_and(|span| waited > span / 8),
+            None => self.keep_alive.enabled && now.since(self.heard) > self.keep_alive.idle / 8,
+        }
     }
 
     /// How long the peer has been waited for, if it is.
