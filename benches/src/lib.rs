@@ -1,4 +1,4 @@
-//! What every benchmark that needs a network does first: build the product, and check its privilege.
+//! What the benchmarks share: building the product, checking their privilege, and taking medians.
 
 use std::env;
 use std::path::PathBuf;
@@ -35,6 +35,13 @@ pub fn require_privilege() {
     if !capabilities(None).is_ok_and(|held| held.effective.contains(needed)) {
         fail(ADVICE);
     }
+}
+
+/// `None` if there are no values.
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
 }
 
 /// `cargo bench` builds neither a command nor a `cdylib`.

@@ -74,7 +74,6 @@ fn turn(case: Case, sidelane: Option<&Path>) -> Vec<(String, f64)> {
     output.lines().map(|line| figure(line).expect("a name and a number")).collect()
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+fn median(values: Vec<f64>) -> f64 {
+    sidelane_benches::median(values).expect("something was measured")
 }

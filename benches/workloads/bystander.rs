@@ -5,18 +5,19 @@ use std::net::{TcpListener, TcpStream};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
+use sidelane_benches::median;
 use sidelane_flow::Mode;
 use sidelane_testbed::{Network, patient};
 
 use crate::rig::{KERNEL, Rig, Setup};
-use crate::row::{Turn, median};
+use crate::row::Turn;
 
 const SLICE: Duration = Duration::from_millis(15);
 const PAIRS: usize = 301;
 const BULK: usize = 128 << 10;
 
 /// The rates on a link whose server and client are attached in the `modes` given, as a share of those on a plain one.
-pub fn turn(setup: &Setup, modes: &[Mode]) -> Turn {
+pub fn turn(setup: &'static Setup, modes: &[Mode]) -> Turn {
     let [plain, attached] = [(); 2].map(|()| Rig::new(setup, KERNEL));
     let hosts = [&attached.network.server, &attached.network.client];
     let _holders: Vec<_> = hosts.into_iter().zip(modes).map(|(host, mode)| attached.attach(host, *mode)).collect();

@@ -7,65 +7,74 @@ use sidelane_measure::{Level, Payload, Plan, Protocol, Site};
 use sidelane_testbed::{Host, Network};
 
 use crate::bystander;
-use crate::rig::{AUTO, AUTO_SERVER, KERNEL, LATENCY, LATENCY_CLIENT, OURS, PORT, Profiles, Rig, Setup};
-use crate::row::{Row, Turn};
+use crate::rig::{AUTO, AUTO_SERVER, KERNEL, LATENCY, LATENCY_CLIENT, LATENCY_SERVER, OURS, PORT, Profiles, Rig, Setup};
+use crate::row::{Row, Turn, afresh};
 
 pub const ROWS: &[Row] = &[
     Row {
         name: "epoll",
         about: "half a round trip through epoll_wait, with 1,000 idle sockets registered at each end",
-        contenders: &[
-            ("raw frames", raw_frames),
-            ("kernel", |setup| among_idle(setup, KERNEL, 1000)),
-            ("latency", |setup| among_idle(setup, LATENCY, 1000)),
-        ],
+        contenders: afresh!(setup:
+            "raw frames" => raw_frames(setup),
+            "kernel" => among_idle(setup, KERNEL, 1000),
+            "latency" => among_idle(setup, LATENCY, 1000),
+        ),
     },
     Row {
         name: "idle",
         about: "half a round trip on one accelerated connection, alone and among idle ones",
-        contenders: &[
-            ("alone", |setup| among_idle(setup, LATENCY, 0)),
-            ("among 10,000", |setup| among_idle(setup, LATENCY, 10_000)),
-        ],
+        contenders: afresh!(setup:
+            "alone" => among_idle(setup, LATENCY, 0),
+            "among 10,000" => among_idle(setup, LATENCY, 10_000),
+        ),
     },
     Row {
         name: "bystander",
         about: "a plain program on a link to which sidelane has attached, against one on another link",
-        contenders: &[
-            ("not attached", |setup| bystander::turn(setup, &[])),
-            ("tc", |setup| bystander::turn(setup, &[Mode::Tc])),
-            ("tc, both ends", |setup| bystander::turn(setup, &[Mode::Tc; 2])),
-            ("copy, both ends", |setup| bystander::turn(setup, &[Mode::Copy; 2])),
-        ],
+        contenders: afresh!(setup:
+            "not attached" => bystander::turn(setup, &[]),
+            "tc" => bystander::turn(setup, &[Mode::Tc]),
+            "tc, both ends" => bystander::turn(setup, &[Mode::Tc; 2]),
+            "copy, both ends" => bystander::turn(setup, &[Mode::Copy; 2]),
+        ),
     },
     Row {
         name: "segments",
         about: "a receiver with a buffer of 4 MiB, and a plain sender of 32 datagrams of 32 bytes a call, flat out",
-        contenders: &[
-            ("kernel", |setup| segments(setup, KERNEL)),
-            ("auto", |setup| segments(setup, AUTO_SERVER)),
-            ("latency", |setup| segments(setup, Profiles { client: None, ..LATENCY })),
-        ],
+        contenders: afresh!(setup:
+            "kernel" => segments(setup, KERNEL),
+            "auto" => segments(setup, AUTO_SERVER),
+            "latency" => segments(setup, LATENCY_SERVER),
+        ),
     },
     Row {
         name: "crowded",
         about: "ping-pong on two threads per core at each end, unpinned",
-        contenders: &[("kernel", |setup| crowded(setup, KERNEL)), ("auto", |setup| crowded(setup, AUTO))],
+        contenders: afresh!(setup:
+            "kernel" => crowded(setup, KERNEL),
+            "auto" => crowded(setup, AUTO),
+        ),
     },
     Row {
         name: "foreign",
         about: "calls on a descriptor that is no socket, and what they cost beyond the bare system call",
-        contenders: &[("libc", |setup| foreign(setup, KERNEL)), ("shim", |setup| foreign(setup, LATENCY_CLIENT))],
+        contenders: afresh!(setup:
+            "libc" => foreign(setup, KERNEL),
+            "shim" => foreign(setup, LATENCY_CLIENT),
+        ),
     },
     Row {
         name: "loss",
         about: "1,000 exchanges with a plain peer, across a bridge that drops 1% each way",
-        contenders: &[("kernel", |setup| lossy(setup, KERNEL)), ("latency", |setup| lossy(setup, LATENCY_CLIENT))],
+        contenders: afresh!(setup:
+            "kernel" => lossy(setup, KERNEL),
+            "latency" => lossy(setup, LATENCY_CLIENT),
+        ),
     },
 ];
 
 /// The floor for the load's 32-byte messages.
-fn raw_frames(setup: &Setup) -> Turn {
+fn raw_frames(setup: &'static Setup) -> Turn {
     let plan = Plan {
         levels: vec![Level::Frames],
         protocols: vec![Protocol::Tcp],
@@ -84,9 +93,9 @@ fn raw_frames(setup: &Setup) -> Turn {
     Turn { figures: vec![("p50 µs", p50), ("p99 µs", p99)], bypassed: row.bypassed }
 }
 
-fn among_idle(setup: &Setup, profiles: Profiles, idle: u32) -> Turn {
-    let rig = Rig::new(setup, profiles);
-    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+fn among_idle(setup: &'static Setup, profiles: Profiles, idle: u32) -> Turn {
+    let mut rig = Rig::new(setup, profiles);
+    rig.serve(&format!("{OURS} echo {PORT}"));
     let (outcome, bypassed, idle_bypassed) = rig.load(&format!("--idle {idle}"));
     let mut figures = vec![("p50 µs", outcome.p50_micros / 2.0), ("p99 µs", outcome.p99_micros / 2.0)];
     if idle > 0 && profiles.client.is_some() {
@@ -96,9 +105,9 @@ fn among_idle(setup: &Setup, profiles: Profiles, idle: u32) -> Turn {
     Turn { figures, bypassed }
 }
 
-fn segments(setup: &Setup, profiles: Profiles) -> Turn {
-    let rig = Rig::new(setup, profiles);
-    let _counter = rig.serve(&format!("{OURS} count-datagrams {PORT}"));
+fn segments(setup: &'static Setup, profiles: Profiles) -> Turn {
+    let mut rig = Rig::new(setup, profiles);
+    rig.serve(&format!("{OURS} count-datagrams {PORT}"));
     let (output, _) = rig.ask(&format!("{OURS} send-segments {} {}", rig.server_address(), setup.turn.as_millis()));
     let [sent, read]: [f64; 2] = serde_json::from_str(&output).expect("two counts");
     // A frame on this link is many datagrams, so the share is taken of those.
@@ -107,18 +116,18 @@ fn segments(setup: &Setup, profiles: Profiles) -> Turn {
     Turn { figures, bypassed }
 }
 
-fn crowded(setup: &Setup, profiles: Profiles) -> Turn {
+fn crowded(setup: &'static Setup, profiles: Profiles) -> Turn {
     let mut rig = Rig::new(setup, profiles);
     rig.pinned = false;
     let threads = 2 * thread::available_parallelism().map_or(1, usize::from);
-    let _echo = rig.serve(&format!("{OURS} echo {PORT} --threads"));
+    rig.serve(&format!("{OURS} echo {PORT} --threads"));
     let (outcome, bypassed, _) = rig.load(&format!("--connections {threads} --threads"));
-    Turn { figures: vec![("exchanges/s", outcome.rate()), ("p99 µs", outcome.p99_micros)], bypassed }
+    Turn { figures: vec![("exchanges/s", outcome.rate), ("p99 µs", outcome.p99_micros)], bypassed }
 }
 
-fn foreign(setup: &Setup, profiles: Profiles) -> Turn {
-    let rig = Rig::new(setup, profiles);
-    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+fn foreign(setup: &'static Setup, profiles: Profiles) -> Turn {
+    let mut rig = Rig::new(setup, profiles);
+    rig.serve(&format!("{OURS} echo {PORT}"));
     let (output, bypassed) = rig.ask(&format!("{OURS} time-calls {} {}", rig.server_address(), setup.turn.as_millis()));
     let nanos: [f64; 4] = serde_json::from_str(&output).expect("four figures");
     let headings = ["read ns", "ns beyond, read", "write ns", "ns beyond, write"];
@@ -126,9 +135,9 @@ fn foreign(setup: &Setup, profiles: Profiles) -> Turn {
 }
 
 /// The loss is in a third namespace because TCP learns at once of a drop by its own host.
-fn lossy(setup: &Setup, profiles: Profiles) -> Turn {
+fn lossy(setup: &'static Setup, profiles: Profiles) -> Turn {
     let Network { client: middle, .. } = Network::new();
-    let rig = Rig::on(Network::wired_by(|client, server| bridge(&middle, [client, server])), setup, profiles);
+    let mut rig = Rig::on(Network::wired_by(|client, server| bridge(&middle, [client, server])), setup, profiles);
     middle.nft(
         "table netdev lossy { chain ports {
             type filter hook ingress devices = { port0, port1 } priority 0
@@ -140,7 +149,7 @@ fn lossy(setup: &Setup, profiles: Profiles) -> Turn {
         let count = rules.split_once("counter packets ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
         count.expect("the rule has a counter")
     };
-    let _echo = rig.serve(&format!("{OURS} echo {PORT}"));
+    rig.serve(&format!("{OURS} echo {PORT}"));
     let (outcome, bypassed, _) = rig.load("--exchanges 1000");
     let (millis, dropped) = (outcome.seconds * 1000.0, dropped());
     Turn { figures: vec![("ms in all", millis), ("dropped", dropped), ("ms per drop", millis / dropped)], bypassed }

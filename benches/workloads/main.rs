@@ -1,11 +1,15 @@
 //! Whole programs on the kernel and on sidelane, in turns: `cargo bench --bench workloads -- [ROW]...`.
 
 mod bystander;
+mod databases;
 mod exchanges;
+mod loads;
 mod programs;
 mod rig;
 mod row;
 mod servers;
+mod ticks;
+mod web;
 
 use std::time::Duration;
 
@@ -25,7 +29,7 @@ struct Arguments {
     /// How many turns each contender gets
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// About how long a turn lasts; wrk and iperf3 round it up to seconds
+    /// About how long a turn lasts; stock clients round it up to seconds
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u64).range(10..=60_000))]
     millis: u64,
     /// Cargo passes this, except under `cargo test`
@@ -36,7 +40,7 @@ struct Arguments {
 }
 
 fn rows() -> impl Iterator<Item = &'static Row> {
-    servers::ROWS.iter().chain(exchanges::ROWS)
+    [servers::ROWS, web::ROWS, databases::ROWS, loads::ROWS, exchanges::ROWS, ticks::ROWS].into_iter().flatten()
 }
 
 fn main() -> std::io::Result<()> {
@@ -45,8 +49,9 @@ fn main() -> std::io::Result<()> {
         return program.run();
     }
     let setup = Setup { sidelane: sidelane_benches::prepare(), turn: Duration::from_millis(arguments.millis) };
+    let setup = &*Box::leak(Box::new(setup));
     for row in rows().filter(|row| arguments.rows.is_empty() || arguments.rows.iter().any(|name| name == row.name)) {
-        row.run(&setup, arguments.rounds);
+        row.run(setup, arguments.rounds);
     }
     Ok(())
 }

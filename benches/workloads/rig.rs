@@ -1,4 +1,4 @@
-//! A fresh network for one turn, and the programs on its two hosts.
+//! A network, and the programs on its two hosts.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -9,10 +9,10 @@ use std::time::Duration;
 use std::{env, thread};
 
 use sidelane_flow::Mode;
-use sidelane_testbed::{Bypass, Host, Network, Process, eventually};
+use sidelane_testbed::{Bypass, Host, Network, PATIENCE, Process, eventually};
 use tempfile::TempDir;
 
-use crate::programs::load::{self, Outcome};
+use crate::programs::stages::{self, Outcome};
 
 pub const PORT: u16 = 7000;
 /// The first word of a command line that runs one of [`crate::programs`].
@@ -35,31 +35,48 @@ pub const KERNEL: Profiles = Profiles { client: None, server: None };
 pub const AUTO: Profiles = Profiles { client: Some("auto"), server: Some("auto") };
 pub const AUTO_SERVER: Profiles = Profiles { client: None, ..AUTO };
 pub const LATENCY: Profiles = Profiles { client: Some("latency"), server: Some("latency") };
+pub const AUTO_CLIENT: Profiles = Profiles { server: None, ..AUTO };
+pub const LATENCY_SERVER: Profiles = Profiles { client: None, ..LATENCY };
 pub const LATENCY_CLIENT: Profiles = Profiles { server: None, ..LATENCY };
 
-pub struct Rig<'a> {
+/// What makes the rest of a command line run without privilege, as a database insists.
+const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+/// How long a server may live.
+const LIFE: Duration = Duration::from_secs(3600);
+
+pub struct Rig {
+    /// They end before the network does.
+    servers: Vec<Process>,
     pub network: Network,
     /// Whether each host's programs keep to a core of its own.
     pub pinned: bool,
     pub folder: TempDir,
-    setup: &'a Setup,
+    setup: &'static Setup,
     profiles: Profiles,
 }
 
-impl<'a> Rig<'a> {
-    pub fn new(setup: &'a Setup, profiles: Profiles) -> Self {
+impl Rig {
+    pub fn new(setup: &'static Setup, profiles: Profiles) -> Self {
         Self::on(Network::new(), setup, profiles)
     }
 
-    pub fn on(network: Network, setup: &'a Setup, profiles: Profiles) -> Self {
+    pub fn on(network: Network, setup: &'static Setup, profiles: Profiles) -> Self {
         let folder = TempDir::with_prefix("sidelane-").expect("making a folder");
-        // nginx's workers are not root.
-        fs::set_permissions(&folder, Permissions::from_mode(0o755)).expect("opening the folder");
-        Self { network, pinned: true, folder, setup, profiles }
+        // Some servers are not root, and the checkout may be closed to them.
+        fs::set_permissions(&folder, Permissions::from_mode(0o1777)).expect("opening the folder");
+        for name in ["sidelane", "libsidelane_preload.so"] {
+            fs::copy(setup.sidelane.with_file_name(name), folder.path().join(name)).expect(name);
+        }
+        Self { servers: Vec::new(), network, pinned: true, folder, setup, profiles }
     }
 
     pub fn turn(&self) -> Duration {
         self.setup.turn
+    }
+
+    /// The turn, for a client that counts in seconds.
+    pub fn seconds(&self) -> u128 {
+        self.turn().as_millis().div_ceil(1000)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -68,11 +85,8 @@ impl<'a> Rig<'a> {
     }
 
     /// `line` is split at white space.
-    fn command(&self, host: &Host, profile: Option<&str>, line: &str) -> Command {
+    fn command(&self, host: &Host, line: &str) -> Command {
         let mut command = if self.pinned { host.pinned_command("env") } else { host.command("env") };
-        if let Some(profile) = profile {
-            command.arg(&self.setup.sidelane).args(["run", "--profile", profile, "--"]);
-        }
         let ours = env::current_exe().expect("the path of this benchmark");
         command.args(line.split_whitespace().map(|word| if word == OURS { ours.as_os_str() } else { word.as_ref() }));
         command.current_dir(&self.folder);
@@ -84,43 +98,76 @@ impl<'a> Rig<'a> {
     }
 
     /// Starts a server, and waits until it has opened [`PORT`].
-    pub fn serve(&self, line: &str) -> Process {
-        let mut server = self.spawn(&mut self.command(&self.network.server, self.profiles.server, line));
-        let is_up = || self.network.server.has_port(PORT);
-        let _ = eventually(Duration::from_secs(10), || is_up() || !server.is_running());
+    pub fn serve(&mut self, line: &str) {
+        self.start(&launch(self.profiles.server, line), PORT);
+    }
+
+    /// The same, without privilege.
+    pub fn serve_as_nobody(&mut self, line: &str) {
+        if self.profiles.server.is_some() {
+            let mut agent = self.command(&self.network.server, "./sidelane agent --allow-user nobody");
+            self.servers.push(Process::spawn(&mut agent, LIFE));
+            assert!(eventually(PATIENCE, || self.network.server.has_agent()), "the agent did not come up");
+        }
+        self.start(&format!("{AS_NOBODY} {}", launch(self.profiles.server, line)), PORT);
+    }
+
+    /// Starts a plain server without privilege, for another to use.
+    pub fn serve_behind(&mut self, line: &str, port: u16) {
+        self.start(&format!("{AS_NOBODY} {line}"), port);
+    }
+
+    fn start(&mut self, line: &str, port: u16) {
+        let mut server = Process::spawn(&mut self.command(&self.network.server, line), LIFE);
+        let is_up = || self.network.server.has_port(port);
+        let _ = eventually(Duration::from_secs(20), || is_up() || !server.is_running());
         assert!(is_up(), "`{line}` did not come up");
-        server
+        self.servers.push(server);
+    }
+
+    /// Runs a step of a server's set-up, without privilege.
+    pub fn prepare(&self, line: &str) {
+        self.spawn(&mut self.command(&self.network.server, &format!("{AS_NOBODY} {line}"))).wait().success();
     }
 
     /// Runs a client to its end. Returns its output and the share bypassed.
     pub fn ask(&self, line: &str) -> (String, f64) {
-        let mut command = self.command(&self.network.client, self.profiles.client, line);
+        let mut command = self.command(&self.network.client, &launch(self.profiles.client, line));
         self.share_during(|| self.spawn(&mut command).wait().success().stdout)
     }
 
-    /// Runs [`load`] with `options`. Returns its outcome, and the shares bypassed of its busy and its idle connections.
+    /// Runs the `load` program with `options`. Returns its outcome, and the shares bypassed of its busy and its idle
+    /// connections.
     pub fn load(&self, options: &str) -> (Outcome, f64, f64) {
-        let line = format!("{OURS} load {} --millis {} {options}", self.server_address(), self.turn().as_millis());
-        let mut client =
-            self.spawn(self.command(&self.network.client, self.profiles.client, &line).stdin(Stdio::piped()));
-        let mut cue = client.take_stdin();
-        client.await_output(load::READY);
+        self.stage("load", options, 1)
+    }
+
+    /// The same for any program that goes by [`stages`], in so many `processes`.
+    pub fn stage(&self, program: &str, options: &str, processes: usize) -> (Outcome, f64, f64) {
+        let line = format!("{OURS} {program} {} --millis {} {options}", self.server_address(), self.turn().as_millis());
+        let mut command = self.command(&self.network.client, &launch(self.profiles.client, &line));
+        let mut clients: Vec<_> = (0..processes).map(|_| self.spawn(command.stdin(Stdio::piped()))).collect();
+        let mut cues: Vec<_> = clients.iter_mut().map(Process::take_stdin).collect();
+        clients.iter_mut().for_each(|client| client.await_output(stages::READY));
         let mut step = |quiet: Duration, until: &str| {
-            cue.write_all(b"\n").expect("cueing the client");
-            // Looking for its output would take a core from it.
+            cues.iter_mut().for_each(|cue| cue.write_all(b"\n").expect("cueing a client"));
+            // Looking for their output would take a core from them.
             thread::sleep(quiet);
-            client.await_output(until);
+            clients.iter_mut().for_each(|client| client.await_output(until));
         };
-        let ((), busy) = self.share_during(|| step(self.turn(), load::MEASURED));
-        let ((), idle) = self.share_during(|| step(Duration::ZERO, load::SWEPT));
-        let output = client.stdout();
-        let outcome = output.lines().find_map(|line| serde_json::from_str(line.strip_prefix(load::MEASURED)?).ok());
-        (outcome.expect("the client prints its outcome"), busy, idle)
+        let ((), busy) = self.share_during(|| step(self.turn(), stages::MEASURED));
+        let ((), idle) = self.share_during(|| step(Duration::ZERO, stages::SWEPT));
+        let outcome = |client: &Process| -> Outcome {
+            let output = client.stdout();
+            let json = output.lines().find_map(|line| line.strip_prefix(stages::MEASURED));
+            json.and_then(|json| serde_json::from_str(json).ok()).expect("a client prints its outcome")
+        };
+        (Outcome::pooled(&Vec::from_iter(clients.iter().map(outcome))), busy, idle)
     }
 
     /// Has sidelane attach to a host's end of the link, for as long as the result lives.
     pub fn attach(&self, host: &Host, mode: Mode) -> Process {
-        let mut command = self.command(host, Some("auto"), "sleep infinity");
+        let mut command = self.command(host, &launch(Some("auto"), "sleep infinity"));
         let holder = self.spawn(command.env("SIDELANE_INTERFACE", host.interface()).env("SIDELANE_MODE", mode.name()));
         let is_attached = || host.is_attached() && host.has_xdp() == (mode != Mode::Tc);
         assert!(eventually(Duration::from_secs(10), is_attached), "sidelane did not attach");
@@ -143,4 +190,8 @@ impl<'a> Rig<'a> {
         };
         (outcome, share)
     }
+}
+
+fn launch(profile: Option<&str>, line: &str) -> String {
+    profile.map_or_else(|| line.into(), |profile| format!("./sidelane run --profile {profile} -- {line}"))
 }

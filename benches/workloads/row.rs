@@ -1,9 +1,36 @@
 //! Contenders taking turns at one kind of work, and the table of their ratios.
 
+use sidelane_benches::median;
+
 use crate::rig::Setup;
 
-/// A name, and how to take one turn.
-pub type Contender = (&'static str, fn(&Setup) -> Turn);
+/// Takes one turn at each call.
+pub type Player = Box<dyn FnMut() -> Turn>;
+
+/// A name, and how to get ready.
+pub type Contender = (&'static str, fn(&'static Setup) -> Player);
+
+/// Contenders that keep their servers from turn to turn: the kernel, and then each name with its profiles.
+macro_rules! contenders {
+    ($work:expr) => {
+        $crate::row::contenders!($work, "auto, server only" => $crate::rig::AUTO_SERVER)
+    };
+    ($work:expr, $($name:literal => $profiles:expr),+) => {
+        &[
+            ("kernel", |setup| $work($crate::rig::Rig::new(setup, $crate::rig::KERNEL))),
+            $(($name, |setup| $work($crate::rig::Rig::new(setup, $profiles)))),+
+        ]
+    };
+}
+
+/// Contenders that begin each turn anew, since what they left running would spin.
+macro_rules! afresh {
+    ($setup:ident: $($name:literal => $turn:expr),+ $(,)?) => {
+        &[$(($name, |$setup| Box::new(move || $turn))),+]
+    };
+}
+
+pub(crate) use {afresh, contenders};
 
 pub struct Row {
     pub name: &'static str,
@@ -21,15 +48,24 @@ pub struct Turn {
 }
 
 impl Turn {
+    pub fn of_requests(rate: f64, p99_micros: f64, bypassed: f64) -> Self {
+        Self { figures: vec![("requests/s", rate), ("p99 µs", p99_micros)], bypassed }
+    }
+
     fn figure(&self, heading: &str) -> Option<f64> {
         self.figures.iter().find(|(name, _)| *name == heading).map(|(_, value)| *value)
     }
 }
 
 impl Row {
-    pub fn run(&self, setup: &Setup, rounds: u32) {
+    pub fn run(&self, setup: &'static Setup, rounds: u32) {
         println!("\n{}: {}", self.name, self.about);
-        let round = |_| self.contenders.iter().map(|(_, turn)| turn(setup)).collect();
+        let mut players: Vec<Player> = self.contenders.iter().map(|(_, prepare)| prepare(setup)).collect();
+        // Every other round goes backwards, so that a drift in the machine's speed favours none.
+        let round = |number: u32| match number % 2 {
+            0 => players.iter_mut().map(|player| player()).collect(),
+            _ => Vec::from_iter(players.iter_mut().rev().map(|player| player())).into_iter().rev().collect(),
+        };
         let rounds: Vec<Vec<Turn>> = (0..rounds).map(round).collect();
 
         let mut headings = Vec::new();
@@ -62,8 +98,17 @@ fn cell(rounds: &[Vec<Turn>], contender: usize, heading: &str) -> String {
     }
 }
 
-pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<f64> = values.collect();
+/// The first number after `label` in a program's output.
+#[track_caller]
+pub fn number_after(output: &str, label: &str) -> f64 {
+    let is_part = |sign: char| sign.is_ascii_digit() || sign == '.';
+    let rest = output.split_once(label).map(|(_, rest)| rest.trim_start());
+    let number = rest.and_then(|rest| rest.split(|sign| !is_part(sign)).next()?.parse().ok());
+    number.unwrap_or_else(|| panic!("no number follows `{label}` in: {output}"))
+}
+
+pub fn p99(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
-    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+    *values.get(values.len() * 99 / 100).expect("something was timed")
 }

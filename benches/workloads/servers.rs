@@ -1,105 +1,93 @@
-//! The rows that run stock programs.
+//! The rows that run caches, a broker, name servers and iperf3.
 
 use serde_json::Value;
 
-use crate::rig::{AUTO, AUTO_SERVER, KERNEL, PORT, Rig};
-use crate::row::{Row, Turn};
+use crate::loads::requests;
+use crate::rig::{AUTO, AUTO_SERVER, PORT, Rig};
+use crate::row::{Player, Row, Turn, contenders, number_after, p99};
 
 /// The kernel, and the default profile on the server alone and on both ends.
-macro_rules! contenders {
+macro_rules! either_end {
     ($work:expr) => {
-        &[
-            ("kernel", |setup| $work(&Rig::new(setup, KERNEL))),
-            ("auto, server only", |setup| $work(&Rig::new(setup, AUTO_SERVER))),
-            ("auto, both ends", |setup| $work(&Rig::new(setup, AUTO))),
-        ]
+        contenders!($work, "auto, server only" => AUTO_SERVER, "auto, both ends" => AUTO)
     };
 }
 
 pub const ROWS: &[Row] = &[
-    Row { name: "redis-1", about: "redis GET on one connection", contenders: contenders!(|rig| redis(rig, 1)) },
-    Row { name: "redis-50", about: "redis GET on 50 connections", contenders: contenders!(|rig| redis(rig, 50)) },
-    Row { name: "memcached-50", about: "memcached get on 50 connections", contenders: contenders!(memcached) },
-    Row {
-        name: "nginx-50",
-        about: "a 600-byte file from nginx on 50 connections",
-        contenders: contenders!(|rig| nginx(rig, true)),
-    },
-    Row {
-        name: "short",
-        about: "the same, with one connection per request",
-        contenders: contenders!(|rig| nginx(rig, false)),
-    },
-    Row { name: "bulk", about: "one iperf3 stream", contenders: contenders!(iperf3) },
+    Row { name: "redis-1", about: "redis GET on one connection", contenders: either_end!(|rig| redis(rig, 1)) },
+    Row { name: "redis-50", about: "redis GET on 50 connections", contenders: either_end!(|rig| redis(rig, 50)) },
+    Row { name: "memcached-50", about: "memcached get on 50 connections", contenders: either_end!(memcached) },
+    Row { name: "mosquitto", about: "one MQTT message in flight", contenders: contenders!(mosquitto) },
+    Row { name: "unbound", about: "dnsperf with 10 queries in flight", contenders: contenders!(unbound) },
+    Row { name: "bind", about: "the same", contenders: contenders!(bind) },
+    Row { name: "bulk", about: "one iperf3 stream", contenders: either_end!(iperf3) },
 ];
 
-fn whole_seconds(rig: &Rig) -> u128 {
-    rig.turn().as_millis().div_ceil(1000)
-}
-
-fn redis(rig: &Rig, connections: u32) -> Turn {
+fn redis(mut rig: Rig, connections: u32) -> Player {
     // redis-benchmark takes a count and not a time.
     const REQUESTS_PER_MILLISECOND: u128 = 100;
     let host = rig.network.server.ipv4();
     rig.write("redis.conf", format!("port {PORT}\nbind {host}\nprotected-mode no\nsave \"\"\n"));
-    let _redis = rig.serve("redis-server ./redis.conf");
+    rig.serve("redis-server ./redis.conf");
     let benchmark = format!("redis-benchmark -h {host} -p {PORT} --csv");
     // This also gets the interface attached.
     rig.ask(&format!("{benchmark} -t set -c 1 -n 20000"));
-    let requests = rig.turn().as_millis() * REQUESTS_PER_MILLISECOND;
-    let (output, bypassed) = rig.ask(&format!("{benchmark} -t get -c {connections} -n {requests}"));
+    let line = format!("{benchmark} -t get -c {connections} -n {}", rig.turn().as_millis() * REQUESTS_PER_MILLISECOND);
+    Box::new(move || {
+        let (output, bypassed) = rig.ask(&line);
+        let column = |heading: &str| -> Option<f64> {
+            let mut lines = output.lines().rev().map(|line| line.split(',').map(|cell| cell.trim_matches('"')));
+            lines.next()?.zip(lines.next()?).find(|(_, name)| *name == heading)?.0.parse().ok()
+        };
+        let column = |heading| column(heading).unwrap_or_else(|| panic!("redis-benchmark gave no {heading}: {output}"));
+        Turn::of_requests(column("rps"), column("p99_latency_ms") * 1000.0, bypassed)
+    })
+}
 
-    let column = |heading: &str| -> Option<f64> {
-        let mut lines = output.lines().rev().map(|line| line.split(',').map(|cell| cell.trim_matches('"')));
-        lines.next()?.zip(lines.next()?).find(|(_, name)| *name == heading)?.0.parse().ok()
+fn memcached(mut rig: Rig) -> Player {
+    rig.serve(&format!("memcached -u nobody -t 1 -l {} -p {PORT}", rig.network.server.ipv4()));
+    Box::new(move || requests(&rig, "load", "--connections 50 --memcached", 1))
+}
+
+fn mosquitto(mut rig: Rig) -> Player {
+    rig.write("mosquitto.conf", format!("listener {PORT}\nallow_anonymous true\nset_tcp_nodelay true\nlog_dest none\n"));
+    rig.serve("mosquitto -c mosquitto.conf");
+    Box::new(move || requests(&rig, "publish", "", 1))
+}
+
+fn unbound(mut rig: Rig) -> Player {
+    rig.write("unbound.conf", include_str!("../../tests/programs/unbound.conf"));
+    rig.serve("unbound -d -c ./unbound.conf");
+    dnsperf(rig)
+}
+
+fn bind(mut rig: Rig) -> Player {
+    let options = format!("listen-on port {PORT} {{ any; }}; recursion no; pid-file none; session-keyfile none;");
+    rig.write("named.conf", format!("options {{ {options} }}; controls {{}}; zone test {{ type primary; file \"zone\"; }};"));
+    rig.write("zone", "$TTL 60\n@ SOA a a 1 60 60 60 60\n@ NS a\na A 192.0.2.1\n");
+    rig.serve(&format!("named -g -n 1 -c {}/named.conf", rig.folder.path().display()));
+    dnsperf(rig)
+}
+
+fn dnsperf(rig: Rig) -> Player {
+    rig.write("queries", "a.test A\n");
+    let line = format!("dnsperf -v -d queries -q 10 -s {} -p {PORT} -l {}", rig.network.server.ipv4(), rig.turn().as_secs_f64());
+    let turn = move || {
+        let (output, bypassed) = rig.ask(&line);
+        let seconds = output.lines().filter_map(|line| line.strip_prefix("> NOERROR a.test A ")?.parse().ok());
+        Turn::of_requests(number_after(&output, "Queries per second:"), 1e6 * p99(seconds), bypassed)
     };
-    let column = |heading| column(heading).unwrap_or_else(|| panic!("redis-benchmark gave no {heading}: {output}"));
-    Turn { figures: vec![("requests/s", column("rps")), ("p99 µs", column("p99_latency_ms") * 1000.0)], bypassed }
+    turn();
+    Box::new(turn)
 }
 
-fn memcached(rig: &Rig) -> Turn {
-    let _memcached = rig.serve(&format!("memcached -u nobody -t 1 -l {} -p {PORT}", rig.network.server.ipv4()));
-    let (outcome, bypassed, _) = rig.load("--connections 50 --memcached");
-    Turn { figures: vec![("requests/s", outcome.rate()), ("p99 µs", outcome.p99_micros)], bypassed }
-}
-
-fn nginx(rig: &Rig, keep_alive: bool) -> Turn {
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};")).concat();
-    let requests = if keep_alive { u32::MAX } else { 1 };
-    let config = format!(
-        "daemon off; worker_processes 1; pid nginx.pid; error_log stderr;
-         events {{}}
-         http {{
-             sendfile on; tcp_nopush on; keepalive_requests {requests}; access_log off; {temporary}
-             server {{ listen {PORT}; root .; }}
-         }}"
-    );
-    rig.write("nginx.conf", config);
-    rig.write("page", [b'x'; 600]);
-    let _nginx = rig.serve(&format!("nginx -p {} -c nginx.conf", rig.folder.path().display()));
-    let wrk = |seconds| rig.ask(&format!("wrk --latency -t 1 -c 50 -d {seconds} http://{}/page", rig.server_address()));
-    // This gets the interface attached.
-    wrk(1);
-    let (output, bypassed) = wrk(whole_seconds(rig));
-    assert!(!output.contains("Socket errors") && !output.contains("Non-2xx"), "requests failed: {output}");
-
-    let after = |label| output.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim()));
-    let micros = |time: &str| {
-        let in_unit = |(unit, scale)| Some(time.strip_suffix(unit)?.parse::<f64>().ok()? * scale);
-        [("us", 1.0), ("ms", 1e3), ("s", 1e6)].into_iter().find_map(in_unit)
-    };
-    match (after("Requests/sec:").and_then(|rate| rate.parse().ok()), after("99%").and_then(micros)) {
-        (Some(rate), Some(p99)) => Turn { figures: vec![("requests/s", rate), ("p99 µs", p99)], bypassed },
-        _ => panic!("wrk gave no figures: {output}"),
-    }
-}
-
-fn iperf3(rig: &Rig) -> Turn {
-    let _server = rig.serve(&format!("iperf3 --server --one-off --port {PORT}"));
-    let host = rig.network.server.ipv4();
-    let (output, bypassed) = rig.ask(&format!("iperf3 --client {host} --port {PORT} --json -t {}", whole_seconds(rig)));
-    let report: Value = serde_json::from_str(&output).unwrap_or_default();
-    let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
-    Turn { figures: vec![("Gbit/s", rate.unwrap_or_else(|| panic!("iperf3 gave no rate: {output}")) / 1e9)], bypassed }
+fn iperf3(mut rig: Rig) -> Player {
+    rig.serve(&format!("iperf3 --server --port {PORT}"));
+    let line = format!("iperf3 --client {} --port {PORT} --json -t {}", rig.network.server.ipv4(), rig.seconds());
+    Box::new(move || {
+        let (output, bypassed) = rig.ask(&line);
+        let report: Value = serde_json::from_str(&output).unwrap_or_default();
+        let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
+        Turn { figures: vec![("Gbit/s", rate.unwrap_or_else(|| panic!("iperf3 gave no rate: {output}")) / 1e9)], bypassed }
+    })
 }

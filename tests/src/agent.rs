@@ -29,9 +29,7 @@ fn titled(host: &Host, title: &str) -> Vec<u32> {
 #[track_caller]
 pub fn start_agent(rig: &Rig, host: &Host, flags: &str) -> Process {
     let mut agent = rig.start(host, &format!("./sidelane agent {flags}"));
-    let address = format!(" @{}\n", String::from_utf8_lossy(sidelane_control::ADDRESS));
-    let listens = || host.run(|| fs::read_to_string("/proc/thread-self/net/unix").unwrap().contains(&address));
-    let _ = eventually(Duration::from_secs(30), || listens() || !agent.is_running());
-    assert!(listens(), "the agent did not come up");
+    let _ = eventually(Duration::from_secs(30), || host.has_agent() || !agent.is_running());
+    assert!(host.has_agent(), "the agent did not come up");
     agent
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{env, ops};
 
 use sidelane::Mode;
-use sidelane_testbed::{Host, Link, Network, Process};
+use sidelane_testbed::{Host, Link, Middle, Network, Process};
 use tempfile::TempDir;
 
 /// The launcher's flags for the default profile.
@@ -55,6 +55,12 @@ impl Rig {
     /// A rig on a veth pair of the given shape.
     pub fn with(link: Link) -> Self {
         Self::on(|| Network::with(link))
+    }
+
+    /// A rig on a network with a host in the middle, as [`Middle::between`] or [`Middle::routing`] makes it.
+    pub fn around(make: fn() -> (Network, Middle)) -> (Self, Middle) {
+        let (network, middle) = make();
+        (Self::on(|| network), middle)
     }
 
     /// A rig on any network.

@@ -12,7 +12,7 @@ use sidelane_tests::{Middle, Rig, duplex, random_bytes};
 /// Runs `work` while `sidelane bounce` joins the hosts, and asserts that neither it nor they refused a frame.
 #[track_caller]
 fn across(mode: Mode, prepare: impl FnOnce(&Rig, &Host), work: impl FnOnce(&Rig)) {
-    let (rig, Middle(middle)) = Middle::between();
+    let (rig, Middle(middle)) = Rig::around(Middle::between);
     let rig = rig.in_mode(mode);
     prepare(&rig, &middle);
     let mut bouncer = rig.start(&middle, "./sidelane bounce near far --all --json");

@@ -213,7 +213,8 @@ fn soak_in(mode: Mode) {
     assert!(is_steady, "grown from {early:?} to {:?}", measure());
     eprintln!("at rest: {:?}, {} frames out", measure(), frames.missing());
     // A kill may cost the one frame in the victim's hand, which the agent replaces from its reserve.
-    assert!(frames.missing() <= soak.totals.kills, "{} frames are lost", frames.missing());
+    // The frames in the last victim's rings come back some tens of milliseconds after its lane has closed.
+    assert!(eventually(PATIENCE, || frames.missing() <= soak.totals.kills), "{} frames are lost", frames.missing());
 
     drop(frames);
     for _ in 0..rounds {

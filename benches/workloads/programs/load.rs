@@ -1,37 +1,27 @@
 //! A client that keeps one request in flight on each busy connection, and checks every reply.
-//!
-//! It prints a word after each stage and then waits for a line, so that the kernel's counters can be read in between.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use hdrhistogram::Histogram;
 use mio::{Events, Interest, Poll, Token};
-use serde::{Deserialize, Serialize};
 
 use super::echo::unless_empty;
-
-/// The connections are open and warm.
-pub const READY: &str = "ready";
-/// The [`Outcome`] follows on the same line.
-pub const MEASURED: &str = "measured";
-/// Each idle connection has carried one more exchange.
-pub const SWEPT: &str = "swept";
+use super::stages::{self, Outcome, READY, SWEPT, Terms, histogram, pause};
 
 const MESSAGE: &str = "a message of thirty-two bytes...";
 
 #[derive(clap::Args)]
 pub struct Load {
-    server: SocketAddr,
+    #[command(flatten)]
+    terms: Terms,
     #[arg(long, default_value_t = 1)]
     connections: usize,
     /// Further connections, which carry a few messages and then stay registered
     #[arg(long, default_value_t = 0)]
     idle: usize,
-    #[arg(long)]
-    millis: u64,
     /// Stop after this many, however long they take, and do not warm up
     #[arg(long)]
     exchanges: Option<u64>,
@@ -41,23 +31,6 @@ pub struct Load {
     /// Get a key, rather than expect an echo
     #[arg(long)]
     memcached: bool,
-}
-
-/// Latencies are whole round trips.
-#[derive(Serialize, Deserialize)]
-pub struct Outcome {
-    exchanges: u64,
-    pub seconds: f64,
-    pub p50_micros: f64,
-    pub p99_micros: f64,
-    /// How much the idle connections added to the process.
-    pub idle_resident_kb: f64,
-}
-
-impl Outcome {
-    pub fn rate(&self) -> f64 {
-        self.exchanges as f64 / self.seconds
-    }
 }
 
 struct Exchange {
@@ -81,19 +54,19 @@ impl Load {
         if self.memcached {
             let value = format!("{}\r\n{MESSAGE}\r\n", MESSAGE.len());
             Exchange { request: format!("set key 0 0 {value}"), reply: "STORED\r\n".into() }
-                .make(&TcpStream::connect(self.server)?)?;
+                .make(&TcpStream::connect(self.terms.server)?)?;
             exchange = Exchange { request: "get key\r\n".into(), reply: format!("VALUE key 0 {value}END\r\n") };
         }
         let open = |count: usize, exchanges: u32| -> io::Result<Vec<TcpStream>> {
             let one = |_| {
-                let stream = TcpStream::connect(self.server)?;
+                let stream = TcpStream::connect(self.terms.server)?;
                 stream.set_nodelay(true)?;
                 (0..exchanges).try_for_each(|_| exchange.make(&stream))?;
                 Ok(stream)
             };
             (0..count).map(one).collect()
         };
-        let busy = open(self.connections, if self.exchanges.is_some() { 0 } else { 500 })?;
+        let busy = open(self.connections, 0)?;
         let resident = resident_kb()?;
         let idle = open(self.idle, 3)?;
         let idle_resident_kb = resident_kb()? - resident;
@@ -106,29 +79,20 @@ impl Load {
             }
             busy.iter().try_for_each(|stream| stream.set_nonblocking(true))?;
         }
+        let mut turn = || match self.threads {
+            true => self.in_threads(&busy, &exchange),
+            false => self.in_one_loop(&mut poll, &busy, &exchange),
+        };
+        self.exchanges.is_none().then(&mut turn).transpose()?;
         pause(READY)?;
-
         let start = Instant::now();
-        let latencies = if self.threads {
-            self.in_threads(&busy, &exchange)?
-        } else {
-            self.in_one_loop(&mut poll, &busy, &exchange)?
-        };
-        let micros = |quantile| latencies.value_at_quantile(quantile) as f64 / 1000.0;
-        let outcome = Outcome {
-            exchanges: latencies.len(),
-            seconds: start.elapsed().as_secs_f64(),
-            p50_micros: micros(0.5),
-            p99_micros: micros(0.99),
-            idle_resident_kb,
-        };
-        pause(&format!("{MEASURED}{}", serde_json::to_string(&outcome)?))?;
+        Outcome { idle_resident_kb, ..Outcome::of(&turn()?, start) }.report()?;
         idle.iter().try_for_each(|stream| exchange.make(stream))?;
         pause(SWEPT)
     }
 
     fn goes_on(&self, elapsed: Duration, done: u64) -> bool {
-        self.exchanges.map_or(elapsed < Duration::from_millis(self.millis), |exchanges| done < exchanges)
+        self.exchanges.map_or(elapsed < self.terms.span(), |exchanges| done < exchanges)
     }
 
     fn in_one_loop(&self, poll: &mut Poll, busy: &[TcpStream], exchange: &Exchange) -> io::Result<Histogram<u64>> {
@@ -162,31 +126,15 @@ impl Load {
     }
 
     fn in_threads(&self, busy: &[TcpStream], exchange: &Exchange) -> io::Result<Histogram<u64>> {
-        let start = Instant::now();
-        let ask = |stream| -> io::Result<Histogram<u64>> {
-            let mut latencies = histogram();
-            while let sent = Instant::now()
-                && self.goes_on(sent - start, latencies.len())
-            {
-                exchange.make(stream)?;
-                latencies.saturating_record(sent.elapsed().as_nanos() as u64);
-            }
-            Ok(latencies)
-        };
+        let ask = |stream| stages::time(|elapsed, done| self.goes_on(elapsed, done), || exchange.make(stream));
+        if let [only] = busy {
+            return ask(only);
+        }
         thread::scope(|scope| {
             let threads: Vec<_> = busy.iter().map(|stream| scope.spawn(|| ask(stream))).collect();
             threads.into_iter().map(|thread| thread.join().expect("a thread panicked")).sum()
         })
     }
-}
-
-fn histogram() -> Histogram<u64> {
-    Histogram::new_with_max(Duration::from_secs(60).as_nanos() as u64, 3).expect("valid bounds")
-}
-
-fn pause(line: &str) -> io::Result<()> {
-    println!("{line}");
-    io::stdin().read_line(&mut String::new()).map(drop)
 }
 
 fn resident_kb() -> io::Result<f64> {

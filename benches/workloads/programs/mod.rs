@@ -2,14 +2,18 @@
 
 mod echo;
 mod foreign;
-pub mod load;
+mod load;
 mod segments;
+pub mod stages;
+mod ticks;
+mod turns;
 
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use stages::Terms;
 
 #[derive(clap::Subcommand)]
 pub enum Program {
@@ -28,6 +32,36 @@ pub enum Program {
     CountDatagrams { port: u16 },
     #[command(hide = true)]
     SendSegments { server: SocketAddr, millis: u64 },
+    #[command(hide = true)]
+    Peers {
+        #[command(flatten)]
+        terms: Terms,
+        count: usize,
+    },
+    #[command(hide = true)]
+    EchoDatagrams { port: u16 },
+    #[command(hide = true)]
+    Long {
+        #[command(flatten)]
+        terms: Terms,
+        len: usize,
+    },
+    #[command(hide = true)]
+    EchoLong { port: u16, len: usize },
+    #[command(hide = true)]
+    Publish(Terms),
+    #[command(hide = true)]
+    Tick {
+        #[command(flatten)]
+        terms: Terms,
+        gap_millis: u64,
+    },
+    #[command(hide = true)]
+    Trade {
+        port: u16,
+        #[arg(long)]
+        warm: bool,
+    },
 }
 
 impl Program {
@@ -38,6 +72,13 @@ impl Program {
             Self::Echo { port, threads: false } => echo::in_one_loop(port),
             Self::Echo { port, threads: true } => echo::in_threads(port),
             Self::Load(load) => load.run(),
+            Self::Peers { terms, count } => turns::ask_as_peers(&terms, count),
+            Self::EchoDatagrams { port } => turns::echo_datagrams(port),
+            Self::Long { terms, len } => turns::ask_at_length(&terms, len),
+            Self::EchoLong { port, len } => turns::echo_at_length(port, len),
+            Self::Publish(terms) => turns::publish(&terms),
+            Self::Tick { terms, gap_millis } => ticks::send(&terms, Duration::from_millis(gap_millis)),
+            Self::Trade { port, warm } => ticks::trade(port, warm),
             Self::CountDatagrams { port } => segments::count(port),
             Self::SendSegments { server, millis } => segments::send(server, Duration::from_millis(millis)),
             Self::TimeCalls { server, millis } => foreign::run(server, Duration::from_millis(millis)),

@@ -186,6 +186,12 @@ impl Host {
             || self.has_xdp()
     }
 
+    /// Whether an agent listens. Asking does not call on it.
+    pub fn has_agent(&self) -> bool {
+        let sockets = self.run(|| fs::read_to_string("/proc/thread-self/net/unix")).expect("reading the socket table");
+        sockets.contains("@sidelane/agent")
+    }
+
     /// The live processes inside, daemons included.
     pub fn pids(&self) -> Vec<u32> {
         self.namespace.pids().expect("listing /proc")

@@ -24,6 +24,7 @@
 mod bypass;
 mod counters;
 mod host;
+mod middle;
 mod namespace;
 mod network;
 mod process;
@@ -37,6 +38,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use bypass::Bypass;
 pub use counters::Counters;
 pub use host::Host;
+pub use middle::{Fate, Middle};
 pub use network::{Link, Network};
 pub use process::{Finished, Process};
 pub use rustix::process::Signal;

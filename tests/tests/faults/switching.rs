@@ -10,7 +10,7 @@ use crate::rig::rig;
 fn ten_thousand_promotions_and_hand_backs_keep_every_byte() {
     const SWITCHES: u64 = 10_000;
     // A bare veth acknowledges within the sender's own system call, so nothing would be in flight.
-    let (rig, middle) = Middle::between();
+    let (rig, middle) = Rig::around(Middle::between);
     let rig = rig.with_program("switcher");
     let server = rig.start(&rig.server, &format!("./switcher {PORT} {SWITCHES}"));
     rig.server.await_port(PORT);

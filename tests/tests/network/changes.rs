@@ -131,7 +131,7 @@ fn flows_follow_the_mtu_down_and_up() {
 
 #[test]
 fn flows_outlive_a_shrinking_path_mtu() {
-    let (rig, Middle(router)) = Middle::routing();
+    let (rig, Middle(router)) = Rig::around(Middle::routing);
     let (rig, _server) = serve(rig);
     let ips = [rig.server.ipv4().into(), rig.server.ipv6().into()];
     for (ip, peer) in ips.into_iter().zip([rig.client.ipv4().to_string(), rig.client.ipv6().to_string()]) {

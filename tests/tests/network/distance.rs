@@ -28,7 +28,7 @@ fn offered(stream: &TcpStream) -> u32 {
 
 #[test]
 fn a_window_grows_on_a_long_path_and_is_handed_back_in_full_flight() {
-    let (rig, middle) = Middle::between();
+    let (rig, middle) = Rig::around(Middle::between);
     let agent = start_agent(&rig, &rig.server, "");
     let (rig, _server) = serve(rig);
     middle.delay(&rig, Duration::from_millis(25), || {

@@ -10,7 +10,7 @@ use crate::serve;
 
 #[test]
 fn flows_by_a_gateway_are_bypassed() {
-    let (rig, _router) = Middle::routing();
+    let (rig, _router) = Rig::around(Middle::routing);
     let (rig, _server) = serve(rig);
     for ip in [rig.server.ipv4().into(), rig.server.ipv6().into()] {
         Pair::bypassing(&rig.client, &rig.server, SocketAddr::new(ip, PORT)).tcp.finish();

@@ -15,7 +15,7 @@ use crate::serve;
 
 #[test]
 fn a_stream_is_exact_under_loss_repetition_reordering_and_damage() {
-    let (rig, middle) = Middle::between();
+    let (rig, middle) = Rig::around(Middle::between);
     let (rig, _server) = serve(rig);
     let fate = |number| match Rng::with_seed(number).u8(..100) {
         _ if number < 300 => Fate::Sound,
@@ -39,7 +39,7 @@ fn a_stream_is_exact_under_loss_repetition_reordering_and_damage() {
 
 #[test]
 fn one_percent_of_loss_costs_no_more_than_on_the_kernel() {
-    let (rig, middle) = Middle::between();
+    let (rig, middle) = Rig::around(Middle::between);
     let (rig, _server) = serve(rig);
     let mut plain = rig.start(&rig.server, &format!("./mirror {}", PORT + 1));
     plain.await_output("ready");
@@ -63,7 +63,7 @@ fn one_percent_of_loss_costs_no_more_than_on_the_kernel() {
 
 #[test]
 fn a_flow_whose_frames_keep_failing_is_counted_and_handed_back() {
-    let (rig, middle) = Middle::between();
+    let (rig, middle) = Rig::around(Middle::between);
     let (rig, _server) = serve(rig);
     let is_damaging = AtomicBool::new(false);
     let fate = |_| if is_damaging.load(SeqCst) { Fate::Damaged } else { Fate::Sound };

@@ -8,10 +8,9 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
 
-use sidelane_testbed::{Host, Network};
 use socket2::{Domain, Socket, Type};
 
-use crate::Rig;
+use crate::{Host, Network};
 
 /// The middle host's interfaces toward the client and toward the server.
 const SIDES: [&str; 2] = ["near", "far"];
@@ -35,8 +34,8 @@ pub enum Fate {
 pub struct Middle(pub Host);
 
 impl Middle {
-    /// A rig whose hosts are each wired to a third, which does nothing yet.
-    pub fn between() -> (Rig, Self) {
+    /// A network whose hosts are each wired to a third, which does nothing yet.
+    pub fn between() -> (Network, Self) {
         let Network { client: middle, server: _spare } = Network::new();
         middle.ip(&format!("link delete {}", middle.interface()));
         let wire = |client: &Host, server: &Host| {
@@ -45,16 +44,16 @@ impl Middle {
                 middle.ip(&format!("link add name {side} index {index} up type veth peer {peer}"));
             }
         };
-        (Rig::on(|| Network::wired_by(wire)), Self(middle))
+        (Network::wired_by(wire), Self(middle))
     }
 
-    /// A rig whose hosts reach each other by way of a gateway, at 198.18.0.254 and fd00:18::fe.
-    pub fn routing() -> (Rig, Self) {
-        let (rig, middle) = Self::between();
+    /// A network whose hosts reach each other by way of a gateway, at 198.18.0.254 and fd00:18::fe.
+    pub fn routing() -> (Network, Self) {
+        let (network, middle) = Self::between();
         let router = &middle.0;
         router.sysctl("net.ipv4.ip_forward", "1");
         router.sysctl("net.ipv6.conf.all.forwarding", "1");
-        for (side, (host, other)) in SIDES.iter().zip([(&rig.client, &rig.server), (&rig.server, &rig.client)]) {
+        for (side, (host, other)) in SIDES.iter().zip([(&network.client, &network.server), (&network.server, &network.client)]) {
             router.ip(&format!("address add 198.18.0.254 peer {} dev {side}", host.ipv4()));
             router.ip(&format!("address add fd00:18::fe peer {} dev {side} nodad", host.ipv6()));
             // Neighbour discovery for a forwarded packet needs a link-local address that is no longer tentative.
@@ -62,13 +61,13 @@ impl Middle {
             host.ip(&format!("route add {} via 198.18.0.254", other.ipv4()));
             host.ip(&format!("route add {} via fd00:18::fe", other.ipv6()));
         }
-        (rig, middle)
+        (network, middle)
     }
 
     /// Carries frames both ways during `work`. `fate` is asked about each TCP segment over IPv4, by its number in its
     /// direction. Returns the result, and how many frames were mistreated.
-    pub fn relay<T>(&self, rig: &Rig, fate: impl Fn(u64) -> Fate + Sync, work: impl FnOnce() -> T) -> (T, usize) {
-        let [near, far] = self.tap(rig);
+    pub fn relay<T>(&self, network: &Network, fate: impl Fn(u64) -> Fate + Sync, work: impl FnOnce() -> T) -> (T, usize) {
+        let [near, far] = self.tap(network);
         let (is_over, mistreated) = (AtomicBool::new(false), AtomicUsize::new(0));
         let carry = |mut from: &Socket, to: &Socket| {
             let (mut buffer, mut held, mut number) = ([0; 2048], None::<Vec<u8>>, 0);
@@ -103,8 +102,8 @@ impl Middle {
     }
 
     /// Carries frames both ways during `work`, each after `delay`.
-    pub fn delay<T>(&self, rig: &Rig, delay: Duration, work: impl FnOnce() -> T) -> T {
-        let ([near, far], is_over) = (self.tap(rig), &AtomicBool::new(false));
+    pub fn delay<T>(&self, network: &Network, delay: Duration, work: impl FnOnce() -> T) -> T {
+        let ([near, far], is_over) = (self.tap(network), &AtomicBool::new(false));
         thread::scope(|scope| {
             for (mut from, to) in [(&near, &far), (&far, &near)] {
                 // A whole window may come at once.
@@ -131,8 +130,8 @@ impl Middle {
     }
 
     /// A packet socket on each side.
-    fn tap(&self, rig: &Rig) -> [Socket; 2] {
-        for host in [&rig.client, &rig.server] {
+    fn tap(&self, network: &Network) -> [Socket; 2] {
+        for host in [&network.client, &network.server] {
             // As on a real wire, frames must be of the MTU and have whole checksums.
             host.ethtool(&format!("-K {} tx off", host.interface()));
         }
