@@ -2,7 +2,7 @@
 
 use sidelane_flow::Reason;
 use sidelane_testbed::Bypass;
-use sidelane_tests::{EAGER, EchoClient, Echoes, Fate, Middle, PORT, Pair, duplex};
+use sidelane_tests::{EAGER, EchoClient, Echoes, Fate, Middle, PORT, Pair, Rig, duplex};
 
 use crate::rig::rig;
 

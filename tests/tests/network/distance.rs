@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use sidelane_testbed::Signal;
-use sidelane_tests::{EchoClient, Middle, PORT, Share, duplex, start_agent};
+use sidelane_tests::{EchoClient, Middle, PORT, Rig, Share, duplex, start_agent};
 
 use crate::serve;
 
