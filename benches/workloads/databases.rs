@@ -25,10 +25,13 @@ pub const ROWS: &[Row] = &[
     },
     Row {
         name: "mariadb-uring",
-        about: "the same on 8, with its io_uring",
-        contenders: contenders!(|rig| mariadb(rig, "", 8)),
+        about: "the same on 2, with its io_uring",
+        contenders: contenders!(|rig| mariadb(rig, "", 2)),
     },
 ];
+
+/// The seconds of each pgbench run that do not count. Its backends start in them, and open their lanes.
+const WARM_UP: u128 = 1;
 
 /// Debian keeps the server's programs off the path.
 fn postgres_programs() -> PathBuf {
@@ -70,17 +73,24 @@ fn pgbench(rig: Rig, port: u16, connections: u32) -> Player {
     let is_ready = || rig.network.client.command("pg_isready").args(at(port).split(' ')).output();
     assert!(eventually(PATIENCE, || is_ready().is_ok_and(|answer| answer.status.success())), "PostgreSQL is not ready");
     rig.ask(&format!("pgbench {} -i -I dtGp postgres", at(port)));
-    let line = format!("pgbench {} -n -S -c {connections} -T {} -l --log-prefix log postgres", at(PORT), rig.seconds());
+    let line = format!(
+        "pgbench {} -n -S -c {connections} -T {} -l --log-prefix log postgres",
+        at(PORT),
+        WARM_UP + rig.seconds()
+    );
     let turn = move || {
-        let (output, bypassed) = rig.ask(&line);
+        let (_, bypassed) = rig.ask(&line);
         let files = fs::read_dir(&rig.folder).expect("listing the folder").flatten();
         let log = files.map(|file| file.path()).find(|path| path.file_stem().is_some_and(|stem| stem == "log"));
         let log = log.expect("pgbench writes a log");
         let lines = fs::read_to_string(&log).and_then(|lines| fs::remove_file(log).map(|()| lines)).expect("its log");
-        let micros = lines.lines().filter_map(|line| line.split(' ').nth(2)?.parse().ok());
-        Turn::of_requests(number_after(&output, "tps ="), p99(micros), bypassed)
+        // A line has the client, a number, the microseconds taken, the script, and the time of day in two parts.
+        let columns = |line: &str| Vec::from_iter(line.split(' ').flat_map(str::parse::<f64>));
+        let all = Vec::from_iter(lines.lines().map(columns).map(|it| (it[4] + it[5] / 1e6, it[2])));
+        let (start, end) = (all[0].0 + WARM_UP as f64, all[all.len() - 1].0);
+        let micros = all.iter().filter(|(at, _)| *at >= start).map(|(_, micros)| *micros);
+        Turn::of_requests(micros.clone().count() as f64 / (end - start), p99(micros), bypassed)
     };
-    turn();
     Box::new(turn)
 }
 
@@ -91,7 +101,8 @@ fn mariadb(mut rig: Rig, options: &str, threads: u32) -> Player {
     rig.serve_as_nobody(&format!("mariadbd {common} {open} --port={PORT} {options}"));
     let server = format!("--mysql-host={} --mysql-port={PORT} --mysql-db=test", rig.network.server.ipv4());
     rig.ask(&format!("sysbench oltp_point_select {server} prepare"));
-    let line = format!("sysbench oltp_point_select {server} --threads={threads} --time={} --percentile=99 run", rig.seconds());
+    let line =
+        format!("sysbench oltp_point_select {server} --threads={threads} --time={} --percentile=99 run", rig.seconds());
     let turn = move || {
         let (output, bypassed) = rig.ask(&line);
         let rate = number_after(&output, "total number of events:") / number_after(&output, "total time:");

@@ -7,7 +7,9 @@ use sidelane_measure::{Level, Payload, Plan, Protocol, Site};
 use sidelane_testbed::{Host, Network};
 
 use crate::bystander;
-use crate::rig::{AUTO, AUTO_SERVER, KERNEL, LATENCY, LATENCY_CLIENT, LATENCY_SERVER, OURS, PORT, Profiles, Rig, Setup};
+use crate::rig::{
+    AUTO, AUTO_SERVER, KERNEL, LATENCY, LATENCY_CLIENT, LATENCY_SERVER, OURS, PORT, Profiles, Rig, Setup,
+};
 use crate::row::{Row, Turn, afresh};
 
 pub const ROWS: &[Row] = &[

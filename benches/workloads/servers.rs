@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::loads::requests;
 use crate::rig::{AUTO, AUTO_SERVER, PORT, Rig};
-use crate::row::{Player, Row, Turn, contenders, number_after, p99};
+use crate::row::{Player, Row, Turn, contenders};
 
 /// The kernel, and the default profile on the server alone and on both ends.
 macro_rules! either_end {
@@ -18,7 +18,7 @@ pub const ROWS: &[Row] = &[
     Row { name: "redis-50", about: "redis GET on 50 connections", contenders: either_end!(|rig| redis(rig, 50)) },
     Row { name: "memcached-50", about: "memcached get on 50 connections", contenders: either_end!(memcached) },
     Row { name: "mosquitto", about: "one MQTT message in flight", contenders: contenders!(mosquitto) },
-    Row { name: "unbound", about: "dnsperf with 10 queries in flight", contenders: contenders!(unbound) },
+    Row { name: "unbound", about: "DNS queries over UDP; a request is a burst of 8", contenders: contenders!(unbound) },
     Row { name: "bind", about: "the same", contenders: contenders!(bind) },
     Row { name: "bulk", about: "one iperf3 stream", contenders: either_end!(iperf3) },
 ];
@@ -50,7 +50,10 @@ fn memcached(mut rig: Rig) -> Player {
 }
 
 fn mosquitto(mut rig: Rig) -> Player {
-    rig.write("mosquitto.conf", format!("listener {PORT}\nallow_anonymous true\nset_tcp_nodelay true\nlog_dest none\n"));
+    rig.write(
+        "mosquitto.conf",
+        format!("listener {PORT}\nallow_anonymous true\nset_tcp_nodelay true\nlog_dest none\n"),
+    );
     rig.serve("mosquitto -c mosquitto.conf");
     Box::new(move || requests(&rig, "publish", "", 1))
 }
@@ -58,27 +61,18 @@ fn mosquitto(mut rig: Rig) -> Player {
 fn unbound(mut rig: Rig) -> Player {
     rig.write("unbound.conf", include_str!("../../tests/programs/unbound.conf"));
     rig.serve("unbound -d -c ./unbound.conf");
-    dnsperf(rig)
+    Box::new(move || requests(&rig, "resolve", "8", 1))
 }
 
 fn bind(mut rig: Rig) -> Player {
     let options = format!("listen-on port {PORT} {{ any; }}; recursion no; pid-file none; session-keyfile none;");
-    rig.write("named.conf", format!("options {{ {options} }}; controls {{}}; zone test {{ type primary; file \"zone\"; }};"));
+    rig.write(
+        "named.conf",
+        format!("options {{ {options} }}; controls {{}}; zone test {{ type primary; file \"zone\"; }};"),
+    );
     rig.write("zone", "$TTL 60\n@ SOA a a 1 60 60 60 60\n@ NS a\na A 192.0.2.1\n");
     rig.serve(&format!("named -g -n 1 -c {}/named.conf", rig.folder.path().display()));
-    dnsperf(rig)
-}
-
-fn dnsperf(rig: Rig) -> Player {
-    rig.write("queries", "a.test A\n");
-    let line = format!("dnsperf -v -d queries -q 10 -s {} -p {PORT} -l {}", rig.network.server.ipv4(), rig.turn().as_secs_f64());
-    let turn = move || {
-        let (output, bypassed) = rig.ask(&line);
-        let seconds = output.lines().filter_map(|line| line.strip_prefix("> NOERROR a.test A ")?.parse().ok());
-        Turn::of_requests(number_after(&output, "Queries per second:"), 1e6 * p99(seconds), bypassed)
-    };
-    turn();
-    Box::new(turn)
+    Box::new(move || requests(&rig, "resolve", "8", 1))
 }
 
 fn iperf3(mut rig: Rig) -> Player {
@@ -88,6 +82,9 @@ fn iperf3(mut rig: Rig) -> Player {
         let (output, bypassed) = rig.ask(&line);
         let report: Value = serde_json::from_str(&output).unwrap_or_default();
         let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
-        Turn { figures: vec![("Gbit/s", rate.unwrap_or_else(|| panic!("iperf3 gave no rate: {output}")) / 1e9)], bypassed }
+        Turn {
+            figures: vec![("Gbit/s", rate.unwrap_or_else(|| panic!("iperf3 gave no rate: {output}")) / 1e9)],
+            bypassed,
+        }
     })
 }

@@ -85,7 +85,9 @@ fn quic(mut rig: Rig) -> Player {
     const REQUESTS_PER_MILLISECOND: u128 = 20;
     let host = rig.network.server.ipv4();
     rig.write("page", [b'x'; 600]);
-    rig.prepare("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout key -out cert");
+    rig.prepare(
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout key -out cert",
+    );
     rig.serve(&format!("gtlsserver -q --max-streams-bidi 1 {host} {PORT} key cert"));
     let requests = rig.turn().as_millis() * REQUESTS_PER_MILLISECOND;
     let line = format!("gtlsclient -q --exit-on-all-streams-close -n {requests} {host} {PORT} https://a/page");

@@ -18,6 +18,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::packages::{BUILD, DEMO, LANGUAGES, TEST, WORKLOADS};
 use crate::workspace::Workspace;
 
 /// The project's chores. Each installs the system packages that it lacks.
@@ -29,6 +30,8 @@ enum Chore {
     Soak(soak::Soak),
     Fuzz(nightly::Fuzz),
     Miri(nightly::Miri),
+    /// Install the programs that `cargo bench --bench workloads` runs
+    Workloads,
     /// Make the .deb and the tarball
     Dist,
     /// Install from the .deb, the tarball, a path and a git URL, and test each
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Chore::Soak(soak) => soak.run(&workspace),
         Chore::Fuzz(fuzz) => fuzz.run(&workspace),
         Chore::Miri(miri) => miri.run(&workspace),
+        Chore::Workloads => packages::ensure(&workspace, &[BUILD, DEMO, LANGUAGES, TEST, WORKLOADS]),
         Chore::Dist => dist::run(&workspace).map(drop),
         Chore::Installs => installs::run(&workspace),
         Chore::Docs => docs::run(&workspace),

@@ -77,6 +77,24 @@ pub const TEST: Needs = &[
     (Service("haproxy"), "haproxy"),
 ];
 
+/// What `cargo bench --bench workloads` runs, beside the servers of the tests.
+pub const WORKLOADS: Needs = &[
+    (Units("pg_ctlcluster", "postgresql.service"), "postgresql"),
+    (Service("pgbouncer"), "pgbouncer"),
+    (Units("mariadbd", "mariadb.service"), "mariadb-server"),
+    (Program("sysbench"), "sysbench"),
+    (Service("mosquitto"), "mosquitto"),
+    (Units("unbound", "unbound.service unbound-resolvconf.service"), "unbound"),
+    (Units("named", "named.service"), "bind9"),
+    (File("/usr/lib/python3/dist-packages/grpc"), "python3-grpcio"),
+    (File("/usr/lib/python3/dist-packages/uvicorn"), "python3-uvicorn"),
+    (File("/usr/lib/python3/dist-packages/uvloop"), "python3-uvloop"),
+    (File("/usr/lib/python3/dist-packages/httptools"), "python3-httptools"),
+    (Program("gtlsserver"), "ngtcp2-server"),
+    (Program("gtlsclient"), "ngtcp2-client"),
+    (Program("openssl"), "openssl"),
+];
+
 pub const DIST: Needs =
     &[(Program("dpkg-deb"), "dpkg"), (Program("objdump"), "binutils"), (Program("strip"), "binutils")];
 

@@ -51,6 +51,12 @@ pub enum Program {
     #[command(hide = true)]
     Publish(Terms),
     #[command(hide = true)]
+    Resolve {
+        #[command(flatten)]
+        terms: Terms,
+        burst: usize,
+    },
+    #[command(hide = true)]
     Tick {
         #[command(flatten)]
         terms: Terms,
@@ -76,6 +82,7 @@ impl Program {
             Self::EchoDatagrams { port } => turns::echo_datagrams(port),
             Self::Long { terms, len } => turns::ask_at_length(&terms, len),
             Self::EchoLong { port, len } => turns::echo_at_length(port, len),
+            Self::Resolve { terms, burst } => turns::resolve(&terms, burst),
             Self::Publish(terms) => turns::publish(&terms),
             Self::Tick { terms, gap_millis } => ticks::send(&terms, Duration::from_millis(gap_millis)),
             Self::Trade { port, warm } => ticks::trade(port, warm),

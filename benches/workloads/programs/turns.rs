@@ -11,11 +11,7 @@ const DATAGRAM: [u8; 32] = [7; 32];
 
 /// Asks an echo server from each of so many UDP sockets in turn.
 pub fn ask_as_peers(terms: &Terms, peers: usize) -> io::Result<()> {
-    let open = |_| {
-        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-        socket.connect(terms.server).and(socket.set_read_timeout(Some(PATIENCE))).map(|()| socket)
-    };
-    let sockets = (0..peers).map(open).collect::<io::Result<Vec<_>>>()?;
+    let sockets = (0..peers).map(|_| datagram_client(terms)).collect::<io::Result<Vec<_>>>()?;
     let mut turns = sockets.iter().cycle();
     terms.repeat(|| {
         let (socket, mut answer) = (turns.next().expect("there are peers"), [0; DATAGRAM.len()]);
@@ -68,4 +64,20 @@ pub fn publish(terms: &Terms) -> io::Result<()> {
     let (mut publisher, mut subscriber) = (connect()?, connect()?);
     subscriber.write_all(SUBSCRIBE).and_then(|()| expect(&subscriber, b"\x90\x03\x00\x01\x00"))?;
     terms.repeat(|| publisher.write_all(PUBLISH).and_then(|()| expect(&subscriber, PUBLISH)))
+}
+
+/// Asks a name server for `a.test`, `burst` times at once.
+pub fn resolve(terms: &Terms, burst: usize) -> io::Result<()> {
+    const QUERY: &[u8] = b"id\x00\x00\x00\x01\x00\x00\x00\x00\x00\x00\x01a\x04test\x00\x00\x01\x00\x01";
+    let (socket, mut answer) = (datagram_client(terms)?, [0; 512]);
+    terms.repeat(|| {
+        (0..burst).try_for_each(|_| socket.send(QUERY).map(drop))?;
+        let has_address = |answer: &[u8]| answer.windows(4).any(|bytes| bytes == [192, 0, 2, 1]);
+        (0..burst).try_for_each(|_| socket.recv(&mut answer).map(|len| assert!(has_address(&answer[..len]))))
+    })
+}
+
+fn datagram_client(terms: &Terms) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.connect(terms.server).and(socket.set_read_timeout(Some(PATIENCE))).map(|()| socket)
 }
