@@ -11,7 +11,7 @@ fn main() {
     let folder = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let big_endian = env::var("CARGO_CFG_TARGET_ENDIAN").is_ok_and(|order| order == "big");
     let orders_stores = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|architecture| architecture == "x86_64");
-    for name in ["tc", "xdp"] {
+    for name in ["hold", "tc", "xdp"] {
         // `-g` gives the BTF that describes the maps, and `v3` the atomics that return a value.
         let status = Command::new(&clang)
             .args(["-target", if big_endian { "bpfeb" } else { "bpfel" }])

@@ -97,7 +97,7 @@ impl Wire for Nowhere {
 /// Gives a request's contents to all that reads them without a system call.
 fn handle(request: Request) {
     match request {
-        Request::Reinject(packets) | Request::Unsteer { unread: packets, .. } => {
+        Request::Reinject(packets) | Request::Prepend { unread: packets, .. } => {
             for mut bytes in packets.into_iter().map(|packet| packet.into_vec()) {
                 let Some(flow) = packet::prepare(&mut bytes) else { continue };
                 let mut again = bytes.clone();
@@ -106,7 +106,7 @@ fn handle(request: Request) {
         }
         Request::Thaw { flow, snapshot, options } => {
             let (sequence, acknowledgement) = (snapshot.rcv_nxt, snapshot.snd_una);
-            let fin = packet::Segment { sequence, acknowledgement, flags: packet::FIN, window: 0, payload: &[] };
+            let fin = packet::Segment { sequence, acknowledgement, flags: packet::FIN, ..Default::default() };
             assert!(!fin.packet(&flow.reversed()).is_empty());
             // The same snapshot travels the other way too, in `Reply::Frozen`.
             let (path, now) = (Path { interface: 1, source: [2; 6], next_hop: [4; 6], mtu: 1500 }, Time(1 << 32));

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
+use sidelane_flow::Reason;
 use sidelane_runtime::{Direction, Hint, Interrupted, Socket, Stop, Visit, calls, process, thread};
 
 use crate::delivery::{self, Handled};
@@ -37,9 +38,10 @@ impl Trip {
     }
 
     /// Whether the runtime must be told who sent the datagram.
-    #[inline]
+    #[inline(always)]
     pub fn wants_sender(&self) -> bool {
-        self.0.as_ref().and_then(|visit| inside::run(|| visit.wants_sender())).unwrap_or(false)
+        let datagrams = self.0.as_ref().filter(|visit| visit.is_for_datagrams());
+        datagrams.and_then(|visit| inside::run(|| visit.wants_sender())).unwrap_or(false)
     }
 
     /// Hands the visit to `end`, inside.
@@ -160,6 +162,18 @@ pub fn by_hint(fd: c_int, attempt: impl FnOnce(&Hint) -> Option<Result<usize, St
     }
 }
 
+/// The short way for a connection that is in the kernel. On a crowded core each line of code is a cache miss.
+#[inline(never)]
+pub fn in_kernel(fd: c_int, flags: c_int) -> Option<Trip> {
+    if CANCELS.load(Relaxed) {
+        return None;
+    }
+    inside::run(|| match table::socket(fd)? {
+        socket if socket.is_pinned() => Some(Trip::UNFOLLOWED),
+        socket => calls::visit_stream(socket, flags).map(Trip::new),
+    })?
+}
+
 /// Runs `work` inside if `fd` is a socket which may be outside the kernel. It is no cancellation point.
 #[inline]
 pub fn with_socket<R>(fd: c_int, work: impl FnOnce(&Arc<Socket>) -> R) -> Option<R> {
@@ -185,6 +199,13 @@ pub fn borrow(fd: c_int) {
 }
 
 /// Keeps `fd` in the kernel for a call that the runtime does not model.
-pub fn detour(fd: c_int) -> Trip {
-    with_socket(fd, |socket| Trip::new(calls::detour(socket))).unwrap_or(Trip::UNFOLLOWED)
+pub fn detour(fd: c_int, call: &str) -> Trip {
+    with_socket(fd, |socket| Trip::new(calls::detour(socket, call))).unwrap_or(Trip::UNFOLLOWED)
+}
+
+/// Keeps `fd` in the kernel for good, because of a `call`.
+pub fn pin(fd: c_int, reason: Reason, call: &str) {
+    if table::is_followed(fd) {
+        inside::run(|| table::socket(fd).into_iter().for_each(|socket| calls::hand_back_for(&socket, reason, call)));
+    }
 }

@@ -47,7 +47,8 @@ static CAUGHT: [Caught; NUMBERS] = {
     mark!(IfFollowed: accept accept4 connect listen shutdown getsockname getpeername getsockopt setsockopt);
     mark!(IfFollowed: dup fcntl ioctl epoll_wait epoll_pwait epoll_pwait2);
     mark!(Always: close close_range dup2 dup3 sendmsg sendmmsg sendfile splice poll ppoll select pselect6 epoll_ctl);
-    mark!(Always: io_uring_setup fork vfork clone clone3 execve execveat exit_group prctl seccomp);
+    mark!(Always: io_uring_setup io_uring_enter io_uring_register);
+    mark!(Always: fork vfork clone clone3 execve execveat exit_group prctl seccomp);
     caught
 };
 
@@ -80,6 +81,13 @@ pub fn each_object(visit: impl FnMut(&Object)) {
     Object::each(visit);
     // SAFETY: it was taken above.
     unsafe { LOCK.release() };
+}
+
+/// The paths of the loaded objects.
+pub fn paths() -> Vec<String> {
+    let mut paths = Vec::new();
+    each_object(|object| paths.push(object.name()));
+    paths
 }
 
 /// Whether any code has been searched yet.

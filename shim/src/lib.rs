@@ -27,3 +27,4 @@ mod signals;
 mod start;
 mod survey;
 mod table;
+mod uring;

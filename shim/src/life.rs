@@ -13,8 +13,8 @@ use crate::{checkers, inside};
 static ENABLED: AtomicBool = AtomicBool::new(false);
 /// Set once a filter of the program's own may forbid what printing takes.
 static IS_SUMMARISED: AtomicBool = AtomicBool::new(false);
-/// Set if a summary is wanted: the id of the process that was launched.
-pub static SUMMARY: OnceLock<u32> = OnceLock::new();
+/// Set if a summary is wanted: the id of the process that was launched, and the name of this program.
+pub static SUMMARY: OnceLock<(u32, String)> = OnceLock::new();
 
 /// Whether new sockets are followed. Until then every hook passes its call on.
 #[inline]
@@ -34,12 +34,11 @@ pub fn disable() {
 /// Prints the summary, once in each process. Of the descendants, such as a script's tools, only those with sockets do.
 fn summarise() {
     static LAST: AtomicU32 = AtomicU32::new(0);
-    let Some(&first) = SUMMARY.get().filter(|_| !IS_SUMMARISED.load(Relaxed)) else { return };
+    let Some((first, name)) = SUMMARY.get().filter(|_| !IS_SUMMARISED.load(Relaxed)) else { return };
     let pid = std::process::id();
     let Some(totals) = process::totals().filter(|_| LAST.swap(pid, Relaxed) != pid) else { return };
-    if pid == first || totals.promoted > 0 || !totals.in_kernel.is_empty() {
-        let name = rustix::thread::name().unwrap_or_default();
-        let prefix = format!("{} (pid {pid}): ", name.to_string_lossy());
+    if pid == *first || totals.promoted > 0 || !totals.in_kernel.is_empty() {
+        let prefix = format!("{name} (pid {pid}): ");
         say(totals.to_string().lines().map(|line| format!("{prefix}{line}\n")).collect::<String>());
     }
 }

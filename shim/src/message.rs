@@ -9,7 +9,7 @@ use std::{ptr, slice};
 
 use libc::{cmsghdr, in_addr, in_pktinfo, in6_addr, in6_pktinfo, iovec, msghdr};
 use sidelane_flow::{Protocol, mapped};
-use sidelane_runtime::{Arrival, Destination, Received, Socket, Stamp};
+use sidelane_runtime::{Arrival, Destination, PacketInfo, Received, Socket, Stamp};
 
 /// The kernel moves no more in one call.
 const MOST_BYTES: usize = 0x7fff_f000;
@@ -141,24 +141,39 @@ pub unsafe fn peer(socket: &Socket, message: &msghdr) -> Option<Option<SocketAdd
 #[inline]
 pub unsafe fn destination(socket: &Socket, message: &msghdr) -> Option<Destination> {
     // SAFETY: the caller vouches for it.
-    let destination = Destination { to: unsafe { peer(socket, message) }?, ..Destination::default() };
+    let mut destination = Destination { to: unsafe { peer(socket, message) }?, ..Destination::default() };
     if message.msg_controllen == 0 {
         return Some(destination);
     }
+    // The kernel reads the messages of the family that the datagram has on the wire.
+    let to = destination.to.or_else(|| socket.connected_peer());
+    let is_ipv4 = to.is_some_and(|to| to.ip().to_canonical().is_ipv4());
+    let class = |data: &[u8]| value::<c_int>(data).and_then(|class| u8::try_from(class).ok());
+    let mut rest = message.msg_controllen;
     // SAFETY: the caller vouches for it.
-    let mut controls = unsafe { controls(message) };
-    let (source, interface) = match (controls.next()?, controls.next()) {
-        ((libc::IPPROTO_IP, libc::IP_PKTINFO, data), None) => {
-            let info: in_pktinfo = value(data)?;
-            (IpAddr::from(info.ipi_spec_dst.s_addr.to_ne_bytes()), info.ipi_ifindex as u32)
+    for (level, kind, data) in unsafe { controls(message) } {
+        rest = rest.saturating_sub((size_of::<cmsghdr>() + data.len()).next_multiple_of(size_of::<usize>()));
+        match (level, kind) {
+            (libc::IPPROTO_IP, libc::IP_PKTINFO) if is_ipv4 => {
+                let info: in_pktinfo = value(data)?;
+                destination.source = Some(info.ipi_spec_dst.s_addr.to_ne_bytes().into());
+                destination.interface = info.ipi_ifindex as u32;
+            }
+            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) if socket.is_ipv6() => {
+                let info: in6_pktinfo = value(data)?;
+                (destination.source, destination.interface) = (Some(info.ipi6_addr.s6_addr.into()), info.ipi6_ifindex);
+            }
+            (libc::IPPROTO_IP, libc::IP_TOS) if is_ipv4 => {
+                destination.traffic_class = Some(value(data).or(class(data))?)
+            }
+            (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) if !is_ipv4 => destination.traffic_class = Some(class(data)?),
+            (libc::IPPROTO_UDP, libc::UDP_SEGMENT) => destination.segment_size = value(data)?,
+            _ => return None,
         }
-        ((libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, data), None) if socket.is_ipv6() => {
-            let info: in6_pktinfo = value(data)?;
-            (IpAddr::from(info.ipi6_addr.s6_addr), info.ipi6_ifindex)
-        }
-        _ => return None,
-    };
-    Some(Destination { source: Some(source).filter(|source| !source.is_unspecified()), interface, ..destination })
+    }
+    destination.source.take_if(|source| source.is_unspecified());
+    // A header that is left over is malformed.
+    (rest < size_of::<cmsghdr>()).then_some(destination)
 }
 
 /// Writes the control messages that the socket asks for, and sets the header's length and `MSG_CTRUNC`.
@@ -172,9 +187,43 @@ pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut
         // SAFETY: the caller vouches for the buffer.
         unsafe { write_timestamps(socket, time, message, room) };
     }
-    let (Some(Arrival { interface, to, local }), wanted) = (received.arrival, socket.habits.packet_info()) else {
-        return;
-    };
+    if socket.habits.tells_rest() {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::IPPROTO_TCP, libc::TCP_CM_INQ, received.left) };
+    }
+    if received.segment_size != 0 {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::IPPROTO_UDP, libc::UDP_GRO, c_int::from(received.segment_size)) };
+    }
+    let Some(from) = received.from else { return };
+    let wanted = socket.habits.packet_info();
+    if let Some(arrival) = received.arrival {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { write_packet_info(wanted, arrival, message, room) };
+    }
+    // SAFETY: the caller vouches for the buffer.
+    unsafe {
+        match (wanted.ipv4_class || wanted.ipv6_class).then(|| from.ip().to_canonical().is_ipv4()) {
+            Some(true) if wanted.ipv4_class => {
+                append(message, room, libc::IPPROTO_IP, libc::IP_TOS, received.traffic_class)
+            }
+            Some(false) if wanted.ipv6_class => {
+                append(message, room, libc::IPPROTO_IPV6, libc::IPV6_TCLASS, c_int::from(received.traffic_class));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// # Safety
+/// The header's control buffer is null or has `room` bytes.
+#[inline]
+unsafe fn write_packet_info(
+    wanted: PacketInfo,
+    Arrival { interface, to, local }: Arrival,
+    message: &mut msghdr,
+    room: usize,
+) {
     if wanted.ipv6 {
         let info = in6_pktinfo { ipi6_addr: in6_addr { s6_addr: mapped(to).octets() }, ipi6_ifindex: interface };
         // SAFETY: the caller vouches for the buffer.

@@ -253,5 +253,5 @@ next! {
     dlopen(path: *const c_char, flags: c_int) -> *mut c_void;
     __chk_fail() -> !;
 
-    ... dprintf, __dprintf_chk
+    ... dprintf, __dprintf_chk, dlmopen
 }

@@ -60,7 +60,7 @@ extern "C" fn load() {
             if outcome.is_err() || tells_ignored {
                 env::set_var(EXPLAINED, if outcome.is_err() { "1" } else { ONLY_IGNORED });
             }
-            SUMMARY.get().inspect(|first| env::set_var(FIRST_PID, first.to_string()));
+            SUMMARY.get().inspect(|(first, _)| env::set_var(FIRST_PID, first.to_string()));
             // The affinity is inherited. With the variable, each descendant would undo what `taskset` had done for it.
             if env::vars_os().any(|(name, _)| name == CPU) {
                 env::remove_var(CPU);
@@ -80,7 +80,8 @@ fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), Strin
     }
     if settings.summary {
         let first = env::var(FIRST_PID).ok().and_then(|pid| pid.parse().ok()).unwrap_or_else(std::process::id);
-        SUMMARY.get_or_init(|| first);
+        // The thread that exits may have another name.
+        SUMMARY.get_or_init(|| (first, rustix::thread::name().unwrap_or_default().to_string_lossy().into_owned()));
     }
     let hooks = Hooks {
         start_thread: || _ = inside::border().enter(),
@@ -89,7 +90,10 @@ fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), Strin
         explain: |refusal| explain(refusal),
     };
     process::install(settings, hooks);
-    let joined = join().inspect_err(|refusal| process::show_obstacle(refusal.reason));
+    let joined = join().inspect_err(|refusal| {
+        process::note_detail(refusal.reason, &refusal.detail);
+        process::show_obstacle(refusal.reason);
+    });
     topology::pin(process::settings()).unwrap_or_else(say);
     joined.map_err(|refusal| refusal.to_string())
 }

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::fs::{readlink, stat};
 use rustix::process::{Resource, getrlimit};
@@ -11,7 +11,7 @@ use sidelane_flow::Reason;
 use sidelane_runtime::process::{self, Refusal};
 use sidelane_runtime::{Epoll, Pollable, Socket, calls, private};
 
-use crate::{inline, notice, table};
+use crate::{inline, notice, table, uring};
 
 const EPOLL: &[u8] = b"anon_inode:[eventpoll]";
 const IO_URING: &[u8] = b"anon_inode:[io_uring]";
@@ -37,6 +37,10 @@ fn strangers(end: RawFd) -> Option<Vec<(RawFd, Vec<u8>)>> {
 
 /// Follows what the process has inherited, or has made before this library's constructor ran.
 pub fn adopt_inherited() {
+    // liburing makes its calls inline, and a ring can be watched only if it is seen made.
+    if inline::paths().iter().any(|path| path.contains("/liburing")) {
+        catch_inline_calls();
+    }
     let mut sockets: Vec<(Vec<u8>, Pollable)> = Vec::new();
     for (fd, name) in strangers(1 << 16).unwrap_or_default() {
         if name == EPOLL {
@@ -49,6 +53,19 @@ pub fn adopt_inherited() {
             follow(fd, socket.clone());
             sockets.push((name, Pollable::Socket(socket)));
         }
+    }
+}
+
+/// Follows a descriptor that has come over a Unix socket. It may be a second one of a socket that is followed already.
+pub fn adopt_passed(fd: RawFd) {
+    table::remove(fd);
+    let Some(socket) = calls::adopt_passed(fd) else { return };
+    match table::twin_of(fd) {
+        Some(twin) => {
+            calls::closing(&socket, fd);
+            table::insert_duplicate(fd, twin);
+        }
+        None => follow(fd, socket),
     }
 }
 
@@ -81,18 +98,24 @@ pub fn watch_code() {
 
 /// Returns how many more places are watched.
 fn catch_inline_calls() -> usize {
-    if HAS_GIVEN_UP.load(Relaxed) {
+    if has_given_up() {
         return 0;
     }
     let missed = |detail| give_up(Refusal { reason: Reason::InlineCalls, detail });
     inline::catch_up().map_err(|error| missed(error.to_string())).unwrap_or(0)
 }
 
+/// Whether [`give_up`] has done its work.
+pub fn has_given_up() -> bool {
+    HAS_GIVEN_UP.load(Acquire)
+}
+
 /// Leaves the whole process to the kernel, and says why.
 pub fn give_up(refusal: Refusal) {
-    HAS_GIVEN_UP.store(true, Relaxed);
     notice::explain(&refusal);
+    process::note_detail(refusal.reason, &refusal.detail);
     process::forbid(refusal.reason);
+    HAS_GIVEN_UP.store(true, Release);
 }
 
 /// Whether the process may use its sockets in a way that is not seen.
@@ -109,12 +132,14 @@ fn find_strange_descriptor() -> Option<Reason> {
     let look = || {
         strangers(table::end() + 1024)?.into_iter().find_map(|(fd, name)| match &name[..] {
             EPOLL if !private::is_lane_epoll(fd) => Some((fd, Reason::UnusualEpoll)),
-            IO_URING => Some((fd, Reason::UnseenUse)),
+            IO_URING if !uring::is_watched(fd) => Some((fd, Reason::UnseenUse)),
             _ => None,
         })
     };
     // Another thread may be between making a set and entering it in the table.
     let first = look()?;
     let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 10_000_000 });
-    look().filter(|second| *second == first).map(|(_, reason)| reason)
+    let (_, reason) = look().filter(|second| *second == first)?;
+    process::note_detail(reason, if reason == Reason::UnseenUse { "io_uring" } else { "one made by an inline call" });
+    Some(reason)
 }

@@ -3,13 +3,13 @@
 //! An entry is one word: zero, or a counted pointer with a bit for its kind and a bit that locks it while the count
 //! is raised. All but [`is_followed`] and [`hint`] is for use inside.
 
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Hint, Pollable, Socket, calls, epoll};
+use sidelane_runtime::{Epoll, Hint, Pollable, Socket, calls, epoll, process};
 
 /// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
 pub const ENTRIES: usize = 1 << 20;
@@ -20,6 +20,8 @@ const EPOLL: usize = 2;
 pub static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
 /// Where each descriptor's socket was last seen.
 static HINTS: [Hint; ENTRIES] = [const { Hint::new() }; ENTRIES];
+/// The low half of each descriptor's inode, or zero until that is needed.
+static INODES: [AtomicU32; ENTRIES] = [const { AtomicU32::new(0) }; ENTRIES];
 /// One more than the highest descriptor that was ever followed.
 static END: AtomicI32 = AtomicI32::new(0);
 
@@ -105,9 +107,13 @@ pub fn insert(fd: RawFd, object: Pollable) {
     let Some(entry) = TABLE.get(fd as usize) else { return give_up(&object, Reason::UnseenUse) };
     // The C library reaches these three by calls of its own.
     if fd <= libc::STDERR_FILENO {
+        process::note_detail(Reason::Stdio, "descriptor 0, 1 or 2");
         give_up(&object, Reason::Stdio);
     }
     END.fetch_max(fd + 1, Relaxed);
+    if INODES[fd as usize].load(Relaxed) != 0 {
+        INODES[fd as usize].store(0, Relaxed);
+    }
     let word = match object {
         Pollable::Socket(socket) => Arc::into_raw(socket).expose_provenance(),
         Pollable::Epoll(epoll) => Arc::into_raw(epoll).expose_provenance() | EPOLL,
@@ -123,6 +129,21 @@ pub fn insert_duplicate(copy: RawFd, object: Pollable) {
         Pollable::Epoll(epoll) => epoll.duplicated(copy),
     }
     insert(copy, object);
+}
+
+/// The followed socket that `fd`, which is not followed, is another descriptor of.
+pub fn twin_of(fd: RawFd) -> Option<Pollable> {
+    // SAFETY: the number is only lent for the call, which fails if it has been closed.
+    let ask = |fd| rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).map_or(0, |status| status.st_ino as u32);
+    let remembered = |fd: RawFd| {
+        let known = &INODES[fd as usize];
+        if known.load(Relaxed) == 0 {
+            known.store(ask(fd), Relaxed);
+        }
+        known.load(Relaxed)
+    };
+    let inode = ask(fd);
+    (0..end()).filter(|other| is_followed(*other) && remembered(*other) == inode).find_map(socket).map(Pollable::Socket)
 }
 
 /// Stops following `fd`, which is about to be closed.

@@ -31,7 +31,7 @@ with contextlib.suppress(OSError):
         os.dup(0)
 print("full", flush=True)
 tcp.recv(1)
-udp.setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
+udp.setsockopt(socket.IPPROTO_IP, socket.IP_RECVOPTS, 1)
 with contextlib.suppress(BlockingIOError):
     while True:
         tcp.sendall(udp.recv(9, socket.MSG_DONTWAIT))

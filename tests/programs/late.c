@@ -33,6 +33,13 @@ static void by_plugin(int fd)
     assert(dlclose(plugin) == 0);
 }
 
+/* That copy of the C library passes no hook. */
+static void by_namespace(int fd)
+{
+    void *libc = dlmopen(LM_ID_NEWLM, "libc.so.6", RTLD_NOW);
+    assert(libc && ((__typeof__(write) *)dlsym(libc, "write"))(fd, DONE, 4) == 4);
+}
+
 static void by_child(int fd, const char *function)
 {
     __typeof__(posix_spawn) *spawn = dlsym(RTLD_DEFAULT, function);
@@ -60,6 +67,8 @@ static void take(const char *step, int fd)
         by_ring(fd, dlopen("liburing.so.2", RTLD_NOW));
     else if (!strcmp(step, "plugin"))
         by_plugin(fd);
+    else if (!strcmp(step, "namespace"))
+        by_namespace(fd);
     else if (!strcmp(step, "freopen"))
         by_reopening(fd);
     else

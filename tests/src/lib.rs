@@ -19,7 +19,7 @@ pub use duplex::duplex;
 pub use echo::{EchoClient, connect, random_bytes};
 pub use footprint::{Footprint, Frames};
 pub use pair::{EAGER, Echoes, PATIENCE, Pair, UdpClient};
-pub use rig::{AS_NOBODY, AUTO, LATENCY, LIMIT, NOBODY, PORT, Rig, assert_explained};
+pub use rig::{AS_NOBODY, AUTO, KEEP_BULK, LATENCY, LIMIT, NOBODY, PORT, Rig, assert_explained};
 pub use share::Share;
 pub use sidelane_testbed::{Fate, Middle};
 pub use stat::Stat;

@@ -9,8 +9,8 @@ use sidelane_testbed::{Host, Process, eventually};
 
 use crate::{EchoClient, Rig};
 
-/// The launcher's flags for a server that promotes at once, and leaves the cores to its peer while it waits.
-pub const EAGER: &str = "--profile latency --spin 20";
+/// The launcher's flags for a server that promotes at once and for good, and leaves the cores to its peer while it waits.
+pub const EAGER: &str = "--profile latency --spin 20 --keep-bulk";
 /// How long anything that is bound to happen may take.
 pub const PATIENCE: Duration = Duration::from_secs(15);
 

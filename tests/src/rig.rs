@@ -16,6 +16,8 @@ use tempfile::TempDir;
 pub const AUTO: &str = "";
 /// The launcher's flags for the `latency` profile.
 pub const LATENCY: &str = "--profile latency";
+/// The same, with bulk in lanes too.
+pub const KEEP_BULK: &str = "--profile latency --keep-bulk";
 /// The port that servers use unless there are several.
 pub const PORT: u16 = 7000;
 /// How long any program may live.

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 
 use sidelane_testbed::eventually;
-use sidelane_tests::{AUTO, LATENCY, PATIENCE, PORT, Rig, Share, agent_pid, http, random_bytes};
+use sidelane_tests::{AUTO, EchoClient, KEEP_BULK, LATENCY, PATIENCE, PORT, Rig, Share, agent_pid, http, random_bytes};
 
 #[track_caller]
 fn assert_received(rig: &Rig, sent: &[u8]) {
@@ -43,7 +43,7 @@ fn socat_each_way(flags: &str, accelerate_client: bool) -> [[Share; 2]; 2] {
                 pipe.write_all(rest.split_off(..1).unwrap()).unwrap();
                 let now = freezes();
                 let has_begun = fs::metadata(rig.path("received")).is_ok_and(|file| file.len() > 0);
-                has_begun && (flags == AUTO || (now[1] > before[1] && (now[0] > before[0] || !accelerate_client)))
+                has_begun && (flags != KEEP_BULK || (now[1] > before[1] && (now[0] > before[0] || !accelerate_client)))
             };
             assert!(eventually(PATIENCE, is_promoted), "the connection stays in the kernel");
             // Without a reader of our own, a write fails once socat has gone.
@@ -61,24 +61,33 @@ fn socat_each_way(flags: &str, accelerate_client: bool) -> [[Share; 2]; 2] {
 }
 
 #[test]
-fn socat_moves_a_file_each_way_under_latency() {
-    Share::assert_all_bypassed(socat_each_way(LATENCY, true).as_flattened());
+fn socat_moves_a_file_each_way_in_lanes() {
+    Share::assert_all_bypassed(socat_each_way(KEEP_BULK, true).as_flattened());
 }
 
 #[test]
-fn socat_moves_a_file_each_way_with_a_plain_peer_under_latency() {
-    Share::assert_all_bypassed(&socat_each_way(LATENCY, false).map(|[_, server]| server));
-}
-
-/// This profile may leave bulk to the kernel, so any share is right as long as sidelane was at work.
-#[test]
-fn socat_moves_a_file_each_way_under_auto() {
-    let _ = socat_each_way(AUTO, true);
+fn socat_moves_a_file_each_way_with_a_plain_peer_in_lanes() {
+    Share::assert_all_bypassed(&socat_each_way(KEEP_BULK, false).map(|[_, server]| server));
 }
 
 #[test]
-fn socat_moves_a_file_each_way_with_a_plain_peer_under_auto() {
-    let _ = socat_each_way(AUTO, false);
+fn socat_moves_a_file_each_way_in_the_kernel_under_either_profile() {
+    socat_each_way(LATENCY, true).as_flattened().iter().for_each(Share::assert_in_kernel);
+    socat_each_way(AUTO, false).iter().for_each(|[_, server]| server.assert_in_kernel());
+}
+
+#[test]
+fn a_connection_leaves_for_bulk_and_returns_for_messages() {
+    let rig = Rig::new().with_program("echo-server");
+    let _server = rig.serve(LATENCY, &format!("./echo-server {PORT}"));
+    let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
+    let mut share = |length| Share::during(&rig.server, &rig.client, || client.exchange_sized(length, 2000));
+    for _ in 0..2 {
+        assert!(eventually(PATIENCE, || share(100).is_bypassed()), "{}", rig.status(""));
+        let _leaving = share(30_000);
+        share(30_000).assert_in_kernel();
+        assert!(rig.status("").contains("--keep-bulk"), "{}", rig.status(""));
+    }
 }
 
 #[test]
@@ -91,7 +100,7 @@ fn curl_downloads_a_file() {
 
     let curl = format!("curl -q -fsS --noproxy * -o received http://{}/sent", rig.server.address(PORT));
     let share =
-        Share::during(&rig.client, &rig.server, || _ = rig.launch(&rig.client, LATENCY, &curl).wait().success());
+        Share::during(&rig.client, &rig.server, || _ = rig.launch(&rig.client, KEEP_BULK, &curl).wait().success());
     assert_received(&rig, &sent);
     share.assert_bypassed();
 }
@@ -100,10 +109,10 @@ fn curl_downloads_a_file() {
 fn iperf3_runs_in_each_direction() {
     let rig = Rig::new();
     let shares = ["", "--reverse"].map(|direction| {
-        let server = rig.serve(LATENCY, &format!("iperf3 --server --one-off --port {PORT}"));
+        let server = rig.serve(KEEP_BULK, &format!("iperf3 --server --one-off --port {PORT}"));
         let client = format!("iperf3 --client {} --port {PORT} --bytes 200M --format m {direction}", rig.server.ipv4());
         Share::both_ways(&rig.client, &rig.server, || {
-            let report = rig.launch(&rig.client, LATENCY, &client).wait().success();
+            let report = rig.launch(&rig.client, KEEP_BULK, &client).wait().success();
             // The test ends when one side has counted its bytes, with some still on their way.
             let summary = report.stdout.lines().find(|line| line.trim_end().ends_with("receiver"));
             let megabytes = summary.and_then(|line| line.split(" MBytes").next()?.rsplit(' ').next()?.parse().ok());

@@ -1,5 +1,6 @@
 //! Runs each case of `src/bin/calls` on the kernel and under sidelane. The two transcripts must agree, and the kernel's
-//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP, and under both profiles.
+//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP, and under both profiles. Bulk stays in lanes
+//! under `latency`, and is handed back under `auto`.
 //!
 //! - `--nocapture` prints the transcripts.
 //! - `--ignored` runs each case twice on the kernel instead, which shows that it does not depend on timing.
@@ -59,7 +60,8 @@ impl Case {
         let mut line = format!("./calls run {} --seed {} --local {local} --peer {peer}", self.name, self.seed);
         line += &format!(" --interface {interface} --peer-namespace {namespace}");
         if side == Side::Sidelane {
-            line = format!("./sidelane run --profile {} -- {line} --accelerated", self.profile);
+            let bulk = if self.profile == "latency" { "--keep-bulk" } else { "" };
+            line = format!("./sidelane run --profile {} {bulk} -- {line} --accelerated", self.profile);
         }
         let finished = Process::spawn(&mut rig.command(&rig.server, &line), LIMIT).wait();
         if self.verbose {

@@ -1,6 +1,7 @@
 //! An echo server on each common runtime.
 
-use sidelane_tests::{EchoClient, LATENCY, PORT, Rig, Share};
+use sidelane_testbed::eventually;
+use sidelane_tests::{EAGER, EchoClient, LATENCY, PATIENCE, PORT, Rig, Share};
 
 /// Several connections take turns and then end, one by one, while the rest go on.
 fn assert_echoes(rig: &Rig, line: &str) {
@@ -30,6 +31,19 @@ fn node() {
     let rig = Rig::new();
     rig.write("echo.js", include_str!("../programs/echo.js"));
     assert_echoes(&rig, "node echo.js");
+}
+
+#[test]
+fn the_workers_of_a_node_cluster() {
+    let rig = Rig::new();
+    rig.write("echo.js", include_str!("../programs/echo.js"));
+    rig.write("workers.js", "const c = require('cluster'); c.isMaster ? [c.fork(), c.fork()] : require('./echo.js');");
+    let _server = rig.serve(EAGER, &format!("node workers.js {PORT}"));
+    for _ in 0..4 {
+        let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
+        assert!(eventually(PATIENCE, || rig.exchange(&mut client).is_bypassed()), "{}", rig.status(""));
+        client.finish();
+    }
 }
 
 #[test]

@@ -149,7 +149,7 @@ fn a_spinning_reader_gives_way_to_a_writer_on_its_own_core() {
 }
 
 #[test]
-fn waiters_that_crowd_a_core_try_the_kernel_and_come_back() {
+fn waiters_that_crowd_a_core_go_to_the_kernel_and_come_back() {
     let rig = rig();
     let _server = rig.serve(&format!("{AUTO} --cpu 0"), &format!("./echo-server {PORT} --workers 8"));
     let mut clients: Vec<_> = (0..8).map(|_| EchoClient::new(&rig.client, rig.server.address(PORT))).collect();
@@ -158,7 +158,6 @@ fn waiters_that_crowd_a_core_try_the_kernel_and_come_back() {
     };
     assert!(is_bypassed(&mut clients[0]));
 
-    // Which side wins is up to the machine, so the status has to be caught during a trial.
     let is_handed_back = eventually(LIMIT, || {
         let before = rig.server.counters().get("TcpInSegs");
         let is_explained = thread::scope(|scope| {

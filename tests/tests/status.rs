@@ -40,6 +40,23 @@ fn each_socket_has_its_counters_or_its_reason() {
 }
 
 #[test]
+fn a_reason_names_the_option_and_the_summary_the_program() {
+    let rig = Rig::new();
+    let line = format!("socat TCP-LISTEN:{PORT},setsockopt-int=6:16:1 PIPE");
+    let server = rig.serve(&format!("{LATENCY} --summary"), &line);
+    let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
+    client.exchange_sized(100, 50);
+    let status = rig.status("");
+    client.finish();
+    for text in [status, server.wait().success().stderr] {
+        assert!(
+            ["socat", "UnusualOption", "TCP_THIN_LINEAR_TIMEOUTS"].iter().all(|word| text.contains(word)),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn watching_gives_rates_and_ends_with_the_process() {
     let rig = Rig::new().with_program("echo-server");
     let server = rig.serve(LATENCY, &format!("./echo-server {PORT}"));

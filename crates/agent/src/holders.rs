@@ -43,12 +43,20 @@ pub(crate) struct Census {
     holders: HashMap<u64, Vec<Holder>>,
     /// When the youngest process started whose descriptors we may not see.
     hidden: Option<u64>,
+    /// The Unix sockets that have yet to be asked for descriptors in their queues.
+    carriers: HashSet<u64>,
+    /// Whether one has any. What they stand for does not show.
+    pub has_in_flight: bool,
 }
 
 impl Census {
     /// `None` if `/proc` cannot be read now, or processes come faster than they are read.
-    pub fn take(inodes: impl Iterator<Item = u64>) -> Option<Self> {
-        let mut census = Self { holders: inodes.map(|inode| (inode, Vec::new())).collect(), hidden: None };
+    pub fn take(inodes: impl Iterator<Item = u64>, looks_in_flight: bool) -> Option<Self> {
+        let table = if looks_in_flight { fs::read("/proc/thread-self/net/unix").ok()? } else { Vec::new() };
+        let table = String::from_utf8_lossy(&table);
+        let carriers = table.lines().filter_map(|line| line.split_whitespace().nth(6)?.parse().ok()).collect();
+        let holders = inodes.map(|inode| (inode, Vec::new())).collect();
+        let mut census = Self { holders, hidden: None, carriers, has_in_flight: false };
         let mut seen = HashSet::new();
         // A holder may fork and close before its turn. Its child is in the next list.
         for _ in 0..ROUNDS {
@@ -96,8 +104,12 @@ impl Census {
             let entry = entry?;
             let Some(fd) = number(entry.file_name()) else { continue };
             any = true;
-            if let Some(inode) = socket_at(folder.fd()?, entry.file_name())?
-                && let Some(holders) = self.holders.get_mut(&inode)
+            let Some(inode) = socket_at(folder.fd()?, entry.file_name())? else { continue };
+            if self.carriers.remove(&inode) {
+                let info = fs::read_to_string(format!("/proc/{thread}/fdinfo/{fd}")).unwrap_or_default();
+                self.has_in_flight |= info.lines().any(|line| line.starts_with("scm_fds:") && !line.ends_with(" 0"));
+            }
+            if let Some(holders) = self.holders.get_mut(&inode)
                 && holders.last().is_none_or(|last| last.thread != thread)
             {
                 holders.push(Holder { thread, fd });

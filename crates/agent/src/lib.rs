@@ -21,6 +21,7 @@ pub mod modes;
 pub mod needs;
 mod news;
 mod oversight;
+mod prepend;
 mod private;
 mod process;
 mod recent;

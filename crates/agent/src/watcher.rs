@@ -28,6 +28,7 @@ pub(crate) struct Watch {
     pub family: Family,
     pub ticket: u64,
     pub inode: u64,
+    pub was_passed: bool,
 }
 
 enum Order {
@@ -123,11 +124,14 @@ impl Work {
 
     /// Takes a census. Returns whether a finding waits for another.
     fn count(&mut self) -> bool {
-        let Some(census) = Census::take(self.watches.iter().map(|(watch, _)| watch.inode)) else { return false };
+        let any_passed = self.watches.iter().any(|(watch, _)| watch.was_passed);
+        let inodes = self.watches.iter().map(|(watch, _)| watch.inode);
+        let Some(census) = Census::take(inodes, any_passed) else { return false };
         self.watches.retain_mut(|(watch, finding)| {
             *finding = match (census.holders(watch.inode), *finding) {
                 (&[first, .., last], _) => Finding::Shared([first, last]),
                 _ if census.may_miss(watch.family) => Finding::Unknown(Instant::now() + UNDECIDED),
+                _ if census.has_in_flight && watch.was_passed => Finding::Unknown(Instant::now() + UNDECIDED / 4),
                 (_, Finding::Alone) => {
                     self.mailbox.post(News::Alone(watch.client, watch.ticket));
                     return false;

@@ -44,10 +44,10 @@ fn live_and_die(rig: &Rig, interface: u32) {
         let ((stream, _peer), (socket, peer)) = (rig.tcp(V4), rig.udp(V6));
         let frozen = client.freeze(&stream).unwrap();
         let steered = client.steer(&socket, peer.local_addr().unwrap(), true, None).unwrap();
-        client.ask(&Request::Watch { ticket: round }, &[stream.as_fd()]).unwrap();
+        client.ask(&Request::Watch { ticket: round, was_passed: false }, &[stream.as_fd()]).unwrap();
         if round < 4 {
             client.thaw(frozen);
-            client.order(&Request::Unsteer { flows: vec![steered.flow], unread: Vec::new() });
+            client.order(&Request::Unsteer(vec![steered.flow]));
         }
     }
 }

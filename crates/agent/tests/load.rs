@@ -121,7 +121,9 @@ fn idle_flows_and_watches_cost_next_to_nothing() {
 
     for watched in [0..1, 1..shared.len()] {
         for ticket in watched.clone() {
-            client.ask(&Request::Watch { ticket: ticket as u64 }, &[shared[ticket].as_fd()]).unwrap();
+            client
+                .ask(&Request::Watch { ticket: ticket as u64, was_passed: false }, &[shared[ticket].as_fd()])
+                .unwrap();
         }
         client.assert_no_notice(700);
         let (start, used) = (Instant::now(), cpu_time());

@@ -115,8 +115,10 @@ impl Epyc {
 fn an_epyc_from_the_factory_gets_a_fix_for_each_setting() {
     let epyc = Epyc::new(1);
     epyc.put("proc/812/comm", "irqbalance");
+    epyc.put("proc/sys/net/ipv4/tcp_ecn", "1");
     let report = epyc.report();
     assert_eq!(report.status, Some(0));
+    report.expect("ecn", "advice", "sysctl net.ipv4.tcp_ecn=0");
     report.expect("governor", "advice", "schedutil on CPU 0-191");
     report.expect("boost", "advice", "echo 1 | tee /sys/devices/system/cpu/cpufreq/boost");
     report.expect("c-states", "advice", "C2 takes 100 µs");

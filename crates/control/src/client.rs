@@ -1,7 +1,6 @@
 //! The one client of the agent.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use sidelane_checkpoint::{Checkpoint, Store};
 use sidelane_flow::{Flow, Options, Path, Reason, Snapshot};
+use sidelane_linux::backlog;
 use sidelane_linux::repair::{self, SavedOptions, SavedSocket};
 use sidelane_ring::{Descriptors, Grant, Rings};
 
@@ -324,10 +324,15 @@ impl<O: Owner> Client<O> {
         outcome.map_err(|failure| ThawError { failure, remains: Box::new(Frozen { flow, path, snapshot, options }) })
     }
 
-    /// Has a standby give a UDP socket the datagrams that came for it by the lost agent's lane, if there is a standby.
-    pub fn return_datagrams(&mut self, socket: BorrowedFd<'_>, interface: u32, unread: Vec<Packet>) {
-        if self.has_standby() {
-            let _ = self.rescue(socket, &Rescue::Datagrams { interface, unread });
+    /// Puts the datagrams that came for a UDP socket by a lane ahead of those that the kernel has for it. If the agent is
+    /// lost, a standby does it. One that this finds gone has as a rule been so for a while, and has delivered none.
+    pub fn prepend(&mut self, socket: BorrowedFd<'_>, interface: u32, unread: Vec<Packet>) {
+        let (request, had_filter) = (Request::Prepend { interface, unread }, repair::is_filtered(socket));
+        if let (Err(Failure::Lost), Request::Prepend { unread, .. }) = (self.call(&request, &[socket]), request) {
+            (!had_filter).then(|| backlog::unfilter(socket));
+            if self.has_standby() {
+                let _ = self.rescue(socket, &Rescue::Datagrams { interface, unread });
+            }
         }
     }
 
@@ -390,11 +395,8 @@ impl<O: Owner> Client<O> {
 /// Ends a frozen connection whose agent is lost, without a word to the peer. Left frozen, `socket` would swallow the
 /// peer's ACKs. Half thawed, it would close in order after part of the data.
 pub fn end_without_agent(socket: BorrowedFd<'_>, flow: &Flow) {
-    let local: Option<SocketAddr> = rustix::net::getsockname(socket).ok().and_then(|name| name.try_into().ok());
-    let peer: Option<SocketAddr> = rustix::net::getpeername(socket).ok().and_then(|name| name?.try_into().ok());
     // The descriptor may have been closed behind our back, and its number taken by another socket.
-    let is_same = local.zip(peer).is_some_and(|(local, peer)| Flow::new(flow.protocol(), local, peer) == *flow);
-    if is_same || repair::is_on(socket) {
+    if sidelane_linux::socket::connection(socket) == Some(*flow) || repair::is_on(socket) {
         repair::end(socket);
     }
 }

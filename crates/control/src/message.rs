@@ -19,7 +19,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -110,12 +110,14 @@ pub enum Request {
         /// The lanes to choose from, at most one for each interface.
         lanes: Vec<LaneId>,
     },
-    /// Gives `unread` to the kernel as [`Request::Reinject`] does, then forgets these UDP flows. A latch goes with
-    /// its last flow. Answered by [`Reply::Done`].
-    Unsteer {
-        /// The flows.
-        flows: Vec<Flow>,
-        /// Datagrams that the application has yet to read.
+    /// Forgets these UDP flows. A latch goes with its last flow. Answered by [`Reply::Done`].
+    Unsteer(Vec<Flow>),
+    /// Carries a UDP socket, and puts datagrams at the head of its queue. Those that are not for its port are dropped.
+    /// Answered by [`Reply::Done`].
+    Prepend {
+        /// The index of the interface that they came by.
+        interface: u32,
+        /// What the application has yet to read.
         unread: Vec<Packet>,
     },
     /// Gives the kernel packets that a ring caught, ICMP errors included, for flows that are or lately were this
@@ -126,6 +128,8 @@ pub enum Request {
     Watch {
         /// Repeated in the notice.
         ticket: u64,
+        /// Whether it came over a Unix socket, where another copy may still be on its way.
+        was_passed: bool,
     },
     /// Asks for the address and MTU of a lane's interface. Answered by [`Reply::Path`], to the broadcast address.
     Describe(LaneId),
@@ -192,7 +196,7 @@ pub enum Rescue {
     BackOut(SavedOptions),
     /// As [`Request::Thaw`], with the options likewise.
     Thaw(SavedOptions, Box<Stranded>),
-    /// As [`Request::Reinject`], for a UDP socket.
+    /// As [`Request::Prepend`].
     Datagrams {
         /// The index of the interface that they came by.
         interface: u32,
@@ -315,11 +319,7 @@ impl From<Reason> for Refusal {
 
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.reason.cause())?;
-        if !self.detail.is_empty() {
-            write!(f, " ({})", self.detail)?;
-        }
-        self.reason.remedy().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+        f.write_str(&self.reason.explain(&self.detail))
     }
 }
 

@@ -49,7 +49,8 @@ impl Object {
         self.segments(PT_LOAD, PF_W).any(|segment| segment.contains(&address))
     }
 
-    pub(crate) fn name(&self) -> String {
+    /// Its path, or words for the executable.
+    pub fn name(&self) -> String {
         // SAFETY: the loader gives a C string, which is empty for the executable.
         let name = unsafe { CStr::from_ptr(self.0.dlpi_name) };
         if name.is_empty() { "the executable".into() } else { name.to_string_lossy().into_owned() }

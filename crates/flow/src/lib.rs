@@ -12,6 +12,7 @@ pub mod port;
 mod reason;
 pub mod settings;
 mod snapshot;
+mod stamp;
 mod time;
 
 pub use bad_frames::BadFrames;
@@ -22,4 +23,5 @@ pub use options::{KeepAlive, Options, Timestamps};
 pub use reason::Reason;
 pub use settings::{Profile, Settings};
 pub use snapshot::{Ending, Snapshot, WindowScales};
+pub use stamp::Stamp;
 pub use time::Time;

@@ -21,6 +21,8 @@ pub struct Options {
     pub traffic_class: u8,
     /// `IP_TTL` or `IPV6_UNICAST_HOPS`.
     pub hop_limit: u8,
+    /// If `IP_MTU_DISCOVER` lets routers fragment its datagrams, a random identification to count from.
+    pub fragmenting: Option<u16>,
     /// `SO_SNDBUF`.
     pub send_buffer: u32,
     /// `SO_RCVBUF`.
@@ -75,6 +77,7 @@ impl Default for Options {
             unsent_limit: None,
             traffic_class: 0,
             hop_limit: 64,
+            fragmenting: None,
             send_buffer: 212_992,
             receive_buffer: 212_992,
             is_send_buffer_locked: false,

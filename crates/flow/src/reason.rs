@@ -117,21 +117,25 @@ reasons! {
     Closing lasting "the connection is closed in one or both directions";
     Quiet passing "the flow has not shown itself chatty" "use `--profile latency` to promote at once";
     Distant passing "the round trip is too long for the bypass to matter" "use `--profile latency` to promote regardless";
-    Bulk passing "the flow carries bulk data, which the kernel's offloads move faster";
-    Crowded passing "more threads wait for messages than there are cores for them"
+    Bulk passing "the flow carries bulk data, which the kernel's offloads move faster" "use `--keep-bulk` to accelerate it regardless";
+    Crowded passing "many threads take short turns on one core, where the kernel is faster"
         "use fewer threads or more cores, or wait for many sockets in one thread";
     InUse passing "another thread is inside the kernel on this socket";
-    Forked passing "another process may hold the socket since a fork";
-    Passed lasting "the socket was passed to or from another process";
-    Stdio lasting "the socket is used through stdio";
-    UnseenUse lasting "the socket is used by calls that do not pass through the C library";
-    UnusualCall passing "the program made a call that only the kernel serves";
-    UnusualOption lasting "the socket has an option that only the kernel serves";
+    Forked passing "another process may hold the socket, since a fork or since it was passed"
+        "close it in the process that does not use it";
+    Passed lasting "the socket was passed to another process" "run that process under sidelane too, and close it here";
+    Stdio lasting "the socket is used through stdio" "use `read` and `write`, on a descriptor above 2";
+    UnseenUse lasting "the socket is used by calls that do not pass through the C library"
+        "have the program use `read`, `write` and epoll for its sockets";
+    UnusualCall passing "the program made a call that only the kernel serves" "avoid that call on a busy socket";
+    UnusualOption lasting "the socket has an option that only the kernel serves"
+        "turn it off in the program's configuration, or for ECN with `sysctl net.ipv4.tcp_ecn=0`";
     HardwareTimestamps lasting "the socket asks for hardware or transmit timestamps"
         "ask for software receive timestamps only";
     UnreadTimestamps passing "the kernel holds unread bytes whose timestamps a lane could not give";
     UrgentData lasting "the connection carries urgent data";
-    UnusualEpoll lasting "the socket is in an epoll set that cannot be followed";
+    UnusualEpoll lasting "the socket is in an epoll set that cannot be followed"
+        "make the set with the C library's `epoll_create1`, and keep it in one process";
     Exiting lasting "the process is exiting";
     Fault lasting "moving the connection failed" "report this, with the output of `sidelane agent`";
     Queued passing "the flow waits for its turn to be promoted";
@@ -140,10 +144,17 @@ reasons! {
     SharedPort passing "another socket on the same port has the flow";
 }
 
+impl Reason {
+    /// The cause, the `detail` unless it is empty, and the remedy.
+    pub fn explain(self, detail: &str) -> String {
+        let detail = if detail.is_empty() { String::new() } else { format!(" ({detail})") };
+        format!("{}{detail}{}", self.cause(), self.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default())
+    }
+}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.cause())?;
-        self.remedy().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+        f.write_str(&self.explain(""))
     }
 }
 

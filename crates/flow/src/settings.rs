@@ -20,7 +20,7 @@ pub enum Profile {
     /// Promotes chatty flows, spins for a bounded time, and hands idle and bulk flows back.
     #[default]
     Auto,
-    /// Promotes every flow at once, spins without limit, and never hands back for idleness.
+    /// Promotes every flow at once, spins without limit, and hands bulk flows back, but no idle ones.
     Latency,
 }
 
@@ -83,6 +83,8 @@ pub struct Settings {
     pub mode: Option<Mode>,
     /// How long a wait spins before it sleeps, in place of the profile's choice.
     pub spin: Option<Duration>,
+    /// Whether a connection that carries bulk data is treated like any other.
+    pub keeps_bulk: bool,
     /// The CPUs to pin the process to, if any.
     pub cpus: Option<Cpus>,
     /// The interfaces that are never attached or used.
@@ -186,6 +188,13 @@ pub const TABLE: &[Setting] = &[
             settings.spin = Some(Duration::from_micros(value.parse().map_err(|_| "a whole number of microseconds")?));
             Ok(())
         },
+    },
+    Setting {
+        flag: "keep-bulk",
+        variable: "SIDELANE_KEEP_BULK",
+        value: SWITCH,
+        help: "Keep a connection in its lane while it carries bulk data; by default that goes to the kernel, which moves it faster",
+        apply: |settings, value| switch(value).map(|is_on| settings.keeps_bulk = is_on),
     },
     Setting {
         flag: "cpu",

@@ -43,6 +43,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// How many bytes a thaw puts before `snd_una` and acknowledges by itself, which tells the kernel the round trip.
+    /// They show in the socket's counts, and so does one segment if there are any.
+    pub fn lead(&self) -> u32 {
+        (self.timestamp.is_some() && !matches!(self.ending, Ending::Reset { .. })).into()
+    }
+
     /// The least and the greatest sequence number that the peer may expect next.
     pub fn expected(&self) -> [u32; 2] {
         [self.snd_una, self.snd_una.wrapping_add(self.unacknowledged.len() as u32)]

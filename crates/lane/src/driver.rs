@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
+use sidelane_flow::Stamp;
 use sidelane_stack::Wire;
-
-use crate::stamp::Stamp;
 
 /// The bits of a socket's readiness. They have the values that `epoll` gives them.
 pub mod ready {
@@ -30,7 +29,7 @@ pub trait Port: Wire {
     /// Is shown each frame that the lane takes from its source.
     fn capture_received(&self, frame: &[u8]);
 
-    /// When a frame arrived. It is asked only for a socket that [wants to know](crate::Slot::is_stamped).
+    /// When a frame arrived. It is asked only for a socket that [wants to know](crate::Slot::wants_marks).
     fn arrival(&self, _frame: &[u8]) -> Option<Stamp> {
         None
     }

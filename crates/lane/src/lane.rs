@@ -11,6 +11,7 @@ use sidelane_stack::{Body, Checksums, Packet, Segment, alleged_flow, framed, par
 
 use crate::driver::{Port, Socket};
 use crate::endpoint::{Endpoint, Notice, Ports};
+use crate::queue::Marks;
 use crate::slot::{Kind, Slot};
 use crate::strays::Strays;
 use crate::table::{Handle, SlotKey, Table};
@@ -208,7 +209,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
     fn input_expected(&mut self, rx: &mut impl Source) -> bool {
         let Some((flow, key)) = self.slots.last_flow else { return false };
         let slot = &mut self.slots[key];
-        let is_plain = !slot.is_stamped && slot.eviction.is_none();
+        let is_plain = !slot.wants_marks && slot.eviction.is_none();
         let Some(next) = rx.peek(1, || false).filter(|_| is_plain) else { return false };
         let frame = next.frame();
         match &mut slot.kind {
@@ -252,8 +253,8 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
         self.slots.touch(key);
         let slot = &mut self.slots[key];
         let buffer = sink.filter(|sink| sink.key == key).map(|sink| &mut *sink.buffer);
-        if slot.is_stamped {
-            slot.note_arrival(self.wire.arrival(frame.bytes));
+        if slot.wants_marks {
+            slot.note_arrival(Marks { time: self.wire.arrival(frame.bytes), traffic_class: packet.traffic_class() });
         }
         let delivered = match (&mut slot.kind, &packet.body) {
             (Kind::Tcp(tcp), Body::Tcp(segment))

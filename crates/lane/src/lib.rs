@@ -7,6 +7,7 @@
 //! It knows nothing of Linux, the agent, clocks, locks or threads.
 #![forbid(unsafe_code)]
 
+mod arrivals;
 mod driver;
 mod endpoint;
 pub mod express;
@@ -15,7 +16,6 @@ mod listener;
 mod queue;
 mod recent;
 mod slot;
-mod stamp;
 mod strays;
 mod table;
 mod tally;
@@ -27,11 +27,11 @@ pub use driver::{Port, Socket, ready};
 pub use endpoint::{Endpoint, Failure, Notice};
 pub use lane::{BUDGET, Lane, Lent, Sink};
 pub use listener::Backlog;
-pub use queue::{Queue, scatter};
+pub use queue::{Marks, Queue, scatter};
 pub use recent::Recent;
+pub use sidelane_flow::Stamp;
 pub use slot::{Kind, Opening, Remains, Slot};
-pub use stamp::Stamp;
 pub use table::{Handle, SlotKey, Table};
-pub use tally::{Direction, Tally};
+pub use tally::{Direction, Tally, Way};
 pub use tcp::Tcp;
 pub use udp::{Feed, Peer, Udp};

@@ -3,17 +3,25 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
-use sidelane_flow::Flow;
-
-use crate::stamp::Stamp;
+use sidelane_flow::{Flow, Stamp};
+use sidelane_stack::udp_packet;
 
 /// What a datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more, so it would drop first.
 const OVERHEAD: usize = 512;
 
+/// What a socket may want to know of a datagram beside its flow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Marks {
+    /// When it arrived.
+    pub time: Option<Stamp>,
+    /// The traffic class in its IP header.
+    pub traffic_class: u8,
+}
+
 /// Datagrams that the application has yet to read.
 #[derive(Default)]
 pub struct Queue {
-    headers: VecDeque<(Flow, u16, Option<Stamp>)>,
+    headers: VecDeque<(Flow, u16, Marks)>,
     bytes: VecDeque<u8>,
     limit: usize,
 }
@@ -42,14 +50,14 @@ impl Queue {
         self.bytes.len() + self.headers.len() * OVERHEAD >= self.limit
     }
 
-    pub(crate) fn push(&mut self, flow: &Flow, payload: &[u8], time: Option<Stamp>) {
-        self.headers.push_back((*flow, payload.len() as u16, time));
+    pub(crate) fn push(&mut self, flow: &Flow, payload: &[u8], marks: Marks) {
+        self.headers.push_back((*flow, payload.len() as u16, marks));
         self.bytes.extend(payload);
     }
 
     /// Copies what fits of the next datagram, and returns its whole length.
-    pub fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow, Option<Stamp>)> {
-        let (flow, len, time) = self.headers.front().map(|(flow, len, time)| (*flow, usize::from(*len), *time))?;
+    pub fn read(&mut self, parts: &mut [IoSliceMut<'_>], peek: bool) -> Option<(usize, Flow, Marks)> {
+        let (flow, len, marks) = self.headers.front().map(|(flow, len, marks)| (*flow, usize::from(*len), *marks))?;
         let (front, back) = self.bytes.as_slices();
         let front = &front[..len.min(front.len())];
         scatter([front, &back[..len - front.len()]], parts);
@@ -62,14 +70,15 @@ impl Queue {
                 self.bytes.clear();
             }
         }
-        Some((len, flow, time))
+        Some((len, flow, marks))
     }
 
     /// Takes out each datagram, as the packet that brought it.
     pub fn take_packets<T: From<Vec<u8>>>(&mut self) -> Vec<T> {
         let mut bytes = self.bytes.drain(..);
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
-        self.headers.drain(..).map(|(flow, len, _)| sidelane_stack::udp_packet(flow, &payload(len)).into()).collect()
+        let packet = |(flow, len, marks): (_, _, Marks)| udp_packet(flow, marks.traffic_class, &payload(len)).into();
+        self.headers.drain(..).map(packet).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use sidelane_flow::{BadFrames, Counters, Flow, Options, Path, Reason, Time};
 use sidelane_stack::{Handshake, TimeWait};
 
-use crate::stamp::Stamp;
+use crate::queue::Marks;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
 
@@ -17,8 +17,8 @@ pub struct Slot<S> {
     pub eviction: Option<Reason>,
     /// When it was last settled after a transfer.
     pub last_used: Time,
-    /// Whether the socket wants times of arrival.
-    pub is_stamped: bool,
+    /// Whether the socket wants to know a frame's time of arrival or its traffic class.
+    pub wants_marks: bool,
     pub(crate) holder: Holder,
     pub(crate) is_dirty: bool,
     /// When a connection that nobody holds is given up.
@@ -73,7 +73,7 @@ impl<S> Slot<S> {
             kind,
             eviction: None,
             last_used: now,
-            is_stamped: false,
+            wants_marks: false,
             holder: Holder::Application,
             is_dirty: false,
             expiry: Time::NEVER,
@@ -88,12 +88,12 @@ impl<S> Slot<S> {
         self.holder == Holder::Application
     }
 
-    /// Notes the time of the frame that is about to be taken in.
+    /// Notes those of the frame that is about to be taken in.
     #[cold]
-    pub(crate) fn note_arrival(&mut self, time: Option<Stamp>) {
+    pub(crate) fn note_arrival(&mut self, marks: Marks) {
         match &mut self.kind {
-            Kind::Tcp(tcp) => tcp.arrivals.get_or_insert_default().latest = time,
-            Kind::Udp(udp) => udp.latest = time,
+            Kind::Tcp(tcp) => tcp.arrivals.get_or_insert_default().latest = marks.time,
+            Kind::Udp(udp) => udp.latest = marks,
             Kind::Opening(_) | Kind::TimeWait(_) => {}
         }
     }

@@ -11,18 +11,22 @@ pub enum Direction {
     Receive,
 }
 
+/// The application's reads or its writes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Way {
+    /// How many there were.
+    pub calls: u32,
+    /// The bytes that they moved.
+    pub bytes: u64,
+}
+
 /// The application's reads and writes on one flow.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     /// When the count began.
     pub since: Time,
-    /// The bytes that they moved.
-    pub bytes: u64,
-    /// How many there were.
-    pub transfers: u32,
-    /// How often the direction changed.
-    pub turns: u32,
-    last: Option<Direction>,
+    /// By [`Direction`].
+    pub ways: [Way; 2],
 }
 
 impl Tally {
@@ -34,9 +38,19 @@ impl Tally {
     /// Counts a read or a write.
     #[inline(always)]
     pub fn count(&mut self, direction: Direction, bytes: usize) {
-        self.bytes += bytes as u64;
-        self.transfers = self.transfers.wrapping_add(1);
-        self.turns = self.turns.wrapping_add(u32::from(self.last.is_some_and(|last| last != direction)));
-        self.last = Some(direction);
+        let way = &mut self.ways[direction as usize];
+        (way.calls, way.bytes) = (way.calls.wrapping_add(1), way.bytes + bytes as u64);
+    }
+
+    /// How many there were.
+    #[inline]
+    pub fn transfers(&self) -> u32 {
+        self.ways[0].calls.wrapping_add(self.ways[1].calls)
+    }
+
+    /// The bytes that they moved.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.ways[0].bytes + self.ways[1].bytes
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use sidelane_flow::port::Latches;
-use sidelane_flow::{Counters, Ending, Flow, Options, Path, Reason, Time};
+use sidelane_flow::{Counters, Ending, Flow, Options, Path, Reason, Stamp, Time};
 use sidelane_stack::{Checksums, Closing, Connection, Expected, Info, Segment, Trouble, Wire};
 
+use crate::arrivals::Arrivals;
 use crate::driver::{Socket, ready};
-use crate::stamp::{Arrivals, Stamp};
 use crate::tally::{Direction, Tally};
 
 /// An established connection. One that was *promoted* has a frozen socket to go back to. Any other is the lane's *own*.
@@ -150,6 +150,12 @@ impl Tcp {
         let arrivals = self.arrivals.as_ref()?;
         arrivals
             .of((self.connection.info().bytes_received + peeked as u64).saturating_sub(self.connection.unread() as u64))
+    }
+
+    /// What `TCP_INQ` tells: the unread bytes, or one if only the end of the stream is left.
+    #[inline]
+    pub fn left(&self) -> u32 {
+        (self.connection.unread() as u32).max((self.connection.ending() != Ending::Open).into())
     }
 
     /// Counts one of the application's reads or writes.

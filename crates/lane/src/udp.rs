@@ -15,9 +15,8 @@ use sidelane_flow::{Counters, Flow, Options, Path, Reason, Time};
 use sidelane_stack::{Checksums, Datagrams, Expected};
 
 use crate::driver::{Socket, ready};
-use crate::queue::Queue;
+use crate::queue::{Marks, Queue};
 use crate::recent::Recent;
-use crate::stamp::Stamp;
 
 /// How long the latch waits for datagrams that were counted and that the kernel may have dropped.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -71,8 +70,10 @@ pub struct Udp {
     pub queue: Queue,
     /// The flow of the last datagram, for as long as it is steered.
     pub(crate) expected: Option<(Flow, Expected)>,
-    /// When the last datagram arrived, if the socket wants to know.
-    pub latest: Option<Stamp>,
+    /// Those of the last datagram, if the socket wants to know.
+    pub latest: Marks,
+    /// Whether any peer [is unconfirmed](Peer::is_unconfirmed).
+    pub has_unconfirmed: bool,
     /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
     pub kernel_has_sent: bool,
     /// The datagrams that it has carried since the last settling, by the rings or by the kernel.
@@ -110,7 +111,8 @@ impl Udp {
             feeds: HashMap::new(),
             queue: Queue::default(),
             expected: None,
-            latest: None,
+            latest: Marks::default(),
+            has_unconfirmed: false,
             kernel_has_sent: true,
             transfers: 0,
             counters: Counters::default(),
@@ -155,6 +157,16 @@ impl Udp {
         if self.latch.replace(latch).is_none() {
             // A new latch is closed with a count of one.
             (self.accounted, self.short_since) = (1, Time::NEVER);
+        }
+    }
+
+    /// Takes on a peer, or changes what is known of it.
+    pub fn admit(&mut self, peer: Peer) {
+        let is_unconfirmed = peer.is_unconfirmed;
+        let was_unconfirmed = self.peers.insert(peer.flow.remote(), peer).is_some_and(|old| old.is_unconfirmed);
+        self.has_unconfirmed |= is_unconfirmed;
+        if was_unconfirmed {
+            self.has_unconfirmed = self.peers.values().any(|peer| peer.is_unconfirmed);
         }
     }
 
@@ -327,8 +339,8 @@ impl Udp {
         !self.queue.is_empty() && std::mem::take(&mut self.straggler)
     }
 
-    /// Notes that a datagram from `remote` was read from the kernel, and the `group` that it was sent to.
-    pub fn account(&mut self, remote: SocketAddr, group: Option<IpAddr>, watch: &impl Latches) {
+    /// Notes that `count` datagrams from `remote` were read from the kernel as one, and the `group` that they were sent to.
+    pub fn account(&mut self, remote: SocketAddr, group: Option<IpAddr>, count: u32, watch: &impl Latches) {
         let is_steered = match (group, self.feeds.keys().next()) {
             (None, _) => self.port.is_some() || self.peers.get(&remote).is_some_and(|peer| peer.inbound),
             (Some(_), None) => false,
@@ -337,9 +349,9 @@ impl Udp {
             }
         };
         if is_steered && self.is_latched(watch) {
-            self.accounted = self.accounted.wrapping_add(1);
+            self.accounted = self.accounted.wrapping_add(count);
         } else if self.is_steering {
-            self.in_doubt = self.in_doubt.saturating_add(1);
+            self.in_doubt = self.in_doubt.saturating_add(count);
         }
     }
 

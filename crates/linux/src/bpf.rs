@@ -40,42 +40,66 @@ pub fn attached_both_ways(target: u32, [ingress, egress]: [u32; 2]) -> Result<Ve
     Ok(arriving.chain(attached(target, egress)?.into_iter().map(|id| (Direction::Out, id))).collect())
 }
 
-/// The ids of all the machine's programs. Only `CAP_SYS_ADMIN` is told.
+/// The commands that list one kind of object, and that open one by its id. Only `CAP_SYS_ADMIN` is told.
+#[derive(Clone, Copy)]
+struct Kind(i32, i32);
+const PROGRAMS: Kind = Kind(11, 13);
+const LINKS: Kind = Kind(31, 30);
+
+/// The ids of all the machine's programs.
 pub fn loaded() -> Result<Vec<u32>> {
-    const PROG_GET_NEXT_ID: i32 = 11;
-    let mut ids = Vec::new();
-    loop {
-        let mut step = [ids.last().copied().unwrap_or(0), 0u32];
-        // SAFETY: this is the command's part of `bpf_attr`: an id, and room for the next.
-        match check(unsafe { libc::syscall(libc::SYS_bpf, PROG_GET_NEXT_ID, &raw mut step, size_of_val(&step)) } as i32)
-        {
-            Ok(()) => ids.push(step[1]),
-            Err(Errno::NOENT) => return Ok(ids),
-            Err(errno) => return Err(errno),
-        }
-    }
+    PROGRAMS.ids()
 }
 
-/// A program's type and name. Only `CAP_SYS_ADMIN` is told.
+/// A program's type and name.
 pub fn describe(id: u32) -> Option<(u32, String)> {
-    const PROG_GET_FD_BY_ID: i32 = 13;
-    const OBJ_GET_INFO_BY_FD: i32 = 15;
     /// Where `bpf_prog_info` has the name.
     const NAME: usize = 64;
-    #[repr(C)]
-    struct InfoRequest {
-        fd: i32,
-        len: u32,
-        info: u64,
-    }
-    let mut info = [0u8; NAME + 16];
-    // SAFETY: each command gets the start of its `bpf_attr`. The first returns a new descriptor, and the second writes
-    // only `info`, whose pointers to more are null.
-    let status = unsafe {
-        let fd = libc::syscall(libc::SYS_bpf, PROG_GET_FD_BY_ID, &raw const id, size_of_val(&id));
-        let fd = OwnedFd::from_raw_fd(i32::try_from(fd).ok().filter(|fd| *fd >= 0)?);
-        let mut request = InfoRequest { fd: fd.as_raw_fd(), len: info.len() as u32, info: info.as_mut_ptr() as u64 };
-        libc::syscall(libc::SYS_bpf, OBJ_GET_INFO_BY_FD, &raw mut request, size_of_val(&request))
+    let info = PROGRAMS.info::<{ NAME + 16 }>(id)?;
+    Some((number(&info, 0)?, text(&info[NAME..])))
+}
+
+/// The address family, the hook and the program of each of the machine's links at netfilter.
+pub fn netfilter_links() -> Vec<(u32, u32, u32)> {
+    const NETFILTER: u32 = 10;
+    let parse = |id| {
+        let info = LINKS.info::<32>(id).filter(|info| number(info, 0) == Some(NETFILTER))?;
+        Some((number(&info, 16)?, number(&info, 20)?, number(&info, 8)?))
     };
-    Some((number(&info, 0)?, text(&info[NAME..]))).filter(|_| status == 0)
+    LINKS.ids().unwrap_or_default().into_iter().filter_map(parse).collect()
+}
+
+impl Kind {
+    fn ids(self) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        loop {
+            let mut step = [ids.last().copied().unwrap_or(0), 0u32];
+            // SAFETY: this is the command's part of `bpf_attr`: an id, and room for the next.
+            match check(unsafe { libc::syscall(libc::SYS_bpf, self.0, &raw mut step, size_of_val(&step)) } as i32) {
+                Ok(()) => ids.push(step[1]),
+                Err(Errno::NOENT) => return Ok(ids),
+                Err(errno) => return Err(errno),
+            }
+        }
+    }
+
+    fn info<const N: usize>(self, id: u32) -> Option<[u8; N]> {
+        const OBJ_GET_INFO_BY_FD: i32 = 15;
+        #[repr(C)]
+        struct InfoRequest {
+            fd: i32,
+            len: u32,
+            info: u64,
+        }
+        let mut info = [0u8; N];
+        // SAFETY: each command gets the start of its `bpf_attr`. The first returns a new descriptor, and the second
+        // writes only `info`, whose pointers to more are null.
+        let status = unsafe {
+            let fd = libc::syscall(libc::SYS_bpf, self.1, &raw const id, size_of_val(&id));
+            let fd = OwnedFd::from_raw_fd(i32::try_from(fd).ok().filter(|fd| *fd >= 0)?);
+            let mut request = InfoRequest { fd: fd.as_raw_fd(), len: N as u32, info: info.as_mut_ptr() as u64 };
+            libc::syscall(libc::SYS_bpf, OBJ_GET_INFO_BY_FD, &raw mut request, size_of_val(&request))
+        };
+        (status == 0).then_some(info)
+    }
 }

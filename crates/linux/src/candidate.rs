@@ -15,14 +15,13 @@ use crate::sockopt::*;
 use crate::{Error, Step};
 
 // Options that a lane does not honour, each zero by default.
-const ANY_SOCKET: &[Opt] = &[SO_BINDTOIFINDEX, SO_DONTROUTE, SO_LOCK_FILTER, SO_ZEROCOPY, IP_TRANSPARENT];
-const TCP: &[Opt] = &[TCP_REPAIR, TCP_ULP, TCP_INQ, TCP_SAVE_SYN, TCP_FASTOPEN_CONNECT, TCP_TX_DELAY, IP_MINTTL];
+const ANY_SOCKET: &[Opt] = &[SO_BINDTOIFINDEX, SO_DONTROUTE, SO_LOCK_FILTER, IP_TRANSPARENT];
+const TCP: &[Opt] = &[TCP_REPAIR, TCP_ULP, TCP_SAVE_SYN, TCP_FASTOPEN_CONNECT, TCP_TX_DELAY, IP_MINTTL];
 const TCP_IPV6: &[Opt] = &[IPV6_MINHOPCOUNT, IPV6_FLOWINFO_SEND];
 const UDP: &[Opt] = &[
     UDP_CORK,
     UDP_ENCAP,
     UDP_SEGMENT,
-    UDP_GRO,
     SO_RCVMARK,
     SO_RCVPRIORITY,
     SO_RXQ_OVFL,
@@ -33,7 +32,6 @@ const UDP: &[Opt] = &[
     IP_RECVFRAGSIZE,
     IP_RECVOPTS,
     IP_RECVORIGDSTADDR,
-    IP_RECVTOS,
     IP_RECVTTL,
     IP_RETOPTS,
     IP_UNICAST_IF,
@@ -53,7 +51,6 @@ const UDP_IPV6: &[Opt] = &[
     IPV6_RECVORIGDSTADDR,
     IPV6_RECVPATHMTU,
     IPV6_RECVRTHDR,
-    IPV6_RECVTCLASS,
     IPV6_UNICAST_IF,
 ];
 
@@ -167,11 +164,7 @@ impl Association {
         if source.is_ipv4() != target.is_ipv4() || target.is_unspecified() || remote.port() == 0 {
             return Err(Error::Stay(Reason::NoRoute, "the socket cannot send to this address"));
         }
-        let sets_df = net::IP_PMTUDISC_WANT..=net::IP_PMTUDISC_PROBE;
         match target {
-            IpAddr::V4(_) if !sets_df.contains(&(IP_MTU_DISCOVER.get(fd)? as u32)) => {
-                return Err(unusual(IP_MTU_DISCOVER.name));
-            }
             IpAddr::V6(ip) if ip.is_unicast_link_local() => return Err(unusual("a link-local peer")),
             IpAddr::V6(_) if is_given(fd, IPV6_HOPOPTS) || is_given(fd, IPV6_DSTOPTS) || is_given(fd, IPV6_RTHDR) => {
                 return Err(unusual("IPv6 extension headers"));

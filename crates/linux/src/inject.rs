@@ -12,6 +12,11 @@ use crate::routing::{LOOPBACK, Query};
 use crate::sockopt::{IP_HDRINCL, SO_BINDTOIFINDEX, SO_MARK, SO_PRIORITY};
 use crate::{Error, Step};
 
+/// The priority by which our BPF programs know a packet that is given to this host, as `wire.h` has it.
+const INJECTED: u32 = 0x51de_1a9e;
+/// That of a segment which a frozen socket's filter admits.
+pub(crate) const PAST_FILTER: u32 = INJECTED + 1;
+
 /// Gives packets to this host's kernel as if they had arrived. They pass the firewall as loopback traffic.
 pub struct Injector {
     ipv4: OwnedFd,
@@ -26,19 +31,32 @@ impl Injector {
 
     /// Delivers a packet addressed to `local`, whatever the routing rules say.
     pub fn deliver(&self, packet: &[u8], local: IpAddr) -> Result<(), Error> {
-        // The route follows the address given to the call, not the one in the header.
-        let loopback = if local.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-        self.deliver_by(LOOPBACK, packet, loopback)
+        self.send(LOOPBACK, INJECTED, packet, loopback(local))
+    }
+
+    /// The same, for a socket that is frozen.
+    pub(crate) fn deliver_past_filter(&self, packet: &[u8], local: IpAddr) -> Result<(), Error> {
+        self.send(LOOPBACK, PAST_FILTER, packet, loopback(local))
     }
 
     /// Delivers a packet so that `IP_PKTINFO` names `interface`. The route must
     /// [stay local](crate::routing::Routing::stays_local).
     pub fn deliver_by(&self, interface: u32, packet: &[u8], local: IpAddr) -> Result<(), Error> {
-        let socket = if local.is_ipv4() { Ok(&self.ipv4) } else { self.ipv6.as_ref().map_err(|&errno| errno) };
+        self.send(interface, INJECTED, packet, local)
+    }
+
+    fn send(&self, interface: u32, priority: u32, packet: &[u8], toward: IpAddr) -> Result<(), Error> {
+        let socket = if toward.is_ipv4() { Ok(&self.ipv4) } else { self.ipv6.as_ref().map_err(|&errno| errno) };
         let socket = socket.step("opening a raw IPv6 socket")?;
         SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
-        send(socket, packet, local)
+        SO_PRIORITY.set(socket.as_fd(), priority)?;
+        send(socket, packet, toward)
     }
+}
+
+/// The route follows the address that is given to the call, and not the one in the header.
+fn loopback(local: IpAddr) -> IpAddr {
+    if local.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
 /// Gives a group's datagram to this host's subscribers on `interface`, as the looped-back copy of one that is sent.
@@ -46,8 +64,6 @@ impl Injector {
 /// The interface must have our egress program, which knows the original by its priority and drops it. A hop limit of
 /// zero would keep it off the link only while this host is a member.
 pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Error> {
-    /// As `maps.h` has it.
-    const LOOP_ONLY: u32 = 0x51de_1a9e;
     let socket = match group {
         // For any other protocol, the route asks the source filters about our own address, and then makes no copy.
         IpAddr::V4(_) => {
@@ -60,9 +76,11 @@ pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Err
     if group.is_ipv4() {
         IP_HDRINCL.set(socket.as_fd(), 1)?;
     }
-    SO_PRIORITY.set(socket.as_fd(), LOOP_ONLY)?;
+    SO_PRIORITY.set(socket.as_fd(), INJECTED)?;
     SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
+    // The original is dropped, so any other failure says nothing of the copy.
     send(&socket, packet, group)
+        .or_else(|error| if matches!(error, Error::Fault(_, Errno::MSGSIZE)) { Err(error) } else { Ok(()) })
 }
 
 /// Resets the peer of a connection that this host no longer has, by the route for the flow's addresses and mark.

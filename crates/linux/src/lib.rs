@@ -1,8 +1,9 @@
 //! The kernel's side of moving a flow: socket state, TCP repair, routes, neighbours, conntrack, policy and re-injection.
 //!
-//! It knows nothing of smoltcp or AF_XDP. All but [`socket`], [`options`], [`seccomp`] and [`stderr`] is for the agent and the
+//! It knows nothing of smoltcp or AF_XDP. All but [`socket`], [`options`], [`received`], [`seccomp`] and [`stderr`] is for the agent and the
 //! tools, and works on the network namespace of the thread that opens it.
 
+pub mod backlog;
 mod bpf;
 pub mod candidate;
 pub mod conntrack;
@@ -18,6 +19,7 @@ pub mod ntuple;
 pub mod options;
 pub mod packet;
 pub mod policy;
+pub mod received;
 pub mod repair;
 pub mod routing;
 pub mod seccomp;

@@ -1,6 +1,6 @@
 //! What each socket option means for a lane. One that is not listed here keeps its socket in the kernel.
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, IPPROTO_UDP, SOL_SOCKET};
 use linux_raw_sys::net::*;
 use sidelane_flow::Protocol;
 
@@ -23,11 +23,29 @@ pub fn support(protocol: Protocol, level: i32, name: i32, value: &[u8]) -> Suppo
     match (level, name as u32) {
         // With either, a UDP socket's datagrams may become another's.
         (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT) if !is_tcp => Support::Examined,
+        (IPPROTO_IPV6, IPV6_MTU) if !is_tcp => Support::Examined,
         (IPPROTO_TCP, TCP_CONGESTION) if value.split(|byte| *byte == 0).next() == Some(b"cubic") => Support::InLane,
         (level, name) if honoured(level).contains(&name) => Support::InLane,
         (level, number) if examined(level).contains(&number) || candidate::examines(level, name) => Support::Examined,
         _ => Support::Unknown,
     }
+}
+
+/// The name of an [unknown](Support::Unknown) option, for people.
+pub fn name(level: i32, number: i32) -> String {
+    macro_rules! names {
+        ($($level:ident: $($name:ident)*;)*) => { [$($(($level, $name as i32, stringify!($name))),*),*] };
+    }
+    let names = names! {
+        SOL_SOCKET: SO_NO_CHECK SO_PASSCRED SO_TXREHASH SO_RESERVE_MEM SO_SELECT_ERR_QUEUE SO_NOFCS SO_CNX_ADVICE;
+        IPPROTO_TCP: TCP_CONGESTION TCP_WINDOW_CLAMP TCP_MD5SIG TCP_MD5SIG_EXT TCP_THIN_LINEAR_TIMEOUTS TCP_THIN_DUPACK
+            TCP_RTO_MIN_US TCP_RTO_MAX_MS TCP_DELACK_MAX_US;
+        IPPROTO_IP: IP_XFRM_POLICY IP_IPSEC_POLICY IP_RECVERR_RFC4884;
+        IPPROTO_IPV6: IPV6_MTU IPV6_PKTINFO IPV6_AUTOFLOWLABEL IPV6_FLOWLABEL_MGR IPV6_XFRM_POLICY IPV6_TRANSPARENT
+            IPV6_HOPOPTS IPV6_DSTOPTS IPV6_RTHDR IPV6_ADDRFORM;
+    };
+    let known = names.into_iter().find(|known| (known.0, known.1) == (level, number));
+    known.map_or_else(|| format!("option {number} of level {level}"), |known| known.2.into())
 }
 
 #[rustfmt::skip]
@@ -37,11 +55,13 @@ fn honoured(level: i32) -> &'static [u32] {
             SO_SNDBUF, SO_RCVBUF, SO_SNDBUFFORCE, SO_RCVBUFFORCE, SO_BUF_LOCK, SO_SNDTIMEO_OLD, SO_RCVTIMEO_OLD,
             SO_SNDTIMEO_NEW, SO_RCVTIMEO_NEW, SO_LINGER, SO_REUSEADDR, SO_REUSEPORT, SO_BROADCAST, SO_OOBINLINE,
             SO_KEEPALIVE, SO_BUSY_POLL, SO_PREFER_BUSY_POLL, SO_BUSY_POLL_BUDGET, SO_PRIORITY, SO_DEBUG, SO_INCOMING_CPU,
+            SO_ZEROCOPY,
         ],
         IPPROTO_TCP => &[
             TCP_NODELAY, TCP_CORK, TCP_QUICKACK, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_USER_TIMEOUT, TCP_LINGER2,
-            TCP_NOTSENT_LOWAT,
+            TCP_NOTSENT_LOWAT, TCP_INQ,
         ],
+        IPPROTO_UDP => &[libc::UDP_GRO as u32],
         IPPROTO_IP => &[IP_TOS, IP_TTL, IP_PKTINFO, IP_MULTICAST_ALL],
         IPPROTO_IPV6 => &[IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVPKTINFO, IPV6_MULTICAST_ALL],
         _ => &[],
@@ -59,8 +79,8 @@ fn examined(level: i32) -> &'static [u32] {
             SO_TIMESTAMPING_OLD, SO_TIMESTAMPING_NEW,
         ],
         IPPROTO_TCP => &[TCP_MAXSEG, TCP_SYNCNT, TCP_DEFER_ACCEPT, TCP_FASTOPEN, TCP_FASTOPEN_KEY, TCP_FASTOPEN_NO_COOKIE],
-        IPPROTO_IP => &[IP_OPTIONS, IP_RECVERR, IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT, IP_LOCAL_PORT_RANGE],
-        IPPROTO_IPV6 => &[IPV6_V6ONLY, IPV6_RECVERR, IPV6_FREEBIND, IPV6_ADDR_PREFERENCES, IPV6_MTU_DISCOVER, IPV6_DONTFRAG],
+        IPPROTO_IP => &[IP_OPTIONS, IP_RECVERR, IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT, IP_LOCAL_PORT_RANGE, IP_RECVTOS],
+        IPPROTO_IPV6 => &[IPV6_V6ONLY, IPV6_RECVERR, IPV6_FREEBIND, IPV6_ADDR_PREFERENCES, IPV6_MTU_DISCOVER, IPV6_DONTFRAG, IPV6_RECVTCLASS],
         _ => &[],
     }
 }

@@ -11,6 +11,12 @@ const UDP: u8 = Protocol::Udp as u8;
 const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;
 const TCP_HEADER: usize = 20;
+const UDP_HEADER: usize = 8;
+
+// TCP options.
+const END: u8 = 0;
+const NOP: u8 = 1;
+const TIMESTAMPS: u8 = 8;
 
 /// The TCP flag.
 pub const FIN: u8 = 0x01;
@@ -19,7 +25,7 @@ pub const RST: u8 = 0x04;
 /// The TCP flag.
 pub const ACK: u8 = 0x10;
 
-/// A TCP segment without options.
+/// A TCP segment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Segment<'a> {
     /// Its sequence number.
@@ -30,6 +36,8 @@ pub struct Segment<'a> {
     pub flags: u8,
     /// Its window, scaled down.
     pub window: u16,
+    /// The timestamp that it echoes, if it has that option. Its own is zero, which a receiver does not note.
+    pub echo: Option<u32>,
     /// Its data, which must fit in one packet.
     pub payload: &'a [u8],
 }
@@ -37,28 +45,54 @@ pub struct Segment<'a> {
 impl Segment<'_> {
     /// The IP packet that takes it from the flow's local end to its remote one.
     pub fn packet(&self, flow: &Flow) -> Vec<u8> {
-        let (from, to) = (flow.local(), flow.remote());
-        let length = (TCP_HEADER + self.payload.len()) as u16;
-        let mut packet = match (from.ip(), to.ip()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => {
-                let [high, low] = (20 + length).to_be_bytes();
-                let mut header =
-                    [[0x45, 0, high, low], [0, 0, 0x40, 0], [64, TCP, 0, 0], from.octets(), to.octets()].concat();
-                let checksum = !sum(0, &header);
-                header[10..12].copy_from_slice(&checksum.to_be_bytes());
-                header
-            }
-            (from, to) => [&[0x60, 0, 0, 0][..], &length.to_be_bytes(), &[TCP, 64], &widen(from), &widen(to)].concat(),
-        };
-        let start = packet.len();
-        packet.extend([from.port(), to.port()].map(u16::to_be_bytes).as_flattened());
-        packet.extend([self.sequence, self.acknowledgement].map(u32::to_be_bytes).as_flattened());
-        packet.extend([[5 << 4, self.flags], self.window.to_be_bytes(), [0; 2], [0; 2]].as_flattened());
-        packet.extend(self.payload);
-        let header = Header { source: from.ip(), destination: to.ip(), protocol: TCP, start, end: packet.len() };
-        header.finish(&mut packet[start..], 16);
-        packet
+        let option = self.echo.map(|echo| [[NOP, NOP, TIMESTAMPS, 10], [0; 4], echo.to_be_bytes()]);
+        let option = option.as_ref().map_or(&[][..], |option| option.as_flattened());
+        let numbers = [self.sequence, self.acknowledgement].map(u32::to_be_bytes);
+        let fields =
+            [[((TCP_HEADER + option.len()) << 2) as u8, self.flags], self.window.to_be_bytes(), [0; 2], [0; 2]];
+        wrap(flow, 0, &[numbers.as_flattened(), fields.as_flattened(), option, self.payload].concat(), 16)
     }
+}
+
+/// The IP packet that takes `payload` from a UDP flow's local end to its remote one.
+pub fn datagram(flow: &Flow, traffic_class: u8, payload: &[u8]) -> Vec<u8> {
+    let length = (UDP_HEADER + payload.len()) as u16;
+    wrap(flow, traffic_class, &[&length.to_be_bytes(), &[0; 2], payload].concat(), 6)
+}
+
+/// The flow of a datagram as its sender sees it, its traffic class and its payload, from its IP header and the rest.
+pub fn open_datagram<'a>(ip: &[u8; 40], datagram: &'a [u8]) -> Option<(Flow, u8, &'a [u8])> {
+    let (addresses, class) = if ip[0] >> 4 == 4 { (&ip[12..20], ip[1]) } else { (&ip[8..], ip[0] << 4 | ip[1] >> 4) };
+    let (source, destination) = addresses.split_at(addresses.len() / 2);
+    let header =
+        Header { source: address(source)?, destination: address(destination)?, protocol: UDP, start: 0, end: 0 };
+    Some((header.flow(datagram)?, class, datagram.get(UDP_HEADER..)?))
+}
+
+/// Puts an IP header and the ports before `rest`, and a checksum so far into the transport's header.
+fn wrap(flow: &Flow, class: u8, rest: &[u8], checksum_at: usize) -> Vec<u8> {
+    let (from, to, protocol) = (flow.local(), flow.remote(), flow.protocol() as u8);
+    let ports = [from.port(), to.port()].map(u16::to_be_bytes);
+    let length = (size_of_val(&ports) + rest.len()) as u16;
+    let mut packet = match (from.ip(), to.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            let [high, low] = length.saturating_add(20).to_be_bytes();
+            let mut header =
+                [[0x45, class, high, low], [0, 0, 0x40, 0], [64, protocol, 0, 0], from.octets(), to.octets()].concat();
+            let checksum = !sum(0, &header);
+            header[10..12].copy_from_slice(&checksum.to_be_bytes());
+            header
+        }
+        (from, to) => {
+            let start = [0x60 | class >> 4, class << 4, 0, 0];
+            [&start[..], &length.to_be_bytes(), &[protocol, 64], &widen(from), &widen(to)].concat()
+        }
+    };
+    let start = packet.len();
+    packet.extend(ports.as_flattened().iter().chain(rest));
+    let header = Header { source: from.ip(), destination: to.ip(), protocol, start, end: packet.len() };
+    header.finish(&mut packet[start..], checksum_at);
+    packet
 }
 
 /// Readies a packet that a ring caught for the kernel, and says which flow it belongs to.
@@ -165,9 +199,6 @@ fn sum(start: u16, bytes: &[u8]) -> u16 {
 }
 
 fn blank_timestamps(mut options: &mut [u8]) {
-    const END: u8 = 0;
-    const NOP: u8 = 1;
-    const TIMESTAMPS: u8 = 8;
     loop {
         let length = match *options {
             [NOP, ..] => 1,

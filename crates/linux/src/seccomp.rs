@@ -46,8 +46,8 @@ pub const LIBRARY: &[Call] = calls! {
     Needed: bind connect epoll_create1 epoll_ctl epoll_pwait eventfd2 fcntl fstat ftruncate futex geteuid getpeername
         getpid getsockname getsockopt gettid ioctl memfd_create nanosleep ppoll recvfrom recvmsg rt_sigaction
         rt_tgsigqueueinfo sendmsg sendto setsockopt socketpair tgkill write;
-    Optional: capget clock_gettime clock_nanosleep clone3 epoll_pwait2 getcpu getrandom getrusage lseek madvise mremap open
-        readlinkat rt_sigpending rt_sigtimedwait sched_getaffinity sched_yield stat statx;
+    Optional: capget clock_gettime clock_nanosleep clone3 epoll_pwait2 getcpu getrandom lseek madvise mremap open
+        readlinkat rt_sigpending rt_sigtimedwait sched_getaffinity stat statx timerfd_create timerfd_settime;
     [UNIX_SOCKET]
 };
 

@@ -5,9 +5,10 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK, tcp_info};
+use linux_raw_sys::net::{IP_PMTUDISC_PROBE, IP_PMTUDISC_WANT, SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK, tcp_info};
 use rustix::io::Errno;
-use sidelane_flow::{KeepAlive, Options, Protocol};
+use rustix::rand::{GetRandomFlags, getrandom};
+use sidelane_flow::{Flow, KeepAlive, Options, Protocol};
 
 use crate::sockopt::{self as opt, Length};
 
@@ -16,7 +17,8 @@ pub(crate) const ESTABLISHED: u8 = 1;
 
 /// How far a TCP connection has come, by the kernel's counts.
 ///
-/// A thaw restarts the counts: `read` from zero, and `written` from the bytes that were then unacknowledged or unsent.
+/// A thaw restarts the counts: `read` from zero, and `written` from the bytes that were then unacknowledged or unsent,
+/// with its [lead](sidelane_flow::Snapshot::lead).
 #[derive(Clone, Copy, Debug)]
 pub struct Progress {
     /// Whether the connection is established and neither side has closed.
@@ -49,6 +51,12 @@ pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
             });
         }
     }
+}
+
+/// The connection that this TCP socket has.
+pub fn connection(fd: BorrowedFd<'_>) -> Option<Flow> {
+    let (local, remote) = (rustix::net::getsockname(fd).ok()?, rustix::net::getpeername(fd).ok()??);
+    Some(Flow::new(Protocol::Tcp, local.try_into().ok()?, remote.try_into().ok()?))
 }
 
 /// Whether this UDP socket may have joined a group. Memberships cannot be listed, but they are charged to it.
@@ -88,7 +96,11 @@ pub(crate) fn read_options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire:
         ..Options::default()
     };
     if protocol == Protocol::Udp {
-        return Ok(common);
+        let sets_df =
+            ipv6_on_wire || (IP_PMTUDISC_WANT..=IP_PMTUDISC_PROBE).contains(&(opt::IP_MTU_DISCOVER.read(fd)? as u32));
+        let mut random = [0; 2];
+        (!sets_df).then(|| getrandom(&mut random, GetRandomFlags::INSECURE)).transpose()?;
+        return Ok(Options { fragmenting: (!sets_df).then_some(u16::from_ne_bytes(random)), ..common });
     }
     let user_timeout = opt::TCP_USER_TIMEOUT.read(fd)?;
     let locks = opt::SO_BUF_LOCK.read(fd)? as u32;

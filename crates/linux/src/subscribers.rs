@@ -95,6 +95,13 @@ impl Census {
         })
     }
 
+    /// Whether another socket may get a group's datagram that the one which is `bound` there gets.
+    pub fn has_rival(&self, bound: SocketAddr) -> bool {
+        let own = bound.ip().to_canonical();
+        let overlaps = |ip: IpAddr| ip == own || ip.is_unspecified() || (own.is_unspecified() && ip.is_multicast());
+        self.sockets.iter().filter(|(at, _)| overlaps(at.ip())).map(|(_, sockets)| sockets.len()).sum::<usize>() > 1
+    }
+
     /// Whether a device that is stacked on `interface` has joined `group`, as a container's macvlan may have. Its sockets
     /// cannot be seen from here, but it has asked the interface for the group's Ethernet address.
     pub fn is_joined_above(&self, group: IpAddr, interface: u32) -> bool {

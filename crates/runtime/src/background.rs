@@ -225,7 +225,7 @@ impl Keeper {
         let news = link.news();
         drop(link);
         restore_displaced(runtime);
-        let next_due = runtime.queue.serve(&runtime.link, runtime.delivery, lanes.crowd, || runtime.prepare());
+        let next_due = runtime.queue.serve(&runtime.link, runtime.delivery, || runtime.prepare());
         self.next_chores = self.next_chores.min(next_due);
         if is_neglected && now >= self.suspicion.0 {
             self.suspicion = (now + self.suspicion.1, (2 * self.suspicion.1).min(Duration::from_secs(4)));
@@ -238,13 +238,13 @@ impl Keeper {
     fn tend_lanes(&mut self, fds: &mut Vec<libc::pollfd>) -> (LaneSet, Time) {
         let now = now();
         let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_chores, false);
+        let mut needs_tick = false;
         for lane in self.runtime.lanes.each_open() {
-            if !lane.is_unattended(now) {
+            if !lane.is_unattended(now) || lane.has_sleepers() {
+                // A sleeper's alarm knows nothing of what other threads have sent since.
+                lane.is_unattended(now).then(|| lane.settle_if_due(now));
                 is_attended = true;
-            } else if lane.has_sleepers() {
-                // The sleeper's alarm knows nothing of what other threads have sent since.
-                lane.settle_if_due(now);
-                is_attended = true;
+                needs_tick |= self.tick < TICKS.1 || !lane.rely_on_watchdog(fds, now);
             } else {
                 parked |= lane.set();
                 lane.is_parked.store(true, SeqCst);
@@ -253,7 +253,7 @@ impl Keeper {
             }
         }
         self.tick = if is_attended { (2 * self.tick).min(TICKS.1) } else { TICKS.0 / 2 };
-        (parked, if is_attended { alarm.min(now + self.tick) } else { alarm })
+        (parked, if needs_tick { alarm.min(now + self.tick) } else { alarm })
     }
 }
 

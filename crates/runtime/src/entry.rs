@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use sidelane_flow::Reason;
+use sidelane_flow::{Protocol, Reason};
 
 use crate::lane::{Driver, SlotKey};
-use crate::runtime;
 use crate::state::lane_set::LaneSet;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::visit::Visit;
+use crate::{runtime, stats};
 
 /// Why a call did not finish in the runtime.
 #[derive(Debug)]
@@ -67,7 +67,7 @@ fn locate(socket: &Arc<Socket>) -> Result<Visit, Option<(usize, SlotKey)>> {
             Place::Lane(lane, key) => return Err(Some((lane, key))),
             Place::Kernel if socket.place.arrive() => {
                 runtime::current().collect_lane();
-                return Ok(Visit::counted(socket));
+                return Ok(Visit::counted(socket.clone()));
             }
             Place::Kernel => {}
             Place::Switching => socket.place.await_end(),
@@ -88,8 +88,18 @@ pub fn hand_back(socket: &Socket, reason: Reason) {
     runtime::current().hand_back(socket, reason);
 }
 
-/// Puts the socket in the kernel for one call, which may move bytes that are not counted.
-pub fn detour(socket: &Arc<Socket>) -> Visit {
+/// As [`hand_back`], and names the option or the call.
+#[cold]
+pub fn hand_back_for(socket: &Socket, reason: Reason, what: &str) {
+    stats::note_detail(reason, what);
+    hand_back(socket, reason);
+}
+
+/// Puts the socket in the kernel for one `call`, which may move bytes that are not counted.
+pub fn detour(socket: &Arc<Socket>, call: &str) -> Visit {
+    if matches!(socket.place.get(), Place::Lane(..)) {
+        stats::note_detail(Reason::UnusualCall, call);
+    }
     loop {
         hand_back(socket, Reason::UnusualCall);
         match enter(socket) {
@@ -106,6 +116,16 @@ pub fn detour(socket: &Arc<Socket>) -> Visit {
 /// Keeps the socket in the kernel, if that is where it is.
 pub fn visit(socket: &Arc<Socket>) -> Option<Visit> {
     visit_or_lanes(socket).ok()
+}
+
+/// As [`visit`], for a send or a receive with these `flags` on a connection, if it needs no more than counting.
+#[inline(always)]
+pub fn visit_stream(socket: Arc<Socket>, flags: i32) -> Option<Visit> {
+    let is_plain = socket.protocol() == Protocol::Tcp && flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) == 0;
+    (is_plain && !socket.is_queued() && socket.place.arrive()).then(|| {
+        runtime::current().collect_lane();
+        Visit::counted(socket)
+    })
 }
 
 /// Makes a system call that does not wait and that a frozen socket answers rightly, but one in mid-switch not.

@@ -9,7 +9,6 @@
 
 mod background;
 pub mod calls;
-mod crowd;
 mod entry;
 mod gate;
 mod lane;
@@ -32,10 +31,10 @@ pub use entry::{Interrupted, Stop};
 pub use os::clock::now;
 pub use os::lock::RawLock;
 pub use os::private;
-pub use os::received::{Arrival, Received, receive_from_kernel};
 pub use os::sys::Event;
 pub use sidelane_control::launch;
 pub use sidelane_lane::{Direction, Stamp};
+pub use sidelane_linux::received::{Arrival, Received, receive_from_kernel};
 pub use state::habits::PacketInfo;
 pub use state::kernel_set::Operation;
 pub use state::socket::{Epoll, Socket};

@@ -21,7 +21,7 @@ pub use crate::setup::{Hooks, install, settings};
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::state::{kernel_set, set, socket};
-pub use crate::stats::{show_obstacle, totals};
+pub use crate::stats::{note_detail, show_obstacle, totals};
 use crate::switch::{lending, moves};
 use crate::wait::poll::Pollable;
 use crate::{background, stats, thread};

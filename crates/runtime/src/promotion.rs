@@ -16,7 +16,7 @@ use crate::setup::{self, settings};
 use crate::state::candidates::Party;
 use crate::state::socket::Socket;
 use crate::switch::moves;
-use crate::{background, policy, thread};
+use crate::{background, thread};
 
 /// If a queued socket earns its lane this many times more while the queue has stalled, its caller promotes it.
 const OVERDUE: u32 = 16;
@@ -71,17 +71,28 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
         && !runtime.gate.is_held()
         && (runtime.background.is_running.load(SeqCst) || may_leave_the_host(socket, peer));
     let mut record = socket.record.lock();
-    if !record.may_try(runtime.lanes.crowd) {
+    if !record.may_try() {
         return;
     }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
     let is_timed = record.deferred || record.listing.reason() == Reason::Loss;
-    let (pending, start) = (&mut record.pending, now());
+    let (start, is_paid) = (now(), record.pending.is_callers || record.pending.queued.contains(&peer));
+    if !(is_paid || peer.is_some() || thread::current().admits(settings(), start)) {
+        return record.refuse(Reason::Crowded);
+    }
+    // The reason for an earlier refusal says more.
+    let has_no_reason =
+        matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet | Reason::Bulk | Reason::Crowded);
+    if !(is_paid || settings().profile == Profile::Latency || runtime.lanes.afford_promotion(start)) {
+        record.is_owed_a_try = true;
+        has_no_reason.then(|| record.note(Reason::Queued));
+        return;
+    }
+    let pending = &mut record.pending;
     if !(std::mem::take(&mut pending.is_callers) || is_timed) && may_queue {
         pending.last_earned = start;
         if socket.note_queued(pending, peer) {
-            // The reason for an earlier refusal says more.
-            if matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet) {
+            if has_no_reason {
                 record.note(Reason::Queued);
             }
             drop(record);
@@ -90,7 +101,7 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
                 runtime.wake();
             }
             if !runtime.background.is_running.load(SeqCst) && start_thread(runtime).is_err() {
-                socket.leave_queue(peer, runtime.lanes.crowd, || socket.refuse(Reason::NoThread));
+                socket.leave_queue(peer, || socket.refuse(Reason::NoThread));
             }
             return;
         }
@@ -100,17 +111,11 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
         }
     }
     pending.reminders = 0;
-    let next = &thread::current().next_promotion;
-    if socket.protocol() == Protocol::Tcp && start < next.get() {
-        (record.is_owed_a_try, record.pending.is_callers) = (true, true);
-        return;
-    }
     drop(record);
     // The thread that is in the way may be the only one that can do it, between two of its calls.
     if promote_here(socket, peer) == Err(Reason::InUse) {
         socket.record.lock().pending.is_callers = true;
     }
-    next.set(policy::next_promotion(settings().profile, start, now()));
 }
 
 /// As [`try_promotion`], on this thread.
@@ -134,7 +139,7 @@ pub(crate) fn finish_promotions(socket: &Arc<Socket>) {
     while socket.is_queued() {
         let next = socket.record.lock().pending.queued.iter().next().copied();
         match next {
-            Some(peer) => socket.leave_queue(peer, runtime::current().lanes.crowd, || _ = promote_here(socket, peer)),
+            Some(peer) => socket.leave_queue(peer, || _ = promote_here(socket, peer)),
             None => clock::sleep(NAP),
         }
     }

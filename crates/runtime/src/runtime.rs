@@ -12,6 +12,7 @@ use sidelane_flow::{Profile, Reason, Time};
 use crate::gate::{Epoch, Gate};
 use crate::lane::Lanes;
 use crate::os::clock::{self, now};
+use crate::policy::Purse;
 use crate::setup::{hooks, settings};
 use crate::state::candidates::Party;
 use crate::state::place::Place;
@@ -65,14 +66,14 @@ pub(crate) fn existing() -> Option<&'static Runtime> {
 
 #[cold]
 fn first() -> &'static Runtime {
-    let fresh = std::ptr::from_ref(Runtime::leaked(Epoch::FIRST)).cast_mut();
+    let fresh = std::ptr::from_ref(Runtime::leaked(Epoch::FIRST, Purse::default())).cast_mut();
     let _ = CURRENT.compare_exchange(std::ptr::null_mut(), fresh, AcqRel, Acquire);
     current()
 }
 
 impl Runtime {
-    fn leaked(epoch: Epoch) -> &'static Self {
-        let (lanes, gate) = (&*Box::leak(Box::new(Lanes::new())), &*Box::leak(Box::new(Gate::new(epoch))));
+    fn leaked(epoch: Epoch, purse: Purse) -> &'static Self {
+        let (lanes, gate) = (&*Box::leak(Box::new(Lanes::new(purse))), &*Box::leak(Box::new(Gate::new(epoch))));
         let delivery = &*Box::leak(Box::new(Delivery::new()));
         let (link, queue) = (LinkLock::new(Link::new(lanes, gate, delivery)), Queue::new());
         Box::leak(Box::new(Self {
@@ -88,7 +89,7 @@ impl Runtime {
 
     /// Gives the child of a fork a runtime in the place of this one, which was its parent's.
     pub(crate) fn succeed(&self) -> &'static Self {
-        let heir = Self::leaked(self.gate.latest());
+        let heir = Self::leaked(self.gate.latest(), Purse::of_child(now()));
         heir.is_prepared.store(self.is_prepared.load(Relaxed), Relaxed);
         let (mut parents, mut link) = (self.link.lock(), heir.link.lock());
         (link.admission, link.forbidden) = (parents.bequest.take(), parents.forbidden);

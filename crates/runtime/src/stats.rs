@@ -35,11 +35,13 @@ pub(crate) fn open(profile: Profile) {
 pub(crate) fn reopen() -> Option<RawFd> {
     let stats = STATS.get()?;
     let (profile, obstacle) = (stats.profile(), stats.obstacle());
+    let details: Vec<_> = Reason::ALL.iter().map(|reason| (*reason, stats.detail(*reason))).collect();
     let mut book = BOOK.lock();
     book.file = None;
     book.file = sidelane_stats::create().ok().map(PrivateFd::new);
     sidelane_stats::map_fresh_over(stats, book.file.as_ref().map(AsFd::as_fd));
     stats.set_obstacle(obstacle);
+    details.iter().filter(|(_, text)| !text.is_empty()).for_each(|(reason, text)| stats.note_detail(*reason, text));
     stats.open(profile);
     book.file.as_ref().map(PrivateFd::number)
 }
@@ -122,6 +124,14 @@ impl Listing {
 /// Shows the operator why the process accelerates nothing. The next promotion takes it back.
 pub fn show_obstacle(reason: Reason) {
     stats().inspect(|stats| stats.set_obstacle(Some(reason)));
+}
+
+/// Shows the operator which option, call or rule is behind a reason.
+pub fn note_detail(reason: Reason, detail: &str) {
+    if let Some(stats) = stats().filter(|_| !detail.is_empty()) {
+        let _writer = BOOK.lock();
+        stats.note_detail(reason, detail);
+    }
 }
 
 /// What the process has bypassed so far, and why the rest was not.

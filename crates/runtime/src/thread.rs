@@ -1,15 +1,16 @@
 //! What the runtime keeps for each thread, and how a signal or a cancellation ends that thread's wait.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
 
-use sidelane_flow::Time;
+use sidelane_flow::{Settings, Time};
 
 use crate::os::lock::Mutex;
+use crate::os::proc;
 use crate::os::sys::{NO_TIME, Signals};
-use crate::policy::crowding::Crowding;
-use crate::policy::{Batching, Spinning};
+use crate::policy::{self, Batching, Spinning};
 
 /// The most lanes that one process has on one interface. Each thread promotes to one shard of the lanes, and further
 /// threads share them.
@@ -30,10 +31,9 @@ pub struct Thread {
     /// Whether the next receive that finds no datagram must.
     pub(crate) touched_aside: Cell<bool>,
     pub(crate) is_background: Cell<bool>,
-    pub(crate) spinning: Cell<Spinning>,
-    pub(crate) crowding: Cell<Crowding>,
-    /// When it may next promote a connection that has shown itself chatty.
-    pub(crate) next_promotion: Cell<Time>,
+    pub(crate) spinning: RefCell<Spinning>,
+    /// When one of its waits last got something from the kernel's descriptors.
+    pub(crate) kernel_heard: Cell<Time>,
     pub(crate) batching: Cell<Batching>,
 }
 
@@ -48,9 +48,8 @@ thread_local! {
             touched_kernel: Cell::new(false),
             touched_aside: Cell::new(false),
             is_background: Cell::new(false),
-            spinning: Cell::new(Spinning::EAGER),
-            crowding: Cell::new(Crowding::NONE),
-            next_promotion: Cell::new(Time(0)),
+            spinning: RefCell::new(Spinning::EAGER),
+            kernel_heard: Cell::new(Time(0)),
             batching: Cell::new(Batching::after_wait(0)),
         }
     };
@@ -96,6 +95,23 @@ impl Thread {
     pub fn touch_kernel(&self) {
         self.touched_kernel.set(true);
         self.touched_aside.set(true);
+    }
+
+    /// Until when the wait that begins `now` spins.
+    #[inline]
+    pub(crate) fn spin_until(&self, settings: &Settings, now: Time) -> Time {
+        now + self.spinning.borrow_mut().budget(settings, now, proc::usage)
+    }
+
+    /// Whether its core leaves its connections anything to gain in a lane.
+    pub(crate) fn admits(&self, settings: &Settings, now: Time) -> bool {
+        self.spinning.borrow_mut().admits(settings, now, proc::usage)
+    }
+
+    /// How long a spin may go from `now` without a look at the kernel's descriptors.
+    #[inline]
+    pub(crate) fn kernel_interval(&self, now: Time) -> Duration {
+        policy::kernel_interval(self.kernel_heard.get(), now)
     }
 
     /// Whether a wait must end. Signals in `blocked` do not end it.

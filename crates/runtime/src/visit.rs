@@ -8,11 +8,10 @@ use rustix::io::Errno;
 use sidelane_flow::Protocol;
 use sidelane_lane::Direction;
 
-use crate::os::received::Received;
 use crate::promotion::{established, try_promotion};
-use crate::runtime;
 use crate::state::candidates::{Party, canonical};
 use crate::state::socket::Socket;
+use sidelane_linux::received::Received;
 
 /// Keeps a socket in the kernel. One that is leaked, as by a cancellation, keeps it there for good.
 pub struct Visit {
@@ -31,48 +30,52 @@ impl std::fmt::Debug for Visit {
 
 impl Visit {
     #[inline]
-    pub(crate) fn counted(socket: &Arc<Socket>) -> Self {
-        Self { socket: socket.clone(), counted: true, ripe: false, peer: None }
+    pub(crate) fn counted(socket: Arc<Socket>) -> Self {
+        Self { socket, counted: true, ripe: false, peer: None }
     }
 
     pub(crate) fn aside(socket: &Arc<Socket>) -> Self {
         Self { socket: socket.clone(), counted: false, ripe: false, peer: None }
     }
 
+    /// Whether the socket is a UDP socket. It takes no lock.
+    #[inline]
+    pub fn is_for_datagrams(&self) -> bool {
+        self.socket.protocol() == Protocol::Udp
+    }
+
     /// Whether [`Visit::count`] needs to be told who sent a datagram.
     #[inline]
     pub fn wants_sender(&self) -> bool {
-        self.socket.protocol() == Protocol::Udp
-            && !self.socket.is_pinned()
-            && self.socket.record.lock().connected.is_none()
+        self.is_for_datagrams() && !self.socket.is_pinned() && self.socket.record.lock().connected.is_none()
     }
 
     /// Counts bytes that the call has moved, with the peer if the call named one.
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, direction: Direction, bytes: usize, peer: Option<SocketAddr>) {
         if self.socket.is_pinned() {
             return;
         }
-        let crowd = runtime::current().lanes.crowd;
-        crowd.count_transfer();
-        let mut record = self.socket.record.lock();
         match self.socket.protocol() {
-            Protocol::Tcp => self.ripe |= bytes > 0 && record.count_stream(direction, bytes),
-            Protocol::Udp if direction == Direction::Receive && self.socket.has_joined() => {
-                self.socket.count_unidentified(&mut record, bytes, crowd);
-            }
-            Protocol::Udp => {
-                let peer = peer.map(canonical).or(record.connected).map(|remote| Party { remote, group: None });
-                if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer, None)) {
-                    (self.ripe, self.peer) = (true, peer);
-                }
-            }
+            Protocol::Tcp => self.ripe |= bytes > 0 && self.socket.record.lock().count_stream(direction, bytes),
+            Protocol::Udp => self.count_datagram(direction, bytes, peer),
+        }
+    }
+
+    #[inline(never)]
+    fn count_datagram(&mut self, direction: Direction, bytes: usize, peer: Option<SocketAddr>) {
+        let mut record = self.socket.record.lock();
+        if direction == Direction::Receive && self.socket.has_joined() {
+            return self.socket.count_unidentified(&mut record, bytes);
+        }
+        let peer = peer.map(canonical).or(record.connected).map(|remote| Party { remote, group: None });
+        if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer, None)) {
+            (self.ripe, self.peer) = (true, peer);
         }
     }
 
     /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
     pub(crate) fn finish_with(mut self, received: &Received) {
-        runtime::current().lanes.crowd.count_transfer();
         let to = received.arrival.map(|arrival| arrival.to);
         let count =
             |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer, to);
@@ -82,7 +85,7 @@ impl Visit {
     }
 
     /// Ends the visit, and promotes the socket if it has earned that.
-    #[inline]
+    #[inline(always)]
     pub fn finish(self) {
         if self.ripe {
             let (socket, peer) = (self.socket.clone(), self.peer);

@@ -59,6 +59,13 @@ impl Config {
         self
     }
 
+    /// Keeps a connection in its lane while it carries bulk data, which the kernel moves faster. The variable is
+    /// `SIDELANE_KEEP_BULK`.
+    pub fn keep_bulk(mut self) -> Self {
+        self.0.keeps_bulk = true;
+        self
+    }
+
     /// Fixes the settings and reaches an agent. Call it once, before the first socket.
     ///
     /// # Errors

@@ -65,6 +65,14 @@ impl Framing {
         }
     }
 
+    /// Lets routers fragment its IPv4 packets, whose identifications count from `first`.
+    pub fn allow_fragments(&mut self, first: u16) {
+        if self.is_ipv4 {
+            (self.template[ETHERNET_LEN + 6], self.identification) = (0, first);
+            self.header_sum = fold(sum(&self.template[ETHERNET_LEN..][..IPV4_LEN]));
+        }
+    }
+
     /// The bytes of a frame before the transport header.
     #[inline]
     pub fn len(&self) -> usize {

@@ -74,6 +74,15 @@ pub struct Packet<'a> {
 }
 
 impl Packet<'_> {
+    /// The traffic class in its IP header.
+    pub fn traffic_class(&self) -> u8 {
+        match *self.ip {
+            [0x40..0x50, class, ..] => class,
+            [first, second, ..] => first << 4 | second >> 4,
+            _ => 0,
+        }
+    }
+
     /// Of an ICMP error: the TCP sequence number that it quotes and, if it says that the packet was too big, the MTU.
     /// That is raised to the least that Linux believes.
     pub fn complaint(&self) -> Option<(u32, Option<u16>)> {

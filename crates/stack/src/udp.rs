@@ -15,13 +15,25 @@ pub(crate) const UDP_LEN: usize = 8;
 pub struct Datagrams {
     framing: Framing,
     max_payload: usize,
+    traffic_class: u8,
+    hop_limit: u8,
 }
 
 impl Datagrams {
-    /// Prepares the headers. Of the options, the traffic class and the hop limit apply.
-    pub fn new(flow: Flow, path: &Path, options: &Options) -> Self {
-        let framing = Framing::new(flow, path, options.traffic_class, options.hop_limit);
-        Self { max_payload: framing.room(path).saturating_sub(UDP_LEN), framing }
+    /// Prepares the headers. Of the options, those of the IP header apply.
+    pub fn new(flow: Flow, path: &Path, &Options { traffic_class, hop_limit, fragmenting, .. }: &Options) -> Self {
+        let mut framing = Framing::new(flow, path, traffic_class, hop_limit);
+        fragmenting.inspect(|first| framing.allow_fragments(*first));
+        Self { max_payload: framing.room(path).saturating_sub(UDP_LEN), framing, traffic_class, hop_limit }
+    }
+
+    /// As [`Self::send`], in a traffic class of its own. That may differ from the flow's only in the bits of ECN, since
+    /// the others may choose another route.
+    pub fn send_in_class(&mut self, class: u8, parts: &[IoSlice<'_>], wire: &mut impl Wire) -> bool {
+        self.framing.mark(class, self.hop_limit);
+        let is_sent = class >> 2 == self.traffic_class >> 2 && self.send(parts, wire);
+        self.framing.mark(self.traffic_class, self.hop_limit);
+        is_sent
     }
 
     /// The longest payload that fits both the path and a frame.
@@ -59,9 +71,9 @@ impl Datagrams {
 }
 
 /// The IP packet in which the peer of `flow` would have sent us `payload`, which is cut to what a packet can hold.
-pub fn udp_packet(flow: Flow, payload: &[u8]) -> Vec<u8> {
+pub fn udp_packet(flow: Flow, traffic_class: u8, payload: &[u8]) -> Vec<u8> {
     let nowhere = Path { interface: 0, source: [0; 6], next_hop: [0; 6], mtu: u16::MAX };
-    let mut framing = Framing::new(flow.reversed(), &nowhere, 0, Options::default().hop_limit);
+    let mut framing = Framing::new(flow.reversed(), &nowhere, traffic_class, Options::default().hop_limit);
     // Only IPv4 counts its own header in the length field.
     let counted = if framing.len() == ETHERNET_LEN + IPV4_LEN { IPV4_LEN + UDP_LEN } else { UDP_LEN };
     let payload = &payload[..payload.len().min(usize::from(u16::MAX) - counted)];

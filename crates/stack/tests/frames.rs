@@ -158,7 +158,7 @@ fn a_datagram_must_fit_the_path_and_the_frame() {
 fn a_rebuilt_packet_comes_from_the_peer() {
     for (flow, longest) in flows(Protocol::Udp).into_iter().zip([65_507, 65_527]) {
         for len in [0, 33, longest] {
-            let frame = [&datagram(flow, &[])[..14], &udp_packet(flow, &vec![7; len])].concat();
+            let frame = [&datagram(flow, &[])[..14], &udp_packet(flow, 0, &vec![7; len])].concat();
             assert_eq!(parse(&frame, Checksums::Finished).unwrap().flow, flow);
             assert_eq!(payload(&frame, Checksums::Finished), Ok(&vec![7; len][..]));
         }

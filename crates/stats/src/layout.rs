@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use serde::Serialize;
 use sidelane_flow::{Mode, ModeReason, Profile, Reason, Time};
 
+use crate::detail::Detail;
 use crate::row::{LabelWords, decode, encode};
 use crate::{Counters, LANES, Label, Row, SocketState, Totals};
 
 /// The most sockets that are listed. Further ones work, and show in no count.
 pub const ROWS: usize = 1 << 16;
 /// Changes with the layout. The reasons are numbered by their order, so their count is part of it.
-const VERSION: u32 = 0x5e03_0000 + ((ModeReason::ALL.len() << 8) + Reason::ALL.len()) as u32;
+const VERSION: u32 = 0x5e04_0000 + ((ModeReason::ALL.len() << 8) + Reason::ALL.len()) as u32;
 
 /// Where a lane's frames come and go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,7 @@ pub struct Stats {
     closed: Row,
     /// How many sockets have been closed: first those that were ever promoted, then the others by their cause.
     closings: [AtomicU64; 256],
+    details: [Detail; Reason::ALL.len()],
     rows: [Row; ROWS],
     labels: [LabelWords; ROWS],
 }
@@ -105,6 +107,16 @@ impl Stats {
     /// See [`Stats::obstacle`].
     pub fn set_obstacle(&self, obstacle: Option<Reason>) {
         self.obstacle.store(encode(obstacle), Relaxed);
+    }
+
+    /// The options, calls or rules for which the process has been given `reason`. It may be empty.
+    pub fn detail(&self, reason: Reason) -> String {
+        self.details[reason as usize].get()
+    }
+
+    /// Adds to [`Stats::detail`].
+    pub fn note_detail(&self, reason: Reason, item: &str) {
+        self.details[reason as usize].add(item);
     }
 
     /// The interface of a lane that is open.
@@ -179,7 +191,8 @@ impl Stats {
         let mut in_kernel: Vec<_> =
             Reason::ALL.iter().copied().zip(counts[1..].iter().copied()).filter(|(_, count)| *count > 0).collect();
         in_kernel.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-        Totals { counters, promoted: counts[0], in_kernel }
+        let details = in_kernel.iter().map(|(reason, _)| self.detail(*reason)).collect();
+        Totals { counters, promoted: counts[0], in_kernel, details }
     }
 
     /// Until when, on the monotonic clock, the process is to copy its frames to its [`Taps`](crate::Taps).

@@ -5,6 +5,7 @@
 //!
 //! The runtime has one stats file for all its lanes. Each stack and port of the native API has its own, in a [`Ledger`].
 
+mod detail;
 mod layout;
 mod ledger;
 mod mapping;

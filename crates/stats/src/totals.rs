@@ -15,6 +15,8 @@ pub struct Totals {
     pub promoted: u64,
     /// How many never were, by reason, the commonest first.
     pub in_kernel: Vec<(Reason, u64)>,
+    /// What is known beside each of those reasons.
+    pub details: Vec<String>,
 }
 
 impl fmt::Display for Totals {
@@ -28,8 +30,8 @@ impl fmt::Display for Totals {
             write!(f, ": {} in, {} out", traffic(packets_in, bytes_in), traffic(packets_out, bytes_out))?;
             write!(f, "; retransmits {retransmits}, drops {drops}, promotions {promotions}")?;
         }
-        for (reason, count) in &self.in_kernel {
-            write!(f, "\n{} in the kernel ({reason:?}): {reason}", counted(*count, "socket"))?;
+        for ((reason, count), detail) in self.in_kernel.iter().zip(&self.details) {
+            write!(f, "\n{} in the kernel ({reason:?}): {}", counted(*count, "socket"), reason.explain(detail))?;
         }
         Ok(())
     }

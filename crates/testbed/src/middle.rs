@@ -53,7 +53,9 @@ impl Middle {
         let router = &middle.0;
         router.sysctl("net.ipv4.ip_forward", "1");
         router.sysctl("net.ipv6.conf.all.forwarding", "1");
-        for (side, (host, other)) in SIDES.iter().zip([(&network.client, &network.server), (&network.server, &network.client)]) {
+        for (side, (host, other)) in
+            SIDES.iter().zip([(&network.client, &network.server), (&network.server, &network.client)])
+        {
             router.ip(&format!("address add 198.18.0.254 peer {} dev {side}", host.ipv4()));
             router.ip(&format!("address add fd00:18::fe peer {} dev {side} nodad", host.ipv6()));
             // Neighbour discovery for a forwarded packet needs a link-local address that is no longer tentative.
@@ -66,7 +68,12 @@ impl Middle {
 
     /// Carries frames both ways during `work`. `fate` is asked about each TCP segment over IPv4, by its number in its
     /// direction. Returns the result, and how many frames were mistreated.
-    pub fn relay<T>(&self, network: &Network, fate: impl Fn(u64) -> Fate + Sync, work: impl FnOnce() -> T) -> (T, usize) {
+    pub fn relay<T>(
+        &self,
+        network: &Network,
+        fate: impl Fn(u64) -> Fate + Sync,
+        work: impl FnOnce() -> T,
+    ) -> (T, usize) {
         let [near, far] = self.tap(network);
         let (is_over, mistreated) = (AtomicBool::new(false), AtomicUsize::new(0));
         let carry = |mut from: &Socket, to: &Socket| {

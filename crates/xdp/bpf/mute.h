@@ -4,13 +4,11 @@
 
 char licence[] SECTION("license") = "Dual MIT/GPL";
 
-// The priority of the datagrams that the agent loops back to a group's subscribers. sidelane-linux mirrors it.
-enum { LOOP_ONLY = 0x51de1a9e };
-
 // Only a socket of this host is ever muted, and it puts its headers in the skb's linear part.
 SECTION("classifier")
 int sidelane_mute(struct __sk_buff *skb) {
-    if (unlikely(skb->priority == LOOP_ONLY)) return TCX_DROP;
+    // The original of a datagram that is looped back to a group.
+    if (unlikely(skb->priority == INJECTED)) return TCX_DROP;
     if (skb->vlan_present) return TCX_NEXT;
     void *ip = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
     struct transport *header;

@@ -45,16 +45,6 @@ struct {
     } *values[];
 } bells SECTION(".maps");
 
-// Whether `len` is from 1 to `most`. clang would test a copy, from which an older verifier learns nothing of `len`.
-INLINE bool is_in_range(u64 *len, u64 most) {
-    u64 less = *len - 1;
-    OPAQUE(less);
-    if (less >= most) return 0;
-    OPAQUE(less);
-    *len = less + 1;
-    return 1;
-}
-
 INLINE u64 lines_for(u64 len) { return (sizeof(struct record) + len + LINE - 1) / LINE; }
 
 // Takes `lines` of the ring, and gives the state from before. The same step takes the reader's wish for the bell, so

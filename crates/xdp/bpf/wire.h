@@ -9,6 +9,9 @@ enum { IPV4_PLAIN = 0x45, IPV4_MORE_FRAGMENTS = 0x2000, IPV4_OFFSET = 0x1fff, IP
 
 enum { VLAN_ID = 0xfff, TCP_HEADER = 20, TCP_CHECKSUM = 16, UDP_CHECKSUM = 6 };
 
+// The priority of the packets that the agent gives to its own host. sidelane-linux mirrors it.
+enum { INJECTED = 0x51de1a9e };
+
 // How many IPv6 extension headers are searched for the ports.
 enum { EXTENSIONS = 6 };
 

@@ -8,6 +8,7 @@ mod busy;
 mod device;
 mod error;
 mod filters;
+mod hold;
 mod interface;
 mod lane;
 mod latches;
@@ -22,6 +23,7 @@ mod queue;
 mod steering;
 
 pub use error::Error;
+pub use hold::{Held, Hold};
 pub use interface::{Frames, Health, Interface, Setup};
 pub use memory::{Placement, sealed_file};
 pub use muter::Muter;

@@ -107,7 +107,7 @@ pub(crate) fn load_object(mode: Mode, longest: u32) -> Result<Ebpf, Error> {
     .doing(LOADING)
 }
 
-fn descriptor(map: Map) -> Result<OwnedFd, Error> {
+pub(crate) fn descriptor(map: Map) -> Result<OwnedFd, Error> {
     let (Map::Array(data) | Map::ArrayOfMaps(data)) = map else { unreachable!("the programs define an array") };
     data.fd().as_fd().try_clone_to_owned().doing("keep a map")
 }

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
+use sidelane_flow::Reason;
 use sidelane_runtime::{QueueLength, calls, private, process};
 use syscalls::{Sysno, syscall};
 
@@ -11,9 +12,11 @@ use super::sockets::steadily;
 use crate::call::{self, Trip, with_socket};
 use crate::errno::fail;
 use crate::inside::Side;
-use crate::{inside, life, real, table};
+use crate::{inside, life, real, table, uring};
 
 const SIOCOUTQNSD: c_ulong = 0x894b;
+/// `SIOCGSTAMP` and `SIOCGSTAMPNS`, by the old and the new numbers.
+const LAST_STAMP: [c_ulong; 4] = [0x8906, 0x8907, 0x8010_8906, 0x8010_8907];
 /// The requests about interfaces and routes, for which any socket will do.
 const DEVICE_REQUESTS: std::ops::RangeInclusive<c_ulong> = 0x8910..=0x89ff;
 
@@ -28,6 +31,7 @@ hooks! {
         } else if private::may_be(fd) && inside::run(|| !private::within(fd, fd).is_empty()) == Some(true) {
             return fail(Errno::BADF);
         }
+        uring::closing(fd);
         call::touch_kernel();
         real::close(fd)
     }
@@ -63,7 +67,7 @@ hooks! {
         match command {
             libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(fd, call()),
             libc::F_SETFL if table::is_followed(fd) => {
-                let trip = if argument as c_int & libc::O_ASYNC != 0 { call::detour(fd) } else { Trip::UNFOLLOWED };
+                let trip = if argument as c_int & libc::O_ASYNC != 0 { call::detour(fd, "O_ASYNC") } else { Trip::UNFOLLOWED };
                 let result = set_non_blocking(fd, call(), || argument as c_int & libc::O_NONBLOCK != 0);
                 trip.end_with(drop);
                 result
@@ -88,11 +92,15 @@ hooks! {
             libc::TIOCOUTQ if !argument.is_null() => Some(QueueLength::Unacknowledged),
             SIOCOUTQNSD if !argument.is_null() => Some(QueueLength::Unsent),
             libc::FIOASYNC => None,
+            other if LAST_STAMP.contains(&other) => {
+                call::pin(fd, Reason::UnusualOption, "SIOCGSTAMP");
+                return call();
+            }
             other if DEVICE_REQUESTS.contains(&other) => return call(),
             _ => return steadily(fd, call),
         };
         let length = which.and_then(|which| with_socket(fd, |socket| calls::queue_length(socket, which).map_err(Trip::new)));
-        match length.unwrap_or_else(|| Err(call::detour(fd))) {
+        match length.unwrap_or_else(|| Err(call::detour(fd, "ioctl"))) {
             Ok(length) => {
                 argument.cast::<c_int>().write_unaligned(length as c_int);
                 0

@@ -5,29 +5,29 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{FILE, aiocb, iovec, off_t};
 use sidelane_flow::Reason;
-use sidelane_runtime::{Direction, calls};
+use sidelane_runtime::Direction;
 
-use crate::call::detour;
+use crate::call::{detour, pin};
 use crate::real::{self, Next, next};
 use crate::{inside, table};
 
 hooks! {
     fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize, flags: c_uint) -> isize {
-        let (source, target) = (detour(from), detour(to));
+        let (source, target) = (detour(from, "splice"), detour(to, "splice"));
         let result = real::splice(from, from_offset, to, to_offset, len, flags);
         source.moved(Direction::Receive, target.moved(Direction::Send, result, || None), || None)
     }
 
     fn preadv2 | preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
-        detour(fd).moved(Direction::Receive, real::preadv2(fd, parts, count, offset, flags), || None)
+        detour(fd, "preadv2").moved(Direction::Receive, real::preadv2(fd, parts, count, offset, flags), || None)
     }
 
     fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
-        detour(fd).moved(Direction::Send, real::pwritev2(fd, parts, count, offset, flags), || None)
+        detour(fd, "pwritev2").moved(Direction::Send, real::pwritev2(fd, parts, count, offset, flags), || None)
     }
 
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-        pin(fd, Reason::Stdio);
+        pin(fd, Reason::Stdio, "fdopen");
         real::fdopen(fd, mode)
     }
 
@@ -47,28 +47,28 @@ hooks! {
     }
 
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-        pin(fd, Reason::Stdio);
+        pin(fd, Reason::Stdio, "dprintf");
         real::vdprintf(fd, format, arguments)
     }
 
     fn __vdprintf_chk(fd: c_int, level: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-        pin(fd, Reason::Stdio);
+        pin(fd, Reason::Stdio, "dprintf");
         real::__vdprintf_chk(fd, level, format, arguments)
     }
 
     fn aio_read | aio_read64(request: *mut aiocb) -> c_int {
-        pin((*request).aio_fildes, Reason::UnseenUse);
+        pin((*request).aio_fildes, Reason::UnseenUse, "POSIX AIO");
         real::aio_read(request)
     }
 
     fn aio_write | aio_write64(request: *mut aiocb) -> c_int {
-        pin((*request).aio_fildes, Reason::UnseenUse);
+        pin((*request).aio_fildes, Reason::UnseenUse, "POSIX AIO");
         real::aio_write(request)
     }
 
     fn lio_listio | lio_listio64(mode: c_int, requests: *const *mut aiocb, count: c_int, event: *mut c_void) -> c_int {
         for request in (0..count).filter_map(|at| requests.add(at as usize).read().as_ref()) {
-            pin(request.aio_fildes, Reason::UnseenUse);
+            pin(request.aio_fildes, Reason::UnseenUse, "POSIX AIO");
         }
         real::lio_listio(mode, requests, count, event)
     }
@@ -88,14 +88,8 @@ unsafe fn before_closing(stream: *mut FILE) {
     }
 }
 
-fn pin(fd: c_int, reason: Reason) {
-    if table::is_followed(fd) {
-        inside::run(|| table::socket(fd).into_iter().for_each(|socket| calls::hand_back(&socket, reason)));
-    }
-}
-
 extern "C" fn before_printing(fd: c_int, next: &Next) -> *mut c_void {
-    pin(fd, Reason::Stdio);
+    pin(fd, Reason::Stdio, "dprintf");
     next.address()
 }
 

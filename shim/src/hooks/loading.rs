@@ -1,7 +1,10 @@
-//! `dlopen`, after which there is more code that may make system calls of its own.
+//! `dlopen` and `dlmopen`, after which there is more code that may make system calls of its own.
 
 use std::arch::naked_asm;
 use std::ffi::c_void;
+
+use sidelane_flow::Reason;
+use sidelane_runtime::process::Refusal;
 
 use crate::real::next;
 use crate::{inline, inside, life, survey};
@@ -50,5 +53,23 @@ unsafe extern "C" fn dlopen() {
         "3:", "push rax", "call {after}", "pop rax", "ret",
         before = sym before_loading,
         after = sym after_loading,
+    )
+}
+
+/// Code in another namespace has a C library of its own, and passes no hook.
+extern "C" fn before_isolating() -> *mut c_void {
+    if life::is_enabled() {
+        inside::run(|| survey::give_up(Refusal { reason: Reason::UnseenUse, detail: "dlmopen".into() }));
+    }
+    next::dlmopen.address()
+}
+
+/// It jumps, so that the loader sees the caller's return address.
+#[unsafe(naked)]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlmopen() {
+    naked_asm!(
+        "push rdi", "push rsi", "push rdx", "call {before}", "pop rdx", "pop rsi", "pop rdi", "jmp rax",
+        before = sym before_isolating,
     )
 }

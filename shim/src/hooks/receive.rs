@@ -12,7 +12,9 @@ use super::poll::duration;
 use crate::address::{self, Room};
 use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
 use crate::message::{self, single, with_parts};
-use crate::{real, table};
+use crate::{inside, life, real, survey, table};
+
+const ODD: &str = "a receive with bad arguments";
 
 hooks! {
     fn read | __read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
@@ -40,7 +42,7 @@ hooks! {
             return receive_parts(fd, &part, 1, flags, call);
         }
         let Some(room) = length.as_ref().copied().filter(|room| *room as c_int >= 0) else {
-            let trip = call::detour(fd);
+            let trip = call::detour(fd, ODD);
             return trip.moved(Direction::Receive, call(), || None);
         };
         let served = receive(fd, &part, 1, flags, #[inline(always)] move |_, received| {
@@ -55,8 +57,12 @@ hooks! {
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
         if !table::is_followed(fd) || message.is_null() {
-            let trip = call::detour(fd);
-            return end(trip, flags, real::recvmsg(fd, message, flags), || None);
+            let trip = call::detour(fd, ODD);
+            let result = end(trip, flags, real::recvmsg(fd, message, flags), || None);
+            if result >= 0 && (*message).msg_controllen > 0 && life::is_enabled() {
+                inside::run(|| message::passed_fds(&*message).for_each(survey::adopt_passed));
+            }
+            return result;
         }
         let served = receive(fd, (*message).msg_iov, (*message).msg_iovlen, flags, #[inline(always)] move |socket, received| {
             let header = &mut *message;
@@ -75,7 +81,7 @@ hooks! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let limit = timeout.as_ref().map(duration);
         let is_odd = messages.is_null() || limit == Some(None);
-        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::detour(socket)) } else { calls::visit(socket).filter(|_| !socket.wants_next_datagram()) };
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::detour(socket, ODD)) } else { calls::visit(socket).filter(|_| !socket.wants_next_datagram()) };
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
             return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
         }
@@ -136,7 +142,7 @@ unsafe fn receive(
             // SAFETY: the caller vouches for them.
             let outcome = unsafe { with_parts(parts, count, |parts| calls::receive(socket, parts, flags)) };
             outcome
-                .unwrap_or_else(|| Err(Stop::Kernel(calls::detour(socket))))
+                .unwrap_or_else(|| Err(Stop::Kernel(calls::detour(socket, ODD))))
                 .map(|received| finish(socket, &received))
         })
     }
@@ -154,7 +160,7 @@ unsafe fn receive(
         {
             return served;
         }
-        anyhow(fd, parts, count, flags, &{ finish })
+        call::in_kernel(fd, flags).map_or_else(|| anyhow(fd, parts, count, flags, &{ finish }), Served::Kernel)
     }
 }
 

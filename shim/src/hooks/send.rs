@@ -69,7 +69,7 @@ hooks! {
     }
 
     fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off_t, count: usize) -> isize {
-        let source = call::detour(file);
+        let source = call::detour(file, "sendfile");
         let result = match on_socket(fd, |socket| calls::send_file(socket, file, offset.as_mut(), count)) {
             Served::Returned(result) => result,
             Served::Kernel(trip) => trip.moved(Direction::Send, real::sendfile(fd, file, offset, count), || None),
@@ -107,6 +107,12 @@ unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnO
                 Some(Served::Returned(result)) => return result,
                 other => served = other,
             }
+        }
+        if served.is_none()
+            && message.msg_controllen == 0
+            && let Some(trip) = call::in_kernel(fd, flags)
+        {
+            return trip.moved(Direction::Send, call(), || None);
         }
         send_anyhow(served, fd, *message, flags, call)
     }

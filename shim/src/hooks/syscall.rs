@@ -1,19 +1,20 @@
 //! `syscall()` and inline system calls: those that have hooks go to them, and all others straight to the kernel.
 
-use std::ffi::{c_int, c_long, c_uint};
+use std::ffi::{CString, c_int, c_long, c_uint};
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_VM};
 use rustix::io::Errno;
 use sidelane_flow::Reason;
-use sidelane_runtime::{now, process};
+use sidelane_runtime::now;
+use sidelane_runtime::process::{self, Refusal};
 
 use super::{descriptors, detours, epoll, limits, poll, processes, receive, select, send, sockets};
 use crate::call::CANCELS;
 use crate::errno::{errno, fail};
 use crate::inline::{self, Call};
 use crate::real::{self, Entry};
-use crate::{inside, life, survey};
+use crate::{inside, life, survey, uring};
 
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
@@ -23,11 +24,29 @@ hooks! {
             return raw(number, [a, b, c, d, e, f]);
         }
         // libuv only batches `epoll_ctl` through io_uring, and does without where there is none.
-        if number == libc::SYS_io_uring_setup && !libc::dlsym(libc::RTLD_DEFAULT, c"uv_version".as_ptr()).is_null() {
+        if number == libc::SYS_io_uring_setup && has_libuv() {
             return fail(Errno::NOSYS);
         }
         route(number, [a, b, c, d, e, f])
     }
+}
+
+/// It may be inside a module that was loaded with `RTLD_LOCAL`, as uvloop's is.
+fn has_libuv() -> bool {
+    // SAFETY: the names are C strings. Nothing is loaded, and the count that opening adds is taken back.
+    let exports = |handle| unsafe { !libc::dlsym(handle, c"uv_version".as_ptr()).is_null() };
+    let has_it = |path: CString| {
+        // SAFETY: as above.
+        let handle = unsafe { real::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        // SAFETY: as above.
+        !handle.is_null() && (exports(handle), unsafe { libc::dlclose(handle) }).0
+    };
+    let in_any = || inline::paths().into_iter().flat_map(CString::new).any(has_it);
+    exports(libc::RTLD_DEFAULT) || inside::run(in_any) == Some(true)
+}
+
+fn give_up_for_uring() {
+    inside::run(|| survey::give_up(Refusal { reason: Reason::UnseenUse, detail: "io_uring".into() }));
 }
 
 /// Serves a call that was caught on its way to the kernel, unless it has to be made where it stands.
@@ -204,10 +223,20 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             }
             libc::SYS_io_uring_setup => {
                 let ring = call();
-                if ring >= 0 {
-                    inside::run(|| survey::give_up(Reason::UnseenUse.into()));
+                if ring >= 0 && !uring::watch(ring as c_int, &*(b as *const _)) {
+                    give_up_for_uring();
                 }
                 ring
+            }
+            libc::SYS_io_uring_enter | libc::SYS_io_uring_register => {
+                let is_harmless = || match number {
+                    libc::SYS_io_uring_enter => uring::may_enter(a as _, b as _, d as _),
+                    _ => uring::may_register(b as _, c, d as _),
+                };
+                if !(survey::has_given_up() || is_harmless()) {
+                    give_up_for_uring();
+                }
+                call()
             }
             _ => call(),
         }

@@ -35,7 +35,7 @@ struct Echo {
 fn main() {
     let options = Options::parse();
     let mut settings = Settings::default();
-    settings.profile = Profile::Latency;
+    (settings.profile, settings.keeps_bulk) = (Profile::Latency, true);
     install(settings, Hooks::default());
     let agent = launch::connect_or_start(env::current_exe().ok().as_deref());
     assert_eq!(agent.and_then(join), Ok(None));

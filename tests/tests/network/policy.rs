@@ -1,6 +1,7 @@
 //! A flow is in a lane only while the host's policy would pass it untouched. A plain server beside the accelerated one
 //! shows what the policy does on the kernel.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::SocketAddr;
@@ -226,7 +227,7 @@ impl Drop for Cgroup {
 }
 
 /// Attaches a program of this type that only returns `verdict`, for as long as the result lives.
-fn attach(kind: u32, verdict: i32, target: u32, attach_type: u32) -> OwnedFd {
+fn attach(kind: u32, verdict: i32, target: u32, attach_type: u32, place: &[u32]) -> OwnedFd {
     let bpf = |command: i32, attributes: &[u32]| {
         // SAFETY: the kernel only reads the attributes and what they point to, and a descriptor that it returns is new.
         unsafe {
@@ -238,7 +239,7 @@ fn attach(kind: u32, verdict: i32, target: u32, attach_type: u32) -> OwnedFd {
     let code = [0xb7 | u64::from(verdict.cast_unsigned()) << 32, 0x95];
     let [code_at, licence] = [code.as_ptr() as u64, c"GPL".as_ptr() as u64].map(|at| [at as u32, (at >> 32) as u32]);
     let program = bpf(5, &[&[kind, 2][..], &code_at, &licence, &[0; 11], &[attach_type]].concat());
-    bpf(28, &[program.as_raw_fd().cast_unsigned(), target, attach_type])
+    bpf(28, &[&[program.as_raw_fd().cast_unsigned(), target, attach_type, 0], place].concat())
 }
 
 #[test]
@@ -263,15 +264,23 @@ fn a_bpf_program_at_the_cgroup_or_the_interface_gets_every_packet() {
     };
 
     let (cgroup_skb, ingress, folder) = (8, 0, File::open(&cgroup.0).unwrap());
-    let program = attach(cgroup_skb, 1, folder.as_raw_fd().cast_unsigned(), ingress);
+    let program = attach(cgroup_skb, 1, folder.as_raw_fd().cast_unsigned(), ingress, &[]);
     await_kernel(&mut pair, "at the ingress of cgroup /sidelane-test-");
     bystander.await_bypass(&rig.server);
     drop(program);
     pair.await_bypass(&rig.server);
 
     let (classifier, next, server0, tcx_egress) = (3, -1, 12, 47);
-    let program = rig.server.run(|| attach(classifier, next, server0, tcx_egress));
+    let program = rig.server.run(|| attach(classifier, next, server0, tcx_egress, &[]));
     await_kernel(&mut bystander, "at tcx egress on server0");
     drop(program);
     bystander.await_bypass(&rig.server);
+}
+
+#[test]
+fn a_bpf_program_at_a_netfilter_hook_is_obeyed() {
+    let (netfilter, drop_it, attach_type, ipv4, input, priority) = (32, 0, 45, 2, 1, 1);
+    let program = Cell::new(None);
+    let attach = || attach(netfilter, drop_it, 0, attach_type, &[ipv4, input, priority]);
+    assert_stops(Rig::new(), |rig| program.set(Some(rig.server.run(attach))), |_| program.set(None));
 }

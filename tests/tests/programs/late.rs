@@ -45,6 +45,13 @@ fn a_plugin_is_found_by_the_run_path_and_its_inline_calls_are_caught_at_each_loa
 }
 
 #[test]
+fn a_library_in_another_namespace_gets_the_connection_from_the_kernel() {
+    let rig = Rig::new();
+    compile(&rig, "late.c");
+    take(&rig, "namespace").assert_in_kernel();
+}
+
+#[test]
 fn a_reopened_stream_is_a_file() {
     let rig = Rig::new();
     compile(&rig, "late.c");

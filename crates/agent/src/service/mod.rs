@@ -31,6 +31,7 @@ use crate::host::Host;
 use crate::interfaces::Interfaces;
 use crate::news::{Mailbox, News};
 use crate::oversight::Oversight;
+use crate::prepend::Prepender;
 use crate::process::{Log, has_room_for};
 use crate::sentinel::Sentinel;
 use crate::standby::Standby;
@@ -55,6 +56,7 @@ pub(crate) struct Service {
     reservations: HashMap<Flow, Reservation>,
     watcher: Watcher,
     sentinel: Sentinel,
+    prepender: Prepender,
     standby: Standby,
     oversight: Oversight,
     chores: Chores,
@@ -84,6 +86,7 @@ impl Service {
             reservations: HashMap::new(),
             watcher: Watcher::new(mailbox.clone()),
             sentinel: Sentinel::new(mailbox),
+            prepender: Prepender::default(),
             standby,
             oversight: Oversight::new(tuning.ignores_policy, log),
             chores: Chores::new(),
@@ -169,9 +172,14 @@ impl Service {
             Request::Publish { group, interface, latch, lanes } => {
                 socket.and_then(|socket| self.publish(id, &socket, group, interface, latch, &lanes))
             }
-            Request::Unsteer { flows, unread } => Ok(self.unsteer(id, &flows, unread)),
+            Request::Unsteer(flows) => Ok(self.unsteer(id, &flows)),
+            Request::Prepend { interface, unread } => {
+                socket.and_then(|socket| self.prepend(id, &socket, (interface, unread)))
+            }
             Request::Reinject(packets) => Ok(self.reinject(id, packets)),
-            Request::Watch { ticket } => socket.and_then(|socket| self.watch(id, socket, ticket)),
+            Request::Watch { ticket, was_passed } => {
+                socket.and_then(|socket| self.watch(id, socket, ticket, was_passed))
+            }
             Request::Describe(lane) => self.describe(id, lane),
             Request::Capture(lane, class) => self.capture(id, lane, class),
             Request::Reserve { lane, protocol, local, raw } => {
@@ -200,7 +208,7 @@ impl Service {
         }
     }
 
-    fn watch(&mut self, id: ClientId, socket: Foreign, ticket: u64) -> Result<Reply, Refused> {
+    fn watch(&mut self, id: ClientId, socket: Foreign, ticket: u64, was_passed: bool) -> Result<Reply, Refused> {
         socket_type(&socket).map_err(|_| Refused::misuse("the descriptor is not a socket"))?;
         let inode = rustix::fs::fstat(&socket)?.st_ino;
         drop(socket);
@@ -209,7 +217,7 @@ impl Service {
         if client.watches >= MOST_WATCHES || client.ignores_notices() {
             return Err(Refused::new(Reason::Forked, "too many sockets are watched"));
         }
-        let watch = Watch { client: id, family, ticket, inode };
+        let watch = Watch { client: id, family, ticket, inode, was_passed };
         self.watcher.watch(watch).map_err(|error| Refused::new(Reason::NoMemory, error))?;
         client.watches += 1;
         Ok(Reply::Done)

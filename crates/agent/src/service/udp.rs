@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use sidelane_checkpoint::is_disowned;
 use sidelane_control::{LaneId, Packet, Reply};
 use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_linux::backlog::Arrived;
 use sidelane_linux::candidate::Association;
 use sidelane_linux::foreign::Foreign;
 use sidelane_linux::{inject, packet};
@@ -15,6 +16,8 @@ use super::lanes::Clearance;
 use crate::client::ClientId;
 use crate::error::Refused;
 use crate::flows::{Cast, Kind, Place, Promoted};
+use crate::host::Host;
+use crate::interfaces::Interfaces;
 
 impl Service {
     pub(super) fn steer(
@@ -108,8 +111,7 @@ impl Service {
         Ok(Reply::Steered { flow, path: way.path, latch, inbound, reply_from, options })
     }
 
-    pub(super) fn unsteer(&mut self, id: ClientId, flows: &[Flow], unread: Vec<Packet>) -> Reply {
-        self.reinject(id, unread);
+    pub(super) fn unsteer(&mut self, id: ClientId, flows: &[Flow]) -> Reply {
         for flow in flows.iter().filter(|flow| flow.protocol() == Protocol::Udp) {
             if let Some(promoted) = self.flows.remove(flow, id) {
                 self.vacate(id, flow, promoted.place);
@@ -118,37 +120,56 @@ impl Service {
         Reply::Done
     }
 
+    pub(super) fn prepend(
+        &mut self,
+        id: ClientId,
+        socket: &Foreign,
+        unread: (u32, Vec<Packet>),
+    ) -> Result<Reply, Refused> {
+        if !self.has_given_up(id) {
+            let socket = (socket.as_fd(), self.host.namespace);
+            self.prepender
+                .prepend(socket, unread, |datagram| deliver(&mut self.host, &mut self.interfaces, &datagram))?;
+        }
+        Ok(Reply::Done)
+    }
+
     pub(super) fn reinject(&mut self, id: ClientId, packets: Vec<Packet>) -> Reply {
-        // A client that has given up waiting has had the standby deliver them.
-        if !packets.is_empty() && self.clients[id].checkpoints.values().any(|file| is_disowned(&**file)) {
+        if !packets.is_empty() && self.has_given_up(id) {
             return Reply::Done;
         }
         for mut packet in packets.into_iter().map(Packet::into_vec) {
             let Some(flow) = packet::prepare(&mut packet) else { continue };
-            let interface = match self.flows.get(&flow).filter(|promoted| promoted.client == id) {
-                Some(promoted) => promoted.way.path.interface,
-                None => match self.clients[id].former_flows.interface(&flow) {
-                    Some(interface) => interface,
-                    None => continue,
-                },
-            };
-            let (injector, local) = (self.host.repair.injector(), flow.local().ip());
-            if local.is_multicast() {
-                if self.interfaces.get(interface).is_some() {
-                    // The original is dropped, so this fails whether or not the copy was made.
-                    let _ = inject::loop_back(interface, &packet, local);
-                }
+            let promoted = self.flows.get(&flow).filter(|promoted| promoted.client == id);
+            let interface = promoted.map(|promoted| promoted.way.path.interface);
+            let Some(interface) = interface.or_else(|| self.clients[id].former_flows.interface(&flow)) else {
                 continue;
-            }
+            };
             // Only a datagram tells its reader where it arrived.
-            let delivered = flow.protocol() == Protocol::Udp
-                && self.host.routing.stays_local(local, interface)
-                && injector.deliver_by(interface, &packet, local).is_ok();
-            if !delivered {
-                // It fails if the firewall drops the packet, as it is entitled to.
-                let _ = injector.deliver(&packet, local);
-            }
+            let interface = if flow.protocol() == Protocol::Udp { interface } else { 0 };
+            deliver(&mut self.host, &mut self.interfaces, &Arrived { to: flow.local().ip(), interface, packet });
         }
         Reply::Done
+    }
+
+    /// A client that has given up waiting has had the standby deliver its packets.
+    fn has_given_up(&self, id: ClientId) -> bool {
+        self.clients[id].checkpoints.values().any(|file| is_disowned(&**file))
+    }
+}
+
+/// Gives the kernel a packet, by its own interface if that can be done. The firewall may drop it, as it is entitled to.
+fn deliver(host: &mut Host, interfaces: &mut Interfaces, &Arrived { to, interface, ref packet }: &Arrived) {
+    let injector = host.repair.injector();
+    let is_delivered = match to.is_multicast() {
+        true => interfaces.get(interface).is_some() && inject::loop_back(interface, packet, to).is_ok(),
+        false => {
+            interface != 0
+                && host.routing.stays_local(to, interface)
+                && injector.deliver_by(interface, packet, to).is_ok()
+        }
+    };
+    if !is_delivered {
+        let _ = injector.deliver(packet, to);
     }
 }

@@ -3,21 +3,23 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rustix::net::{getpeername, getsockname};
-use sidelane_control::{Packet, Rescue, Stranded};
+use sidelane_control::{Rescue, Stranded};
 use sidelane_flow::{Flow, Protocol};
+use sidelane_linux::backlog::Arrived;
 use sidelane_linux::candidate::identify;
 use sidelane_linux::conntrack::Conntrack;
 use sidelane_linux::foreign::Foreign;
+use sidelane_linux::inject::{self, Injector};
 use sidelane_linux::repair::{Repair, SavedOptions};
-use sidelane_linux::{inject, packet, socket};
+use sidelane_linux::socket;
 use sidelane_xdp::Muter;
 
 use crate::client::socket_pair;
 use crate::error::Refused;
+use crate::prepend::Prepender;
 
 /// The kernel closes a dead agent's descriptors one by one, so a client may learn of the death up to this much sooner.
 const DYING: Duration = Duration::from_secs(30);
@@ -66,12 +68,14 @@ pub(super) struct Rescuer {
     conntrack: Conntrack,
     /// For the interfaces that the agent has not left a program on.
     own: HashMap<u32, Muter>,
+    prepender: Prepender,
 }
 
 impl Rescuer {
     pub fn open() -> io::Result<Self> {
         let namespace = socket::namespace(socket_pair()?.0.as_fd())?;
-        Ok(Self { namespace, repair: Repair::open()?, conntrack: Conntrack::open()?, own: HashMap::new() })
+        let (own, prepender) = Default::default();
+        Ok(Self { namespace, repair: Repair::open()?, conntrack: Conntrack::open()?, own, prepender })
     }
 
     pub fn rescue(&mut self, socket: Foreign, rescue: Rescue, legacy: &mut Legacy) -> Result<(), Refused> {
@@ -80,7 +84,7 @@ impl Rescuer {
         let port = identify(socket.as_fd(), protocol, self.namespace)?.port();
         match rescue {
             Rescue::BackOut(saved) => {
-                flow_of(socket.as_fd()).inspect(|flow| legacy.unmute(*flow));
+                socket::connection(socket.as_fd()).inspect(|flow| legacy.unmute(*flow));
                 Ok(self.repair.back_out(&socket, &saved)?)
             }
             Rescue::Thaw(saved, stranded) if stranded.socket.flow().local().port() == port => {
@@ -88,9 +92,8 @@ impl Rescuer {
             }
             Rescue::Thaw(..) => Err(Refused::misuse("the connection is not of this socket's port")),
             Rescue::Datagrams { interface, unread } => {
-                let interface = legacy.muter(interface).map(|_| interface);
-                unread.into_iter().for_each(|datagram| self.deliver(datagram, port, interface));
-                Ok(())
+                let deliver = |datagram| deliver(self.repair.injector(), legacy, &datagram);
+                self.prepender.prepend((socket.as_fd(), self.namespace), (interface, unread), deliver)
             }
         }
     }
@@ -118,16 +121,12 @@ impl Rescuer {
         legacy.unmute(flow);
         Ok(outcome?)
     }
+}
 
-    /// A group's datagram needs an `interface` with the egress program. The firewall may drop any, as it is entitled to.
-    fn deliver(&self, datagram: Packet, port: u16, interface: Option<u32>) {
-        let mut datagram = datagram.into_vec();
-        let is_own = |flow: &Flow| (flow.protocol(), flow.local().port()) == (Protocol::Udp, port);
-        let Some(local) = packet::prepare(&mut datagram).filter(is_own).map(|flow| flow.local().ip()) else { return };
-        let _ = match interface.filter(|_| local.is_multicast()) {
-            Some(interface) => inject::loop_back(interface, &datagram, local),
-            None => self.repair.injector().deliver(&datagram, local),
-        };
+/// A group's datagram needs an interface with the egress program. The firewall may drop any, as it is entitled to.
+fn deliver(injector: &Injector, legacy: &Legacy, &Arrived { to, interface, ref packet }: &Arrived) {
+    if !(to.is_multicast() && legacy.muter(interface).is_some() && inject::loop_back(interface, packet, to).is_ok()) {
+        let _ = injector.deliver(packet, to);
     }
 }
 
@@ -137,9 +136,4 @@ fn muter_on(muters: &mut HashMap<u32, Muter>, interface: u32) -> Option<&Muter> 
         Entry::Occupied(known) => Some(known.into_mut()),
         Entry::Vacant(missing) => Some(missing.insert(Muter::attach(interface).ok()?)),
     }
-}
-
-fn flow_of(socket: BorrowedFd<'_>) -> Option<Flow> {
-    let (local, remote) = (getsockname(socket).ok()?, getpeername(socket).ok()??);
-    Some(Flow::new(Protocol::Tcp, local.try_into().ok()?, remote.try_into().ok()?))
 }

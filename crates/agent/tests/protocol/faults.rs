@@ -292,17 +292,18 @@ fn malformed_messages_and_odd_descriptors_get_a_refusal_or_a_hang_up() {
     let (mut client, mut random, mut hang_ups) = (rig.client(), fastrand::Rng::with_seed(3), 0);
     for _ in 0..3000 {
         let lane = LaneId { interface, number: random.u32(..) >> random.u32(..32) };
-        let packet = sidelane_stack::udp_packet(flow, b"payload").into();
-        let request = match random.u8(..9) {
+        let packet = sidelane_stack::udp_packet(flow, 0, b"payload").into();
+        let request = match random.u8(..10) {
             0 => Request::OpenLane { interface: random.u32(..20) },
             1 => Request::CloseLane(lane),
             2 => Request::Freeze { lanes: vec![lane] },
             3 => Request::Thaw { flow, snapshot: random_snapshot(&mut random), options },
             4 => Request::Abandon(flow),
             5 => Request::Steer { remote, inbound: true, latch: random.bool().then_some(0), lanes: vec![lane] },
-            6 => Request::Unsteer { flows: vec![flow], unread: vec![packet] },
+            6 => Request::Unsteer(vec![flow]),
+            8 => Request::Prepend { interface, unread: vec![packet] },
             7 => Request::Reinject(vec![packet]),
-            _ => Request::Watch { ticket: random.u64(..) },
+            _ => Request::Watch { ticket: random.u64(..), was_passed: false },
         };
         if random.bool() {
             let fds: Vec<BorrowedFd<'_>> = (0..random.usize(..3)).map(|_| random.choice(odd).unwrap()).collect();
@@ -373,7 +374,7 @@ fn damage_shared_memory(rig: &Rig) {
         rearm(&client, steered.latch);
         peer.send(b"again").unwrap();
         let caught = !client.caught().is_empty();
-        client.order(&Request::Unsteer { flows: vec![steered.flow], unread: Vec::new() });
+        client.order(&Request::Unsteer(vec![steered.flow]));
         client.close_lanes();
         std::thread::sleep(Duration::from_millis(50));
         caught
@@ -407,7 +408,7 @@ fn an_interface_whose_frames_are_lost_is_attached_anew() {
     }
 
     assert!(matches!(client.notice(), Notice::Detach { interface: named } if named == interface));
-    client.order(&Request::Unsteer { flows: vec![flow], unread: Vec::new() });
+    client.order(&Request::Unsteer(vec![flow]));
     client.order(&Request::CloseLane(LaneId { interface, number: grant.lane }));
     client.close_lanes();
     drop((gauges, rx, fds));

@@ -1,6 +1,7 @@
 //! Steering datagrams, and giving them back.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 
 use sidelane_control::{Packet, Request};
@@ -45,10 +46,12 @@ fn a_flow_is_steered_in_steps_and_its_unread_datagrams_go_back() {
         assert_eq!((both.flow, both.latch, both.inbound), (outbound.flow, outbound.latch, true));
         let unread = [catch(&mut client, &peer, b"first"), catch(&mut client, &peer, b"second")].concat();
         let late = catch(&mut client, &peer, b"late");
-        client.order(&Request::Unsteer { flows: vec![both.flow], unread });
+        client.order(&Request::Unsteer(vec![both.flow]));
+        peer.send(b"third").unwrap();
+        client.ask(&Request::Prepend { interface: client.lanes[0].0.interface, unread }, &[ours.as_fd()]).unwrap();
         client.order(&Request::Reinject(late));
         assert_eq!(ours.peek_from(&mut [0]).unwrap().1, remote);
-        assert_eq!([(); 3].map(|()| datagram(&ours)), [&b"first"[..], b"second", b"late"]);
+        assert_eq!([(); 4].map(|()| datagram(&ours)), [&b"first"[..], b"second", b"third", b"late"]);
         assert_in_kernel(&ours, &peer);
     }
     client.close_lanes();
@@ -71,14 +74,14 @@ fn the_peers_of_a_wildcard_socket_share_a_latch_until_the_last_goes() {
 
     assert_in_kernel(&ours, &peers[1]);
     assert_eq!(rearm(&client, first.latch), 2, "it starts closed, and counts what it passes");
-    client.order(&Request::Unsteer { flows: vec![first.flow], unread: Vec::new() });
+    client.order(&Request::Unsteer(vec![first.flow]));
     assert_in_kernel(&ours, &peers[0]);
     catch(&mut client, &peers[1], b"still steered");
 
     let other = rig.udp(V4).0;
     assert!(client.steer(&other, a, true, Some(first.latch)).is_err(), "the latch is another socket's");
     assert_eq!(rig.client().steer(&ours, b, true, None).unwrap_err().reason, Reason::InUse);
-    client.order(&Request::Unsteer { flows: vec![second.flow], unread: Vec::new() });
+    client.order(&Request::Unsteer(vec![second.flow]));
     assert!(client.steer(&ours, a, true, Some(first.latch)).is_err(), "the latch has gone");
 }
 
@@ -104,8 +107,11 @@ fn a_client_reinjects_only_for_its_own_flows() {
     let (mut owner, mut other, (ours, peer)) = (rig.client(), rig.client(), rig.udp(V4));
     let flow = owner.steer(&ours, peer.local_addr().unwrap(), true, None).unwrap().flow;
     let stranger = Flow::new(Protocol::Udp, flow.local(), SocketAddr::from((Ipv4Addr::new(198, 18, 0, 7), 7)));
-    other.order(&Request::Unsteer { flows: vec![flow], unread: vec![udp_packet(flow, b"forged").into()] });
-    owner.order(&Request::Reinject(vec![udp_packet(stranger, b"forged").into(), udp_packet(flow, b"own").into()]));
+    let forged = || vec![udp_packet(flow, 0, b"forged").into()];
+    other.order(&Request::Reinject(forged()));
+    other.ask(&Request::Prepend { interface: 1, unread: forged() }, &[rig.udp(V4).0.as_fd()]).unwrap();
+    owner
+        .order(&Request::Reinject(vec![udp_packet(stranger, 0, b"forged").into(), udp_packet(flow, 0, b"own").into()]));
     assert_eq!(datagram(&ours), b"own");
 }
 

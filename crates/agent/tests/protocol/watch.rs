@@ -19,7 +19,7 @@ fn share(rig: &Rig, socket: &UdpSocket, script: &str) -> Process {
 }
 
 fn watch(client: &mut Client, socket: &UdpSocket, ticket: u64) {
-    client.ask(&Request::Watch { ticket }, &[socket.as_fd()]).unwrap();
+    client.ask(&Request::Watch { ticket, was_passed: false }, &[socket.as_fd()]).unwrap();
 }
 
 #[track_caller]

@@ -19,6 +19,7 @@ const PRIVILEGE: Check =
     Check { name: "privilege", why: "attaching BPF programs and moving a connection out of the kernel are privileged" };
 const LOOPBACK_UP: Check =
     Check { name: "loopback", why: "a connection's unread bytes are handed back through the loopback interface" };
+const ECN: Check = Check { name: "ecn", why: "a connection that has negotiated ECN stays in the kernel" };
 const INTERFACES: Check = Check {
     name: "interfaces",
     why: "only flows that leave by a NIC, veth, VLAN, bond, bridge or macvlan are accelerated",
@@ -50,6 +51,7 @@ impl Access {
 
 pub fn findings(root: &Root, access: &Access, links: &[Link], has_interface: bool) -> Vec<Finding> {
     let mut findings = vec![kernel(root), privilege(access)];
+    findings.extend(root.number("proc/sys/net/ipv4/tcp_ecn").map(ecn));
     if !links.iter().any(|link| link.index == LOOPBACK && link.up) {
         findings.push(LOOPBACK_UP.problem("lo is down", "ip link set lo up"));
     }
@@ -69,6 +71,15 @@ fn kernel(root: &Root) -> Finding {
         ),
         (None, Some(_)) => KERNEL.ok(format!("Linux {release}, with AF_XDP and tcx")),
         (None, None) => KERNEL.note(format!("Linux {release}, with AF_XDP; only root can tell whether it has tcx")),
+    }
+}
+
+/// With 1 and 3 the host asks for ECN on the connections that it opens, and with 2, 4 and 5 it agrees to it.
+fn ecn(setting: u32) -> Finding {
+    match setting {
+        0 => ECN.ok("off"),
+        1 | 3 => ECN.advice("this host asks for it on every connection", "sysctl net.ipv4.tcp_ecn=0"),
+        _ => ECN.note("used if a client asks for it, as Apple's do; `sysctl net.ipv4.tcp_ecn=0` declines"),
     }
 }
 

@@ -138,7 +138,8 @@ fn name_rules<'a>(sockets: impl Iterator<Item = &'a mut Socket>) {
             (own.local().port(), own.remote()) == (flow.local().port(), flow.remote())
                 && flow.protocol().to_string() == *protocol
         };
-        why.detail = objections.iter().find(|(flow, _)| is_its(flow)).map(|(_, detail)| printable(detail));
+        let named = objections.iter().find(|(flow, _)| is_its(flow)).map(|(_, detail)| printable(detail));
+        why.detail = named.or(why.detail.take());
     }
 }
 
@@ -172,13 +173,18 @@ impl Process {
     fn read(owners: &[Owner], links: &[Link], endpoints: &Endpoints) -> Self {
         // It accelerates nothing only if that holds of each.
         let obstacles: Option<Vec<_>> = owners.iter().map(|owner| owner.stats.obstacle()).collect();
-        let mut process = Self::new(&owners[0].process, obstacles.map(|obstacles| obstacles[0].into()));
+        let mut process =
+            Self::new(&owners[0].process, obstacles.map(|obstacles| Why::of(&owners[0].stats, obstacles[0])));
         for owner @ Owner { stats, .. } in owners {
             if stats.level() == Level::Sockets {
                 process.profile = if stats.profile() == Profile::Latency { "latency" } else { "auto" };
                 process.sockets.extend(stats.sockets().filter_map(|(state, counters)| {
                     let inode = endpoints::inode(&owner.process.folder, state.fd)?;
                     let (local, peer) = endpoints.get(inode).unzip();
+                    // Another process that holds the socket may have made it listen.
+                    let is_stale = state.reason == Reason::NotConnected && endpoints.listens(inode);
+                    let state =
+                        SocketState { reason: if is_stale { Reason::Listening } else { state.reason }, ..state };
                     Some(Socket { local, peer: peer.flatten(), ..Socket::new(owner, inode, state, counters, links) })
                 }));
             } else if stats.obstacle().is_none() {
@@ -215,7 +221,7 @@ impl Socket {
             peer: None,
             accelerated: lane.is_some(),
             interface: link.map(|link| link.name.clone()),
-            reason: lane.is_none().then(|| Why::from(reason)),
+            reason: lane.is_none().then(|| Why::of(&owner.stats, reason)),
             counters,
             rates: None,
             identity: (owner.inode, number),

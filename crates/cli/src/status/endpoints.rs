@@ -9,8 +9,8 @@ use std::path::Path;
 /// A socket's own address, and its peer's if it is connected.
 pub type Ends = (SocketAddr, Option<SocketAddr>);
 
-/// The bound sockets, by inode.
-pub struct Endpoints(HashMap<u64, Ends>);
+/// The bound sockets, by inode, and whether each listens.
+pub struct Endpoints(HashMap<u64, (Ends, bool)>);
 
 impl Endpoints {
     pub fn read() -> Self {
@@ -20,7 +20,11 @@ impl Endpoints {
     }
 
     pub fn get(&self, inode: u64) -> Option<Ends> {
-        self.0.get(&inode).copied()
+        self.0.get(&inode).map(|(ends, _)| *ends)
+    }
+
+    pub fn listens(&self, inode: u64) -> bool {
+        self.0.get(&inode).is_some_and(|(_, listens)| *listens)
     }
 }
 
@@ -30,10 +34,11 @@ pub fn inode(folder: &Path, fd: RawFd) -> Option<u64> {
     target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
-fn row(line: &str) -> Option<(u64, Ends)> {
+fn row(line: &str) -> Option<(u64, (Ends, bool))> {
     let mut columns = line.split_whitespace().skip(1);
     let (local, peer) = (address(columns.next()?)?, address(columns.next()?)?);
-    Some((columns.nth(6)?.parse().ok()?, (local, Some(peer).filter(|peer| peer.port() != 0))))
+    let listens = columns.next()? == "0A";
+    Some((columns.nth(5)?.parse().ok()?, ((local, Some(peer).filter(|peer| peer.port() != 0)), listens)))
 }
 
 /// The kernel prints an address as 32-bit words in the host's byte order.

@@ -58,7 +58,7 @@ fn the_latch_opens_once_the_rings_and_then_the_kernel_are_read() {
     assert!(!is_kernels_turn(&mut host));
     host.dequeue(key).unwrap();
     assert!(is_kernels_turn(&mut host));
-    host.lane.slots[key].kind.udp().account(far(1), None, &host.lane.watch);
+    host.lane.slots[key].kind.udp().account(far(1), None, 1, &host.lane.watch);
     for has_backlog in [true, false] {
         host.lane.watch.has_backlog = has_backlog;
         ask(&mut host, key, false);

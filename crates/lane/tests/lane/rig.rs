@@ -278,7 +278,7 @@ impl Link {
 
 /// The frame of a datagram that arrives.
 pub fn datagram(local: SocketAddr, remote: SocketAddr, payload: &[u8]) -> Vec<u8> {
-    framed([[2; 6], [4; 6]], &udp_packet(Flow::new(Protocol::Udp, local, remote), payload))
+    framed([[2; 6], [4; 6]], &udp_packet(Flow::new(Protocol::Udp, local, remote), 0, payload))
 }
 
 fn checksum(bytes: &[u8]) -> [u8; 2] {

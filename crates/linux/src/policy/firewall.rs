@@ -10,6 +10,7 @@ use sidelane_policy::{Base, Chain, Element, Facts, Rule, Set, Table};
 
 use super::legacy::{self, Image};
 use super::nfnetlink::{NFTABLES, Nfnetlink};
+use super::opaque::Opaque;
 use super::{ipset, nftables, sets};
 use crate::netlink::Netlink;
 
@@ -28,6 +29,7 @@ type Key = (Arc<Set>, Vec<u8>);
 pub struct Firewall {
     socket: Nfnetlink,
     events: Option<Netlink>,
+    lists_hooks: bool,
     ruleset: Option<Ruleset>,
     elements: HashMap<Key, Element>,
     /// The keys that this round has yet to ask for again.
@@ -40,12 +42,14 @@ struct Ruleset {
     chains: HashMap<Arc<Chain>, Arc<[Rule]>>,
     legacy: Vec<Image>,
     owned: Vec<Table>,
+    opaque: Opaque,
 }
 
 impl Firewall {
     pub fn open() -> Result<Self> {
         let events = Netlink::open_optional(rustix::net::netlink::NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
-        Ok(Self { socket: Nfnetlink::open()?, events, ruleset: None, elements: HashMap::new(), round: Vec::new() })
+        let (ruleset, elements, round) = Default::default();
+        Ok(Self { socket: Nfnetlink::open()?, events, lists_hooks: true, ruleset, elements, round })
     }
 
     pub fn events(&self) -> Option<BorrowedFd<'_>> {
@@ -64,7 +68,13 @@ impl Firewall {
             bases.extend(image.decode(&mut self.socket, &mut chains).ok_or(Errno::BADMSG)?);
         }
         bases.sort_by_key(|base| (base.hook, base.priority));
-        Ok(self.ruleset.insert(Ruleset { bases: bases.into(), chains, legacy, owned }).bases.clone())
+        let opaque = Opaque::read(&mut self.socket, &mut self.lists_hooks);
+        Ok(self.ruleset.insert(Ruleset { bases: bases.into(), chains, legacy, owned, opaque }).bases.clone())
+    }
+
+    /// Present once the [bases](Self::bases) have been read.
+    pub fn opaque(&self) -> Option<&Opaque> {
+        self.ruleset.as_ref().map(|ruleset| &ruleset.opaque)
     }
 
     /// Reads the events that wait. Returns whether the rules may have changed.
@@ -81,9 +91,10 @@ impl Firewall {
 
     /// Returns whether flows must be judged again.
     pub fn begin_round(&mut self, flows: usize) -> bool {
-        let Some(Ruleset { legacy, owned, .. }) = &self.ruleset else { return false };
+        let Some(Ruleset { legacy, owned, opaque, .. }) = &self.ruleset else { return false };
         // What cannot be read now is read in the next round.
         let has_changed = legacy::images().is_ok_and(|now| now != *legacy)
+            || Opaque::read(&mut self.socket, &mut self.lists_hooks) != *opaque
             || (!owned.is_empty()
                 && nftables::tables(&mut self.socket, nftables::OWNED).is_ok_and(|now| now != *owned));
         let may_change = |(set, _): &Key| !matches!(**set, Set::Nftables { is_constant: true, .. });

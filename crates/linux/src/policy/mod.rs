@@ -10,6 +10,7 @@ mod ipset;
 mod legacy;
 mod nfnetlink;
 mod nftables;
+mod opaque;
 mod sets;
 mod xtables;
 
@@ -22,6 +23,7 @@ use sidelane_policy::{Setup, Subject};
 use self::cgroups::Cgroups;
 use self::devices::Devices;
 use self::firewall::Firewall;
+use crate::netlink;
 
 /// The policy of the opening thread's namespace.
 pub struct Policy {
@@ -53,6 +55,8 @@ impl Policy {
         let bases = self.firewall.bases().map_err(unread("the firewall"))?;
         let devices = self.devices.stack(interface).map_err(unread("the interface's traffic control"))?;
         let cgroup = self.cgroups.get(cgroup).map_err(unread("the socket's cgroup under /sys/fs/cgroup"))?;
+        let (family, is_bridged) = (netlink::family(subject.flow.local().ip()), devices.iter().any(|it| it.is_bridge));
+        self.firewall.opaque().map_or(Ok(()), |opaque| opaque.check(family, is_bridged))?;
         sidelane_policy::judge(subject, Setup { bases: &bases, devices, cgroup }, &mut self.firewall)
     }
 

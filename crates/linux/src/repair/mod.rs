@@ -21,7 +21,7 @@ use sidelane_flow::Snapshot;
 
 use crate::Error;
 use crate::foreign::Foreign;
-use crate::inject::Injector;
+use crate::inject::{Injector, PAST_FILTER};
 use crate::sockopt::*;
 pub use saved::{SavedOptions, SavedSocket};
 
@@ -37,7 +37,7 @@ const OFF: i32 = net::TCP_REPAIR_OFF_NO_WP;
 
 /// Freezes and thaws the sockets of one namespace.
 pub struct Repair {
-    /// A socket filter that drops everything. A classic one would be compiled anew for each socket.
+    /// A socket filter that drops all that comes from a wire. A classic one would be compiled anew for each socket.
     drop_all: OwnedFd,
     injector: Injector,
     /// The range of ephemeral ports, which is read anew for each connection.
@@ -135,10 +135,17 @@ fn load_drop_all() -> io::Result<OwnedFd> {
     }
     const PROG_LOAD: libc::c_long = 5;
     const SOCKET_FILTER: u32 = 1;
-    // `r0 = 0; exit`, which keeps no byte of any packet.
-    let program: [[u8; 8]; 2] = [[0xb7, 0, 0, 0, 0, 0, 0, 0], [0x95, 0, 0, 0, 0, 0, 0, 0]];
-    let load =
-        Load { kind: SOCKET_FILTER, count: 2, instructions: program.as_ptr() as u64, licence: c"MIT".as_ptr() as u64 };
+    // `r2 = skb->priority; r0 = 0; if r2 == PAST_FILTER { w0 = -1 }; exit`, where `r0` is how many bytes are kept.
+    let [a, b, c, d] = PAST_FILTER.to_le_bytes();
+    let program: [[u8; 8]; 5] = [
+        [0x61, 0x12, 32, 0, 0, 0, 0, 0],
+        [0xb7, 0, 0, 0, 0, 0, 0, 0],
+        [0x55, 0x02, 1, 0, a, b, c, d],
+        [0xb4, 0, 0, 0, 0xff, 0xff, 0xff, 0xff],
+        [0x95, 0, 0, 0, 0, 0, 0, 0],
+    ];
+    let (count, instructions) = (program.len() as u32, program.as_ptr() as u64);
+    let load = Load { kind: SOCKET_FILTER, count, instructions, licence: c"MIT".as_ptr() as u64 };
     // SAFETY: the kernel only reads `load` and what it points to, all of which outlives the call.
     let fd = unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) } as i32;
     check(fd)?;

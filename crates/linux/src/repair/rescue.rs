@@ -1,24 +1,16 @@
 //! Gives the kernel a connection whose agent has gone, at whatever step of a freeze or a thaw.
 
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, getsockname, socket_with};
-use sidelane_flow::{Ending, Flow, Options, Protocol, Snapshot};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use sidelane_flow::{Ending, Options, Snapshot};
 
 use super::room::Room;
 use super::thaw::finish;
 use super::*;
 use crate::Step;
-use crate::socket::progress;
-
-impl SavedSocket {
-    /// Its connection.
-    pub fn flow(&self) -> Flow {
-        Flow::new(Protocol::Tcp, self.local, self.remote)
-    }
-}
+use crate::socket::{connection, progress};
 
 impl Repair {
     /// Undoes a freeze that had yet to announce its snapshot, and so has left the connection in the socket.
@@ -43,7 +35,6 @@ impl Repair {
     ) -> Result<(), Error> {
         let frozen = Frozen { socket, saved };
         let fd = frozen.socket.as_fd();
-        let local = getsockname(fd).ok().and_then(|name| SocketAddr::try_from(name).ok());
         settings.write(fd)?;
         if is_on(fd) {
             mute(true);
@@ -52,8 +43,7 @@ impl Repair {
         mute(false);
         settings.unfilter(fd)?;
         // The kernel has had the connection since, and it may have ended there.
-        let remote = getpeername(fd).ok().and_then(|name| SocketAddr::try_from(name?).ok());
-        if (local, remote) != (Some(saved.local), Some(saved.remote)) {
+        if connection(fd) != Some(saved.flow()) {
             return Ok(());
         }
         self.complete(&frozen, snapshot).and_then(|()| finish(&frozen, options)).inspect_err(|_| frozen.abort())
@@ -84,6 +74,7 @@ impl Repair {
     fn complete(&self, frozen: &Frozen, snapshot: &Snapshot) -> Result<(), Error> {
         let fd = frozen.socket.as_fd();
         let written = progress(fd).map_err(|_| Errno::INVAL).step("counting the bytes")?.written;
+        let written = written.saturating_sub(snapshot.lead().into());
         let queued = [&snapshot.unacknowledged[..], &snapshot.unsent].concat();
         let is_reset = matches!(snapshot.ending, Ending::Reset { .. });
         let rest = queued.get(written as usize..).filter(|_| !is_reset).unwrap_or_default();

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use serde::{Deserialize, Serialize};
+use sidelane_flow::{Flow, Protocol};
 
 use crate::Error;
 use crate::sockopt::*;
@@ -22,6 +23,13 @@ pub struct SavedSocket {
     pub(super) window_clamp: i32,
     pub(super) max_window: u32,
     pub(super) timers: [Option<i32>; TIMERS.len()],
+}
+
+impl SavedSocket {
+    /// Its connection.
+    pub fn flow(&self) -> Flow {
+        Flow::new(Protocol::Tcp, self.local, self.remote)
+    }
 }
 
 /// The options that a switch changes and puts back. Reading them needs no privilege.

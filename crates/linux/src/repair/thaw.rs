@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use linux_raw_sys::net::tcp_repair_window;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use sidelane_flow::{Ending, Flow, Options, Protocol, Snapshot};
+use rustix::net::{SendFlags, send};
+use sidelane_flow::{Ending, Options, Snapshot};
 
 use super::room::Room;
 use super::saved::TIMERS;
@@ -57,18 +58,23 @@ impl Repair {
             Ending::Reset { .. } => (&[], &[]),
             _ => (&snapshot.unacknowledged, &snapshot.unsent),
         };
-        // The socket has no round-trip estimate, so it would take a second to notice that the flight was lost. One
-        // segment is simply sent again. More is not: the peer's ACK of a part that we had yet to resend would be void.
+        // The socket would take a timeout to notice that the flight was lost. So one segment is simply sent
+        // again. More is not: the peer's ACK of a part that we had yet to resend would be void.
         let window = usize::from(scaled_window(snapshot)) << snapshot.scales.send;
         let fits = unacknowledged.len() <= window.min(TCP_INFO.get(fd)?.tcpi_snd_mss as usize);
         let (in_flight, resent): (&[u8], &[u8]) = if fits { (&[], unacknowledged) } else { (unacknowledged, &[]) };
         TCP_REPAIR_QUEUE.set(fd, SEND_QUEUE)?;
+        if snapshot.lead() > 0 {
+            // The flag keeps the byte in a segment of its own.
+            send(fd, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL | SendFlags::EOR).step("queueing the lead")?;
+        }
         room.write(in_flight)?;
         TCP_REPAIR_QUEUE.set(fd, NO_QUEUE)?;
+        let has_lead = snapshot.lead() > 0 && !self.acknowledge_lead(frozen, snapshot)?;
 
         unmute();
         // A peer answers two probes a second, so one is spent only when we wait on its ACK.
-        let waiting = !in_flight.is_empty() || unsent.len() > window;
+        let waiting = has_lead || !in_flight.is_empty() || unsent.len() > window;
         leave_repair(fd, if waiting { OFF_WITH_PROBE } else { OFF }, reuse)?;
         self.replay_ending(frozen, room, snapshot)?;
         match room.write(resent).and_then(|()| room.write(unsent)) {
@@ -76,6 +82,17 @@ impl Repair {
             Err(Error::Fault(_, Errno::CONNRESET | Errno::PIPE)) => self.replay_reset(frozen, room, snapshot),
             outcome => outcome,
         }
+    }
+
+    /// A rebuilt socket knows no round trip, and would wait 3 s before it sent anything again. It takes one from the
+    /// timestamp that an ACK echoes. Returns false if the firewall has dropped that, so that the peer must be asked.
+    fn acknowledge_lead(&self, frozen: &Frozen, snapshot: &Snapshot) -> Result<bool, Error> {
+        let round_trip = snapshot.round_trip.as_millis() as u32;
+        let echo = snapshot.timestamp.map(|now| now.wrapping_sub(round_trip));
+        let packet =
+            Segment { echo, ..from_peer(snapshot, ACK, snapshot.rcv_nxt) }.packet(&frozen.saved.flow().reversed());
+        let is_sent = self.injector.deliver_past_filter(&packet, frozen.saved.flow().local().ip()).is_ok();
+        Ok(is_sent && TCP_INFO.get(frozen.socket.as_fd())?.tcpi_bytes_acked > 0)
     }
 
     /// Shows the kernel what the peer did, so that it gives the application the true errno. The peer will not repeat
@@ -88,10 +105,9 @@ impl Repair {
         };
         // A full receive buffer would turn the FIN away.
         room.lift()?;
-        let flow = Flow::new(Protocol::Tcp, frozen.saved.remote, frozen.saved.local);
+        let flow = frozen.saved.flow().reversed();
         let takes = |flags, sequence, sign| {
-            let (acknowledgement, window) = (snapshot.snd_una, scaled_window(snapshot));
-            let packet = Segment { sequence, acknowledgement, flags, window, payload: &[] }.packet(&flow);
+            let packet = from_peer(snapshot, flags, sequence).packet(&flow);
             self.injector.deliver(&packet, flow.remote().ip()).is_ok() && shows(frozen.socket.as_fd(), sign)
         };
         // If the firewall drops the FIN, the application still reads its data and then the end of the stream.
@@ -128,7 +144,7 @@ fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<
     TCP_REPAIR.set(fd, ON)?;
     frozen.reconnect(|| {
         TCP_REPAIR_QUEUE.set(fd, SEND_QUEUE)?;
-        TCP_QUEUE_SEQ.set(fd, snapshot.snd_una)?;
+        TCP_QUEUE_SEQ.set(fd, snapshot.snd_una.wrapping_sub(snapshot.lead()))?;
         TCP_REPAIR_QUEUE.set(fd, RECEIVE_QUEUE)?;
         TCP_QUEUE_SEQ.set(fd, snapshot.rcv_nxt.wrapping_sub(snapshot.unread.len() as u32))?;
         // The size in use is worked out while connecting, before the options below can be set.
@@ -170,6 +186,16 @@ pub(super) fn finish(frozen: &Frozen, options: &Options) -> Result<(), Error> {
     }
     // Refilling the receive queue wakes nobody. Setting this option does.
     SO_RCVLOWAT.set(fd, SO_RCVLOWAT.get(fd)?)
+}
+
+fn from_peer(snapshot: &Snapshot, flags: u8, sequence: u32) -> Segment<'static> {
+    Segment {
+        sequence,
+        acknowledgement: snapshot.snd_una,
+        flags,
+        window: scaled_window(snapshot),
+        ..Segment::default()
+    }
 }
 
 /// The peer's window as it would announce it. The kernel has checked the scale by the time this is called.

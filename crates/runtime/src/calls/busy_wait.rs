@@ -14,12 +14,12 @@ use super::transfer::{Begun, Blocked};
 use crate::entry::{Entry, Stop, enter};
 use crate::lane::{Driver, Engine, Kind, Lane, Miss, SlotKey};
 use crate::os::clock::now;
-use crate::os::received::Received;
 use crate::setup::settings;
 use crate::state::set::Member;
 use crate::state::socket::Socket;
 use crate::thread::Thread;
-use crate::wait::pause::{Limit, Wait};
+use crate::wait::pause::{Limit, Spin, Wait};
+use sidelane_linux::received::Received;
 
 /// Looks at the rings between two pauses. A frame that comes during a pause waits for its end.
 const LOOKS: u32 = 256;
@@ -34,8 +34,8 @@ pub(super) struct BusyWait {
     began: Time,
     /// As the socket was when the call began.
     patience: Option<Duration>,
-    /// When the spin ends. `None` until it begins.
-    until: Option<Time>,
+    /// `None` until it begins.
+    spin: Option<Spin>,
     /// How often the next attempt looks at the rings.
     pub(super) looks: u32,
 }
@@ -63,13 +63,13 @@ impl BusyWait {
         let (began, patience) = (now(), engine.slots[key].socket.habits.patience(Direction::Receive, flags));
         engine.keep_up(began);
         lane.note_driven(began);
-        Self { lane, thread, flags, began, patience, until: None, looks: 1 }
+        Self { lane, thread, flags, began, patience, spin: None, looks: 1 }
     }
 
     /// Does all that is due after an attempt.
     #[inline(never)]
     pub(super) fn pause(&mut self, engine: &mut Engine, key: SlotKey, miss: Miss) -> Next {
-        let now = if self.until.is_none() { self.began } else { now() };
+        let now = if self.spin.is_none() { self.began } else { now() };
         match miss {
             Miss::Unusual => return Next::LetGo(None),
             Miss::Other => _ = engine.drive(now, None),
@@ -82,10 +82,8 @@ impl BusyWait {
         if self.patience == Some(Duration::ZERO) {
             return Next::GiveUp;
         }
-        let until = *self.until.get_or_insert_with(|| {
-            let until = self.thread.spinning.get().undivided_until(settings(), now);
-            until.min(Limit::counted_from(|| now, self.patience).deadline)
-        });
+        let spin = self.spin.get_or_insert_with(|| Spin { began: now, until: self.thread.spin_until(settings(), now) });
+        let until = spin.until.min(Limit::counted_from(|| self.began, self.patience).deadline);
         if now >= until || self.thread.is_interrupted(0) {
             return Next::LetGo(None);
         }
@@ -127,7 +125,7 @@ impl BusyWait {
         let socket = engine.slots[key].socket.clone();
         let blocked = Blocked::on(&socket);
         let entry = if let Some(deadline) = aside {
-            let mut wait = Wait::new(Limit { deadline, mask: None }, engine.now).since(self.began);
+            let mut wait = Wait::new(Limit { deadline, mask: None }, engine.now).resuming(self.spin);
             drop(engine);
             wait.pause(self.lane.set(), &blocked);
             self.looks = 1;
@@ -148,7 +146,7 @@ impl BusyWait {
             &socket,
             &mut [IoSliceMut::new(buffer)],
             self.flags,
-            Some(Begun { entry, since: self.began, patience: self.patience }),
+            Some(Begun { entry, since: self.began, patience: self.patience, spin: self.spin }),
         );
         drop(blocked);
         Break((socket, outcome))

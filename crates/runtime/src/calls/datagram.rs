@@ -8,19 +8,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Reason, mapped};
-use sidelane_lane::{Direction, ready};
+use sidelane_lane::{Direction, Marks, ready};
 
 use super::groups::{glance, receive_aside};
 use super::transfer::{Begun, Clock, Transfer, transfer, would_hide_error};
 use crate::entry::{Entry, Stop, enter};
-use crate::lane::{Engine, Kind, Sink, Slot, SlotKey, Stamp};
-use crate::os::received::{self, Arrival, Received};
+use crate::lane::{Engine, Kind, Sink, Slot, SlotKey};
 use crate::os::sys;
 use crate::state::candidates::{Party, canonical};
 use crate::state::record::Wreck;
 use crate::state::socket::Socket;
 use crate::thread;
 use crate::visit::Visit;
+use sidelane_linux::received::{self, Arrival, Received};
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +31,10 @@ pub struct Destination {
     pub source: Option<IpAddr>,
     /// The index of the interface, or zero for any.
     pub interface: u32,
+    /// The traffic class, if the call names one.
+    pub traffic_class: Option<u8>,
+    /// The size of the datagrams to split it into, or zero.
+    pub segment_size: u16,
 }
 
 pub(super) fn receive_datagram(
@@ -82,7 +86,12 @@ pub(super) fn send_datagram(
         && [0, engine.id.interface].contains(&destination.interface)
         && let Some((flow, headers)) = udp.headers(socket, to, len, core.now)
         && destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
-        && headers.send(parts, &mut core.wire)
+        // The kernel's offloads split faster.
+        && (destination.segment_size == 0 || len <= destination.segment_size.into())
+        && match destination.traffic_class {
+            Some(class) => headers.send_in_class(class, parts, &mut core.wire),
+            None => headers.send(parts, &mut core.wire),
+        }
     {
         udp.count_out(len);
         if more {
@@ -119,8 +128,8 @@ struct Receive<'a, 'b> {
     by_kernel: bool,
 }
 
-/// A datagram's length, its flow and its time of arrival.
-type Taken = (usize, Flow, Option<Stamp>);
+/// A datagram's length, its flow and its marks.
+type Taken = (usize, Flow, Marks);
 
 /// Whether the next datagram to read is the kernel's.
 #[inline]
@@ -154,10 +163,11 @@ pub(super) fn origin(engine: &Engine, key: SlotKey, flow: &Flow) -> Received {
 
 impl Receive<'_, '_> {
     #[inline]
-    fn describe(&mut self, engine: &Engine, key: SlotKey, (len, flow, time): Taken) {
+    fn describe(&mut self, engine: &Engine, key: SlotKey, (len, flow, Marks { time, traffic_class }): Taken) {
         let room = self.parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let (len, truncated) = (if self.flags & MSG_TRUNC != 0 { len } else { len.min(room) }, len > room);
-        self.received = Received { len, truncated, time, ..origin(engine, key, &flow) };
+        let time = time.filter(|_| engine.slots[key].socket.habits.timestamps().any());
+        self.received = Received { len, truncated, time, traffic_class, ..origin(engine, key, &flow) };
     }
 
     /// Takes the next datagram that is known to wait.
@@ -188,12 +198,15 @@ impl Receive<'_, '_> {
             return Err(Errno::AGAIN);
         }
         let udp = engine.core.slots[key].kind.udp();
-        let outcome = receive_aside(socket, self.parts, self.flags, udp.peers.values().any(|peer| peer.is_unconfirmed));
+        let outcome = receive_aside(socket, self.parts, self.flags, udp.has_unconfirmed);
         udp.transfers += 1;
-        if let Some(from) = outcome.as_ref().ok().and_then(Party::sender_of)
+        if let Ok(received) = &outcome
+            && let Some(from) = Party::sender_of(received)
             && self.flags & MSG_PEEK == 0
         {
-            udp.account(from.remote, from.group, &engine.core.watch);
+            let count =
+                if received.segment_size == 0 { 1 } else { received.len.div_ceil(received.segment_size.into()) };
+            udp.account(from.remote, from.group, count as u32, &engine.core.watch);
             self.by_kernel = true;
         }
         let has_more = self.by_kernel && outcome.is_ok() && udp.is_assured_of_more(socket, &engine.core.watch);

@@ -28,7 +28,7 @@ pub fn send_file(socket: &Arc<Socket>, file: RawFd, offset: Option<&mut i64>, co
     };
     // Whatever is odd about the call, the kernel has the right errno for it.
     let Some(start) = start.filter(|_| socket.protocol() == Protocol::Tcp) else {
-        return Err(Stop::Kernel(detour(socket)));
+        return Err(Stop::Kernel(detour(socket, "sendfile")));
     };
     let mut buffer = [MaybeUninit::uninit(); CHUNK];
     let mut done = 0;
@@ -36,7 +36,7 @@ pub fn send_file(socket: &Arc<Socket>, file: RawFd, offset: Option<&mut i64>, co
         let room = CHUNK.min(count - done);
         let bytes = match rustix::io::pread(file, &mut buffer[..room], start + done as u64) {
             Ok((bytes, _)) if !bytes.is_empty() => bytes,
-            Err(_) if done == 0 => return Err(Stop::Kernel(detour(socket))),
+            Err(_) if done == 0 => return Err(Stop::Kernel(detour(socket, "sendfile"))),
             _ => break,
         };
         let sent = match write_stream(socket, &[IoSlice::new(bytes)], 0, done > 0) {

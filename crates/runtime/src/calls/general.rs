@@ -12,9 +12,8 @@ use sidelane_lane::Direction;
 use super::datagram::{Destination, receive_datagram, send_aside, send_datagram};
 use super::stream::{read_stream, write_stream};
 use super::transfer::{Begun, Blocked, MSG_BATCH, MSG_FOLLOWING};
-use crate::entry::{Interrupted, Stop, detour, hand_back};
+use crate::entry::{Interrupted, Stop, detour, hand_back, hand_back_for};
 use crate::os::clock::now;
-use crate::os::received::Received;
 use crate::os::sys;
 use crate::promotion::promote_if_left;
 use crate::state::lane_set::LaneSet;
@@ -22,6 +21,7 @@ use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::visit::Visit;
 use crate::wait::pause::{Limit, Wait, Woken};
+use sidelane_linux::received::Received;
 
 #[inline(never)]
 pub(super) fn receive_anyhow(
@@ -39,7 +39,9 @@ pub(super) fn receive_anyhow(
     match socket.protocol() {
         // A UDP socket's error queue never leaves the kernel.
         Protocol::Udp if flags & libc::MSG_ERRQUEUE != 0 => Err(Stop::Kernel(Visit::aside(socket))),
-        _ if flags & !known != 0 => Err(Stop::Kernel(detour(socket))),
+        _ if flags & !known != 0 => {
+            Err(Stop::Kernel(detour(socket, &format!("a receive with the flags {:#x}", flags & !known))))
+        }
         _ if begun.is_none() && socket.is_queued() => receive_when_promoted(socket, flags, receive),
         _ => receive(begun),
     }
@@ -67,11 +69,20 @@ pub(super) fn send_anyhow(
 pub fn unusual_send(socket: &Arc<Socket>, flags: i32) -> Visit {
     match socket.protocol() {
         Protocol::Tcp if flags & libc::MSG_OOB != 0 => hand_back(socket, Reason::UrgentData),
+        // Its completions come by the kernel's error queue.
+        _ if flags & libc::MSG_ZEROCOPY != 0 => hand_back_for(socket, Reason::UnusualOption, "MSG_ZEROCOPY"),
         Protocol::Udp if flags & libc::MSG_MORE != 0 => socket.corked.store(true, SeqCst),
         Protocol::Udp => return send_aside(socket),
         Protocol::Tcp => {}
     }
-    detour(socket)
+    detour(
+        socket,
+        if flags & libc::MSG_MORE != 0 {
+            "a send with MSG_MORE"
+        } else {
+            "a send with other flags or control messages"
+        },
+    )
 }
 
 /// Makes a `receive` on a queued socket. If that would block in the kernel, where it would keep the socket, it

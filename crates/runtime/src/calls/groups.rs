@@ -18,7 +18,6 @@ use sidelane_lane::{Direction, ready};
 use super::transfer::{Begun, Clock, Transfer, transfer};
 use crate::entry::Stop;
 use crate::lane::{Engine, SlotKey};
-use crate::os::received::{self, Received};
 use crate::os::sys;
 use crate::state::candidates::Party;
 use crate::state::place::Place;
@@ -27,6 +26,7 @@ use crate::state::socket::Socket;
 use crate::switch::{lending, moves, udp};
 use crate::visit::Visit;
 use crate::{background, runtime};
+use sidelane_linux::received::{self, Received};
 
 /// What an option changes.
 pub(super) enum Change {

@@ -20,11 +20,11 @@ use super::general::{receive_anyhow, send_anyhow};
 use super::transfer::MSG_FOLLOWING;
 use crate::entry::Stop;
 use crate::lane::{Driver, SlotKey, Spin};
-use crate::os::received::Received;
 use crate::state::candidates::canonical;
 use crate::state::place::{Place, Whereabouts};
 use crate::state::socket::Socket;
 use crate::{runtime, thread};
+use sidelane_linux::received::Received;
 
 /// Receives as `recvmsg` does with these `MSG_*` flags.
 #[inline]
@@ -40,7 +40,8 @@ pub fn receive(socket: &Arc<Socket>, parts: &mut [IoSliceMut<'_>], flags: i32) -
 /// Sends as `sendmsg` does with these `MSG_*` flags. An established connection ignores `destination`.
 #[inline]
 pub fn send(socket: &Arc<Socket>, parts: &[IoSlice<'_>], destination: &Destination, flags: i32) -> Result<usize, Stop> {
-    if let ([bytes], Destination { to, source: None, interface: 0 }) = (parts, destination)
+    if let ([bytes], Destination { to, source: None, interface: 0, traffic_class: None, segment_size: 0 }) =
+        (parts, destination)
         && let Some(held) = Held::of(socket)
     {
         return held.send(bytes, *to, flags);
@@ -160,7 +161,7 @@ impl Held {
         let is_plain = flags & !(MSG_DONTWAIT | MSG_WAITALL | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC | MSG_FOLLOWING) == 0;
         let (protocol, least) = (slot.socket.protocol(), if flags & MSG_WAITALL == 0 { 1 } else { buffer.len() });
         // Each way calls `finish` by itself: an outcome that they shared would have to be built in full.
-        let (socket, outcome) = if !is_plain || buffer.is_empty() || slot.is_stamped {
+        let (socket, outcome) = if !is_plain || buffer.is_empty() || slot.wants_marks {
             self.receive_anyhow(buffer, flags)
         } else if slot.has_unread() {
             if protocol == Protocol::Udp {
@@ -168,7 +169,8 @@ impl Held {
                     return Ok(self.end_datagram(len, &flow, &finish));
                 }
             } else if let Some(len) = self.engine.read_waiting(key, buffer, least) {
-                return Ok(self.end(Received { len, ..Received::default() }, &finish));
+                let left = self.engine.slots[key].kind.tcp().left();
+                return Ok(self.end(Received { len, left, ..Received::default() }, &finish));
             }
             self.receive_anyhow(buffer, flags)
         } else {

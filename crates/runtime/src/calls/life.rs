@@ -41,6 +41,11 @@ pub fn adopt(fd: RawFd) -> Option<Arc<Socket>> {
     Some(socket)
 }
 
+/// As [`adopt`], for one that has come over a Unix socket.
+pub fn adopt_passed(fd: RawFd) -> Option<Arc<Socket>> {
+    adopt(fd).inspect(|socket| socket.record.lock().was_passed = true)
+}
+
 /// Who carries its traffic now. A promotion that is due is made first.
 pub fn status(socket: &Arc<Socket>) -> Status {
     finish_promotions(socket);
@@ -76,7 +81,7 @@ pub fn shut_down<R>(socket: &Socket, call: impl FnOnce() -> R) -> R {
 
 /// Prepares for `connect`, after which the caller says [`Visit::connected`].
 pub fn connecting(socket: &Arc<Socket>) -> Visit {
-    visit(socket).unwrap_or_else(|| detour(socket))
+    visit(socket).unwrap_or_else(|| detour(socket, "connect"))
 }
 
 /// Notes that `fd` is about to be closed.

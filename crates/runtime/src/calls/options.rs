@@ -9,7 +9,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET};
 use linux_raw_sys::net::{self, tcp_info};
 use rustix::io::Errno;
 use sidelane_flow::{Options, Protocol, Reason};
-use sidelane_linux::options::{Support, support};
+use sidelane_linux::options::{self, Support, support};
 
 use super::datagram;
 use super::groups::{Change, set_group_option};
@@ -19,11 +19,11 @@ use crate::lane::Kind;
 use crate::os::clock::now;
 use crate::os::sys;
 use crate::promotion::{established, promote};
-use crate::runtime;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::switch::{moves, timers};
 use crate::visit::Visit;
+use crate::{runtime, stats};
 
 const TIMESTAMP_OPTIONS: [u32; 6] = [
     net::SO_TIMESTAMP_OLD,
@@ -65,11 +65,14 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         moves::note_port_program(&mut runtime::current().link.lock());
     }
     timers::end_if(socket, |head_start| level == IPPROTO_TCP && head_start.own_value(name).is_some());
-    let set = || sys::set_option(socket.fd(), level, name, value);
+    let set = || sys::set_option(socket.fd(), level, name, value).inspect(|()| socket.habits.note(level, name, value));
     let support = support(socket.protocol(), level, name, value);
     if support == Support::Unknown {
-        let _visit = crate::entry::visit(socket).unwrap_or_else(|| detour(socket));
-        return set().inspect(|()| note_unknown_option(socket));
+        let _visit = crate::entry::visit(socket).unwrap_or_else(|| detour(socket, "setsockopt"));
+        set()?;
+        stats::note_detail(Reason::UnusualOption, &options::name(level, name));
+        note_unknown_option(socket);
+        return Ok(());
     }
     let (mut engine, key) = match enter(socket) {
         Entry::Lane(engine, key) => (engine, key),
@@ -92,7 +95,7 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
     if support == Support::Examined {
         drop(engine);
         // The agent looks at the options again before the next promotion.
-        let visit = detour(socket);
+        let visit = detour(socket, "setsockopt");
         let outcome = set();
         drop(visit);
         if level == SOL_SOCKET && TIMESTAMP_OPTIONS.contains(&(name as u32)) {
@@ -115,6 +118,10 @@ fn note_unknown_option(socket: &Socket) {
 
 /// Notes that `socket` has the options of the `listener` that accepted it.
 pub fn inherit_options(socket: &Socket, listener: &Socket) {
+    // Another process may have made it listen.
+    if !listener.is_pinned() {
+        listener.refuse(Reason::Listening);
+    }
     let is_unknown = listener.record.lock().has_unknown_option;
     if is_unknown {
         note_unknown_option(socket);

@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use libc::{MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 use rustix::io::Errno;
-use sidelane_flow::Ending;
+use sidelane_flow::{Ending, Reason};
 use sidelane_lane::{Direction, ready};
 
 use super::transfer::{Begun, Clock, Transfer, transfer};
 use crate::entry::Stop;
 use crate::lane::{Engine, Sink, SlotKey, Stamp, scatter};
-use crate::os::received::{self, Received};
 use crate::os::sys;
+use crate::setup::settings;
+use crate::state::place::Place;
 use crate::state::record::Wreck;
 use crate::state::socket::Socket;
 use crate::visit::Visit;
+use crate::{policy, runtime};
+use sidelane_linux::received::{self, Received};
 
 pub(super) fn read_stream(
     socket: &Arc<Socket>,
@@ -24,9 +27,9 @@ pub(super) fn read_stream(
     begun: Option<Begun>,
 ) -> Result<Received, Stop> {
     let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
-    let mut read = Read { parts, flags, wanted, done: 0, time: None };
+    let mut read = Read { parts, flags, wanted, done: 0, time: None, left: 0 };
     transfer(socket, &mut read, flags, begun)?;
-    Ok(Received { len: read.done, time: read.time, ..Received::default() })
+    Ok(Received { len: read.done, time: read.time, left: read.left, ..Received::default() })
 }
 
 pub(super) fn write_stream(
@@ -36,6 +39,9 @@ pub(super) fn write_stream(
     resumed: bool,
 ) -> Result<usize, Stop> {
     let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+    if policy::is_bulk_write(settings(), wanted) && matches!(socket.place.get(), Place::Lane(..)) {
+        runtime::current().let_go(socket, Reason::Bulk);
+    }
     let mut write = Write { parts, flags, wanted, done: 0, resumed };
     transfer(socket, &mut write, flags, resumed.then(|| Begun::now(socket, Direction::Send, flags)))?;
     Ok(write.done)
@@ -47,6 +53,7 @@ struct Read<'a, 'b> {
     wanted: usize,
     done: usize,
     time: Option<Stamp>,
+    left: u32,
 }
 
 impl Read<'_, '_> {
@@ -102,20 +109,17 @@ impl Read<'_, '_> {
         }
         self.is_satisfied() || ended
     }
-}
 
-impl Transfer for Read<'_, '_> {
-    const DIRECTION: Direction = Direction::Receive;
-
+    /// The same, with what is still in the rings.
     #[inline]
-    fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+    fn fetch(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> bool {
         let is_waiting = engine.slots[key].has_unread();
         if is_waiting {
             // More may be in the ring, and a short read would tell an edge-triggered reader that it is not.
             if engine.slots[key].kind.tcp().connection.unread() < self.wanted && engine.watch.pending() {
                 engine.drive(time.now(), None);
             }
-            return Ok(self.take(socket, engine, key, time));
+            return self.take(socket, engine, key, time);
         }
         let sink = match &mut *self.parts {
             [buffer] if self.flags & (MSG_PEEK | MSG_TRUNC) == 0 => {
@@ -123,7 +127,7 @@ impl Transfer for Read<'_, '_> {
             }
             _ => None,
         };
-        let Some((len, _)) = engine.drive(time.now(), sink) else { return Ok(self.take(socket, engine, key, time)) };
+        let Some((len, _)) = engine.drive(time.now(), sink) else { return self.take(socket, engine, key, time) };
         self.done += len;
         let tcp = engine.slots[key].kind.tcp();
         tcp.count(Direction::Receive, len);
@@ -132,7 +136,18 @@ impl Transfer for Read<'_, '_> {
             engine.drive(time.now(), None);
             self.take(socket, engine, key, time);
         }
-        Ok(self.is_satisfied() || engine.slots[key].kind.tcp().connection.ending() == Ending::Closed)
+        self.is_satisfied() || engine.slots[key].kind.tcp().connection.ending() == Ending::Closed
+    }
+}
+
+impl Transfer for Read<'_, '_> {
+    const DIRECTION: Direction = Direction::Receive;
+
+    #[inline]
+    fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        let is_complete = self.fetch(socket, engine, key, time);
+        self.left = engine.slots[key].kind.tcp().left();
+        Ok(is_complete)
     }
 
     fn in_kernel(&mut self, socket: &Socket, visit: &mut Visit) -> Result<Option<bool>, Errno> {
@@ -147,11 +162,11 @@ impl Transfer for Read<'_, '_> {
             if self.done > 0 && sys::events(fd) & ready::ALWAYS != 0 && is_drained() {
                 return Ok(Some(true));
             }
-            let Received { len, time, .. } = match self.with_rest(|rest| received::receive(fd, rest, flags)) {
+            let Received { len, time, left, .. } = match self.with_rest(|rest| received::receive(fd, rest, flags)) {
                 Err(Errno::AGAIN) => return Ok(Some(false)),
                 outcome => outcome?,
             };
-            self.time = time.or(self.time);
+            (self.time, self.left) = (time.or(self.time), left);
             self.done += len;
             if flags & MSG_PEEK == 0 {
                 visit.count(Direction::Receive, len, None);
@@ -177,6 +192,7 @@ impl Transfer for Read<'_, '_> {
         if self.flags & MSG_PEEK == 0 {
             wreck.unread.drain(..len);
         }
+        self.left = (wreck.unread.len() as u32).max(1);
         Ok(())
     }
 

@@ -20,7 +20,7 @@ use crate::state::lane_set::LaneSet;
 use crate::state::record::Wreck;
 use crate::state::socket::Socket;
 use crate::visit::Visit;
-use crate::wait::pause::{Awaited, Limit, Wait, Woken};
+use crate::wait::pause::{Awaited, Limit, Spin, Wait, Woken};
 
 /// The kernel's own flag for a datagram that another follows at once. The batch leaves with the first send that
 /// lacks it or that the kernel makes.
@@ -58,11 +58,17 @@ pub(super) struct Begun {
     pub(super) since: Time,
     /// How long it may wait from then, if not for ever.
     pub(super) patience: Option<Duration>,
+    pub(super) spin: Option<Spin>,
 }
 
 impl Begun {
     pub(super) fn now(socket: &Arc<Socket>, direction: Direction, flags: i32) -> Self {
-        Self { entry: enter(socket), since: clock::now(), patience: socket.habits.patience(direction, flags) }
+        Self {
+            entry: enter(socket),
+            since: clock::now(),
+            patience: socket.habits.patience(direction, flags),
+            spin: None,
+        }
     }
 }
 
@@ -125,7 +131,7 @@ pub(super) fn transfer<T: Transfer>(
     flags: i32,
     begun: Option<Begun>,
 ) -> Result<(), Stop> {
-    let (mut time, terms) = (Clock::default(), begun.as_ref().map(|begun| (begun.since, begun.patience)));
+    let (mut time, terms) = (Clock::default(), begun.as_ref().map(|begun| (begun.since, begun.patience, begun.spin)));
     let entry = match begun.map_or_else(|| enter(socket), |begun| begun.entry) {
         Entry::Kernel(visit) if terms.is_none() && flags & MSG_FOLLOWING == 0 => return Err(Stop::Kernel(visit)),
         Entry::Lane(mut engine, key) => {
@@ -140,8 +146,9 @@ pub(super) fn transfer<T: Transfer>(
         }
         entry => entry,
     };
-    let (since, patience) = terms.unwrap_or_else(|| (time.now(), socket.habits.patience(T::DIRECTION, flags)));
-    match persist(socket, transfer, flags, Begun { entry, since, patience }, time.now()) {
+    let (since, patience, spin) =
+        terms.unwrap_or_else(|| (time.now(), socket.habits.patience(T::DIRECTION, flags), None));
+    match persist(socket, transfer, flags, Begun { entry, since, patience, spin }, time.now()) {
         Err(Stop::Errno(_) | Stop::Interrupted(_)) if transfer.has_progress() => Ok(()),
         outcome => outcome,
     }
@@ -155,9 +162,9 @@ fn persist<T: Transfer>(
     begun: Begun,
     now: Time,
 ) -> Result<(), Stop> {
-    let Begun { mut entry, since, patience } = begun;
+    let Begun { mut entry, since, patience, spin } = begun;
     let mut blocked = Blocked::on(socket);
-    let mut wait = Wait::new(Limit::counted_from(|| since, patience), now).since(since);
+    let mut wait = Wait::new(Limit::counted_from(|| since, patience), now).resuming(spin);
     loop {
         blocked.seen = socket.signal.count();
         // `None` if the socket is about to move, so that there is nothing to wait for.

@@ -10,8 +10,9 @@ use sidelane_stats::Port;
 use super::engine::Engine;
 use super::lock::{Driver, Lane};
 use super::requests::Requests;
-use crate::crowd::Crowd;
 use crate::os::clock::now;
+use crate::os::lock::Mutex;
+use crate::policy::Purse;
 use crate::state::lane_set::{LaneSet, MOST_LANES};
 use crate::stats;
 
@@ -29,14 +30,15 @@ pub(crate) struct Lanes {
     /// When they were last tended [meanwhile](Lanes::tend_meanwhile).
     tended: AtomicU64,
     pub(crate) requests: &'static Requests,
-    pub(crate) crowd: &'static Crowd,
+    /// It is only ever tried, so that may be done under any other lock.
+    purse: Mutex<Purse>,
 }
 
 impl Lanes {
-    pub(crate) fn new() -> Self {
-        let (requests, crowd) = (&*Box::leak(Box::default()), &*Box::leak(Box::new(Crowd::new())));
+    pub(crate) fn new(purse: Purse) -> Self {
+        let (requests, purse) = (&*Box::leak(Box::default()), Mutex::new(purse));
         let all = std::array::from_fn(|index| Lane::new(index, requests));
-        Self { all, open: 0.into(), are_at_hand: false.into(), tended: 0.into(), requests, crowd }
+        Self { all, open: 0.into(), are_at_hand: false.into(), tended: 0.into(), requests, purse }
     }
 
     #[inline]
@@ -58,10 +60,16 @@ impl Lanes {
         self.among(lanes).filter_map(Lane::lock)
     }
 
+    /// Pays for a promotion, if the process can afford one now.
+    pub(crate) fn afford_promotion(&'static self, now: Time) -> bool {
+        let transfers = self.each_open().map(|lane| lane.transfers.load(Relaxed)).sum();
+        self.purse.try_lock().is_some_and(|mut purse| purse.pay(now, transfers))
+    }
+
     /// Puts `engine` to work in a free lane.
     pub(crate) fn open(&'static self, mut engine: Engine) -> Option<usize> {
         let lane = self.all.get(self.open.load(Relaxed).trailing_ones() as usize)?;
-        (engine.index, engine.crowded_until) = (lane.index, Some(&lane.crowded_until));
+        (engine.index, engine.transfers) = (lane.index, Some(&lane.transfers));
         let port = Port { interface: engine.id.interface, mode: engine.mode, why: engine.why };
         stats::stats().inspect(|stats| stats.set_port(lane.index, Some(port)));
         *lane.engine.lock() = Some(Box::new(engine));

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
-use sidelane_flow::{Counters, Flow, KeepAlive, Mode, ModeReason, Options, Profile, Reason, Time};
+use sidelane_flow::{Counters, Flow, KeepAlive, Mode, ModeReason, Options, Reason, Time};
 use sidelane_lane::express::{self, Miss, Spin};
 use sidelane_lane::{Kind, Sink, SlotKey};
 use sidelane_ring::{Grant, Receiver, Rings};
@@ -21,7 +21,6 @@ use super::batch::Batch;
 use super::egress::Egress;
 use super::requests::Requests;
 use super::side::Side;
-use crate::crowd::Crowd;
 use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
 use crate::policy;
@@ -45,8 +44,8 @@ pub(crate) struct Engine {
     pub(crate) id: LaneId,
     /// Its place among the process's lanes.
     pub(super) index: usize,
-    /// Until when that lane's thread has too little of a core. Waiters write it without the lock.
-    pub(super) crowded_until: Option<&'static AtomicU64>,
+    /// That lane's count of transfers, which is read without the lock.
+    pub(super) transfers: Option<&'static AtomicU64>,
     pub(crate) mode: Mode,
     pub(super) why: Option<ModeReason>,
     /// The threads with this shard promote to this lane.
@@ -61,7 +60,6 @@ pub(crate) struct Engine {
     /// By slot.
     notes: Vec<Notes>,
     requests: &'static Requests,
-    crowd: &'static Crowd,
 }
 
 /// What the engine knows of a slot beside the core.
@@ -92,7 +90,7 @@ impl Engine {
         shard: u32,
         grant: &Grant,
         (rings, side): (Rings<PrivateFd>, Side),
-        (requests, crowd): (&'static Requests, &'static Crowd),
+        requests: &'static Requests,
         now: Time,
     ) -> Self {
         let checksums = if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished };
@@ -100,7 +98,7 @@ impl Engine {
             core: Core::new(Egress::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
             id,
             index: 0,
-            crowded_until: None,
+            transfers: None,
             mode: grant.mode,
             why: grant.why,
             shard,
@@ -111,12 +109,11 @@ impl Engine {
             side,
             notes: Vec::new(),
             requests,
-            crowd,
         }
     }
 
     pub(crate) fn insert(&mut self, socket: Arc<Socket>, kind: Kind, now: Time) -> Result<SlotKey, Errno> {
-        let (fd, is_stamped) = (socket.fd(), socket.habits.timestamps().any());
+        let (fd, wants_marks) = (socket.fd(), socket.habits.wants_marks());
         if let Kind::Udp(_) = &kind {
             self.side.add(fd, self.core.slots.vacant_key(), now)?;
         }
@@ -127,7 +124,7 @@ impl Engine {
         };
         self.core.wire.follow_capture(self.index, now);
         let key = self.core.insert(socket, kind, now);
-        self.core.slots[key].is_stamped = is_stamped;
+        self.core.slots[key].wants_marks = wants_marks;
         let earlier = Counters { promotions: row.counters().promotions.wrapping_add(1), ..row.counters() };
         let notes = Notes { row, earlier, reader: (0, 0), fd };
         self.notes.resize(self.notes.len().max(key + 1), notes);
@@ -393,11 +390,11 @@ impl Engine {
         let now = self.core.now.max(now);
         self.core.settle(now, |handle, slot, transfers, _| {
             self.notes[handle.key()].report(slot);
-            (0..transfers).for_each(|_| self.crowd.count_transfer());
-            let is_crowded = transfers > 0
-                && self.crowded_until.is_some_and(|until| now.0 < until.load(Relaxed))
-                && self.crowd.prefers_kernel(now);
-            judge(slot, now).or(is_crowded.then_some(Reason::Crowded))
+            self.transfers.inspect(|count| count.store(count.load(Relaxed) + u64::from(transfers), Relaxed));
+            let Kind::Tcp(tcp) = &mut slot.kind else { return None };
+            policy::judge_in_lane(settings(), &mut tcp.tally, now, || {
+                crate::thread::current().spinning.borrow().is_crowded()
+            })
         });
         self.batch.end(now);
         self.core.wire.tx.reap();
@@ -434,17 +431,6 @@ impl Engine {
     #[inline]
     pub(crate) fn due(&self) -> Time {
         if self.core.unsettled_since() != Time::NEVER || self.has_unsent() { Time(0) } else { self.next_duty() }
-    }
-}
-
-/// Why `auto` would rather have a connection in the kernel.
-#[inline]
-fn judge(slot: &mut Slot, now: Time) -> Option<Reason> {
-    match &mut slot.kind {
-        Kind::Tcp(tcp) if policy::is_full(&tcp.tally) && settings().profile == Profile::Auto => {
-            policy::judge_in_lane(&mut tcp.tally, now).err()
-        }
-        _ => None,
     }
 }
 

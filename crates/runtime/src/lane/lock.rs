@@ -11,9 +11,9 @@ use sidelane_lane::SlotKey;
 
 use super::engine::{Engine, Watch};
 use super::requests::Requests;
+use super::watchdog::Watchdog;
 use crate::os::lock::{Guard, Mutex};
 use crate::os::sys;
-use crate::policy::crowding::CROWDED_FOR;
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
 use crate::thread;
@@ -37,12 +37,13 @@ pub(crate) struct Lane {
     shared_until: AtomicU64,
     /// Whether the holder of the lock is a reader that spins.
     is_spun_on: AtomicBool,
-    /// Until when a socket that is used here is handed back, because its thread has too little of a core.
-    pub(super) crowded_until: AtomicU64,
+    /// The sends and receives that its engines have served.
+    pub(super) transfers: AtomicU64,
     /// Counts the times that it has let go of its rings, so that waiters let go of them too.
     departures: AtomicU32,
     /// Whether the background thread sleeps on its rings.
     pub(crate) is_parked: AtomicBool,
+    watchdog: Watchdog,
     pub(crate) index: usize,
     pub(crate) requests: &'static Requests,
 }
@@ -108,9 +109,10 @@ impl Lane {
             sleepers: AtomicU32::new(0),
             shared_until: AtomicU64::new(0),
             is_spun_on: AtomicBool::new(false),
-            crowded_until: AtomicU64::new(0),
+            transfers: AtomicU64::new(0),
             departures: AtomicU32::new(0),
             is_parked: AtomicBool::new(false),
+            watchdog: Watchdog::default(),
             index,
             requests,
         }
@@ -192,10 +194,6 @@ impl Lane {
         }
     }
 
-    pub(crate) fn note_crowded(&self, now: Time) {
-        self.crowded_until.store((now + CROWDED_FOR).0, Relaxed);
-    }
-
     /// Its rings, which hold for as long as [`Lane::departures`] gives the same count.
     pub(crate) fn watch(&'static self) -> Option<(Arc<Watch>, u32)> {
         let engine = self.lock()?;
@@ -248,6 +246,15 @@ impl Lane {
         self.sleepers.load(Relaxed) > 0
     }
 
+    /// Adds what tells the background thread when the program has left the lane. Returns false if nothing would.
+    pub(crate) fn rely_on_watchdog(&'static self, fds: &mut Vec<libc::pollfd>, now: Time) -> bool {
+        if self.watchdog.has_fired(now) {
+            let Some(_engine) = self.engine.try_lock() else { return false };
+            self.watchdog.has_fired(now).then(|| self.watchdog.silence());
+        }
+        self.watchdog.is_set(now) && self.watchdog.fd().map(|fd| fds.push(sys::readable(fd))).is_some()
+    }
+
     /// Adds the descriptors to sleep on, and returns when to wake. [`Lane::after_sleep`] must follow.
     pub(crate) fn prepare_sleep(&'static self, fds: &mut Vec<libc::pollfd>, now: Time) -> Time {
         self.sleepers.fetch_add(1, Relaxed);
@@ -265,6 +272,9 @@ impl Lane {
     pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], now: Time) {
         self.sleepers.fetch_sub(1, Relaxed);
         let Some(mut engine) = self.lock() else { return };
+        if !thread::current().is_background.get() {
+            self.watchdog.feed(now);
+        }
         engine.wire.follow_capture(self.index, now);
         if let Some(side) = engine.side()
             && fds.iter().any(|fd| fd.revents != 0 && fd.fd == side.number())

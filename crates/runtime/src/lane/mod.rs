@@ -8,6 +8,7 @@ mod lock;
 mod requests;
 mod side;
 mod stamp;
+mod watchdog;
 
 pub(crate) use all::Lanes;
 pub(crate) use engine::{Engine, Slot, Watch};

@@ -10,19 +10,21 @@ use sidelane_lane::SlotKey;
 
 use crate::os::private::PrivateFd;
 use crate::os::sys::{self, Event};
-use crate::policy::KERNEL_INTERVAL;
+use crate::policy::kernel_interval;
 
 pub(crate) struct Side {
     set: PrivateFd,
     /// When it is next looked at.
     pub(super) due: Time,
+    /// When it last had something.
+    heard: Time,
     sockets: usize,
 }
 
 impl Side {
     /// It is made with the lane, as the background thread must take no descriptor.
     pub(crate) fn new() -> Result<Self, Errno> {
-        Ok(Self { set: PrivateFd::new(create(CreateFlags::CLOEXEC)?), due: Time::NEVER, sockets: 0 })
+        Ok(Self { set: PrivateFd::new(create(CreateFlags::CLOEXEC)?), due: Time::NEVER, heard: Time(0), sockets: 0 })
     }
 
     /// The set, unless it is empty.
@@ -45,16 +47,17 @@ impl Side {
     /// Whether a settling should look. That is early, so that it is less likely to fall between a frame and its answer.
     #[inline]
     pub(super) fn is_nearly_due(&self, now: Time) -> bool {
-        now + KERNEL_INTERVAL / 2 >= self.due
+        self.sockets > 0 && now + kernel_interval(self.heard, now) / 2 >= self.due
     }
 
     /// Gives `each` the sockets to which the kernel has delivered something.
     pub(super) fn look(&mut self, now: Time, mut each: impl FnMut(SlotKey)) {
         let mut events = [MaybeUninit::uninit(); 32];
         let count = sys::epoll_wait(self.set.number(), &mut events, None).unwrap_or(0);
+        self.heard = if count > 0 { now } else { self.heard };
         self.due = match (self.sockets, count) {
             (0, _) => Time::NEVER,
-            (_, 0) => now + 2 * KERNEL_INTERVAL,
+            (_, 0) => now + 2 * kernel_interval(self.heard, now),
             _ => now,
         };
         for event in &events[..count] {

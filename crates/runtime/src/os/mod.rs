@@ -8,5 +8,4 @@ mod futex_model;
 pub(crate) mod lock;
 pub mod private;
 pub(crate) mod proc;
-pub(crate) mod received;
 pub(crate) mod sys;

@@ -1,9 +1,12 @@
 //! What only `/proc` tells about this process. After a `chroot` there may be no answer.
 
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{CWD, Mode, OFlags, open, readlinkat_raw, stat};
+
+use crate::policy::Usage;
 
 fn read(path: &str) -> Option<String> {
     let file = open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -25,6 +28,16 @@ pub(crate) fn is_armed(epoll: RawFd, fd: RawFd) -> Option<bool> {
     });
     // A closed descriptor's registration may live on under the same number.
     masks.next().filter(|_| masks.next().is_none()).map(|mask| mask & libc::EPOLLERR as u32 != 0)
+}
+
+/// The scheduler's account of the calling thread.
+pub(crate) fn usage() -> Option<Usage> {
+    let file = open(c"/proc/thread-self/schedstat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let mut line = [0; 64];
+    let len = rustix::io::read(&file, &mut line).ok()?;
+    let mut numbers = str::from_utf8(&line[..len]).ok()?.split_whitespace().flat_map(str::parse);
+    let (ran, queued) = (Duration::from_nanos(numbers.next()?), Duration::from_nanos(numbers.next()?));
+    Some(Usage { ran, queued, turns: numbers.next()? })
 }
 
 /// Whether all other threads have ended. The caller is not the first thread, which stays listed as a zombie, with no

@@ -4,13 +4,10 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::SendAncillaryBuffer;
 use syscalls::{Sysno, syscall};
-
-use crate::policy::crowding::Usage;
 
 /// The kernel's `struct epoll_event`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,21 +52,6 @@ pub(crate) fn ppoll(
 ) -> Result<usize, Errno> {
     // SAFETY: the pointers are to live values of the types and lengths that the call takes.
     unsafe { syscall!(Sysno::ppoll, fds.as_mut_ptr(), fds.len(), timeout.as_ptr(), pointer(mask), 8) }.map_err(errno)
-}
-
-/// What the calling thread has used so far.
-pub(crate) fn usage() -> Option<Usage> {
-    let mut usage = MaybeUninit::<libc::rusage>::uninit();
-    // SAFETY: the call takes a pointer to this type, and fills all of it if it succeeds.
-    let usage = unsafe {
-        syscall!(Sysno::getrusage, libc::RUSAGE_THREAD, usage.as_mut_ptr()).ok()?;
-        usage.assume_init()
-    };
-    let time = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    Some(Usage {
-        cpu: time(usage.ru_utime) + time(usage.ru_stime),
-        switches: (usage.ru_nvcsw + usage.ru_nivcsw) as u64,
-    })
 }
 
 /// The events that `fd` has now.

@@ -7,11 +7,11 @@ use hashbrown::HashMap;
 use sidelane_flow::{Flow, Reason, Time};
 
 use crate::os::clock::now;
-use crate::os::received::Received;
 use crate::policy::{Backoff, Tally};
+use sidelane_linux::received::Received;
 
 /// The most peers of one UDP socket that are counted, steered ones included.
-const MOST: usize = 4096;
+const MOST: usize = 8192;
 /// A socket with fewer peers forgets none.
 const FEW: usize = 16;
 /// The least time between sweeps. It outlasts every backoff, so silence gains a peer no earlier attempt.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::time::Duration;
 
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use sidelane_flow::{Protocol, Timestamps};
@@ -19,6 +20,10 @@ pub struct PacketInfo {
     pub ipv4: bool,
     /// `IPV6_RECVPKTINFO`.
     pub ipv6: bool,
+    /// `IP_RECVTOS`.
+    pub ipv4_class: bool,
+    /// `IPV6_RECVTCLASS`.
+    pub ipv6_class: bool,
 }
 
 /// How calls on a socket behave while it is outside the kernel.
@@ -27,7 +32,11 @@ pub struct Habits {
     non_blocking: AtomicBool,
     /// By direction, in nanoseconds. Zero is none.
     timeouts: [AtomicU64; 2],
-    packet_info: [AtomicBool; 2],
+    packet_info: [AtomicBool; 4],
+    /// `TCP_INQ`.
+    tells_rest: AtomicBool,
+    /// `IPV6_MTU`, which cannot be read back. Zero is none.
+    ipv6_mtu: AtomicU16,
     /// The two bytes of [`Timestamps`].
     timestamps: AtomicU16,
 }
@@ -39,12 +48,43 @@ impl Habits {
             let timeout = socket_timeout(sys::borrow(fd), which).ok().flatten().unwrap_or_default();
             self.timeouts[direction as usize].store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
         }
-        if protocol == Protocol::Udp {
-            let options = [(libc::IPPROTO_IP, libc::IP_PKTINFO), (libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)];
-            for (wanted, (level, name)) in self.packet_info.iter().zip(options) {
-                wanted.store(sys::int_option(fd, level, name).is_ok_and(|on| on != 0), Relaxed);
-            }
+        let is_on = |level, name| sys::int_option(fd, level, name).is_ok_and(|on| on != 0);
+        if protocol == Protocol::Tcp {
+            return self.tells_rest.store(is_on(IPPROTO_TCP, libc::TCP_INQ), Relaxed);
         }
+        let options = [
+            (IPPROTO_IP, libc::IP_PKTINFO),
+            (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
+            (IPPROTO_IP, libc::IP_RECVTOS),
+            (IPPROTO_IPV6, libc::IPV6_RECVTCLASS),
+        ];
+        self.packet_info
+            .iter()
+            .zip(options)
+            .for_each(|(wanted, (level, name))| wanted.store(is_on(level, name), Relaxed));
+    }
+
+    /// Notes an option that has been set.
+    pub(crate) fn note(&self, level: i32, name: i32, value: &[u8]) {
+        if let ((IPPROTO_IPV6, libc::IPV6_MTU), Some(mtu)) = ((level, name), value.first_chunk()) {
+            self.ipv6_mtu.store(u32::from_ne_bytes(*mtu).try_into().unwrap_or(0), Relaxed);
+        }
+    }
+
+    /// Beyond this, the kernel fragments its IPv6 datagrams.
+    pub(crate) fn ipv6_mtu(&self) -> Option<u16> {
+        Some(self.ipv6_mtu.load(Relaxed)).filter(|mtu| *mtu != 0)
+    }
+
+    /// Whether a receive tells how many bytes are left.
+    #[inline]
+    pub fn tells_rest(&self) -> bool {
+        self.tells_rest.load(Relaxed)
+    }
+
+    /// Whether it must be told a frame's time of arrival or its traffic class.
+    pub(crate) fn wants_marks(&self) -> bool {
+        self.timestamps().any() || self.packet_info().ipv4_class || self.packet_info().ipv6_class
     }
 
     /// How long a call may wait, if not for ever.
@@ -64,7 +104,8 @@ impl Habits {
     /// Which control messages go with a datagram that the runtime has received.
     #[inline]
     pub fn packet_info(&self) -> PacketInfo {
-        PacketInfo { ipv4: self.packet_info[0].load(Relaxed), ipv6: self.packet_info[1].load(Relaxed) }
+        let [ipv4, ipv6, ipv4_class, ipv6_class] = self.packet_info.each_ref().map(|wanted| wanted.load(Relaxed));
+        PacketInfo { ipv4, ipv6, ipv4_class, ipv6_class }
     }
 
     /// Which control messages tell the time of what the runtime has received.

@@ -20,6 +20,8 @@ pub(crate) struct HeadStart {
     /// Each one's name, the program's value and the lowered one.
     options: Vec<(i32, i32, i32)>,
     pause: Duration,
+    /// What the thaw itself has added to the kernel's counts.
+    lead: u32,
     /// When to look for the peer next.
     pub(crate) due: Time,
 }
@@ -30,12 +32,12 @@ impl HeadStart {
         fd: RawFd,
         options: &Options,
         waited: Option<Duration>,
-        silence: Duration,
+        (silence, lead): (Duration, u32),
         now: Time,
     ) -> Option<Self> {
         let (options, pause) = if let Some(waited) = waited {
             let timeout = options.user_timeout.filter(|timeout| !timeout.is_zero())?;
-            // The kernel counts from its first retransmission. Without a round trip to go by, that is 3 s away.
+            // The kernel counts from its first retransmission.
             let first = Duration::from_micros(progress(sys::borrow(fd)).ok()?.info.tcpi_rto.into());
             let left = timeout.saturating_sub(waited + first);
             (vec![(TCP_USER_TIMEOUT, timeout.as_millis() as i32, left.as_millis().max(1) as i32)], LOOK_EVERY)
@@ -47,7 +49,7 @@ impl HeadStart {
             let idle = (TCP_KEEPIDLE, idle.as_secs() as i32, left.as_secs() as i32);
             (vec![idle, (TCP_KEEPCNT, probes.into(), fewer)], left / 4)
         };
-        options.iter().any(|(_, own, lowered)| lowered != own).then(|| Self { options, pause, due: now + pause })
+        options.iter().any(|(_, own, lowered)| lowered != own).then(|| Self { options, pause, lead, due: now + pause })
     }
 
     pub(crate) fn begin(&self, fd: RawFd) {
@@ -64,12 +66,13 @@ impl HeadStart {
         }
     }
 
-    /// Whether the wait that it shortens is over. A thaw has set the kernel's counts to zero.
+    /// Whether the wait that it shortens is over. A thaw has started the kernel's counts anew.
     pub(crate) fn is_over(&mut self, fd: RawFd, now: Time) -> bool {
         self.due = now + self.pause;
         let Ok(now) = progress(sys::borrow(fd)) else { return true };
         let awaits_ack = self.own_value(TCP_USER_TIMEOUT).is_some();
-        !now.established || if awaits_ack { now.info.tcpi_bytes_acked > 0 } else { now.info.tcpi_segs_in > 0 }
+        !now.established
+            || (if awaits_ack { now.info.tcpi_bytes_acked } else { now.info.tcpi_segs_in.into() }) > self.lead.into()
     }
 
     /// What the program has set a TCP option to, if that is lowered.

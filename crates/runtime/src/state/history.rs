@@ -17,6 +17,8 @@ pub(crate) struct History {
     at: Time,
     /// The bytes that the new owner was given as sent, and will not count as such.
     in_flight: u64,
+    /// The bytes and the segments that the kernel counts of a thaw's own.
+    lead: u32,
 }
 
 impl History {
@@ -25,12 +27,12 @@ impl History {
         let (mut info, in_flight) = (progress.info, snapshot.unacknowledged.len() as u64);
         info.tcpi_bytes_received = progress.read + snapshot.unread.len() as u64;
         info.tcpi_bytes_acked = progress.written.saturating_sub(in_flight + snapshot.unsent.len() as u64);
-        Self { info: earlier.map_or(info, |earlier| earlier.add_to(info, at)), at, in_flight }
+        Self { info: earlier.map_or(info, |earlier| earlier.add_to(info, at)), at, in_flight, lead: 0 }
     }
 
     /// Follows the export of `connection`.
-    pub(crate) fn note_thaw(&mut self, connection: &Connection, now: Time) {
-        *self = Self { info: self.in_lane(connection, now), at: now, in_flight: 0 };
+    pub(crate) fn note_thaw(&mut self, connection: &Connection, snapshot: &Snapshot, now: Time) {
+        *self = Self { info: self.in_lane(connection, now), at: now, in_flight: 0, lead: snapshot.lead() };
         // The kernel counts these as they are written back.
         self.info.tcpi_bytes_received = self.info.tcpi_bytes_received.saturating_sub(connection.unread() as u64);
     }
@@ -69,6 +71,9 @@ impl History {
     /// Adds the past to what the connection's present owner reports.
     pub(crate) fn add_to(&self, mut info: tcp_info, now: Time) -> tcp_info {
         let (past, since) = (&self.info, millis_since(self.at, now));
+        info.tcpi_bytes_acked = info.tcpi_bytes_acked.saturating_sub(self.lead.into());
+        [info.tcpi_segs_in, info.tcpi_delivered] =
+            [info.tcpi_segs_in, info.tcpi_delivered].map(|it| it.saturating_sub(self.lead));
         for (count, age, earlier) in [
             (info.tcpi_data_segs_in, &mut info.tcpi_last_data_recv, past.tcpi_last_data_recv),
             (info.tcpi_data_segs_out, &mut info.tcpi_last_data_sent, past.tcpi_last_data_sent),

@@ -16,7 +16,6 @@ use super::history::History;
 use super::lane_set::LaneSet;
 use super::registration::Registration;
 use super::set::{Member, Set};
-use crate::crowd::Crowd;
 use crate::gate::Epoch;
 use crate::loan::Lender;
 use crate::os::clock::now;
@@ -66,6 +65,10 @@ pub(crate) struct Record<S> {
     pub(crate) group_interface: Option<u32>,
     /// When the datagrams of a group's member may next be looked at.
     pub(crate) next_glances: Time,
+    /// Whether it came over a Unix socket.
+    pub(crate) was_passed: bool,
+    /// Whether it has left a lane for bulk, and has not been judged fit for one since.
+    was_bulk: bool,
     asymmetries: u8,
     tally: Tally,
     backoff: Backoff,
@@ -112,6 +115,8 @@ impl<S: Member> Record<S> {
             lender: None,
             watched: false,
             deferred: false,
+            was_passed: false,
+            was_bulk: false,
             asymmetries: 0,
             skipped: 0,
             is_owed_a_try: false,
@@ -143,6 +148,7 @@ impl<S: Member> Record<S> {
             let now = now();
             self.listing.set_reason(reason);
             (self.pinned, self.tally) = (reason.is_lasting(), Tally::starting(now));
+            self.was_bulk |= reason == Reason::Bulk;
             self.backoff.strike(reason, now);
         }
     }
@@ -160,7 +166,7 @@ impl<S: Member> Record<S> {
             (self.pinned, self.counts) = (false, None);
             self.listing.set_reason(Reason::NotConnected);
         }
-        (self.backoff, self.history) = Default::default();
+        (self.backoff, self.history, self.was_bulk) = Default::default();
     }
 
     /// Where the registration of `fd` with `epoll` is.
@@ -174,12 +180,11 @@ impl<S: Member> Record<S> {
     }
 
     /// Whether an attempt at promotion is worth its cost.
-    pub(crate) fn may_try(&mut self, crowd: &Crowd) -> bool {
+    pub(crate) fn may_try(&mut self) -> bool {
         // A program that goes on without arming its one-shot again may never do so.
         self.skipped = if self.deferred { self.skipped.wrapping_add(1) } else { 0 };
         let waits = self.deferred && !(self.skipped >= 8 && self.skipped.is_power_of_two());
-        let is_crowded_out = self.listing.reason() == Reason::Crowded && crowd.prefers_kernel(now());
-        !(self.pinned || self.watched || waits || is_crowded_out) && self.backoff.allows(now())
+        !(self.pinned || self.watched || waits) && self.backoff.allows(now())
     }
 
     /// Counts a transfer that the kernel made on a connection. Returns whether the connection has earned a lane.
@@ -190,7 +195,12 @@ impl<S: Member> Record<S> {
             (Some(counts), Direction::Receive) => counts.read += bytes as u64,
             (None, _) => {}
         }
-        let verdict = judge(&mut self.tally, Protocol::Tcp, direction, bytes);
+        let verdict = judge(&mut self.tally, Protocol::Tcp, (direction, bytes), self.was_bulk);
+        if verdict == Some(Err(Reason::Bulk)) || policy::is_bulk_write(settings(), bytes) {
+            self.refuse(Reason::Bulk);
+            return false;
+        }
+        self.was_bulk &= !(verdict == Some(Ok(())) && self.backoff.allows(now()));
         let is_owed = std::mem::take(&mut self.is_owed_a_try);
         let has_earned = self.explain(verdict) || (is_owed && verdict.is_none());
         // A socket that has seen reordering is refused while it holds anything, as it does soon after each request.
@@ -225,7 +235,7 @@ impl<S: Member> Record<S> {
         if peer.group.is_some() {
             return candidate.backoff.allows(now());
         }
-        let verdict = judge(&mut candidate.tally, Protocol::Udp, direction, bytes);
+        let verdict = judge(&mut candidate.tally, Protocol::Udp, (direction, bytes), false);
         let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
         self.explain(verdict) && allowed
     }
@@ -236,7 +246,7 @@ impl<S: Member> Record<S> {
 
     /// Counts a received datagram for the whole socket. Returns whether that has earned a lane.
     pub(crate) fn count_for_socket(&mut self, bytes: usize) -> bool {
-        let verdict = judge(&mut self.tally, Protocol::Udp, Direction::Receive, bytes);
+        let verdict = judge(&mut self.tally, Protocol::Udp, (Direction::Receive, bytes), false);
         self.explain(verdict)
     }
 
@@ -253,12 +263,17 @@ impl<S: Member> Record<S> {
 
 /// Counts a transfer, and gives the profile's verdict if there is one yet.
 #[inline]
-fn judge(tally: &mut Tally, protocol: Protocol, direction: Direction, bytes: usize) -> Option<Result<(), Reason>> {
-    if settings().profile == Profile::Latency {
+fn judge(
+    tally: &mut Tally,
+    protocol: Protocol,
+    (direction, bytes): (Direction, usize),
+    was_bulk: bool,
+) -> Option<Result<(), Reason>> {
+    if settings().profile == Profile::Latency && !was_bulk {
         return Some(Ok(()));
     }
     tally.count(direction, bytes);
-    policy::is_full(tally).then(|| policy::judge_in_kernel(tally, protocol, now()))
+    policy::judge_in_kernel(settings(), tally, protocol, now)
 }
 
 #[cfg(test)]

@@ -16,7 +16,6 @@ use super::place::{Place, Whereabouts};
 use super::record::{Pending, Record, Wreck};
 use super::registration::State;
 use super::set::{Member, Set};
-use crate::crowd::Crowd;
 use crate::gate::Epoch;
 use crate::loan::Lender;
 use crate::os::bell::Signal;
@@ -145,6 +144,11 @@ impl Socket {
         }
     }
 
+    /// The peer that a UDP socket is connected to.
+    pub fn connected_peer(&self) -> Option<SocketAddr> {
+        self.record.lock().connected
+    }
+
     pub(crate) fn local_address(&self) -> Option<SocketAddr> {
         rustix::net::getsockname(sys::borrow(self.fd())).ok()?.try_into().ok()
     }
@@ -190,13 +194,12 @@ impl Socket {
     }
 
     /// Makes an `attempt` for a flow that is still queued, unless one that came between has made that needless.
-    pub(crate) fn leave_queue(&self, peer: Option<Party>, crowd: &Crowd, attempt: impl FnOnce()) {
+    pub(crate) fn leave_queue(&self, peer: Option<Party>, attempt: impl FnOnce()) {
         let mut record = self.record.lock();
         if !record.pending.queued.remove(&peer) {
             return;
         }
-        let is_due =
-            record.may_try(crowd) && peer.is_none_or(|peer| record.candidate(&peer).is_some_and(|it| it.is_due()));
+        let is_due = record.may_try() && peer.is_none_or(|peer| record.candidate(&peer).is_some_and(|it| it.is_due()));
         drop(record);
         if is_due {
             attempt();
@@ -223,10 +226,10 @@ impl Socket {
     }
 
     /// Counts a datagram whose destination is not known. Once the socket has earned a lane, the next are looked at.
-    pub(crate) fn count_unidentified(&self, record: &mut Record<Self>, bytes: usize, crowd: &Crowd) {
+    pub(crate) fn count_unidentified(&self, record: &mut Record<Self>, bytes: usize) {
         if record.count_for_socket(bytes) && !self.wants_next_datagram() {
             let now = now();
-            if now >= record.next_glances && record.may_try(crowd) {
+            if now >= record.next_glances && record.may_try() {
                 record.next_glances = now + REST;
                 self.glances.store(GLANCES, Relaxed);
             }

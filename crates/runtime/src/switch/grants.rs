@@ -105,7 +105,7 @@ fn install(
     parts: (Rings<PrivateFd>, Side),
 ) -> Result<Granted, Refusal> {
     let lanes = link.lanes;
-    let Some(lane) = lanes.open(Engine::new(id, shard, grant, parts, (lanes.requests, lanes.crowd), now())) else {
+    let Some(lane) = lanes.open(Engine::new(id, shard, grant, parts, lanes.requests, now())) else {
         return link.call(&Request::CloseLane(id), &[]).and(Err(Reason::TooManyLanes.into()));
     };
     let granted = Granted { id, shard, lane };

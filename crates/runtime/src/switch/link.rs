@@ -226,10 +226,12 @@ impl Link {
         Some(answer)
     }
 
-    /// Gives the kernel what a UDP socket has not read from a lane whose agent has gone.
-    pub(super) fn rescue_datagrams(&mut self, socket: &Socket, interface: u32, unread: Vec<Packet>) {
-        if let Some(lost) = self.lost.as_mut().filter(|_| !unread.is_empty()) {
-            lost.return_datagrams(sys::borrow(socket.fd()), interface, unread);
+    /// Gives the kernel what a UDP socket has not read from its lane, whose agent may have gone.
+    pub(super) fn prepend(&mut self, socket: &Socket, interface: u32, unread: Vec<Packet>) {
+        let prepend = |agent: &mut Client<Tending>| agent.prepend(sys::borrow(socket.fd()), interface, unread);
+        match &mut self.lost {
+            Some(lost) if self.agent.is_none() => prepend(lost),
+            _ => _ = self.ask(prepend),
         }
     }
 
@@ -301,8 +303,8 @@ impl Link {
     pub(crate) fn watch(&mut self, socket: &Arc<Socket>) -> Result<(), Refusal> {
         if !socket.record.lock().watched {
             self.tickets += 1;
-            let (ticket, since) = (self.tickets, self.gate.epoch());
-            match self.call(&Request::Watch { ticket }, &[sys::borrow(socket.fd())]) {
+            let (ticket, since, was_passed) = (self.tickets, self.gate.epoch(), socket.record.lock().was_passed);
+            match self.call(&Request::Watch { ticket, was_passed }, &[sys::borrow(socket.fd())]) {
                 // The agent cannot see this process's relatives, so the answer never comes.
                 Err(refusal) if refusal.reason == Reason::Forked => {
                     socket.record.lock().watched = true;

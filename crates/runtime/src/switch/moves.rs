@@ -44,7 +44,6 @@ pub(crate) fn promote(
         (Protocol::Udp, Some(peer)) => udp::steer(link, socket, peer, sponsor),
         (Protocol::Udp, None) => Err(Reason::NotConnected.into()),
     })?;
-    link.lanes.crowd.note_switch();
     stats::stats().inspect(|stats| stats.set_obstacle(None));
     Ok(())
 }
@@ -98,6 +97,7 @@ fn check_ports(socket: &Socket, peer: Option<SocketAddr>) -> Result<(), Reason> 
 pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<Party>, refusal: &Refusal) {
     use Reason::{HardwareTimestamps, OtherNamespace, UnseenUse, UnusualEpoll, UnusualOption};
     setup::explain(refusal);
+    stats::note_detail(refusal.reason, &refusal.detail);
     let reason = refusal.reason;
     let Some(peer) = peer else { return socket.refuse(reason) };
     if matches!(reason, UnusualOption | HardwareTimestamps | UnusualEpoll | UnseenUse | OtherNamespace) {
@@ -118,7 +118,7 @@ pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<Party>
 pub(crate) fn hand_back(link: &mut Link, socket: &Socket, reason: Reason) {
     let Place::Lane(lane, key) = socket.place.get() else { return lending::recall(link, [socket]) };
     let Some(engine) = link.lanes.all[lane].lock() else { return };
-    note_departure(link, socket, reason);
+    socket.refuse(reason);
     match socket.protocol() {
         Protocol::Tcp => {
             tcp::thaw(link, engine, key, reason);
@@ -138,7 +138,7 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
     let is_needed = reason.is_lasting() || matches!(reason, Reason::IcmpError | Reason::Forked);
     match socket.protocol() {
         Protocol::Udp if !is_needed => {
-            note_departure(link, socket, reason);
+            socket.refuse(reason);
             udp::let_go(link, engine, key, reason);
         }
         Protocol::Tcp if !(can_thaw || is_needed || slot.kind.tcp().is_reset()) => slot.eviction = None,
@@ -146,13 +146,6 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
             drop(engine);
             hand_back(link, socket, reason);
         }
-    }
-}
-
-fn note_departure(link: &Link, socket: &Socket, reason: Reason) {
-    socket.refuse(reason);
-    if reason == Reason::Crowded {
-        link.lanes.crowd.note_switch();
     }
 }
 

@@ -13,7 +13,6 @@ use super::delivery::Delivery;
 use super::grants::{self, Sponsor};
 use super::link::LinkLock;
 use super::moves::{note_refusal, promote, restore_later};
-use crate::crowd::Crowd;
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::policy;
@@ -81,7 +80,7 @@ impl Queue {
     }
 
     /// Promotes a batch, each after a call to `prepare`. Returns when there may be more to do.
-    pub(crate) fn serve(&self, link: &LinkLock, delivery: &Delivery, crowd: &Crowd, prepare: impl Fn()) -> Time {
+    pub(crate) fn serve(&self, link: &LinkLock, delivery: &Delivery, prepare: impl Fn()) -> Time {
         self.waiting_since.store(Time::NEVER.0, Relaxed);
         let (count, mut attempts, mut next) = (self.entries.lock().len(), 0, Time::NEVER);
         for _ in 0..count {
@@ -94,7 +93,7 @@ impl Queue {
                 continue;
             }
             prepare();
-            socket.leave_queue(entry.peer, crowd, || self.attempt(link, entry, &socket));
+            socket.leave_queue(entry.peer, || self.attempt(link, entry, &socket));
             attempts += 1;
             if attempts == BATCH {
                 break;

@@ -55,7 +55,7 @@ pub(crate) fn dismiss(engine: &mut Engine, key: SlotKey, flows: &[Flow], reason:
     engine.ask_kernel(key, now());
 }
 
-pub(super) fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
+fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
     let mut record = socket.record.lock();
     record.note(reason);
     for flow in flows {

@@ -25,6 +25,7 @@ use crate::state::place::Place;
 use crate::state::record::Counts;
 use crate::state::set::Member;
 use crate::state::socket::Socket;
+use crate::stats;
 
 /// Promotes a connection that has been claimed.
 pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) -> Result<(), Refusal> {
@@ -91,8 +92,8 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
     }
     let (is_timing, waited) = (connection.is_timing(now) && reason != Reason::Closing, connection.waited(now));
     let snapshot = connection.export(now, &mut engine.wire);
-    let silence = snapshot.silence;
-    socket.record.lock().history.iter_mut().for_each(|history| history.note_thaw(&connection, now));
+    let (silence, lead) = (snapshot.silence, snapshot.lead());
+    socket.record.lock().history.iter_mut().for_each(|history| history.note_thaw(&connection, &snapshot, now));
     engine.kick();
     let lane = engine.lane();
     drop(engine);
@@ -103,7 +104,7 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
     {
         connection.reset(&mut engine.wire);
         engine.kick();
-    } else if is_timing && let Some(head_start) = HeadStart::of(socket.fd(), &options, waited, silence, now) {
+    } else if is_timing && let Some(head_start) = HeadStart::of(socket.fd(), &options, waited, (silence, lead), now) {
         timers::begin(link, &socket, head_start);
     }
 }
@@ -134,11 +135,15 @@ fn examine(socket: &Socket) -> Result<Progress, Reason> {
     timers::end_if(socket, |head_start| head_start.is_over(socket.fd(), now()))
         .map_or(Ok(()), |_| Err(Reason::Loss))?;
     let record = socket.record.lock();
-    // An active open counts its SYN.
+    // An active open counts its SYN, and a thaw its lead.
     let agrees = |counts: Counts| counts.read == progress.read && progress.written.wrapping_sub(counts.written) <= 1;
     if !record.counts.is_none_or(agrees) {
+        stats::note_detail(Reason::UnseenUse, "the kernel has counted bytes that no hook saw");
         return Err(Reason::UnseenUse);
     }
-    policy::judge_distance(settings().profile, progress.round_trip)?;
+    // A thaw tells the kernel the round trip only in milliseconds.
+    if record.history.is_none() {
+        policy::judge_distance(settings().profile, progress.round_trip)?;
+    }
     Ok(progress)
 }

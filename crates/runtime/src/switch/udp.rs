@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sidelane_control::{Placed, Refusal, Reply, Request};
-use sidelane_flow::{Flow, Reason};
+use sidelane_flow::{Flow, Path, Reason};
 use sidelane_stack::Datagrams;
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::salvage::{dismiss, forget};
+use super::salvage::dismiss;
 use crate::lane::{Driver, Feed, Kind, Peer, SlotKey, Udp};
 use crate::os::clock::{self, now};
 use crate::os::sys;
@@ -21,11 +21,9 @@ use crate::state::place::Place;
 use crate::state::socket::Socket;
 
 /// The most steered flows of one socket. The others are served by the kernel.
-const PEERS: usize = 1024;
+const PEERS: usize = 4096;
 /// A socket that has had nothing for this long is unlikely to get a stream of datagrams just now.
 const CALM: Duration = Duration::from_millis(1);
-/// How long a hand-back waits for a gap between datagrams that is as long as a request to the agent.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(50);
 
 /// Whether the process, or one that forked it, has given a port's sockets a program that chooses among them. The kernel
 /// shows neither the program nor its choice.
@@ -95,7 +93,7 @@ pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor
     let fresh = || Kind::Udp(Box::new(Udp::new(socket, socket.record.lock().connected, &options)));
     let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
         drop(engine);
-        link.call(&Request::Unsteer { flows: vec![flow], unread: Vec::new() }, &[])?;
+        link.call(&Request::Unsteer(vec![flow]), &[])?;
         return Err(Reason::NoDescriptors.into());
     };
     let udp = engine.slots[key].kind.udp();
@@ -103,10 +101,12 @@ pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor
     if group.is_some() {
         udp.feeds.insert(flow, Feed { reply_from, last_used: now });
     } else {
+        let limit = socket.habits.ipv6_mtu().filter(|_| flow.remote().is_ipv6());
+        let path = Path { mtu: path.mtu.min(limit.unwrap_or(u16::MAX)), ..path };
         let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
         let hop_limit = is_to_group.then_some(options.hop_limit);
         let is_unconfirmed = is_wildcard && !ways.inbound;
-        udp.peers.insert(remote, Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
+        udp.admit(Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
     }
     if std::mem::take(&mut udp.has_newer_options) {
         engine.reread_options(key);
@@ -126,7 +126,17 @@ pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor
 }
 
 /// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
-pub(crate) fn unsteer(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
+pub(crate) fn unsteer(link: &mut Link, engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
+    let lane = engine.lane();
+    withdraw(link, engine, key, flows, reason);
+    grants::return_strays(link, lane.set());
+}
+
+/// The same, but for the strays. When it returns, the queue has every datagram of those flows that the rings caught.
+fn withdraw(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>, reason: Reason) {
+    if flows.is_empty() {
+        return;
+    }
     let (lane, watch) = (engine.lane(), engine.watch.clone());
     engine.slots[key].kind.udp().close_latch(&watch);
     // Once the latch has gone, only what is in the queue is known to be older than what the kernel has.
@@ -141,12 +151,11 @@ pub(crate) fn unsteer(link: &mut Link, mut engine: Driver, key: SlotKey, flows: 
         udp.read_queue_first();
     }
     drop(engine);
-    let _ = link.call(&Request::Unsteer { flows: flows.clone(), unread: Vec::new() }, &[]);
+    let _ = link.call(&Request::Unsteer(flows.clone()), &[]);
     if let Some(mut engine) = lane.lock() {
         engine.drain(now());
         dismiss(&mut engine, key, &flows, reason);
     }
-    grants::return_strays(link, lane.set());
 }
 
 /// Leaves every flow of the socket at `key` to the kernel. The socket follows unless its queue has datagrams: those could
@@ -184,31 +193,6 @@ pub(crate) fn is_busy(mut engine: Driver, key: SlotKey) -> bool {
     })
 }
 
-/// Gives the kernel the queue while the ring still holds back what arrives, until there is a moment with nothing left.
-fn flush(link: &mut Link, mut engine: Driver, key: SlotKey) -> Option<Driver> {
-    let (lane, give_up) = (engine.lane(), now() + FLUSH_PATIENCE);
-    loop {
-        engine.drain(now());
-        let watch = engine.watch.clone();
-        let udp = engine.slots[key].kind.udp();
-        if udp.queue.is_empty() || udp.latch.is_none() || udp.is_latched(&watch) || now() > give_up {
-            return Some(engine);
-        }
-        let (unread, socket, interface) =
-            (udp.queue.take_packets(), engine.slots[key].socket.clone(), engine.id.interface);
-        drop(engine);
-        send_unread(link, &socket, interface, Request::Reinject(unread));
-        engine = lane.lock()?;
-    }
-}
-
-/// An agent that this finds gone has as a rule been so for a while, and has delivered none of the datagrams.
-fn send_unread(link: &mut Link, socket: &Socket, interface: u32, request: Request) {
-    if let (Err(_), Request::Reinject(unread) | Request::Unsteer { unread, .. }) = (link.call(&request, &[]), request) {
-        link.rescue_datagrams(socket, interface, unread);
-    }
-}
-
 /// Hands back the socket at `key` at once, with its unread datagrams.
 pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Reason) {
     let (lane, slot) = (engine.lane(), &mut engine.slots[key]);
@@ -218,21 +202,15 @@ pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason:
     let record = slot.socket.record.lock();
     let has_readers = !record.is_closed() || record.alone_in != link.gate.latest();
     drop(record);
-    let Some(mut engine) = (if has_readers { flush(link, engine, key) } else { Some(engine) }) else { return };
-    let watch = engine.watch.clone();
-    engine.slots[key].kind.udp().close_latch(&watch);
-    engine.drain(now());
+    let flows = slot.kind.udp().flows().collect();
     engine.kick();
-    let (mut slot, interface, is_orphaned) = (engine.remove(key), engine.id.interface, engine.orphaned);
+    withdraw(link, engine, key, flows, reason);
+    let Some(mut engine) = lane.lock() else { return };
+    let (mut slot, interface) = (engine.remove(key), engine.id.interface);
     drop(engine);
-    let udp = slot.kind.udp();
-    let flows: Vec<_> = udp.flows().collect();
-    forget(&slot.socket, &flows, reason);
-    let unread = if has_readers { udp.queue.take_packets() } else { Vec::new() };
-    if is_orphaned {
-        link.rescue_datagrams(&slot.socket, interface, unread);
-    } else if !(flows.is_empty() && unread.is_empty()) {
-        send_unread(link, &slot.socket, interface, Request::Unsteer { flows, unread });
+    slot.socket.record.lock().note(reason);
+    if has_readers && slot.has_unread() {
+        link.prepend(&slot.socket, interface, slot.kind.udp().queue.take_packets());
     }
     // An ICMP error must be on the socket before the application's next call.
     grants::return_strays(link, lane.set());

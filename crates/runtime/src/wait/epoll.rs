@@ -14,7 +14,7 @@ use crate::entry::{Interrupted, Stop, hand_back};
 use crate::os::bell::Signal;
 use crate::os::clock::now;
 use crate::os::sys::{self, Event};
-use crate::policy::{Batching, KERNEL_INTERVAL};
+use crate::policy::Batching;
 use crate::state::kernel_set::{Operation, without_knocks};
 use crate::state::place::Place;
 use crate::state::socket::Epoll;
@@ -66,7 +66,7 @@ pub fn wait(epoll: &Epoll, fd: RawFd, events: &mut [MaybeUninit<Event>], limit: 
         }
         wait.refresh();
         // Now, just after the application has sent, is when a look at the kernel delays nothing.
-        let half_due = (wait.now + KERNEL_INTERVAL / 2).0 >= epoll.kernel.due.load(Relaxed);
+        let half_due = (wait.now + thread.kernel_interval(wait.now) / 2).0 >= epoll.kernel.due.load(Relaxed);
         let is_last = wait.now >= limit.deadline;
         if !asks_kernel && (half_due || is_last || lanes != epoll.lanes()) && epoll.mixed.load(SeqCst) {
             asks_kernel = true;
@@ -102,7 +102,9 @@ fn gather(
     if asks_kernel || !epoll.mixed.load(SeqCst) {
         count = without_knocks(epoll.kernel.ask(|| sys::epoll_wait(fd, events, None))?, events);
         // A kernel that has events is asked again at once: they may be level-triggered, or have company.
-        epoll.kernel.due.store(if count > 0 { 0 } else { (now + KERNEL_INTERVAL).0 }, Relaxed);
+        let thread = thread::current();
+        (count > 0).then(|| thread.kernel_heard.set(now));
+        epoll.kernel.due.store(if count > 0 { 0 } else { (now + thread.kernel_interval(now)).0 }, Relaxed);
         epoll.kernel.crowded_out.store(count == events.len(), Relaxed);
     }
     if epoll.nests.load(SeqCst) {

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
-use sidelane_flow::{Profile, Time};
+use sidelane_flow::Time;
 
 use crate::lane::{Lane, Watch};
 use crate::os::bell::{Bell, Signal};
 use crate::os::clock::{self, now};
 use crate::os::sys::{self, Signals};
-use crate::policy::{KERNEL_INTERVAL, Spinning};
 use crate::runtime::{self, Runtime};
 use crate::setup::settings;
 use crate::state::lane_set::{LaneSet, MOST_LANES};
@@ -72,6 +71,13 @@ pub(crate) enum Woken {
     Interrupted,
 }
 
+/// The span in which a call spins.
+#[derive(Clone, Copy)]
+pub(crate) struct Spin {
+    pub(crate) began: Time,
+    pub(crate) until: Time,
+}
+
 /// One call's wait, which may take many pauses.
 pub(crate) struct Wait {
     runtime: &'static Runtime,
@@ -79,15 +85,11 @@ pub(crate) struct Wait {
     pub(super) limit: Limit,
     /// The latest reading of the clock.
     pub(crate) now: Time,
-    /// When the call began to spin.
-    began: Time,
-    spin_until: Time,
-    /// Whether the spin is a bet that has yet to be won or lost.
-    betting: bool,
-    /// How often it has given way to other waiters.
-    turns: u32,
+    /// When its spin ends, once that has begun.
+    spin_until: Option<Time>,
+    /// Whether it has spun since it last slept.
+    has_spun: bool,
     kernel_due: Time,
-    offer_due: Time,
     watched: LaneSet,
     watches: ArrayVec<Watched, MOST_LANES>,
 }
@@ -106,21 +108,19 @@ impl Wait {
             thread: thread::current(),
             limit,
             now,
-            began: now,
-            spin_until: Time(0),
-            betting: false,
-            turns: 0,
-            kernel_due: now + KERNEL_INTERVAL,
-            offer_due: Time::NEVER,
+            spin_until: None,
+            has_spun: false,
+            kernel_due: Time::NEVER,
             watched: LaneSet::EMPTY,
             watches: ArrayVec::new(),
         }
     }
 
-    /// Counts the spin of a call that has been waiting since `began`.
+    /// Goes on with a spin that a call has begun, if it has.
     #[inline]
-    pub(crate) fn since(mut self, began: Time) -> Self {
-        self.began = began;
+    pub(crate) fn resuming(mut self, spin: Option<Spin>) -> Self {
+        (self.spin_until, self.has_spun) =
+            (spin.map(|spin| spin.until), spin.is_some_and(|spin| spin.until > spin.began));
         self
     }
 
@@ -146,11 +146,11 @@ impl Wait {
             }
             self.runtime.serve_if_overdue(self.now);
             self.runtime.collect_lane();
-            if lanes.is_empty() || self.now >= self.spin_until {
+            if lanes.is_empty() || self.spin_until.is_none_or(|until| self.now >= until) {
                 return self.sleep(awaited);
             }
             if self.now >= self.kernel_due {
-                self.kernel_due = self.now + KERNEL_INTERVAL;
+                self.kernel_due = self.now + self.thread.kernel_interval(self.now);
                 if let Some(mask) = &self.limit.mask {
                     // Lets in the signals that only this wait unblocks.
                     let _ = sys::ppoll(&mut [], &sys::NO_TIME.into(), Some(mask));
@@ -159,15 +159,13 @@ impl Wait {
                     return Woken::Kernel;
                 }
             }
-            for _ in 0..if self.now >= self.offer_due { 1 } else { BURST } {
+            self.has_spun = true;
+            for _ in 0..BURST {
                 if self.watches.iter().any(|watched| watched.rings.pending()) || awaited.has_changed() {
                     return Woken::Lane;
                 }
             }
             self.now = now();
-            if self.now >= self.offer_due {
-                self.offer_core();
-            }
         }
     }
 
@@ -175,38 +173,6 @@ impl Wait {
     #[inline]
     pub(crate) fn drive(&self, lanes: LaneSet) {
         self.runtime.lanes.among(lanes).for_each(|lane| lane.drive(self.now));
-    }
-
-    /// Lets another thread have the core, which may be the very one that is to answer.
-    #[cold]
-    fn offer_core(&mut self) {
-        rustix::thread::sched_yield();
-        let start = std::mem::replace(&mut self.now, now());
-        self.turns = self.turns.saturating_add(Spinning::is_taken(start, self.now).into());
-        if !self.learn(|spinning| spinning.offered(start, self.now)) {
-            self.spin_until = self.now;
-        }
-        self.offer_due = self.thread.spinning.get().next_offer(settings(), self.now);
-    }
-
-    #[cold]
-    fn judge_crowding(&self) {
-        let mut crowding = self.thread.crowding.get();
-        if settings().profile == Profile::Auto && crowding.count(self.turns, sys::usage) {
-            self.runtime.lanes.crowd.suspect(self.now);
-        }
-        self.thread.crowding.set(crowding);
-        if self.runtime.lanes.crowd.prefers_kernel(self.now) {
-            self.watches.iter().for_each(|watched| watched.lane.note_crowded(self.now));
-        }
-    }
-
-    #[inline]
-    fn learn<R>(&self, change: impl FnOnce(&mut Spinning) -> R) -> R {
-        let mut spinning = self.thread.spinning.get();
-        let result = change(&mut spinning);
-        self.thread.spinning.set(spinning);
-        result
     }
 
     #[inline]
@@ -237,12 +203,8 @@ impl Wait {
     }
 
     fn watch(&mut self, lanes: LaneSet) {
-        if self.spin_until == Time(0) {
-            let (settings, now) = (settings(), self.began);
-            let budget = self.learn(|spinning| spinning.budget(settings, now));
-            self.offer_due = self.thread.spinning.get().next_offer(settings, now);
-            (self.spin_until, self.betting) = (now + budget, !budget.is_zero());
-        }
+        self.spin_until.get_or_insert_with(|| self.thread.spin_until(settings(), self.now));
+        self.kernel_due = self.kernel_due.min(self.now + self.thread.kernel_interval(self.now));
         self.watched = lanes;
         self.watches.clear();
         let watched = |lane: &'static Lane| lane.watch().map(|(rings, departures)| Watched { lane, rings, departures });
@@ -251,14 +213,8 @@ impl Wait {
 
     #[cold]
     fn sleep(&mut self, awaited: &impl Awaited) -> Woken {
-        if std::mem::take(&mut self.betting) {
-            self.learn(Spinning::fail);
-        }
-        if !self.watches.is_empty() {
-            // A sleep on the rings costs about twice what one on a socket does.
-            let is_shared = self.watches.iter().any(|watched| watched.lane.has_sleepers());
-            let turns = if self.thread.spinning.get().is_displaced(self.now) { 2 } else { is_shared.into() };
-            self.turns = self.turns.saturating_add(turns);
+        if std::mem::take(&mut self.has_spun) && !self.watches.is_empty() {
+            self.thread.spinning.borrow_mut().miss();
         }
         let bell = Bell::borrow();
         let kernel = awaited.kernel_fds().len();
@@ -307,17 +263,5 @@ impl Wait {
             return Err(Errno::INTR);
         }
         call(&self.thread.timeout, self.limit.mask.as_ref())
-    }
-}
-
-impl Drop for Wait {
-    #[inline]
-    fn drop(&mut self) {
-        if self.spin_until != Time(0) && self.now < self.limit.deadline {
-            self.learn(|spinning| spinning.succeed(self.now.since(self.began), self.betting));
-        }
-        if self.turns > 0 {
-            self.judge_crowding();
-        }
     }
 }

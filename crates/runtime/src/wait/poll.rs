@@ -14,6 +14,7 @@ use crate::os::sys;
 use crate::state::lane_set::LaneSet;
 use crate::state::set::Member;
 use crate::state::socket::{Epoll, Socket};
+use crate::thread;
 use crate::visit::Visit;
 
 /// What a descriptor stands for, if the runtime follows it.
@@ -153,6 +154,9 @@ pub fn poll(
         };
         if let Some(errno) = asked.err().filter(|errno| *errno != rustix::io::Errno::INTR) {
             return Err(errno.into());
+        }
+        if asked.is_ok_and(|count| count > 0) {
+            thread::current().kernel_heard.set(wait.now);
         }
         match polling.report(entries) {
             0 if woken == Woken::TimedOut => return Ok(0),

@@ -138,7 +138,7 @@ pub(super) fn read(lane: &mut Lane, key: SlotKey, buffer: &mut [u8]) -> Option<(
 fn read_kernel(lane: &mut Lane, key: SlotKey, buffer: &mut [u8]) -> Option<(usize, SocketAddr)> {
     let Slot { socket, kind, .. } = &mut lane.slots[key];
     let datagram = socket.binding().socket.recv_from(buffer).ok();
-    datagram.inspect(|(_, from)| kind.udp().account(*from, None, &lane.watch));
+    datagram.inspect(|(_, from)| kind.udp().account(*from, None, 1, &lane.watch));
     if !(datagram.is_some() && kind.udp().is_assured_of_more(socket, &lane.watch)) {
         lane.ask_kernel(key, lane.now, false);
     }

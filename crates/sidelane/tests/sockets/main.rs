@@ -84,7 +84,8 @@ fn trials() -> Vec<Trial> {
 }
 
 fn spawn(network: &Network, suite: &str, name: &str) -> Process {
-    Process::spawn(network.client.command(env::current_exe().unwrap()).env(ROLE, format!("{suite} {name}")), LIMIT)
+    let variables = [(ROLE, format!("{suite} {name}")), ("SIDELANE_KEEP_BULK", "1".into())];
+    Process::spawn(network.client.command(env::current_exe().unwrap()).envs(variables), LIMIT)
 }
 
 /// Returns what the case printed and the peer saw, and the share of the peer's frames that bypassed the kernel.

@@ -22,6 +22,7 @@ cases![
     spawn_by_a_duplicate,
     passed_to_a_child,
     passed_to_ourselves,
+    passed_for_good,
 ];
 
 /// Reads three bytes, and answers.
@@ -178,6 +179,19 @@ fn passed_to_a_child() {
     see!(s.write(b"ours "), near.send_fd(s), s.close());
     near.write(b"x").unwrap();
     see!(child.wait(), peer.rest());
+}
+
+/// The receiver's socket is promoted once the sender has closed its own.
+fn passed_for_good() {
+    let (near, far) = Fd::unix_pair();
+    for open in [accepted, udp] {
+        let (s, peer) = open();
+        peer.send(b"unread");
+        see!(near.send_fd(s), s.close());
+        let s = far.recv_fd();
+        see!(s.read(9));
+        promoted(s, &peer);
+    }
 }
 
 fn passed_to_ourselves() {

@@ -13,11 +13,15 @@ cases![
     many_peers,
     packet_info,
     header_fields,
+    traffic_class_of_each,
+    may_be_fragmented,
     largest_unfragmented,
     oversized,
     fragments_keep_their_place,
     built_in_pieces,
     segmentation_offload,
+    segments_of_one_call,
+    merging_is_allowed,
     port_unreachable,
     port_unreachable_in_a_batch,
     port_unreachable_unconnected,
@@ -124,6 +128,31 @@ fn header_fields() {
     in_lane(s, &peer);
 }
 
+fn traffic_class_of_each() {
+    let (s, peer) = udp();
+    let (level, class, report) =
+        if scene().carries_ipv4() { (SOL_IP, IP_TOS, IP_RECVTOS) } else { (SOL_IPV6, IPV6_TCLASS, IPV6_RECVTCLASS) };
+    see!(s.set(level, report, 1), peer.fd().set(level, class, 0x2a));
+    promoted(s, &peer);
+    peer.send(b"marked");
+    see!(s.recvmsg(&[9], 128, MSG_PEEK), s.recvmsg(&[9], 16, 0));
+    let control = |value: c_int| [(level, class, Bytes(value.to_ne_bytes().into()))];
+    see!(peer.header_of(|| see!(s.sendmsg(&[b"look"], None, &control(0x02), 0))));
+    see!(peer.header_of(|| see!(s.write(b"look"))));
+    in_lane(s, &peer);
+    see!(peer.header_of(|| see!(s.sendmsg(&[b"look"], None, &control(0x12), 0))));
+    see!(s.sendmsg(&[b"look"], None, &control(256), 0));
+}
+
+/// As name servers ask, lest a forged error lower their path MTU.
+fn may_be_fragmented() {
+    let (s, peer) = udp();
+    see!(s.set(SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_OMIT), s.set(SOL_IPV6, IPV6_MTU, 1280));
+    promoted(s, &peer);
+    see!(s.write(&noise(1400)), peer.recv(2000), s.write(&noise(3000)), peer.recv(4000));
+    promoted(s, &peer);
+}
+
 fn largest_payload() -> usize {
     1500 - 8 - if scene().carries_ipv4() { 20 } else { 40 }
 }
@@ -172,6 +201,23 @@ fn segmentation_offload() {
     see!(s.read(99), s.read(99), s.read(99));
     promoted(s, &peer);
     see!(s.set(SOL_UDP, UDP_SEGMENT, 4), s.write(b"ddddeeeef"), peer.recv(99), peer.recv(99), peer.recv(99));
+}
+
+fn segments_of_one_call() {
+    let (s, peer) = udp();
+    let control = |size: u16| [(SOL_UDP, UDP_SEGMENT, Bytes(size.to_ne_bytes().into()))];
+    see!(s.sendmsg(&[b"one"], None, &control(4), 0), peer.recv(99));
+    in_lane(s, &peer);
+    see!(s.sendmsg(&[b"aaa", b"abbbbc"], None, &control(4), 0), peer.recv(99), peer.recv(99), peer.recv(99));
+    see!(s.sendmsg(&[&noise(1000)], None, &control(1), 0), s.sendmsg(&[&noise(4000)], None, &control(2000), 0));
+    promoted(s, &peer);
+}
+
+fn merging_is_allowed() {
+    let (s, peer) = udp();
+    peer.send(b"alone");
+    see!(s.set(SOL_UDP, UDP_GRO, 1), s.get(SOL_UDP, UDP_GRO), s.recvmsg(&[99], 64, 0));
+    in_lane(s, &peer);
 }
 
 fn port_unreachable() {

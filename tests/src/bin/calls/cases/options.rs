@@ -22,6 +22,8 @@ cases![
     congestion_control,
     unknown_option,
     unsent_limit,
+    bytes_left,
+    zero_copy,
     counts_go_on_across_switches,
     user_timeout,
     timers_run_on_across_a_hand_back,
@@ -184,6 +186,24 @@ fn unsent_limit() {
     in_lane(s, &peer);
 }
 
+fn bytes_left() {
+    let (s, peer) = accepted();
+    peer.send(b"abcdef");
+    see!(s.set(SOL_TCP, TCP_INQ, 1), s.recvmsg(&[2], 64, 0), s.recvmsg(&[2], 64, MSG_PEEK), s.recvmsg(&[9], 64, 0));
+    in_lane(s, &peer);
+    peer.send(b"last");
+    peer.shutdown();
+    see!(s.await_ready(POLLRDHUP), s.recvmsg(&[9], 64, 0), s.recvmsg(&[9], 64, 0));
+}
+
+fn zero_copy() {
+    let (s, peer) = accepted();
+    see!(s.set(SOL_SOCKET, SO_ZEROCOPY, 1));
+    in_lane(s, &peer);
+    see!(s.send(b"lent", MSG_ZEROCOPY), peer.recv(4), s.await_ready(POLLERR), s.recvmsg(&[9], 0, MSG_ERRQUEUE));
+    in_kernel(s, &peer);
+}
+
 fn counts_go_on_across_switches() {
     const QUIET: u32 = 80;
     let (s, peer) = accepted();
@@ -254,8 +274,8 @@ fn timers_run_on_across_a_hand_back() {
     see!(waiting.get(SOL_TCP, TCP_USER_TIMEOUT), idle.get(SOL_TCP, TCP_KEEPIDLE));
     flows[1].1.set_silent(false);
     flows[3].1.send(b"here");
-    // Timers that began anew would take 4 s and 7 s more. A rebuilt socket cannot time out in under 4 s.
-    see!([(idle, 3000), (waiting, 5800)].map(|(s, most)| (s.read(9), start.elapsed().as_millis() < most)));
+    // Timers that began anew would take 4 s and 7 s more.
+    see!([(idle, 3000), (waiting, 3000)].map(|(s, most)| (s.read(9), start.elapsed().as_millis() < most)));
     see!(flows[1].1.recv(4));
     // Another program reads the kernel's own values.
     thread::sleep(Duration::from_millis(100));

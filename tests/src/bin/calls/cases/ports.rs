@@ -1,6 +1,8 @@
 //! Who has a port, and who gets what comes to it.
 
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -14,7 +16,8 @@ cases![
     second_socket_takes_the_flow,
     plain_socket_takes_the_flow,
     port_program,
-    order_across_a_spawn
+    order_across_a_spawn,
+    order_across_sudden_hand_backs,
 ];
 
 fn connections_share_ephemeral_ports() {
@@ -111,4 +114,26 @@ fn order_across_a_spawn() {
         see!((0..DATAGRAMS).filter(is_misplaced).count());
     });
     promoted(s, &peer);
+}
+
+/// Each hand-back finds more unread than a ring holds, and a sender that never pauses.
+fn order_across_sudden_hand_backs() {
+    const UNREAD: u32 = 6000;
+    let (s, peer) = udp();
+    s.set(SOL_SOCKET, SO_RCVBUFFORCE, 256 << 20).and(s.set_timeout(SO_RCVTIMEO, 2000)).unwrap();
+    let causes: [&dyn Fn(); 2] =
+        [&|| see!(s.connect(peer.address())), &|| see!(fork(|| see!(s.recv(9, MSG_PEEK))).wait())];
+    for (unread, cause) in [50, UNREAD].into_iter().flat_map(|unread| causes.map(|cause| (unread, cause))) {
+        let is_over = AtomicBool::new(false);
+        (0..unread).for_each(|number| peer.send(&number.to_be_bytes()));
+        let sent = thread::scope(|scope| {
+            let numbers = (unread..unread + 10_000).take_while(|_| !is_over.load(SeqCst));
+            let sender = scope.spawn(|| numbers.inspect(|number| peer.send(&number.to_be_bytes())).count() as u32);
+            cause();
+            is_over.store(true, SeqCst);
+            unread + sender.join().unwrap()
+        });
+        see!((0..sent).find(|number| s.read(9).map(|bytes| bytes.0) != Ok(number.to_be_bytes().into())), s.ready());
+        promoted(s, &peer);
+    }
 }

@@ -96,11 +96,13 @@ fn closed_by_syscall() {
     see!(files.contains(&s), s.read(9));
 }
 
-/// A ring may reach any socket, so all go to the kernel. Where the host allows none, they stay.
+/// Once a ring is used for a socket, all go to the kernel. Where the host allows no ring, they stay.
 fn io_uring() {
-    let ((s, peer), (other, other_peer)) = (accepted(), udp());
+    let ((s, peer), (other, other_peer), file) = (accepted(), udp(), Fd::file(b""));
+    see!(uring::write(file, b"filed"), file.read(9));
+    undisturbed(s, &peer);
     see!(s.write(b"a "));
-    let ringed = uring::send(s, b"ringed");
+    let ringed = uring::write(s, b"ringed");
     see!(ringed.unwrap_or_else(|| s.write(b"ringed")), s.write(b" word"), peer.recv(13));
     let check = if ringed.is_some() { in_kernel } else { undisturbed };
     check(s, &peer);

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use super::prelude::*;
 
-cases![of_datagrams, of_a_stream, beside_packet_info, turned_off, hardware_is_the_kernels];
+cases![of_datagrams, of_a_stream, beside_packet_info, turned_off, by_ioctl, hardware_is_the_kernels];
 
 const SO_TIMESTAMP_NEW: c_int = 63;
 const SO_TIMESTAMPNS_NEW: c_int = 64;
@@ -74,6 +74,23 @@ fn of_a_stream() {
         see!(stamps(s, 9, 0, &prompt));
         in_lane(s, &peer);
     }
+}
+
+fn by_ioctl() {
+    const SIOCGSTAMP: Ioctl = 0x8906;
+    let (s, peer) = udp();
+    let ask = || {
+        let mut time = timeval { tv_sec: 0, tv_usec: 0 };
+        // SAFETY: the request writes a `timeval`.
+        unsafe { ioctl(s.0, SIOCGSTAMP, &raw mut time) };
+        (time.tv_sec * 1_000_000 + time.tv_usec).cast_unsigned()
+    };
+    // The first call turns the timestamps on.
+    ask();
+    in_kernel(s, &peer);
+    let sent = timed_send(&peer, b"when");
+    pause();
+    see!(s.read(9), sent.contains(&ask()));
 }
 
 fn beside_packet_info() {

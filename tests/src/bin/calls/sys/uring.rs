@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use super::{Fd, done, opened};
 use crate::transcript::{Errno, Outcome};
 
-const OP_SEND: u64 = 26;
+const OP_WRITE: u64 = 23;
 const ENTER_GETEVENTS: u32 = 1;
 const OFF_SQES: i64 = 0x1000_0000;
 const PAGE: usize = 4096;
@@ -14,8 +14,8 @@ const PAGE: usize = 4096;
 const SQ_TAIL: usize = 11;
 const CQ_CQES: usize = 25;
 
-/// Sends `bytes` through a ring. Gives `None` where there is no io_uring.
-pub fn send(socket: Fd, bytes: &[u8]) -> Option<Outcome<usize>> {
+/// Writes `bytes` through a ring. Gives `None` where there is no io_uring.
+pub fn write(fd: Fd, bytes: &[u8]) -> Option<Outcome<usize>> {
     let mut params = [0u32; 30];
     // SAFETY: the array has the size of `io_uring_params`.
     let ring = opened(unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, params.as_mut_ptr()) } as i32).ok()?;
@@ -28,7 +28,7 @@ pub fn send(socket: Fd, bytes: &[u8]) -> Option<Outcome<usize>> {
         start
     };
     let (rings, entries) = (map(0), map(OFF_SQES));
-    let entry = [OP_SEND | (socket.0 as u64) << 32, 0, bytes.as_ptr() as u64, bytes.len() as u64].map(u64::to_le);
+    let entry = [OP_WRITE | (fd.0 as u64) << 32, 0, bytes.as_ptr() as u64, bytes.len() as u64].map(u64::to_le);
     // SAFETY: the kernel gave the offsets, a ring of one entry fits a page, and the bytes outlive the request.
     let result = unsafe {
         entries.cast::<[u64; 4]>().write(entry);

@@ -6,10 +6,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::io::Errno;
 use rustix::net::SocketAddrAny;
-use sidelane_lane::Stamp;
+use sidelane_flow::Stamp;
 use syscalls::{Sysno, syscall};
-
-use super::sys::{borrow, errno};
 
 /// The outcome of a receive.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +22,12 @@ pub struct Received {
     pub arrival: Option<Arrival>,
     /// When the datagram or the last byte arrived, if the socket asks for timestamps.
     pub time: Option<Stamp>,
+    /// A datagram's traffic class, if the socket asks for that.
+    pub traffic_class: u8,
+    /// Under `UDP_GRO`, the payload of each datagram that the kernel has merged into this one. Otherwise zero.
+    pub segment_size: u16,
+    /// What `TCP_INQ` tells: the bytes that a stream still has, or one if only its end is left.
+    pub left: u32,
 }
 
 /// The contents of `IP_PKTINFO`.
@@ -38,12 +42,16 @@ pub struct Arrival {
 }
 
 /// [`receive_from_kernel`] that does not wait.
-pub(crate) fn receive(fd: RawFd, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
-    receive_from_kernel(borrow(fd), parts, flags | libc::MSG_DONTWAIT)
+pub fn receive(fd: RawFd, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
+    receive_message(fd, parts, flags | libc::MSG_DONTWAIT)
 }
 
-/// `recvmsg`, with the sender, the packet information and the time of arrival.
+/// `recvmsg`, with the sender and what the control messages say.
 pub fn receive_from_kernel(fd: BorrowedFd<'_>, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
+    receive_message(fd.as_raw_fd(), parts, flags)
+}
+
+fn receive_message(fd: RawFd, parts: &mut [IoSliceMut<'_>], flags: i32) -> Result<Received, Errno> {
     // SAFETY: all zeros is a valid value of these C structs.
     let (mut name, mut message): (libc::sockaddr_storage, libc::msghdr) = unsafe { std::mem::zeroed() };
     let mut control = [0u64; 32];
@@ -54,27 +62,32 @@ pub fn receive_from_kernel(fd: BorrowedFd<'_>, parts: &mut [IoSliceMut<'_>], fla
     message.msg_control = control.as_mut_ptr().cast();
     message.msg_controllen = size_of_val(&control) as _;
     // SAFETY: the header points to live buffers of the stated sizes, and `IoSliceMut` has the layout of `iovec`.
-    let len = unsafe { syscall!(Sysno::recvmsg, fd.as_raw_fd(), &raw mut message, flags) }.map_err(errno)?;
+    let len = unsafe { syscall!(Sysno::recvmsg, fd, &raw mut message, flags) };
+    let len = len.map_err(|error| Errno::from_raw_os_error(error.into_raw()))?;
     let from = (message.msg_namelen >= 2).then(|| {
         // SAFETY: the kernel has written an address of this length.
         unsafe { SocketAddrAny::read((&raw const name).cast(), message.msg_namelen) }.try_into().ok()
     });
     let truncated = message.msg_flags & libc::MSG_TRUNC != 0;
-    let (arrival, time) = read_controls(&message);
-    Ok(Received { len, truncated, from: from.flatten(), arrival, time })
+    Ok(Received { len, truncated, from: from.flatten(), ..read_controls(&message) })
 }
 
-fn read_controls(message: &libc::msghdr) -> (Option<Arrival>, Option<Stamp>) {
+fn read_controls(message: &libc::msghdr) -> Received {
     use linux_raw_sys::net::{
         SO_TIMESTAMP_NEW, SO_TIMESTAMP_OLD, SO_TIMESTAMPING_NEW, SO_TIMESTAMPING_OLD, SO_TIMESTAMPNS_NEW,
         SO_TIMESTAMPNS_OLD,
     };
-    let (mut found, mut time) = (None, None);
+    let (mut found, mut time, mut rest) = (None, None, Received::default());
     // SAFETY: the kernel has filled in the control buffer, and each message's type says what its data is.
     unsafe {
         let mut next = libc::CMSG_FIRSTHDR(message);
         while let Some(header) = next.as_ref() {
+            let number = || libc::CMSG_DATA(next).cast::<u32>().read_unaligned();
             match (header.cmsg_level, header.cmsg_type) {
+                (libc::IPPROTO_IP, libc::IP_TOS) => rest.traffic_class = *libc::CMSG_DATA(next),
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => rest.traffic_class = number() as u8,
+                (libc::IPPROTO_UDP, libc::UDP_GRO) => rest.segment_size = number() as u16,
+                (libc::IPPROTO_TCP, libc::TCP_CM_INQ) => rest.left = number(),
                 (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
                     let info = libc::CMSG_DATA(next).cast::<libc::in_pktinfo>().read_unaligned();
                     let ip = |address: libc::in_addr| IpAddr::V4(Ipv4Addr::from(address.s_addr.to_ne_bytes()));
@@ -102,5 +115,5 @@ fn read_controls(message: &libc::msghdr) -> (Option<Arrival>, Option<Stamp>) {
             next = libc::CMSG_NXTHDR(message, next);
         }
     }
-    (found, time)
+    Received { arrival: found, time, ..rest }
 }

@@ -1,0 +1,185 @@
+//! The policy against models of a process's traffic, in virtual time.
+
+use std::time::Duration;
+
+use sidelane_flow::{Profile, Protocol, Reason, Settings, Time};
+use sidelane_lane::Direction::{self, Receive, Send};
+
+use super::*;
+
+fn settings(profile: Profile) -> Settings {
+    let mut settings = Settings::default();
+    settings.profile = profile;
+    settings
+}
+
+fn micros(count: u64) -> Duration {
+    Duration::from_micros(count)
+}
+
+/// A connection, placed as the runtime would place it.
+#[derive(Default)]
+struct Connection {
+    tally: Tally,
+    backoff: Backoff,
+    is_in_lane: bool,
+    was_bulk: bool,
+    has_earned: bool,
+    switches: u32,
+}
+
+impl Connection {
+    /// Returns whether a lane carried it. A promotion must be `paid` for.
+    fn transfer(
+        &mut self,
+        settings: &Settings,
+        (way, len): (Direction, usize),
+        now: Time,
+        paid: impl FnOnce() -> bool,
+    ) -> bool {
+        if self.is_in_lane && way == Send && is_bulk_write(settings, len) {
+            self.leave(now);
+        }
+        self.tally.count(way, len);
+        if self.is_in_lane {
+            judge_in_lane(settings, &mut self.tally, now, || false).inspect(|_| self.leave(now));
+            return true;
+        }
+        if settings.profile == Profile::Latency && !self.was_bulk {
+            self.has_earned = true;
+        } else if let Some(verdict) = judge_in_kernel(settings, &mut self.tally, Protocol::Tcp, || now) {
+            (verdict == Err(Reason::Bulk)).then(|| self.backoff.strike(Reason::Bulk, now));
+            self.has_earned = verdict.is_ok() && self.backoff.allows(now);
+        }
+        if self.has_earned && paid() {
+            (self.is_in_lane, self.has_earned, self.tally) = (true, false, Tally::starting(now));
+            self.switches += 1;
+        }
+        false
+    }
+
+    fn leave(&mut self, now: Time) {
+        (self.is_in_lane, self.was_bulk, self.tally) = (false, true, Tally::starting(now));
+        self.backoff.strike(Reason::Bulk, now);
+        self.switches += 1;
+    }
+}
+
+/// The percentage of 20,000 transfers, `gap` apart, that a lane carries, and the switches that this takes.
+fn place(profile: Profile, gap: u64, pattern: &[(Direction, usize)]) -> (usize, u32) {
+    let (settings, mut connection) = (settings(profile), Connection::default());
+    let steps = pattern.iter().cycle().zip(0..20_000);
+    let in_lane =
+        steps.filter(|(step, at)| connection.transfer(&settings, **step, Time(0) + micros(gap * at), || true));
+    (in_lane.count() / 200, connection.switches)
+}
+
+#[test]
+fn messages_are_promoted_once_and_stay() {
+    let by_bytes = [(Receive, 1), (Receive, 1), (Receive, 35)];
+    for profile in [Profile::Auto, Profile::Latency] {
+        assert_eq!(place(profile, 3, &[(Send, 100), (Receive, 100)]), (99, 1));
+        assert_eq!(place(profile, 2, &by_bytes), (99, 1), "a broker's publisher");
+        assert_eq!(place(profile, 12, &[(Send, 37)]), (99, 1), "its subscriber");
+        assert_eq!(place(profile, 500, &[(Receive, 1400)]), (99, 1), "a feed");
+    }
+}
+
+#[test]
+fn bulk_leaves_early_and_stays_away() {
+    let in_frames = [&[(Receive, 1448); 7][..], &[(Send, 10_000)]].concat();
+    let patterns = [&[(Send, 10_000), (Receive, 10_000)][..], &[(Send, 1 << 20)], &[(Receive, 1448)], &in_frames];
+    for pattern in patterns {
+        assert_eq!(place(Profile::Auto, 10, pattern), (0, 0), "{pattern:?}");
+        assert_eq!(place(Profile::Latency, 10, pattern), (0, 2), "{pattern:?}");
+    }
+}
+
+#[test]
+fn only_auto_leaves_a_torrent_of_small_writes_or_a_quiet_flow_to_the_kernel() {
+    for (gap, pattern) in [(2, &[(Send, 100)][..]), (20_000, &[(Send, 100), (Receive, 100)])] {
+        assert_eq!([Profile::Auto, Profile::Latency].map(|profile| place(profile, gap, pattern)), [(0, 0), (99, 1)]);
+    }
+}
+
+#[test]
+fn a_size_between_the_thresholds_stays_where_it_is() {
+    let pattern = [(Send, 4096), (Receive, 4096)];
+    assert_eq!([Profile::Auto, Profile::Latency].map(|profile| place(profile, 10, &pattern)), [(0, 0), (99, 1)]);
+}
+
+#[test]
+fn rare_orders_are_back_in_a_lane_soon_after_a_snapshot() {
+    let pattern = [&[(Send, 100), (Send, 1 << 20)][..], &[(Send, 100); 19_998]].concat();
+    assert_eq!(place(Profile::Latency, 1_000_000, &pattern), (99, 3));
+}
+
+/// A server that is never idle. A request takes 12 µs in the kernel and 8 µs in a lane, and a promotion 300 µs.
+#[test]
+fn promotions_never_cost_a_busy_server_much_and_all_are_made() {
+    for count in [50, 1000] {
+        let (settings, mut purse) = (settings(Profile::Auto), Purse::default());
+        let mut connections: Vec<Connection> = (0..count).map(|_| Connection::default()).collect();
+        let (mut now, mut in_lanes) = (Time(0), 0);
+        for request in 1..=1_000_000 {
+            let connection = &mut connections[request % count];
+            for step in [(Receive, 100), (Send, 100)] {
+                let before = connection.switches;
+                let is_in_lane = connection.transfer(&settings, step, now, || purse.pay(now, in_lanes));
+                in_lanes += u64::from(is_in_lane);
+                now = now + micros(if is_in_lane { 4 } else { 6 }) + micros(300) * (connection.switches - before);
+            }
+            let allowed = micros(12 * request as u64).mul_f32(1.025) + micros(20_000);
+            assert!(now.since(Time(0)) < allowed, "{count} connections are behind after {request} requests");
+        }
+        assert!(connections.iter().all(|connection| connection.is_in_lane));
+    }
+}
+
+/// A thread that waits every 20 µs, and the scheduler's account of it.
+struct Waiter {
+    spinning: Spinning,
+    usage: Usage,
+    now: Time,
+}
+
+impl Waiter {
+    /// The percentage of a second's waits that spin, if it queues so long before each and `misses` picks those that run out.
+    fn spins(&mut self, queued: u64, misses: impl Fn(u32) -> bool) -> usize {
+        let spins = (0..50_000).filter(|wait| {
+            let Usage { ran, queued: before, turns } = self.usage;
+            self.usage = Usage { ran: ran + micros(8), queued: before + micros(queued), turns: turns + 1 };
+            self.now = self.now + micros(20);
+            let spins = !self.spinning.budget(&Settings::default(), self.now, || Some(self.usage)).is_zero();
+            (spins && misses(*wait)).then(|| self.spinning.miss());
+            spins
+        });
+        spins.count() / 500
+    }
+}
+
+#[test]
+fn a_thread_spins_while_its_core_is_its_own_and_messages_are_near() {
+    let mut waiter = Waiter { spinning: Spinning::EAGER, usage: Usage::default(), now: Time(0) };
+    assert_eq!(waiter.spins(2, |wait| wait % 20 == 0), 100, "bursts, on an idle core");
+    assert!(waiter.spins(12, |_| false) <= 1, "a crowded core");
+    assert!(waiter.spins(2, |_| false) >= 65, "the others have left");
+    assert_eq!(waiter.spins(2, |_| true), 0, "rare messages");
+    assert!(waiter.spins(2, |_| false) >= 99, "they come faster");
+}
+
+#[test]
+fn connections_leave_a_crowded_core_and_come_back_only_to_a_much_calmer_one() {
+    let mut waiter = Waiter { spinning: Spinning::EAGER, usage: Usage::default(), now: Time(0) };
+    let verdicts = [2, 8, 15, 60, 15, 2].map(|queued| {
+        waiter.spins(queued, |_| false);
+        let Waiter { spinning, usage, now } = &mut waiter;
+        (spinning.admits(&Settings::default(), *now, || Some(*usage)), spinning.is_crowded())
+    });
+    assert_eq!(verdicts, [(true, false), (true, false), (false, false), (false, true), (false, false), (true, false)]);
+}
+
+#[test]
+fn a_spin_looks_at_the_kernel_the_more_often_the_more_lately_that_had_something() {
+    assert_eq!([0, 32, 10_000].map(|age| kernel_interval(Time(0), Time(0) + micros(age))), [1, 2, 20].map(micros));
+}

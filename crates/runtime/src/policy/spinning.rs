@@ -1,0 +1,133 @@
+//! What a thread's core is like, and so whether its waits spin.
+//!
+//! Under `auto` a thread does not spin while it has to queue for its core, and seldom while its spins run out.
+//! `sched_yield` would tell sooner, but costs the caller a whole time slice whenever another thread is there.
+
+use std::time::Duration;
+
+use sidelane_flow::{Profile, Settings, Time};
+
+const AUTO_SPIN: Duration = Duration::from_micros(100);
+/// A thread reads its [`Usage`] this often. The pause doubles for as long as it shares its core.
+const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(320));
+/// What being woken on an idle core counts as queueing.
+const WAKING: Duration = Duration::from_micros(3);
+
+/// A thread whose turns are shorter spends them filling caches. The kernel's stack is shared, and so stays warm.
+const SHORT_TURN: Duration = Duration::from_micros(250);
+
+/// How long a spin goes without looking at the kernel's descriptors, if they last had something at `heard`.
+#[inline]
+pub(crate) fn kernel_interval(heard: Time, now: Time) -> Duration {
+    Duration::from_nanos((now.0.saturating_sub(heard.0) / 16).clamp(1000, 20_000))
+}
+
+/// The scheduler's account of a thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    pub(crate) ran: Duration,
+    /// How long it has been ready to run, and had no core.
+    pub(crate) queued: Duration,
+    /// How often it has been given one.
+    pub(crate) turns: u64,
+}
+
+impl Usage {
+    const NONE: Self = Self { ran: Duration::ZERO, queued: Duration::ZERO, turns: 0 };
+
+    fn core_since(self, earlier: Self) -> Core {
+        let turns = self.turns.saturating_sub(earlier.turns).try_into().unwrap_or(u32::MAX);
+        let ran = self.ran.saturating_sub(earlier.ran);
+        let queued = self.queued.saturating_sub(earlier.queued).saturating_sub(WAKING * turns);
+        match queued {
+            _ if queued <= ran / 4 => Core::Own,
+            _ if queued <= ran || ran > SHORT_TURN * turns => Core::Shared,
+            _ if queued <= 2 * ran => Core::Busy,
+            _ => Core::Crowded,
+        }
+    }
+}
+
+/// How much company a thread has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Core {
+    Own,
+    /// It does not spin,
+    Shared,
+    /// nor are its connections promoted,
+    Busy,
+    /// and those in lanes leave.
+    Crowded,
+}
+
+/// What a thread has learnt about spinning.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spinning {
+    /// Each spin takes one off, and each that runs out adds [`Spinning::MISS`].
+    doubt: u8,
+    /// How many more waits sleep at once for that.
+    skip: u16,
+    /// As of the last look, and of the one before.
+    core: [Core; 2],
+    usage: Usage,
+    /// When that is next read, and the pause before.
+    next_look: (Time, Duration),
+}
+
+impl Spinning {
+    pub(crate) const EAGER: Self =
+        Self { doubt: 0, skip: 0, core: [Core::Own; 2], usage: Usage::NONE, next_look: (Time(0), LOOK_EVERY.0) };
+    const MISS: u8 = 3;
+    /// At this, 256 waits are skipped.
+    const MOST_DOUBT: u8 = 12;
+
+    /// How long the wait that begins `now` spins.
+    #[inline]
+    pub(crate) fn budget(&mut self, settings: &Settings, now: Time, usage: impl FnOnce() -> Option<Usage>) -> Duration {
+        match (settings.spin, settings.profile) {
+            (Some(spin), _) => spin,
+            (None, Profile::Latency) => Duration::MAX,
+            (None, Profile::Auto) if self.skip > 0 => {
+                self.skip -= 1;
+                Duration::ZERO
+            }
+            (None, Profile::Auto) => {
+                self.doubt = self.doubt.saturating_sub(1);
+                if self.core(now, usage) == Core::Own { AUTO_SPIN } else { Duration::ZERO }
+            }
+        }
+    }
+
+    /// Whether the thread's connections may be promoted. A program that sets the spin has said how it uses its cores.
+    pub(crate) fn admits(&mut self, settings: &Settings, now: Time, usage: impl FnOnce() -> Option<Usage>) -> bool {
+        settings.profile == Profile::Latency || settings.spin.is_some() || self.core(now, usage) < Core::Busy
+    }
+
+    /// Whether they leave their lanes. It takes two looks, as one may meet a passing job.
+    #[inline]
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.core == [Core::Crowded; 2]
+    }
+
+    #[inline]
+    fn core(&mut self, now: Time, usage: impl FnOnce() -> Option<Usage>) -> Core {
+        if now >= self.next_look.0 {
+            self.look(now, usage());
+        }
+        self.core[0]
+    }
+
+    #[cold]
+    fn look(&mut self, now: Time, usage: Option<Usage>) {
+        self.core = [usage.map_or(Core::Own, |it| it.core_since(self.usage)), self.core[0]];
+        let is_settled = usage.is_none() || !self.core.contains(&Core::Own);
+        let pause = if is_settled { (2 * self.next_look.1).min(LOOK_EVERY.1) } else { LOOK_EVERY.0 };
+        (self.usage, self.next_look) = (usage.unwrap_or(self.usage), (now + pause, pause));
+    }
+
+    /// A spin has run out.
+    pub(crate) fn miss(&mut self) {
+        self.doubt = (self.doubt + Self::MISS).min(Self::MOST_DOUBT);
+        self.skip = (1 << self.doubt) >> 4;
+    }
+}
