@@ -67,6 +67,8 @@ pub enum Program {
         port: u16,
         #[arg(long)]
         warm: bool,
+        #[arg(long, default_value_t = 0)]
+        book: usize,
     },
 }
 
@@ -85,7 +87,7 @@ impl Program {
             Self::Resolve { terms, burst } => turns::resolve(&terms, burst),
             Self::Publish(terms) => turns::publish(&terms),
             Self::Tick { terms, gap_millis } => ticks::send(&terms, Duration::from_millis(gap_millis)),
-            Self::Trade { port, warm } => ticks::trade(port, warm),
+            Self::Trade { port, warm, book } => ticks::trade(port, warm, book),
             Self::CountDatagrams { port } => segments::count(port),
             Self::SendSegments { server, millis } => segments::send(server, Duration::from_millis(millis)),
             Self::TimeCalls { server, millis } => foreign::run(server, Duration::from_millis(millis)),

@@ -1,6 +1,7 @@
 //! An exchange that sends ticks by UDP, and a trader that answers each with an order by TCP. Both poll without blocking.
 
 use std::ffi::c_int;
+use std::hint::black_box;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -40,8 +41,9 @@ pub fn send(terms: &Terms, gap: Duration) -> io::Result<()> {
     pause(SWEPT)
 }
 
-/// If it `warms`, it calls `sidelane_warm` while it waits.
-pub fn trade(port: u16, warms: bool) -> io::Result<()> {
+/// If it `warms`, it calls `sidelane_warm` while it waits. After each order it reads a `book` of so many bytes.
+pub fn trade(port: u16, warms: bool, book: usize) -> io::Result<()> {
+    let book = vec![1u8; book];
     let address = (Ipv4Addr::UNSPECIFIED, port);
     let (listener, feed) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
     let mut orders = patient(listener.accept()?.0);
@@ -53,6 +55,7 @@ pub fn trade(port: u16, warms: bool) -> io::Result<()> {
     loop {
         if unless_empty(feed.recv(&mut tick))?.is_some() {
             orders.write_all(&tick)?;
+            book.iter().step_by(64).for_each(|level| _ = black_box(*level));
         } else if let Some(warm) = warm.filter(|_| warmed.elapsed() > WARM_EVERY) {
             warm(orders.as_raw_fd());
             warmed = Instant::now();

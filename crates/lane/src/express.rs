@@ -148,12 +148,14 @@ pub fn send(
     match kind {
         Kind::Tcp(tcp) => {
             let is_sent = !(tcp.wants_room || tcp.is_shut()) && tcp.connection.send_at_once(bytes, lane.now, wire);
-            is_sent.then(|| tcp.count(Direction::Send, bytes.len())).is_some()
+            (is_sent && !wire.is_rehearsal()).then(|| tcp.count(Direction::Send, bytes.len()));
+            is_sent
         }
         Kind::Udp(udp) => {
             let headers = to.or(udp.connected).and_then(|to| udp.headers(socket, to, bytes.len(), lane.now));
             let is_sent = headers.is_some_and(|(_, headers)| headers.send(&[IoSlice::new(bytes)], wire));
-            is_sent.then(|| udp.count_out(bytes.len())).is_some()
+            (is_sent && !wire.is_rehearsal()).then(|| udp.count_out(bytes.len()));
+            is_sent
         }
         Kind::Opening(_) | Kind::TimeWait(_) => false,
     }
@@ -165,6 +167,11 @@ struct Kicking<'a, P> {
 }
 
 impl<P: Port> Wire for Kicking<'_, P> {
+    #[inline(always)]
+    fn is_rehearsal(&self) -> bool {
+        self.port.is_rehearsal()
+    }
+
     #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let is_queued = self.port.transmit(len, fill);

@@ -103,6 +103,11 @@ impl Thread {
         now + self.spinning.borrow_mut().budget(settings, now, proc::usage)
     }
 
+    /// Has its waits spin from now on, or not, whatever the profile.
+    pub fn choose_spin(&self, spins: bool) {
+        self.spinning.borrow_mut().chosen = Some(spins);
+    }
+
     /// Whether its core leaves its connections anything to gain in a lane.
     pub(crate) fn admits(&self, settings: &Settings, now: Time) -> bool {
         self.spinning.borrow_mut().admits(settings, now, proc::usage)

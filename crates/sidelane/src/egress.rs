@@ -75,6 +75,11 @@ impl sidelane_lane::Port for Egress {
 
 impl Wire for Egress {
     #[inline(always)]
+    fn is_rehearsal(&self) -> bool {
+        self.is_rehearsal
+    }
+
+    #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.tx.push_or_rehearse(
             len,

@@ -29,4 +29,10 @@ pub trait Wire {
     ///
     /// Returns false, without calling `fill`, if there is no room.
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
+
+    /// Whether it discards frames, so that a send only warms the caches. A connection forgets such a send.
+    #[inline(always)]
+    fn is_rehearsal(&self) -> bool {
+        false
+    }
 }

@@ -12,6 +12,8 @@ hooks! {
     }
 
     fn sidelane_v1_warm(fd: c_int) -> c_int {
-        with_socket(fd, calls::warm).unwrap_or(false).into()
+        const ORDER: [u8; 64] = [0; 64];
+        let is_in_lane = with_socket(fd, |socket| calls::visit(socket).is_none()).unwrap_or(false);
+        (is_in_lane && super::send::send(fd, ORDER.as_ptr().cast(), ORDER.len(), calls::MSG_WARM) >= 0).into()
     }
 }

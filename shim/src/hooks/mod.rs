@@ -29,6 +29,7 @@ mod epoll;
 mod extensions;
 mod limits;
 mod loading;
+mod onload;
 mod poll;
 pub mod processes;
 mod receive;

@@ -1,13 +1,19 @@
 //! The write and send families.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
+use rustix::io::Errno;
+use rustix::net::sockopt::socket_type;
 use sidelane_flow::{Protocol, Reason};
+use sidelane_runtime::calls::MSG_WARM;
 use sidelane_runtime::{Direction, MOST_MESSAGES, Socket, Stop, calls, send_many};
 
 use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
+use crate::errno::fail;
 use crate::message::{self, header, single, with_parts};
 use crate::{address, inside, real, table};
 
@@ -44,7 +50,9 @@ hooks! {
         headers.clone().for_each(|message| give_up_passed(&(*message).msg_hdr));
         let is_odd = messages.is_null() || flags & (libc::MSG_MORE | libc::MSG_OOB) != 0;
         let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::unusual_send(socket, flags)) } else { calls::visit(socket) };
-        if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
+        if (flags & MSG_WARM == 0 || messages.is_null())
+            && let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED))
+        {
             let result = real::sendmmsg(fd, messages, count, flags);
             call::touch_kernel();
             trip.end_with(|mut visit| {
@@ -82,31 +90,18 @@ hooks! {
 /// The header is valid.
 #[inline(always)]
 unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnOnce() -> isize) -> isize {
-    if !table::is_followed(fd) {
+    if !table::is_followed(fd) && flags & MSG_WARM == 0 {
         call::touch_kernel();
         return call();
     }
-    let mut served = None;
     // SAFETY: the caller vouches for the header.
     unsafe {
-        if let Some(bytes) =
-            message::sole_part(message.msg_iov, message.msg_iovlen).filter(|_| message.msg_controllen == 0)
-        {
-            match by_hint(
-                fd,
-                #[inline(always)]
-                |hint| {
-                    hint.send(
-                        |socket| table::stands_for(fd, socket),
-                        &*bytes,
-                        flags,
-                        |socket| message::peer(socket, message),
-                    )
-                },
-            ) {
-                Some(Served::Returned(result)) => return result,
-                other => served = other,
-            }
+        let served = match send_by_hint(fd, message, flags) {
+            Some(Served::Returned(result)) => return result,
+            served => served,
+        };
+        if flags & MSG_WARM != 0 {
+            return pretend(fd, message);
         }
         if served.is_none()
             && message.msg_controllen == 0
@@ -116,6 +111,41 @@ unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnO
         }
         send_anyhow(served, fd, *message, flags, call)
     }
+}
+
+/// The short way. One copy of it serves every hook, so that a warming send warms them all.
+///
+/// # Safety
+/// The header is valid.
+#[inline(never)]
+unsafe fn send_by_hint(fd: c_int, message: &msghdr, flags: c_int) -> Option<Served> {
+    // SAFETY: the caller vouches for the header.
+    unsafe {
+        let bytes = message::sole_part(message.msg_iov, message.msg_iovlen).filter(|_| message.msg_controllen == 0)?;
+        let peer = |socket: &Socket| message::peer(socket, message);
+        by_hint(
+            fd,
+            #[inline(always)]
+            |hint| hint.send(|socket| table::stands_for(fd, socket), &*bytes, flags, peer),
+        )
+    }
+}
+
+/// Ends a warming send that no lane has taken. The kernel would ignore the flag, and send.
+///
+/// # Safety
+/// The header is valid.
+#[cold]
+unsafe fn pretend(fd: c_int, message: &msghdr) -> isize {
+    let total = |parts: &mut [IoSlice<'_>]| parts.iter().map(|part| part.len() as isize).sum();
+    // Finding the socket also brings its hint up to date.
+    let is_socket = with_socket(fd, |_| Ok(())).unwrap_or_else(|| {
+        // SAFETY: the number is only passed to the kernel.
+        (fd >= 0).then(|| socket_type(unsafe { BorrowedFd::borrow_raw(fd) })).ok_or(Errno::BADF)?.map(drop)
+    });
+    // SAFETY: the caller vouches for the header.
+    let len = unsafe { with_parts(message.msg_iov, message.msg_iovlen, total) };
+    is_socket.and(len.ok_or(Errno::INVAL)).unwrap_or_else(fail)
 }
 
 /// Goes on with a send that the short way has not `served`, or has left to the kernel.

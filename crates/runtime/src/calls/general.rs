@@ -11,7 +11,7 @@ use sidelane_lane::Direction;
 
 use super::datagram::{Destination, receive_datagram, send_aside, send_datagram};
 use super::stream::{read_stream, write_stream};
-use super::transfer::{Begun, Blocked, MSG_BATCH, MSG_FOLLOWING};
+use super::transfer::{Begun, Blocked, MSG_BATCH, MSG_FOLLOWING, MSG_IGNORED, MSG_WARM};
 use crate::entry::{Interrupted, Stop, detour, hand_back, hand_back_for};
 use crate::os::clock::now;
 use crate::os::sys;
@@ -30,8 +30,8 @@ pub(super) fn receive_anyhow(
     flags: i32,
     begun: Option<Begun>,
 ) -> Result<Received, Stop> {
-    use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
-    let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC | MSG_FOLLOWING;
+    use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+    let known = MSG_PEEK | MSG_WAITALL | MSG_DONTWAIT | MSG_TRUNC | MSG_IGNORED | MSG_FOLLOWING;
     let mut receive = |begun| match socket.protocol() {
         Protocol::Tcp => read_stream(socket, parts, flags, begun),
         Protocol::Udp => receive_datagram(socket, parts, flags, begun),
@@ -56,6 +56,7 @@ pub(super) fn send_anyhow(
 ) -> Result<usize, Stop> {
     let known = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_EOR | libc::MSG_CONFIRM;
     match socket.protocol() {
+        _ if flags & MSG_WARM != 0 => Ok(parts.iter().map(|part| part.len()).sum()),
         Protocol::Tcp if flags & !(known | libc::MSG_MORE) == 0 => write_stream(socket, parts, flags, false),
         Protocol::Udp if flags & !(known | MSG_BATCH) == 0 => {
             send_datagram(socket, parts, destination, flags & MSG_BATCH != 0)

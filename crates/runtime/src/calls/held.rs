@@ -10,14 +10,14 @@ use std::net::SocketAddr;
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
-use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Protocol};
 
 use super::busy_wait::{BusyWait, Ended, Next};
 use super::datagram::{self, Destination};
 use super::general::{receive_anyhow, send_anyhow};
-use super::transfer::MSG_FOLLOWING;
+use super::transfer::{MSG_FOLLOWING, MSG_IGNORED, MSG_WARM};
 use crate::entry::Stop;
 use crate::lane::{Driver, SlotKey, Spin};
 use crate::state::candidates::canonical;
@@ -138,8 +138,8 @@ impl Held {
 
     #[inline(always)]
     fn send(mut self, bytes: &[u8], to: Option<SocketAddr>, flags: i32) -> Result<usize, Stop> {
-        let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0 && !self.engine.catch_up();
-        if is_plain && self.engine.send_at_once(self.key, bytes, to.map(canonical)) {
+        let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_WARM) == 0 && !self.engine.catch_up();
+        if is_plain && self.engine.send_at_once(self.key, bytes, to.map(canonical), flags & MSG_WARM != 0) {
             let now = self.engine.after_send(self.key);
             self.engine.lane().note_driven(now);
             return self.release(Ok(bytes.len()));
@@ -158,7 +158,7 @@ impl Held {
         let (thread, key, lane) = (thread::current(), self.key, self.engine.lane());
         self.engine.note_reader(key, thread.shard());
         let slot = &self.engine.slots[key];
-        let is_plain = flags & !(MSG_DONTWAIT | MSG_WAITALL | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC | MSG_FOLLOWING) == 0;
+        let is_plain = flags & !(MSG_DONTWAIT | MSG_WAITALL | MSG_IGNORED | MSG_FOLLOWING) == 0;
         let (protocol, least) = (slot.socket.protocol(), if flags & MSG_WAITALL == 0 { 1 } else { buffer.len() });
         // Each way calls `finish` by itself: an outcome that they shared would have to be built in full.
         let (socket, outcome) = if !is_plain || buffer.is_empty() || slot.wants_marks {

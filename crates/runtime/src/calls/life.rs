@@ -9,7 +9,6 @@ use sidelane_flow::{Mode, Protocol, Reason};
 use super::groups::adopt_groups;
 use crate::entry::{Entry, detour, enter, hand_back, visit};
 use crate::gate::Epoch;
-use crate::lane::Kind;
 use crate::os::private::PrivateFd;
 use crate::os::sys;
 use crate::promotion::finish_promotions;
@@ -53,20 +52,6 @@ pub fn status(socket: &Arc<Socket>) -> Status {
         Entry::Lane(engine, _) if !engine.orphaned => Status::Accelerated(engine.mode),
         _ => Status::InKernel(socket.record.lock().listing.reason()),
     }
-}
-
-/// Brings what a send touches into this core's caches, and sends nothing. Returns whether the socket is in a lane.
-pub fn warm(socket: &Arc<Socket>) -> bool {
-    let Entry::Lane(mut driver, key) = enter(socket) else { return false };
-    let engine = &mut *driver;
-    if let Kind::Tcp(tcp) = &mut engine.slots[key].kind
-        && tcp.connection.unsent() == 0
-    {
-        engine.send(key, &[], false);
-    }
-    let now = engine.after_send(key);
-    driver.lane().note_driven(now);
-    true
 }
 
 /// Hands the socket back and makes `call`, a `shutdown`, as one step for the calls that are blocked on it.

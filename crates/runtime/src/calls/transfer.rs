@@ -28,6 +28,10 @@ pub(super) const MSG_BATCH: i32 = 0x40000;
 /// Marks a receive that follows another in one call. Its failure goes unreported, so it must leave the socket's error
 /// for the next call. The kernel has no flag with this bit, and ignores it.
 pub(super) const MSG_FOLLOWING: i32 = 0x1000_0000;
+/// Marks a send that only warms the caches. It has the value of Onload's `ONLOAD_MSG_WARM`.
+pub const MSG_WARM: i32 = 0x400;
+/// The flags that mean nothing to a receive of TCP or UDP. The last is Onload's `ONLOAD_MSG_ONEPKT`.
+pub(super) const MSG_IGNORED: i32 = libc::MSG_NOSIGNAL | libc::MSG_CMSG_CLOEXEC | 0x20000;
 
 /// One call's buffers and progress. Each step returns whether the call is complete.
 pub(super) trait Transfer {

@@ -15,13 +15,15 @@ pub(crate) struct Egress {
     interface: u32,
     /// The Ethernet address of the interface, which a stamp takes the place of.
     pub(crate) address: [u8; 6],
+    /// Set for the length of one send.
+    pub(super) is_rehearsal: bool,
     /// Present while frames are captured.
     tap: Option<Mapped<Tap>>,
 }
 
 impl Egress {
     pub(super) fn new(tx: Transmitter<PrivateFd>, interface: u32) -> Self {
-        Self { tx, interface, address: [0; 6], tap: None }
+        Self { tx, interface, address: [0; 6], is_rehearsal: false, tap: None }
     }
 
     /// Starts or stops capturing, as the stats file says.
@@ -64,16 +66,22 @@ impl sidelane_lane::Port for Egress {
 
 impl Wire for Egress {
     #[inline(always)]
+    fn is_rehearsal(&self) -> bool {
+        self.is_rehearsal
+    }
+
+    #[inline(always)]
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        self.tx.push(
+        self.tx.push_or_rehearse(
             len,
             #[inline(always)]
             |frame| {
                 fill(frame);
-                if let Some(tap) = &self.tap {
+                if let Some(tap) = self.tap.as_ref().filter(|_| !self.is_rehearsal) {
                     tap.push_now(self.interface, true, frame);
                 }
             },
+            self.is_rehearsal,
         )
     }
 }

@@ -272,9 +272,18 @@ impl Engine {
 
     /// See [`express::send`]. [`Engine::after_send`] must follow.
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, key: SlotKey, bytes: &[u8], to: Option<SocketAddr>) -> bool {
+    pub(crate) fn send_at_once(
+        &mut self,
+        key: SlotKey,
+        bytes: &[u8],
+        to: Option<SocketAddr>,
+        is_rehearsal: bool,
+    ) -> bool {
         let kicks = !self.batch.is_allowed(self.core.now);
-        express::send(&mut self.core, key, bytes, to, kicks)
+        self.core.wire.is_rehearsal = is_rehearsal;
+        let is_sent = express::send(&mut self.core, key, bytes, to, kicks);
+        self.core.wire.is_rehearsal = false;
+        is_sent
     }
 
     /// Takes in frames that came while nobody drove the lane, so that a send knows of a reset or an error. Frames

@@ -8,6 +8,8 @@ use std::time::Duration;
 use sidelane_flow::{Profile, Settings, Time};
 
 const AUTO_SPIN: Duration = Duration::from_micros(100);
+/// For a thread that asks to spin, unless a setting says how long.
+const CHOSEN_SPIN: Duration = Duration::from_millis(100);
 /// A thread reads its [`Usage`] this often. The pause doubles for as long as it shares its core.
 const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(320));
 /// What being woken on an idle core counts as queueing.
@@ -63,6 +65,8 @@ enum Core {
 /// What a thread has learnt about spinning.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Spinning {
+    /// Whether the thread itself has asked to spin, or not to.
+    pub(crate) chosen: Option<bool>,
     /// Each spin takes one off, and each that runs out adds [`Spinning::MISS`].
     doubt: u8,
     /// How many more waits sleep at once for that.
@@ -75,8 +79,14 @@ pub(crate) struct Spinning {
 }
 
 impl Spinning {
-    pub(crate) const EAGER: Self =
-        Self { doubt: 0, skip: 0, core: [Core::Own; 2], usage: Usage::NONE, next_look: (Time(0), LOOK_EVERY.0) };
+    pub(crate) const EAGER: Self = Self {
+        chosen: None,
+        doubt: 0,
+        skip: 0,
+        core: [Core::Own; 2],
+        usage: Usage::NONE,
+        next_look: (Time(0), LOOK_EVERY.0),
+    };
     const MISS: u8 = 3;
     /// At this, 256 waits are skipped.
     const MOST_DOUBT: u8 = 12;
@@ -84,6 +94,9 @@ impl Spinning {
     /// How long the wait that begins `now` spins.
     #[inline]
     pub(crate) fn budget(&mut self, settings: &Settings, now: Time, usage: impl FnOnce() -> Option<Usage>) -> Duration {
+        if let Some(spins) = self.chosen {
+            return settings.spin.filter(|spin| !spin.is_zero()).unwrap_or(CHOSEN_SPIN) * spins.into();
+        }
         match (settings.spin, settings.profile) {
             (Some(spin), _) => spin,
             (None, Profile::Latency) => Duration::MAX,
@@ -100,13 +113,16 @@ impl Spinning {
 
     /// Whether the thread's connections may be promoted. A program that sets the spin has said how it uses its cores.
     pub(crate) fn admits(&mut self, settings: &Settings, now: Time, usage: impl FnOnce() -> Option<Usage>) -> bool {
-        settings.profile == Profile::Latency || settings.spin.is_some() || self.core(now, usage) < Core::Busy
+        settings.profile == Profile::Latency
+            || settings.spin.is_some()
+            || self.chosen.is_some()
+            || self.core(now, usage) < Core::Busy
     }
 
     /// Whether they leave their lanes. It takes two looks, as one may meet a passing job.
     #[inline]
     pub(crate) fn is_crowded(&self) -> bool {
-        self.core == [Core::Crowded; 2]
+        self.core == [Core::Crowded; 2] && self.chosen.is_none()
     }
 
     #[inline]

@@ -298,7 +298,7 @@ impl Sockets {
         if let Some(key) = lane.slots.resolve(stream.0)
             && let Kind::Tcp(tcp) = &mut lane.slots[key].kind
             && !tcp.is_shut()
-            && tcp.connection.send_in_place(len, fill, in_earnest, &mut lane.wire)
+            && tcp.connection.send_in_place(len, fill, &mut lane.wire)
         {
             lane.wire.kick();
             if in_earnest {

@@ -226,16 +226,9 @@ impl Connection {
 
     /// Sends `len` bytes that `fill` writes straight into a frame, if they can leave now as one segment. Otherwise
     /// returns false, without calling `fill`. A poll must follow.
-    ///
-    /// Unless `in_earnest`, the same code runs and the connection forgets it. `wire` must then discard the frame.
     #[inline]
-    pub fn send_in_place(
-        &mut self,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Sum,
-        in_earnest: bool,
-        wire: &mut impl Wire,
-    ) -> bool {
+    pub fn send_in_place(&mut self, len: usize, fill: impl FnOnce(&mut [u8]) -> Sum, wire: &mut impl Wire) -> bool {
+        let in_earnest = !wire.is_rehearsal();
         let Some(header) = self.header_if_clear(len) else { return false };
         let fill_and_keep = |payload: &mut [u8], queue: &mut Outgoing| {
             let Sum(sum) = fill(payload);
@@ -253,20 +246,21 @@ impl Connection {
     /// that sends at once waits for them to be queued, and for no other bookkeeping.
     #[inline(always)]
     pub fn send_at_once(&mut self, bytes: &[u8], now: Time, wire: &mut impl Wire) -> bool {
+        let in_earnest = !wire.is_rehearsal();
         self.transmitter.set_time(now);
-        self.transmitter.sender.more = false;
+        self.transmitter.sender.more &= !in_earnest;
         let Some(header) = self.header_if_clear(bytes.len()) else { return false };
         let sent = self.transmitter.send_clear(
             &header,
             bytes.len(),
             #[inline(always)]
             |payload, queue| {
-                queue.push(bytes);
+                queue.push(if in_earnest { bytes } else { &[] });
                 copy_and_sum(bytes, payload)
             },
             wire,
         );
-        if self.transmitter.after_transmit(sent, header.window, &mut self.receiver) {
+        if in_earnest && self.transmitter.after_transmit(sent, header.window, &mut self.receiver) {
             self.transmitter.after_new(bytes.len());
         }
         sent

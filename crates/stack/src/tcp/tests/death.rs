@@ -167,7 +167,7 @@ fn write(ours: &mut Connection, bytes: &[u8], way: u8, now: Time, wire: &mut Eag
         Sum::of(bytes)
     };
     match way {
-        0 => usize::from(ours.send_in_place(bytes.len(), fill, true, wire)) * bytes.len(),
+        0 => usize::from(ours.send_in_place(bytes.len(), fill, wire)) * bytes.len(),
         1 => ours.send(&[IoSlice::new(bytes)], false, now, wire),
         _ => ours.send(&<[_; 2]>::from(bytes.split_at(bytes.len() / 2)).map(IoSlice::new), way == 2, now, wire),
     }
