@@ -1,6 +1,8 @@
 /* Stubs under the names of Onload's extension library, as a program has them when Onload is not loaded. */
 #include <errno.h>
 
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
 int onload_is_present(void) { return 0; }
 int onload_fd_stat(int fd, void *stat) { return 0; }
 int onload_fd_check_feature(int fd, int feature) { return -ENOSYS; }

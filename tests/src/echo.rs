@@ -48,10 +48,10 @@ impl EchoClient {
         }
     }
 
-    /// As [`exchange`](Self::exchange), with messages of one length, up to 512 bytes.
+    /// As [`exchange`](Self::exchange), with messages of one length.
     #[track_caller]
     pub fn exchange_sized(&mut self, length: usize, messages: usize) {
-        let (sent, received) = (&mut [0; LONGEST][..length], &mut [0; LONGEST][..length]);
+        let (sent, received) = (&mut vec![0; length], &mut vec![0; length]);
         for _ in 0..messages {
             self.rng.fill(sent);
             let trip = self.stream.write_all(sent).and_then(|()| self.stream.read_exact(received));

@@ -78,10 +78,10 @@ fn socat_moves_a_file_each_way_in_the_kernel_under_either_profile() {
 
 #[test]
 fn a_connection_leaves_for_bulk_and_returns_for_messages() {
-    let rig = Rig::new().with_program("echo-server");
-    let _server = rig.serve(LATENCY, &format!("./echo-server {PORT}"));
+    let rig = Rig::new();
+    let _server = rig.serve(LATENCY, &format!("socat -b 65536 TCP-LISTEN:{PORT},nodelay PIPE"));
     let mut client = EchoClient::new(&rig.client, rig.server.address(PORT));
-    let mut share = |length| Share::during(&rig.server, &rig.client, || client.exchange_sized(length, 2000));
+    let mut share = |length| Share::during(&rig.server, &rig.client, || client.exchange_sized(length, 300));
     for _ in 0..2 {
         assert!(eventually(PATIENCE, || share(100).is_bypassed()), "{}", rig.status(""));
         let _leaving = share(30_000);

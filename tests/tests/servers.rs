@@ -13,7 +13,7 @@ use sidelane_tests::{AUTO, NOBODY, PORT, Rig, Share, Stat, connect, http, random
 const CONNECTIONS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Repeats `round` for long enough that attaching, promotion and a trial of the kernel take a small part of the time.
+/// Repeats `round` for long enough that attaching and promotion take a small part of the time.
 fn keep_busy(rig: &Rig, mut round: impl FnMut()) -> Share {
     Share::during(&rig.server, &rig.client, || {
         let start = Instant::now();

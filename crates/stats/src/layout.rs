@@ -154,8 +154,7 @@ impl Stats {
         let Some(state) = row.state() else { return };
         let counters = row.counters();
         row.free();
-        let kind = if counters.promotions > 0 { None } else { Some(state.cause) };
-        self.closings[encode(kind) as usize].fetch_add(1, Relaxed);
+        headings(&state, &counters).for_each(|heading| _ = self.closings[heading].fetch_add(1, Relaxed));
         if counters.promotions > 0 {
             self.closed.add_atomically(counters);
             row.set_counters(Counters::default());
@@ -184,8 +183,7 @@ impl Stats {
         let mut counts = self.closings.each_ref().map(|count| count.load(Relaxed));
         let mut counters = self.closed.counters();
         for (state, its) in self.sockets() {
-            let count = &mut counts[encode((its.promotions == 0).then_some(state.cause)) as usize];
-            *count = count.wrapping_add(1);
+            headings(&state, &its).for_each(|heading| counts[heading] = counts[heading].wrapping_add(1));
             counters += its;
         }
         let mut in_kernel: Vec<_> =
@@ -205,4 +203,12 @@ impl Stats {
     pub fn lease_capture(&self, old: Time, new: Time) -> bool {
         self.capture_until.compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
     }
+}
+
+/// Where a socket counts in the totals: as promoted, under its reason, or both if it left its lane early and for good.
+fn headings(state: &SocketState, counters: &Counters) -> impl Iterator<Item = usize> {
+    let was_promoted = counters.promotions > 0;
+    let has_left = state.cause.is_lasting() && !matches!(state.cause, Reason::Closing | Reason::Exiting);
+    let kinds = [was_promoted.then_some(None), (!was_promoted || has_left).then_some(Some(state.cause))];
+    kinds.into_iter().flatten().map(|kind| encode(kind) as usize)
 }

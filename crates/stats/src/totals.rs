@@ -13,7 +13,7 @@ pub struct Totals {
     pub counters: Counters,
     /// How many sockets were ever promoted.
     pub promoted: u64,
-    /// How many never were, by reason, the commonest first.
+    /// How many never were, or left their lane for good, by reason, the commonest first.
     pub in_kernel: Vec<(Reason, u64)>,
     /// What is known beside each of those reasons.
     pub details: Vec<String>,

@@ -57,7 +57,7 @@ fn a_narrower_filter_keeps_the_program_alive_and_is_named() {
     for (rule, call) in [
         (format!("family={}", libc::AF_UNIX), "socket(AF_UNIX)"),
         (format!("kill={}", libc::SYS_memfd_create), "memfd_create"),
-        (format!("kill={}", libc::SYS_sched_yield), "sched_yield"),
+        (format!("kill={}", libc::SYS_timerfd_create), "timerfd_create"),
         (format!("deny={}", libc::SYS_eventfd2), "eventfd2"),
     ] {
         assert_falls_back(

@@ -134,7 +134,8 @@ pub(crate) fn moment_to_switch(queued_at: Time, last_used: Time) -> Time {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Backoff {
     not_before: Time,
-    strikes: u8,
+    /// The last pause.
+    pause: Duration,
 }
 
 impl Backoff {
@@ -156,11 +157,9 @@ impl Backoff {
             Reason::Bulk | Reason::Crowded => (CALM_AFTER, Duration::from_secs(4)),
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
-        if now.since(self.not_before) > FORGIVEN_AFTER {
-            self.strikes = 0;
-        }
-        self.not_before = now + (first * (1 << self.strikes)).min(longest);
-        self.strikes = (self.strikes + 1).min(16);
+        let doubled = if now.since(self.not_before) > FORGIVEN_AFTER { Duration::ZERO } else { 2 * self.pause };
+        self.pause = doubled.clamp(first, longest);
+        self.not_before = now + self.pause;
     }
 }
 
@@ -187,6 +186,14 @@ mod tests {
         assert!(!backoff.allows(after(1499)) && backoff.allows(after(1500)));
         backoff.strike(Reason::Loss, after(60_000_000));
         assert!(backoff.allows(after(60_000_250)));
+    }
+
+    #[test]
+    fn short_pauses_do_not_lengthen_a_long_one() {
+        let mut backoff = Backoff::default();
+        (0..6).for_each(|step| backoff.strike(Reason::UnusualCall, after(10_000 * step)));
+        backoff.strike(Reason::Bulk, after(100_000));
+        assert!(!backoff.allows(after(349_999)) && backoff.allows(after(350_000)));
     }
 
     #[test]
