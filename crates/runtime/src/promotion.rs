@@ -83,6 +83,8 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
     // The reason for an earlier refusal says more.
     let has_no_reason =
         matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet | Reason::Bulk | Reason::Crowded);
+    // An attempt that only found its interface being attached has been paid for.
+    let is_paid = is_paid || record.listing.reason() == Reason::Attaching;
     if !(is_paid || settings().profile == Profile::Latency || runtime.lanes.afford_promotion(start)) {
         record.is_owed_a_try = true;
         has_no_reason.then(|| record.note(Reason::Queued));

@@ -13,6 +13,8 @@ use crate::segment::{FIN, Segment};
 
 /// Long enough for a reply to carry the ACK, and short enough not to stall a peer under Nagle's algorithm.
 const ACK_DELAY: Duration = Duration::from_micros(500);
+/// How much longer the ACK of a request waits while the application has not come to it. Linux waits 40 ms.
+const UNREAD_DELAY: Duration = Duration::from_millis(20);
 /// The window to begin with, unless the application chose its buffer.
 const FIRST_WINDOW: usize = 256 << 10;
 /// How far that grows: the long-standing ceiling of Linux's `tcp_rmem`.
@@ -26,8 +28,8 @@ pub(super) struct Receiver {
     pub acknowledged: u32,
     /// The bytes beyond `next` that the peer has been told it may send.
     pub promised: usize,
-    /// When the ACK that is owed must go out; [`Time::NEVER`] if none is.
-    pub ack_at: Time,
+    /// When the ACK that is owed goes out as a rule; [`Time::NEVER`] if none is.
+    ack_at: Time,
     /// The most that is held for the application, promises aside.
     limit: usize,
     /// `None` if the application chose the limit.
@@ -212,6 +214,14 @@ impl Receiver {
         if distance(self.acknowledged, self.next) >= 2 * self.mss as isize {
             self.ack_now();
         }
+    }
+
+    /// When the ACK goes out. If our last segment `was_answer`, a busy server is spared a bare one for each request.
+    #[inline]
+    pub fn ack_due(&self, was_answer: bool) -> Time {
+        let is_delayed = self.owes_ack() && !self.owes_ack_now();
+        let is_unread = || self.unread.len() as isize >= distance(self.acknowledged, self.next);
+        if is_delayed && was_answer && is_unread() { self.ack_at + UNREAD_DELAY } else { self.ack_at }
     }
 
     #[inline]

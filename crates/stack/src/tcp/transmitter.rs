@@ -31,6 +31,8 @@ pub(super) struct Transmitter {
     pub now: Time,
     /// Whether the wire refused a frame since the last flush began.
     pub blocked: bool,
+    /// Whether the last segment had new bytes.
+    has_answered: bool,
     /// Whether the next bare ACK must draw an ACK from the peer.
     probe_owed: bool,
     pub trouble: Option<Trouble>,
@@ -68,6 +70,7 @@ impl Transmitter {
         Ok(Self {
             now,
             blocked: false,
+            has_answered: false,
             probe_owed: false,
             trouble: None,
             framing,
@@ -264,7 +267,7 @@ impl Transmitter {
             self.sender.tune(self.recovery.window());
         }
         // An ACK can only be overdue here if the wire was full.
-        self.deadline().min(if self.blocked { self.now + RETRY } else { receiver.ack_at })
+        self.deadline().min(if self.blocked { self.now + RETRY } else { receiver.ack_due(self.has_answered) })
     }
 
     /// Sends all that is due.
@@ -274,7 +277,7 @@ impl Transmitter {
         if self.recovery.is_alert() || self.unsent() > 0 {
             self.send_queued(receiver, wire);
         }
-        if receiver.ack_at <= self.now || self.probe_owed {
+        if receiver.ack_due(self.has_answered) <= self.now || self.probe_owed {
             self.send_ack(receiver, wire);
         }
     }
@@ -299,6 +302,7 @@ impl Transmitter {
         self.timers.on_send(self.sender.flight);
         self.sender.on_send(len);
         self.fresh_segments += 1;
+        self.has_answered = true;
     }
 
     #[cold]
@@ -378,6 +382,7 @@ impl Transmitter {
         if sent {
             receiver.on_send(window);
             self.segments += 1;
+            self.has_answered = false;
         } else {
             self.blocked = true;
         }

@@ -64,6 +64,25 @@ fn without_a_reply_the_ack_leaves_within_a_millisecond_or_on_demand() {
 }
 
 #[test]
+fn the_ack_of_a_request_waits_until_that_is_read_but_not_for_long() {
+    for is_read in [true, false] {
+        let mut rig = Rig::new();
+        rig.send(b"pong");
+        rig.only();
+        rig.input(peer(0, 4, b"ping"));
+        rig.wait(ms(15));
+        rig.assert_silent();
+        if is_read {
+            rig.read();
+            rig.poll();
+        } else {
+            rig.wait(ms(6));
+        }
+        assert_eq!(rig.only().ack, 4);
+    }
+}
+
+#[test]
 fn a_second_full_segment_is_acknowledged_at_once() {
     let mut rig = Rig::new();
     rig.input(peer(0, 0, &[1; MSS]));
