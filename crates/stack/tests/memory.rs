@@ -109,9 +109,10 @@ fn a_connection_stays_small_and_allocates_only_for_a_large_backlog() {
     let each = (resident_kb() - resident) / (2 * PAIRS);
     assert!(each <= 24, "a connection keeps {each} KB resident");
 
-    let allocations = ALLOCATIONS.get();
+    // A request that stays unread may have drawn a probe.
+    let (allocations, probes) = (ALLOCATIONS.get(), pairs[0][0].info().retransmits);
     carry(&mut pairs[0], &mut wires, &mut now, &[7; 20_000], true);
-    assert_eq!((ALLOCATIONS.get(), pairs[0][0].info().retransmits), (allocations, 1));
+    assert_eq!((ALLOCATIONS.get(), pairs[0][0].info().retransmits), (allocations, probes + 1));
 
     // A backlog of megabytes takes as much, and gives it back though small messages go on.
     let (ends, message) = (&mut pairs[1], vec![7; 3 << 20]);

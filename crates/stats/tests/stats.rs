@@ -22,6 +22,7 @@ fn totals_keep_what_closed_sockets_carried() {
     let counters = Counters { packets_in: 3, bytes_in: 30, promotions: 1, ..Counters::default() };
     let rows = [0, 1, 2].map(|index| writer.claim(index).unwrap());
     rows.iter().zip(5..).for_each(|(row, fd)| row.set_state(state(fd, Reason::Loopback)));
+    rows[0].set_state(state(5, Reason::Closing));
     rows[0].set_counters(counters);
     let before = reader.totals();
     writer.retire(rows[0]);
