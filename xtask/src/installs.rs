@@ -22,6 +22,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     let target = cache.join("target");
     for (name, source) in [("path", &["--path", "crates/cli"][..]), ("git", &["--git", &url, "sidelane-cli"])] {
         let cargo = workspace.cargo().args(["install", "--locked"]).args(source);
+        // The packages have the optimised build, and these would spend minutes on making it again.
+        let cargo = cargo.envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")]);
         cargo.arg("--root").arg(home.join(name)).arg("--target-dir").arg(&target).run()?;
     }
     build_snippet(workspace, &url, &home.join("snippet"), &target)?;
