@@ -97,7 +97,8 @@ impl Wire for Nowhere {
 /// Gives a request's contents to all that reads them without a system call.
 fn handle(request: Request) {
     match request {
-        Request::Reinject(packets) | Request::Prepend { unread: packets, .. } => {
+        Request::Prepend(unread) => handle(Request::Reinject(unread.into_iter().map(|(_, packet)| packet).collect())),
+        Request::Reinject(packets) => {
             for mut bytes in packets.into_iter().map(|packet| packet.into_vec()) {
                 let Some(flow) = packet::prepare(&mut bytes) else { continue };
                 let mut again = bytes.clone();

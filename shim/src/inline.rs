@@ -44,7 +44,7 @@ static CAUGHT: [Caught; NUMBERS] = {
         ($how:ident: $($call:ident)*) => { $(caught[syscalls::Sysno::$call as usize] = Caught::$how;)* };
     }
     mark!(IfFollowed: read readv recvfrom recvmsg recvmmsg preadv2 write writev sendto pwritev2);
-    mark!(IfFollowed: accept accept4 connect listen shutdown getsockname getpeername getsockopt setsockopt);
+    mark!(IfFollowed: accept accept4 bind connect listen shutdown getsockname getpeername getsockopt setsockopt);
     mark!(IfFollowed: dup fcntl ioctl epoll_wait epoll_pwait epoll_pwait2);
     mark!(Always: close close_range dup2 dup3 sendmsg sendmmsg sendfile splice poll ppoll select pselect6 epoll_ctl);
     mark!(Always: io_uring_setup io_uring_enter io_uring_register);

@@ -167,7 +167,7 @@ pub unsafe fn destination(socket: &Socket, message: &msghdr) -> Option<Destinati
                 destination.traffic_class = Some(value(data).or(class(data))?)
             }
             (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) if !is_ipv4 => destination.traffic_class = Some(class(data)?),
-            (libc::IPPROTO_UDP, libc::UDP_SEGMENT) => destination.segment_size = value(data)?,
+            (libc::IPPROTO_UDP, libc::UDP_SEGMENT) => destination.segment_size = Some(value(data)?),
             _ => return None,
         }
     }
@@ -183,9 +183,13 @@ pub unsafe fn destination(socket: &Socket, message: &msghdr) -> Option<Destinati
 #[inline]
 pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut msghdr) {
     let room = std::mem::take(&mut message.msg_controllen);
-    if let Some(time) = received.time {
+    if received.time.or(received.hardware_time).is_some() {
         // SAFETY: the caller vouches for the buffer.
-        unsafe { write_timestamps(socket, time, message, room) };
+        unsafe { write_timestamps(socket, received, message, room) };
+    }
+    if received.drops != 0 && socket.habits.tells_drops() {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { append(message, room, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, received.drops) };
     }
     if socket.habits.tells_rest() {
         // SAFETY: the caller vouches for the buffer.
@@ -241,10 +245,12 @@ unsafe fn write_packet_info(
 ///
 /// # Safety
 /// The header's control buffer is null or has `room` bytes.
-unsafe fn write_timestamps(socket: &Socket, time: Stamp, message: &mut msghdr, room: usize) {
+unsafe fn write_timestamps(socket: &Socket, received: &Received, message: &mut msghdr, room: usize) {
     const SO_TIMESTAMP_NEW: c_int = 63;
-    let (wanted, time) = (socket.habits.timestamps(), time.since_epoch());
-    let (seconds, nanoseconds) = (time.as_secs(), u64::from(time.subsec_nanos()));
+    let words = |time: Option<Stamp>| {
+        time.map(Stamp::since_epoch).map_or([0; 2], |it| [it.as_secs(), it.subsec_nanos().into()])
+    };
+    let (wanted, [seconds, nanoseconds]) = (socket.habits.timestamps(), words(received.time));
     let (plain, extended) = (c_int::from(wanted.plain), c_int::from(wanted.extended));
     if plain != 0 {
         let part =
@@ -252,9 +258,32 @@ unsafe fn write_timestamps(socket: &Socket, time: Stamp, message: &mut msghdr, r
         // SAFETY: the caller vouches for the buffer.
         unsafe { append(message, room, libc::SOL_SOCKET, plain, [seconds, part]) };
     }
-    if extended != 0 {
+    let (software, hardware) =
+        (received.time.filter(|_| wanted.software), received.hardware_time.filter(|_| wanted.hardware));
+    if software.or(hardware).is_some() {
         // SAFETY: the caller vouches for the buffer.
-        unsafe { append(message, room, libc::SOL_SOCKET, extended, [seconds, nanoseconds, 0, 0, 0, 0]) };
+        unsafe { append(message, room, libc::SOL_SOCKET, extended, [software, None, hardware].map(words)) };
+    }
+}
+
+/// Adds `offset` to the count of drops in a message that the kernel has written, with `room` for its control messages.
+///
+/// # Safety
+/// The header's control buffer is null or has `room` bytes.
+#[cold]
+pub unsafe fn amend_drops(message: &mut msghdr, room: usize, offset: u32) {
+    // SAFETY: the caller vouches for the buffer, in which the count lies.
+    unsafe {
+        let is_count = |&(level, kind, _): &(_, _, _)| (level, kind) == (libc::SOL_SOCKET, libc::SO_RXQ_OVFL);
+        let found = controls(message).find(is_count).map(|(.., data)| (data.as_ptr().addr(), value::<u32>(data)));
+        match found {
+            Some((at, Some(count))) => {
+                message.msg_control.with_addr(at).cast::<u32>().write_unaligned(count.wrapping_add(offset))
+            }
+            // The kernel leaves out a count of zero.
+            None if offset.cast_signed() > 0 => append(message, room, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, offset),
+            _ => {}
+        }
     }
 }
 

@@ -9,11 +9,22 @@ pub(crate) struct Chores {
     pub paths_in_doubt: bool,
     pub policy: Instant,
     pub policy_in_doubt: bool,
+    pub census: Instant,
+    pub census_is_owed: bool,
 }
 
 impl Chores {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { tick: now, sweep: now, paths: now, paths_in_doubt: false, policy: now, policy_in_doubt: false }
+        Self {
+            tick: now,
+            sweep: now,
+            paths: now,
+            paths_in_doubt: false,
+            policy: now,
+            policy_in_doubt: false,
+            census: now,
+            census_is_owed: false,
+        }
     }
 }

@@ -12,6 +12,7 @@ use serde::de::{Deserialize, Deserializer, Error as _, SeqAccess, Visitor};
 use sidelane_control::{Channel, Error, Hello, LaneId, Notice, Reply, Request, VERSION};
 use sidelane_flow::Mode;
 use sidelane_linux::foreign::{Foreign, drop_aside};
+use sidelane_linux::routing::Link;
 use slotmap::Key;
 
 use crate::checkpoints::Checkpoints;
@@ -128,6 +129,12 @@ impl Client {
     /// Whether it may take frames that the host has a use for.
     pub fn is_privileged(&self) -> bool {
         self.user == 0 || self.user == rustix::process::geteuid().as_raw()
+    }
+
+    /// Whether a link is among those that it uses, and among those that are `named` for the agent.
+    pub fn may_use(&self, link: &Link, named: &[String]) -> bool {
+        let allows = |names: &[String]| names.is_empty() || names.contains(&link.name);
+        allows(named) && allows(&self.interfaces) && !self.excluded.contains(&link.name)
     }
 
     /// Whether it is still there to take an answer, at this very moment.

@@ -19,7 +19,7 @@ use crate::host::Host;
 use crate::listener::Listener;
 use crate::news::Mailbox;
 use crate::process::{Log, StopSignals};
-use crate::service::Service;
+use crate::service::{QUESTIONS, Service};
 use crate::standby::Standby;
 
 /// How long an on-demand agent waits for another client, which then need not wait for an attachment.
@@ -34,7 +34,7 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 /// The pause before connections that had to wait are accepted.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(2);
 
-// Tokens in the epoll set. Those of clients are above 2³².
+// Tokens in the epoll set, beside `QUESTIONS`. Those of clients are above 2³².
 const LISTENER: u64 = 0;
 const SIGNALS: u64 = 1;
 const NEWS: u64 = 2;
@@ -148,6 +148,7 @@ impl EventLoop {
             NEWS => self.mailbox.collect().into_iter().for_each(|news| self.service.hear(news)),
             ROUTING => self.service.follow_routing(),
             FIREWALL => self.service.follow_firewall(),
+            QUESTIONS => self.service.answer_questions(),
             IPSEC => self.service.follow_ipsec(),
             token => {
                 let hung_up = { event.flags }.intersects(EventFlags::HUP | EventFlags::ERR);

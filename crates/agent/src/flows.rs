@@ -67,14 +67,10 @@ pub(crate) struct Way {
     pub cgroup: Option<u64>,
 }
 
-/// Whether a flow has a group at either end.
+/// Whether a flow goes to a group.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cast {
     Unicast,
-    /// Its datagrams arrive on this interface, for the group that is its local address.
-    Subscribed {
-        interface: u32,
-    },
     /// Its datagrams go to a group, by this interface unless that is zero.
     Published {
         interface: u32,
@@ -148,10 +144,14 @@ impl Flows {
     /// Returns what it replaces, which must be [released](Flows::release).
     pub fn insert(&mut self, flow: Flow, promoted: Promoted) -> Option<Promoted> {
         if let (Kind::Udp { inode, .. }, Some(place)) = (&promoted.kind, promoted.place) {
-            let new = SharedLatch { socket: (promoted.client, *inode), flows: 0 };
-            self.latches.entry((place.lane.interface, place.latch)).or_insert(new).flows += 1;
+            self.occupy(place, (promoted.client, *inode));
         }
         self.table.insert(flow, promoted)
+    }
+
+    /// Notes one more use of a UDP socket's latch, until it is [released](Flows::release).
+    pub fn occupy(&mut self, place: Place, socket: (ClientId, u64)) {
+        self.latches.entry((place.lane.interface, place.latch)).or_insert(SharedLatch { socket, flows: 0 }).flows += 1;
     }
 
     /// Takes out a flow of this client. Its place must be [released](Flows::release).

@@ -56,7 +56,6 @@ impl Host {
     pub fn way(&mut self, query: &Query, cast: Cast) -> Result<(Route, Path), Refused> {
         let route = match cast {
             Cast::Unicast => self.routing.route(query)?,
-            Cast::Subscribed { interface } => Route::of_group(query.flow, interface),
             Cast::Published { interface, .. } => self.routing.route_to_group(query, interface)?,
         };
         let path = self.routing.path(&route)?;

@@ -92,6 +92,14 @@ impl Interfaces {
         }
     }
 
+    /// Tells every lane that the host's routes have changed.
+    pub fn count_change(&mut self) {
+        self.indices()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|index| _ = self.get(index).map(|it| it.count_change()));
+    }
+
     /// Says whether an interface's NIC should have a rule for a connection, if it keeps any for us.
     pub fn wish_rule(&self, index: u32, flow: &Flow, is_wanted: bool) {
         if let Some(Slot { state: State::Attached(attachment) | State::Retiring(attachment, _), .. }) =

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::event::{EventfdFlags, eventfd};
-use sidelane_flow::Flow;
+use sidelane_xdp::groups::{Groups, Hooks};
 
 use crate::attachment::Attachment;
 use crate::client::ClientId;
@@ -15,8 +15,10 @@ pub(crate) enum News {
     Attached(u32, Result<Box<Attachment>, Refused>),
     /// No other process holds the socket of this client's ticket.
     Alone(ClientId, u64),
-    /// Another socket may be owed the datagrams of these flows.
-    Shared(Vec<Flow>),
+    /// The programs for groups have been loaded. With why they keep no datagram from the kernel, if so.
+    Loaded(Result<(Box<Groups>, Option<String>), Refused>),
+    /// An attempt to attach those to the interface with this index has ended.
+    Hooked(u32, Result<Hooks, Refused>),
 }
 
 /// A queue that is readable while it holds news.

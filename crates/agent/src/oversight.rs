@@ -41,7 +41,6 @@ impl Oversight {
         let subject = Subject {
             flow: *flow,
             directions: match cast {
-                Cast::Subscribed { .. } => &[Direction::In],
                 Cast::Unicast => &[Direction::In, Direction::Out],
                 Cast::Published { .. } => &[Direction::Out],
             },
@@ -52,7 +51,31 @@ impl Oversight {
                 || host.routing.leaves_by(flow.remote().ip(), path.interface),
             connection: tracked.map(|tracked| tracked.entry.connection),
         };
-        let Err(objection) = host.policy.judge(&subject, path.interface, cgroup) else {
+        self.heed(flow, host.policy.judge(&subject, path.interface, cgroup))
+    }
+
+    /// Judges what a source sends to a group, for a socket in this cgroup. If the source or its port is zero, for any, an
+    /// objection is not worth telling: each flow may yet pass.
+    pub fn check_feed(
+        &mut self,
+        host: &mut Host,
+        flow: &Flow,
+        interface: u32,
+        cgroup: Option<u64>,
+    ) -> Result<(), Refused> {
+        let source = flow.remote();
+        let is_symmetric = !source.ip().is_unspecified() && host.routing.leaves_by(source.ip(), interface);
+        let (directions, connection) = (&[Direction::In], None);
+        let subject =
+            Subject { flow: *flow, directions, owner: 0, mark: 0, traffic_class: 0, is_symmetric, connection };
+        match host.policy.judge(&subject, interface, cgroup) {
+            Err(_) if source.port() == 0 => Err(Reason::Policy.into()),
+            verdict => self.heed(flow, verdict),
+        }
+    }
+
+    fn heed(&mut self, flow: &Flow, verdict: Result<(), String>) -> Result<(), Refused> {
+        let Err(objection) = verdict else {
             self.objections.remove(flow);
             return Ok(());
         };

@@ -2,47 +2,109 @@
 //!
 //! The kernel only appends. So a filter holds back what arrives, the queue is taken out, and all go in again in their order.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use sidelane_control::Packet;
+use sidelane_control::{Packet, Unread};
 use sidelane_flow::{Flow, Protocol};
 use sidelane_linux::backlog::{self, Arrived};
 use sidelane_linux::candidate::identify;
-use sidelane_linux::socket::may_be_member;
-use sidelane_linux::subscribers::Subscribers;
+use sidelane_linux::inject::{self, Injector};
+use sidelane_linux::routing::Routing;
 use sidelane_linux::{packet, repair};
-use sidelane_xdp::{Held, Hold};
+use sidelane_xdp::groups::Hooks;
+use sidelane_xdp::{Groups, Held, Hold};
 
 use crate::error::Refused;
 
 /// The longest that a socket's arrivals are held back, whatever becomes of this process.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
-/// The filter is loaded when it is first needed.
+/// Gives the kernel packets. The firewall may drop any, as it is entitled to.
+pub(crate) struct Courier<'a> {
+    pub injector: &'a Injector,
+    pub routing: &'a mut Routing,
+}
+
+impl Courier<'_> {
+    /// By its own interface, if that can be done.
+    pub fn deliver(&mut self, &Arrived { to, interface, ref packet }: &Arrived) {
+        let is_local = interface != 0 && !to.is_multicast() && self.routing.stays_local(to, interface);
+        if !(is_local && self.injector.deliver_by(interface, packet, to).is_ok()) {
+            let _ = self.injector.deliver(packet, to);
+        }
+    }
+}
+
+/// Gives a group's datagrams to one socket alone, as its other subscribers have had them.
+struct Aim<'a> {
+    socket: BorrowedFd<'a>,
+    groups: &'a mut Groups,
+    /// Those that were attached just for this, by interface.
+    hooks: HashMap<u32, Option<Hooks>>,
+}
+
+impl<'a> Aim<'a> {
+    fn at(socket: BorrowedFd<'a>, groups: &'a mut Groups) -> Option<Self> {
+        groups.aim(Some(socket)).ok().map(|()| Self { socket, groups, hooks: HashMap::new() })
+    }
+
+    fn deliver(&mut self, &Arrived { to, interface, ref packet }: &Arrived) -> bool {
+        let attach = || self.groups.hooker().and_then(|hooker| hooker.attach(interface)).ok();
+        (self.groups.hooks.contains_key(&interface) || self.hooks.entry(interface).or_insert_with(attach).is_some())
+            && backlog::apart(self.socket, || inject::loop_back(interface, packet, to)).is_ok()
+    }
+}
+
+impl Drop for Aim<'_> {
+    fn drop(&mut self) {
+        // It fails only if the socket has gone from the map by itself.
+        let _ = self.groups.aim(None);
+    }
+}
+
+/// Its programs are loaded when they are first needed.
 #[derive(Default)]
-pub(crate) struct Prepender(Option<Hold>);
+pub(crate) struct Prepender {
+    hold: Option<Hold>,
+    /// For a caller that has none.
+    groups: Option<Groups>,
+}
 
 impl Prepender {
-    /// `unread` came by `interface`. `deliver` gives the kernel one datagram.
+    /// Returns how many arrivals were held back meanwhile.
     pub fn prepend(
         &mut self,
         (socket, namespace): (BorrowedFd<'_>, u64),
-        (interface, unread): (u32, Vec<Packet>),
-        mut deliver: impl FnMut(Arrived),
-    ) -> Result<(), Refused> {
+        unread: Unread,
+        mut courier: Courier<'_>,
+        groups: Option<&mut Groups>,
+    ) -> Result<u32, Refused> {
         let bound = identify(socket, Protocol::Udp, namespace)?;
-        let checked = |packet: Packet| {
+        let checked = |(interface, packet): (u32, Packet)| {
             let mut packet = packet.into_vec();
             let flow = packet::prepare(&mut packet).filter(|flow| is_for(bound, flow))?;
             Some(Arrived { to: flow.local().ip(), interface, packet })
         };
         let mut waiting: VecDeque<_> = unread.into_iter().filter_map(checked).collect();
-        let Some(hold) = self.hold(socket, bound) else {
+        if groups.is_none() && self.groups.is_none() && sidelane_linux::socket::may_be_member(socket) {
+            self.groups = Groups::load_blind().ok();
+        }
+        let (mut groups, mut aim) = (groups.or(self.groups.as_mut()), None);
+        let mut deliver = |datagram: Arrived| {
+            let is_for_group = datagram.to.is_multicast();
+            if let Some(groups) = groups.take_if(|_| is_for_group) {
+                aim = Aim::at(socket, groups);
+            }
+            if !(is_for_group && aim.as_mut().is_some_and(|aim| aim.deliver(&datagram))) {
+                courier.deliver(&datagram);
+            }
+        };
+        let Some(hold) = hold(&mut self.hold, socket) else {
             waiting.into_iter().for_each(deliver);
-            return Ok(());
+            return Ok(0);
         };
         waiting.extend(backlog::take(socket, bound).unwrap_or_default());
         // If they come faster than they can be put in, this ends when the socket would drop them in any case.
@@ -61,20 +123,18 @@ impl Prepender {
         }
         backlog::unfilter(socket);
         waiting.into_iter().take(room).for_each(deliver);
-        Ok(())
+        Ok(hold.taken() as u32)
     }
+}
 
-    /// Starts to hold back the socket's arrivals. That is not done where another socket may share a group with it, as
-    /// that would get them twice.
-    fn hold(&mut self, socket: BorrowedFd<'_>, bound: SocketAddr) -> Option<&mut Hold> {
-        let census = || Subscribers::open().census(&HashSet::from([bound.port()]));
-        if repair::is_filtered(socket) || (may_be_member(socket) && census().ok()?.has_rival(bound)) {
-            return None;
-        }
-        self.0 = self.0.take().or_else(|| Hold::load().ok());
-        let hold = self.0.as_mut()?;
-        backlog::filter(socket, hold.shut(LONGEST_HOLD)).ok().map(|()| hold)
+/// Starts to hold back the socket's arrivals, unless it has a filter of its own.
+fn hold<'a>(hold: &'a mut Option<Hold>, socket: BorrowedFd<'_>) -> Option<&'a mut Hold> {
+    if repair::is_filtered(socket) {
+        return None;
     }
+    *hold = hold.take().or_else(|| Hold::load().ok());
+    let hold = hold.as_mut()?;
+    backlog::filter(socket, hold.shut(LONGEST_HOLD)).ok().map(|()| hold)
 }
 
 /// A socket's owner must not be able to send to another by asking.

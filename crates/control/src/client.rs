@@ -14,7 +14,7 @@ use sidelane_linux::repair::{self, SavedOptions, SavedSocket};
 use sidelane_ring::{Descriptors, Grant, Rings};
 
 use crate::channel::{Channel, Error};
-use crate::message::{Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, Rescue, Stranded};
+use crate::message::{Denial, Hello, LaneId, Notice, Refusal, Reply, Request, Rescue, Stranded, Unread};
 use crate::rescue::Search;
 
 /// How long a connection that must go back to the kernel waits for a standby, and how often it looks.
@@ -326,14 +326,21 @@ impl<O: Owner> Client<O> {
 
     /// Puts the datagrams that came for a UDP socket by a lane ahead of those that the kernel has for it. If the agent is
     /// lost, a standby does it. One that this finds gone has as a rule been so for a while, and has delivered none.
-    pub fn prepend(&mut self, socket: BorrowedFd<'_>, interface: u32, unread: Vec<Packet>) {
-        let (request, had_filter) = (Request::Prepend { interface, unread }, repair::is_filtered(socket));
-        if let (Err(Failure::Lost), Request::Prepend { unread, .. }) = (self.call(&request, &[socket]), request) {
-            (!had_filter).then(|| backlog::unfilter(socket));
-            if self.has_standby() {
-                let _ = self.rescue(socket, &Rescue::Datagrams { interface, unread });
+    ///
+    /// Returns how many arrivals the socket has counted as dropped, which were only held back.
+    pub fn prepend(&mut self, socket: BorrowedFd<'_>, unread: Unread) -> u32 {
+        let (request, had_filter) = (Request::Prepend(unread), repair::is_filtered(socket));
+        match (self.call(&request, &[socket]), request) {
+            (Ok((Reply::Held(count), _)), _) => return count,
+            (Err(Failure::Lost), Request::Prepend(unread)) => {
+                (!had_filter).then(|| backlog::unfilter(socket));
+                if self.has_standby() {
+                    let _ = self.rescue(socket, &Rescue::Datagrams(unread));
+                }
             }
+            _ => {}
         }
+        0
     }
 
     /// Whether any connection that it has frozen is still to be thawed.

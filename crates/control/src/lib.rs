@@ -10,5 +10,6 @@ mod rescue;
 pub use channel::{Channel, Error, MAX_FDS, MAX_MESSAGE};
 pub use client::{Client, Failure, FreezeError, Frozen, Owner, Placed, Promotion, ThawError, end_without_agent};
 pub use message::{
-    ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, Rescue, Stranded, VERSION,
+    ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, Rescue, Stranded, Unread,
+    VERSION,
 };

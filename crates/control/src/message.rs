@@ -19,7 +19,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +62,9 @@ pub struct LaneId {
 
 /// An IP packet, without an Ethernet header.
 pub type Packet = serde_bytes::ByteBuf;
+
+/// Datagrams that the application has yet to read, each with the index of the interface that it came by.
+pub type Unread = Vec<(u32, Packet)>;
 
 /// What a client asks. Any request may be [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,13 +116,8 @@ pub enum Request {
     /// Forgets these UDP flows. A latch goes with its last flow. Answered by [`Reply::Done`].
     Unsteer(Vec<Flow>),
     /// Carries a UDP socket, and puts datagrams at the head of its queue. Those that are not for its port are dropped.
-    /// Answered by [`Reply::Done`].
-    Prepend {
-        /// The index of the interface that they came by.
-        interface: u32,
-        /// What the application has yet to read.
-        unread: Vec<Packet>,
-    },
+    /// Answered by [`Reply::Held`].
+    Prepend(Unread),
     /// Gives the kernel packets that a ring caught, ICMP errors included, for flows that are or lately were this
     /// client's. Others are dropped. Answered by [`Reply::Done`].
     Reinject(Vec<Packet>),
@@ -151,24 +149,27 @@ pub enum Request {
     /// Ends a reservation. Answered by [`Reply::Done`].
     Release(Protocol, SocketAddr),
     /// Asks the way for a flow from a reserved port. The agent notes the flow, and names it in a [`Notice::HandBack`]
-    /// when the question must be asked again. Answered by [`Reply::Path`].
+    /// when the question must be asked again. Answered by [`Reply::Path`], or for a group by [`Reply::GroupPath`].
     Route(Flow),
     /// Forgets flows that [`Request::Route`] noted. Answered by [`Reply::Done`].
     Unroute(Vec<Flow>),
-    /// As [`Request::Steer`], for what one source sends to a group that the socket has joined. The flow's local address
-    /// is the group. It is recalled once another socket may receive it.
+    /// Carries a UDP socket that has joined groups, and makes it a member: it gets a filter, which the client must take off
+    /// in the end, and its latch counts all that enters it. [`Request::Regroup`] must follow. Answered by
+    /// [`Reply::Subscribed`] or [`Reply::NeedLane`].
     Subscribe {
-        /// The sender.
-        source: SocketAddr,
-        /// The group.
-        group: IpAddr,
-        /// The latch of this socket's other flows.
+        /// Some groups that it may have joined, or `None` for any that the host has.
+        groups: Option<Vec<IpAddr>>,
+        /// The latch of this socket's flows, to be shared.
         latch: Option<u32>,
         /// The lanes to choose from, at most one for each interface.
         lanes: Vec<LaneId>,
     },
+    /// Carries a member's socket, whose lane is to get copies of what it now wants of these groups, or of any. The first
+    /// must cover all its groups, and another must follow each change. Answered by [`Reply::Done`].
+    Regroup(Option<Vec<IpAddr>>),
+    /// Forgets the member with this latch, which must be closed. Answered by [`Reply::Done`].
+    Unsubscribe(LaneId, u32),
     /// As [`Request::Steer`], for what the socket sends to a group. The answer's options have the group's hop limit.
-    /// The flow is recalled once a socket on this host is owed a looped-back copy.
     Publish {
         /// The group and its port.
         group: SocketAddr,
@@ -197,12 +198,7 @@ pub enum Rescue {
     /// As [`Request::Thaw`], with the options likewise.
     Thaw(SavedOptions, Box<Stranded>),
     /// As [`Request::Prepend`].
-    Datagrams {
-        /// The index of the interface that they came by.
-        interface: u32,
-        /// The packets.
-        unread: Vec<Packet>,
-    },
+    Datagrams(Unread),
 }
 
 /// A connection that is out of its socket.
@@ -266,13 +262,26 @@ pub enum Reply {
         latch: u32,
         /// Whether arriving datagrams are steered.
         inbound: bool,
-        /// The address that `IP_PKTINFO` gives for a reply.
-        reply_from: IpAddr,
+        /// For a group that loops back: the lane may send for as long as its count of changes is this.
+        guard: Option<u32>,
         /// The options that the socket has.
         options: Options,
     },
+    /// The socket is a member.
+    Subscribed {
+        /// The index of its lane's interface.
+        interface: u32,
+        /// It is closed.
+        latch: u32,
+        /// The options that the socket has.
+        options: Options,
+    },
+    /// The datagrams are in place. The socket has counted so many arrivals as dropped, which were only held back.
+    Held(u32),
     /// The way that was asked for.
     Path(Path),
+    /// The same, for as long as the lane's count of changes is this.
+    GroupPath(Path, u32),
     /// The port is the lane's. Unless it is raw, this carries its socket, which gets what the latch counts.
     Reserved {
         /// Its address.
@@ -332,6 +341,15 @@ pub enum Notice {
         flows: Vec<Flow>,
         /// Why.
         reason: Reason,
+    },
+    /// The host's policy leaves this member's lane none of its datagrams.
+    Unfit {
+        /// Its lane.
+        lane: LaneId,
+        /// Its latch.
+        latch: u32,
+        /// Why.
+        refusal: Refusal,
     },
     /// Hand back every flow on this interface and close its lanes: it has gone, or must be attached anew.
     Detach {

@@ -7,6 +7,7 @@ mod bad_frames;
 mod counters;
 mod flow;
 mod mode;
+pub mod note;
 mod options;
 pub mod port;
 mod reason;

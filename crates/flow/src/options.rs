@@ -23,6 +23,10 @@ pub struct Options {
     pub hop_limit: u8,
     /// If `IP_MTU_DISCOVER` lets routers fragment its datagrams, a random identification to count from.
     pub fragmenting: Option<u16>,
+    /// `UDP_SEGMENT`, or zero.
+    pub segment_size: u16,
+    /// `SO_RXQ_OVFL`, on a UDP socket.
+    pub tells_drops: bool,
     /// `SO_SNDBUF`.
     pub send_buffer: u32,
     /// `SO_RCVBUF`.
@@ -42,6 +46,10 @@ pub struct Timestamps {
     pub plain: u8,
     /// `SO_TIMESTAMPING`, by the old or the new number.
     pub extended: u8,
+    /// Whether that gives the host's time.
+    pub software: bool,
+    /// Whether it gives the NIC's.
+    pub hardware: bool,
 }
 
 impl Timestamps {
@@ -49,6 +57,11 @@ impl Timestamps {
     #[inline]
     pub fn any(self) -> bool {
         self != Self::default()
+    }
+
+    /// Whether any needs the host's time.
+    pub fn need_clock(self) -> bool {
+        self.plain != 0 || self.software
     }
 }
 
@@ -78,6 +91,8 @@ impl Default for Options {
             traffic_class: 0,
             hop_limit: 64,
             fragmenting: None,
+            segment_size: 0,
+            tells_drops: false,
             send_buffer: 212_992,
             receive_buffer: 212_992,
             is_send_buffer_locked: false,

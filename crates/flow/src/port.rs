@@ -46,6 +46,12 @@ pub trait Latches {
 
     /// False only if no frame that arrived before this call is unread.
     fn has_backlog(&self) -> bool;
+
+    /// How many datagrams the filter of the member with this latch has dropped, as it had a copy of each.
+    fn filtered(&self, latch: u32) -> u32;
+
+    /// A count that changes when the host joins a group, and when its routes change.
+    fn changes(&self) -> u32;
 }
 
 impl<L: Latches> Latches for Arc<L> {
@@ -61,5 +67,14 @@ impl<L: Latches> Latches for Arc<L> {
 
     fn has_backlog(&self) -> bool {
         L::has_backlog(self)
+    }
+
+    fn filtered(&self, latch: u32) -> u32 {
+        L::filtered(self, latch)
+    }
+
+    #[inline]
+    fn changes(&self) -> u32 {
+        L::changes(self)
     }
 }

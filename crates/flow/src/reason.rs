@@ -86,10 +86,10 @@ reasons! {
     NoRoute passing "there is no route to the peer";
     NoNeighbour passing "the next hop's Ethernet address is not resolved yet";
     NotUnicast lasting "the traffic is broadcast, or multicast of a kind that only the kernel serves";
-    SharedGroup passing "another socket on this host may receive the group's datagrams"
-        "keep to one subscriber, and bind each socket to its group; a sender can turn `IP_MULTICAST_LOOP` off";
-    NotJoined passing "the socket has not itself joined the group, or it filters the source out";
-    SeveralInterfaces lasting "the socket has flows on several interfaces, and its lane is on one"
+    SharedGroup passing "a socket on this host may be owed a copy of what this one sends to the group"
+        "turn `IP_MULTICAST_LOOP` off";
+    NotJoined passing "the socket has itself joined no group that it can receive";
+    SeveralInterfaces lasting "the socket has peers on several interfaces, and its lane is on one"
         "use a socket for each interface";
     Nat lasting "the flow is NATed";
     Ipsec lasting "an IPsec policy may cover the flow";
@@ -130,8 +130,8 @@ reasons! {
     UnusualCall passing "the program made a call that only the kernel serves" "avoid that call on a busy socket";
     UnusualOption lasting "the socket has an option that only the kernel serves"
         "turn it off in the program's configuration, or for ECN with `sysctl net.ipv4.tcp_ecn=0`";
-    HardwareTimestamps lasting "the socket asks for hardware or transmit timestamps"
-        "ask for software receive timestamps only";
+    HardwareTimestamps lasting "the socket asks for transmit timestamps, or for hardware ones in a form that only the kernel gives"
+        "ask for receive timestamps only, without `SOF_TIMESTAMPING_BIND_PHC` and `SOF_TIMESTAMPING_OPT_PKTINFO`";
     UnreadTimestamps passing "the kernel holds unread bytes whose timestamps a lane could not give";
     UrgentData lasting "the connection carries urgent data";
     UnusualEpoll lasting "the socket is in an epoll set that cannot be followed"

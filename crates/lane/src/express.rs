@@ -11,6 +11,7 @@ use sidelane_stack::Wire;
 
 use crate::driver::{Port, Socket};
 use crate::lane::Lane;
+use crate::queue::Marks;
 use crate::slot::{Kind, Slot};
 use crate::table::SlotKey;
 use crate::tally::Direction;
@@ -99,22 +100,23 @@ pub fn receive(
     key: SlotKey,
     buffer: &mut [u8],
     spin: Spin<impl Fn() -> bool>,
-) -> Result<(usize, Flow), Miss> {
+) -> Result<(usize, Flow, Marks), Miss> {
     let udp = lane.slots[key].kind.udp();
-    let Some((flow, expected)) = udp.expected.as_ref().filter(|_| udp.is_rings_turn()) else {
+    let Some(expected) = udp.expected.as_ref().filter(|_| udp.is_rings_turn()) else {
         return Err(Miss::Unusual);
     };
     let Some(next) = rx.peek(spin.looks, spin.goes_on) else { return Err(Miss::Nothing) };
-    let Frame { bytes: frame, is_verified } = next.frame();
-    let Some(payload) = expected.datagram(frame, is_verified) else { return Err(Miss::Other) };
-    let (len, flow) = (payload.len(), *flow);
+    let frame = next.frame();
+    let Some(payload) = expected.payload(frame) else { return Err(Miss::Other) };
+    let (len, flow) = (payload.len(), expected.flow);
     let Some(room) = buffer.get_mut(..len) else { return Err(Miss::Other) };
     room.copy_from_slice(payload);
-    lane.wire.capture_received(frame);
+    lane.wire.capture_received(frame.bytes);
     next.take();
     udp.count_in(&flow, len, lane.now);
+    let marks = udp.marks();
     lane.touch(key);
-    Ok((len, flow))
+    Ok((len, flow, marks))
 }
 
 /// Receives the first of a socket's queued datagrams, if it fits and the kernel has no part in their order.
@@ -123,15 +125,15 @@ pub fn receive_waiting(
     lane: &mut Lane<impl Socket, impl Port, impl Latches>,
     key: SlotKey,
     buffer: &mut [u8],
-) -> Option<(usize, Flow)> {
+) -> Option<(usize, Flow, Marks)> {
     let slot = &mut lane.slots[key];
     let udp = slot.kind.udp();
     if !udp.is_lanes_turn() || udp.is_latched(&lane.watch) || udp.queue.next_len()? > buffer.len() {
         return None;
     }
-    let (len, flow, _) = udp.queue.read(&mut [IoSliceMut::new(buffer)], false)?;
+    let taken = udp.queue.read(&mut [IoSliceMut::new(buffer)], false)?;
     udp.show(&slot.socket, 0);
-    Some((len, flow))
+    Some(taken)
 }
 
 /// Sends `bytes` as one segment, or as a datagram `to` a peer or the connected one. If it `kicks`, the frame leaves
@@ -152,7 +154,8 @@ pub fn send(
             is_sent
         }
         Kind::Udp(udp) => {
-            let headers = to.or(udp.connected).and_then(|to| udp.headers(socket, to, bytes.len(), lane.now));
+            let to = to.or(udp.connected).filter(|_| udp.segment_size == 0 || bytes.len() <= udp.segment_size.into());
+            let headers = to.and_then(|to| udp.headers(socket, &lane.watch, to, bytes.len(), lane.now));
             let is_sent = headers.is_some_and(|(_, headers)| headers.send(&[IoSlice::new(bytes)], wire));
             (is_sent && !wire.is_rehearsal()).then(|| udp.count_out(bytes.len()));
             is_sent

@@ -5,10 +5,12 @@
 
 use std::io::IoSlice;
 
+use sidelane_flow::note::Note;
 use sidelane_flow::port::{Frame, Latches, Peek, Source};
 use sidelane_flow::{Flow, Protocol, Reason, Time};
 use sidelane_stack::{Body, Checksums, Packet, Segment, alleged_flow, framed, parse};
 
+use crate::arrivals::Times;
 use crate::driver::{Port, Socket};
 use crate::endpoint::{Endpoint, Notice, Ports};
 use crate::queue::Marks;
@@ -95,6 +97,17 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
             // It was checked when it came.
             self.input(Frame { bytes: &framed(Default::default(), &packet), is_verified: true }, None);
         }
+    }
+
+    /// Has the UDP socket at `key` get the groups' frames that are noted with `latch`, which is its own.
+    pub fn subscribe(&mut self, key: SlotKey, latch: u32) {
+        self.slots[key].kind.udp().join(latch);
+        self.slots.members.insert(latch, key);
+    }
+
+    /// Ends that, once no such frame is left to come.
+    pub fn unsubscribe(&mut self, key: SlotKey) {
+        self.slots[key].kind.udp().leave(&self.watch).inspect(|latch| _ = self.slots.members.remove(latch));
     }
 
     /// Makes strays of the flow's frames.
@@ -242,11 +255,15 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
     #[inline(never)]
     pub fn input(&mut self, frame: Frame<'_>, sink: Option<&mut Sink<'_>>) -> Option<(usize, Flow)> {
         self.unsettle();
+        let note = Note::of(frame.bytes);
         let Ok(packet) = self.parse(frame) else {
-            self.count_bad_frame(alleged_flow(frame.bytes));
+            self.count_bad_frame(alleged_flow(frame.bytes), note);
             return None;
         };
-        let Some(key) = self.slots.follow(&packet.flow) else {
+        let copy = note.filter(|_| packet.flow.local().ip().is_multicast());
+        let key =
+            if let Some(note) = copy { Some(self.slots.member(note.latch)?) } else { self.slots.follow(&packet.flow) };
+        let Some(key) = key else {
             self.input_unusual(None, &packet, frame.bytes);
             return None;
         };
@@ -254,7 +271,9 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
         let slot = &mut self.slots[key];
         let buffer = sink.filter(|sink| sink.key == key).map(|sink| &mut *sink.buffer);
         if slot.wants_marks {
-            slot.note_arrival(Marks { time: self.wire.arrival(frame.bytes), traffic_class: packet.traffic_class() });
+            let times =
+                Times { software: self.wire.arrival(frame.bytes), hardware: note.and_then(|note| note.hardware_time) };
+            slot.note_arrival(Marks { times, traffic_class: packet.traffic_class(), ..Marks::default() });
         }
         let delivered = match (&mut slot.kind, &packet.body) {
             (Kind::Tcp(tcp), Body::Tcp(segment))
@@ -263,7 +282,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
                 tcp.input(&slot.socket, segment, buffer, self.now, &mut self.wire)
             }
             (Kind::Udp(udp), Body::Udp(payload)) => {
-                udp.expect(&packet.flow, self.checksums);
+                udp.expect(&packet.flow, copy, self.checksums);
                 udp.input(&slot.socket, &self.watch, &packet.flow, payload, buffer, self.now)
             }
             _ => {
@@ -304,10 +323,14 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
 
     /// Counts a frame that failed a check against its flow, or else against the last one that had a frame.
     #[cold]
-    fn count_bad_frame(&mut self, flow: Option<Flow>) {
+    fn count_bad_frame(&mut self, flow: Option<Flow>, note: Option<Note>) {
         // Anyone can send to a port of the lane's own, and that must not cost another flow its place.
         let last = self.slots.last_flow.filter(|_| self.ports.is_empty()).map(|(_, key)| key);
-        let Some(key) = flow.and_then(|flow| self.find(&flow)).or(last) else { return };
+        let key = match note.filter(|_| flow.is_none_or(|flow| flow.local().ip().is_multicast())) {
+            Some(note) => self.slots.member(note.latch),
+            None => flow.and_then(|flow| self.find(&flow)).or(last),
+        };
+        let Some(key) = key else { return };
         self.slots.touch(key);
         if self.slots[key].count_bad_frame() {
             self.evict(key, Reason::BadFrames);
@@ -343,7 +366,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
         match packet.and_then(|Packet { flow, body, .. }| Some((self.slots.follow(&flow)?, flow, body))) {
             Some((key, _, Body::Tcp(segment))) => self.lend_bytes(key, &segment, frame, is_reading),
             Some((key, flow, Body::Udp(payload))) => {
-                self.slots[key].kind.udp().expect(&flow, self.checksums);
+                self.slots[key].kind.udp().expect(&flow, Note::of(frame.bytes), self.checksums);
                 self.lend_datagram(key, &flow, payload, frame)
             }
             _ => self.keep(frame),

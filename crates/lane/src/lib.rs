@@ -23,6 +23,7 @@ mod tcp;
 mod timers;
 mod udp;
 
+pub use arrivals::Times;
 pub use driver::{Port, Socket, ready};
 pub use endpoint::{Endpoint, Failure, Notice};
 pub use lane::{BUDGET, Lane, Lent, Sink};
@@ -34,4 +35,4 @@ pub use slot::{Kind, Opening, Remains, Slot};
 pub use table::{Handle, SlotKey, Table};
 pub use tally::{Direction, Tally, Way};
 pub use tcp::Tcp;
-pub use udp::{Feed, Peer, Udp};
+pub use udp::{Peer, Udp};

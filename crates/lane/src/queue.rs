@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
-use sidelane_flow::{Flow, Stamp};
+use sidelane_flow::Flow;
 use sidelane_stack::udp_packet;
+
+use crate::arrivals::Times;
 
 /// What a datagram costs of `SO_RCVBUF` beside its payload. The kernel charges more, so it would drop first.
 const OVERHEAD: usize = 512;
@@ -13,9 +15,21 @@ const OVERHEAD: usize = 512;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
     /// When it arrived.
-    pub time: Option<Stamp>,
+    pub times: Times,
     /// The traffic class in its IP header.
     pub traffic_class: u8,
+    /// If it was sent to a group, the index of the interface that it came by.
+    pub interface: u32,
+    /// The socket's count of drops by then.
+    pub drops: u32,
+}
+
+impl Marks {
+    /// The index of the interface that a datagram of `flow` came by, to a lane that is on its `own`.
+    #[inline(always)]
+    pub fn interface_of(&self, flow: &Flow, own: u32) -> u32 {
+        if flow.local().ip().is_multicast() { self.interface } else { own }
+    }
 }
 
 /// Datagrams that the application has yet to read.
@@ -46,8 +60,13 @@ impl Queue {
         self.headers.front().map(|(_, len, _)| usize::from(*len))
     }
 
+    /// How much of `SO_RCVBUF` they take.
+    pub fn charge(&self) -> usize {
+        self.bytes.len() + self.headers.len() * OVERHEAD
+    }
+
     pub(crate) fn is_full(&self) -> bool {
-        self.bytes.len() + self.headers.len() * OVERHEAD >= self.limit
+        self.charge() >= self.limit
     }
 
     pub(crate) fn push(&mut self, flow: &Flow, payload: &[u8], marks: Marks) {
@@ -73,11 +92,13 @@ impl Queue {
         Some((len, flow, marks))
     }
 
-    /// Takes out each datagram, as the packet that brought it.
-    pub fn take_packets<T: From<Vec<u8>>>(&mut self) -> Vec<T> {
+    /// Takes out each datagram, as the packet that brought it and its interface. That of a unicast one is the lane's `own`.
+    pub fn take_packets<T: From<Vec<u8>>>(&mut self, own: u32) -> Vec<(u32, T)> {
         let mut bytes = self.bytes.drain(..);
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
-        let packet = |(flow, len, marks): (_, _, Marks)| udp_packet(flow, marks.traffic_class, &payload(len)).into();
+        let packet = |(flow, len, marks): (_, _, Marks)| {
+            (marks.interface_of(&flow, own), udp_packet(flow, marks.traffic_class, &payload(len)).into())
+        };
         self.headers.drain(..).map(packet).collect()
     }
 }

@@ -92,7 +92,7 @@ impl<S> Slot<S> {
     #[cold]
     pub(crate) fn note_arrival(&mut self, marks: Marks) {
         match &mut self.kind {
-            Kind::Tcp(tcp) => tcp.arrivals.get_or_insert_default().latest = marks.time,
+            Kind::Tcp(tcp) => tcp.arrivals.get_or_insert_default().latest = marks.times,
             Kind::Udp(udp) => udp.latest = marks,
             Kind::Opening(_) | Kind::TimeWait(_) => {}
         }

@@ -32,6 +32,8 @@ pub struct Table<S> {
     flows: HashMap<Flow, SlotKey>,
     /// The UDP sockets that get all datagrams to their address.
     ports: HashMap<SocketAddr, SlotKey>,
+    /// The members of groups, by latch.
+    pub(crate) members: HashMap<u32, SlotKey>,
     /// The flow of the last frame, for as long as it goes to that slot.
     pub(crate) last_flow: Option<(Flow, SlotKey)>,
     /// Slots with work put off.
@@ -42,8 +44,8 @@ pub struct Table<S> {
 
 impl<S> Table<S> {
     pub(crate) fn new() -> Self {
-        let (slots, flows, ports, dirty, timers) = Default::default();
-        Self { slots, flows, ports, last_flow: None, dirty, timers, serial: 0 }
+        let (slots, flows, ports, members, dirty, timers) = Default::default();
+        Self { slots, flows, ports, members, last_flow: None, dirty, timers, serial: 0 }
     }
 
     pub(crate) fn insert(&mut self, socket: S, kind: Kind, now: Time) -> SlotKey {
@@ -66,6 +68,9 @@ impl<S> Table<S> {
                 None => udp.flows().for_each(|flow| self.unroute(&flow)),
             },
             kind => kind.flow().iter().for_each(|flow| self.unroute(flow)),
+        }
+        if matches!(&slot.kind, Kind::Udp(udp) if udp.is_member()) {
+            self.members.retain(|_, member| *member != key);
         }
         self.last_flow = None;
         if slot.is_dirty {
@@ -107,6 +112,12 @@ impl<S> Table<S> {
     /// The UDP socket that gets all datagrams to `local`.
     fn find_port(&self, local: SocketAddr) -> Option<SlotKey> {
         self.ports.get(&local).copied()
+    }
+
+    /// The member of groups that has this latch.
+    #[inline]
+    pub fn member(&self, latch: u32) -> Option<SlotKey> {
+        self.members.get(&latch).copied()
     }
 
     /// The slot at `key`, if there is one.

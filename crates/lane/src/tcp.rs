@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use sidelane_flow::port::Latches;
-use sidelane_flow::{Counters, Ending, Flow, Options, Path, Reason, Stamp, Time};
+use sidelane_flow::{Counters, Ending, Flow, Options, Path, Reason, Time};
 use sidelane_stack::{Checksums, Closing, Connection, Expected, Info, Segment, Trouble, Wire};
 
-use crate::arrivals::Arrivals;
+use crate::arrivals::{Arrivals, Times};
 use crate::driver::{Socket, ready};
 use crate::tally::{Direction, Tally};
 
@@ -146,10 +146,10 @@ impl Tcp {
 
     /// When the last byte that was read arrived, or the last of those `peeked` at beyond it.
     #[inline]
-    pub fn arrival(&self, peeked: usize) -> Option<Stamp> {
-        let arrivals = self.arrivals.as_ref()?;
-        arrivals
-            .of((self.connection.info().bytes_received + peeked as u64).saturating_sub(self.connection.unread() as u64))
+    pub fn arrival(&self, peeked: usize) -> Times {
+        let count =
+            || (self.connection.info().bytes_received + peeked as u64).saturating_sub(self.connection.unread() as u64);
+        self.arrivals.as_ref().and_then(|arrivals| arrivals.of(count())).unwrap_or_default()
     }
 
     /// What `TCP_INQ` tells: the unread bytes, or one if only the end of the stream is left.

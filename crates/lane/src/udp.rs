@@ -3,13 +3,15 @@
 //! When the ingress program passes one of the socket's datagrams to the kernel, it closes the socket's latch, and passes
 //! and counts all that follow. What is in the ring is then older than what the kernel has. The latch is opened
 //! again once the ring is read and the kernel has given up as many datagrams as were counted.
+//!
+//! A *member* also gets copies of its groups' datagrams. Its latch counts all that the kernel gives it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hashbrown::HashMap;
+use sidelane_flow::note::Note;
 use sidelane_flow::port::{Frame, Latches};
 use sidelane_flow::{Counters, Flow, Options, Path, Reason, Time};
 use sidelane_stack::{Checksums, Datagrams, Expected};
@@ -23,6 +25,9 @@ const PATIENCE: Duration = Duration::from_millis(2);
 
 /// From this many counted datagrams on, reading them is worth a system call to learn that they were not dropped.
 const BACKLOG: u32 = 32;
+
+/// A member that gets datagrams of groups from the kernel learns the destination of one in this many.
+const BLIND_READS: u8 = 16;
 
 /// One steered flow of the socket.
 pub struct Peer {
@@ -38,40 +43,59 @@ pub struct Peer {
     pub is_unconfirmed: bool,
     /// A group's own, in place of the socket's.
     pub hop_limit: Option<u8>,
+    /// For a group that loops back: the host's count of changes at which it was known to have no member.
+    pub guard: Option<u32>,
     /// When it last carried a datagram. That is kept up only among several flows.
     pub last_used: Time,
 }
 
-/// What one source sends to a group that the socket has joined. Its flow has the group as its local address.
-pub struct Feed {
-    /// What `IP_PKTINFO` gives for a reply.
-    pub reply_from: IpAddr,
-    /// When it last carried a datagram. That is kept up only among several flows.
-    pub last_used: Time,
+/// The frames that are like the last.
+pub(crate) struct Alike {
+    pub flow: Flow,
+    headers: Expected,
+    /// For a group's, the interface and the latch in their notes.
+    copy: Option<(u32, u32)>,
+}
+
+impl Alike {
+    #[inline(always)]
+    pub(crate) fn payload<'a>(&self, frame: Frame<'a>) -> Option<&'a [u8]> {
+        let is_ours = |copy| Note::of(frame.bytes).is_some_and(|note| (note.interface, note.latch) == copy);
+        self.headers.datagram(frame.bytes, frame.is_verified).filter(|_| self.copy.is_none_or(is_ours))
+    }
 }
 
 /// A UDP socket.
 pub struct Udp {
     /// Its address, if all datagrams to that are steered, from whichever peer.
     port: Option<SocketAddr>,
-    /// The latch of the peers, while there are any.
+    /// Its latch, while it has peers or is a member.
     pub latch: Option<u32>,
     /// Keeps the latch closed while a further peer is steered. Until then its datagrams go to the kernel uncounted.
     pub is_steering: bool,
+    /// Since when a member has kept it closed, because another process may be reading the socket.
+    pub paused_since: Option<Time>,
     /// Whether the options have changed meanwhile, so that those which come with that peer may be out of date.
     pub has_newer_options: bool,
     /// The peer of a send that names none.
     pub connected: Option<SocketAddr>,
     /// Its unicast flows, and those that it sends to groups.
     pub peers: Recent<SocketAddr, Peer>,
-    /// The flows that it receives from groups.
-    pub feeds: HashMap<Flow, Feed>,
+    is_member: bool,
+    /// How many more of the kernel's datagrams a member reads without learning their destination.
+    blind_reads: u8,
+    /// `UDP_SEGMENT`, or zero.
+    pub segment_size: u16,
+    /// `SO_RXQ_OVFL`.
+    tells_drops: bool,
+    /// What to add to the kernel's count of drops, for what happened before this stay in a lane or this membership.
+    pub drop_offset: u32,
     /// What has come by the rings and is unread.
     pub queue: Queue,
     /// The flow of the last datagram, for as long as it is steered.
-    pub(crate) expected: Option<(Flow, Expected)>,
+    pub(crate) expected: Option<Alike>,
     /// Those of the last datagram, if the socket wants to know.
-    pub latest: Marks,
+    pub(crate) latest: Marks,
     /// Whether any peer [is unconfirmed](Peer::is_unconfirmed).
     pub has_unconfirmed: bool,
     /// Whether the kernel has sent for this socket since the lane did, and may still hold those datagrams.
@@ -88,7 +112,7 @@ pub struct Udp {
     accounted: u32,
     /// Those of other peers that were read while one was being steered. The latch may have counted them.
     in_doubt: u32,
-    /// The kernel's count of drops when the latch was last open.
+    /// The kernel's [losses](Udp::kernel_losses) when the latch was last open.
     drops: u32,
     /// How many more datagrams may be read from the kernel without asking it whether it has another.
     assured: u32,
@@ -105,10 +129,15 @@ impl Udp {
             port: None,
             latch: None,
             is_steering: false,
+            paused_since: None,
             has_newer_options: false,
             connected,
             peers: Recent::default(),
-            feeds: HashMap::new(),
+            is_member: false,
+            blind_reads: 0,
+            segment_size: options.segment_size,
+            tells_drops: options.tells_drops,
+            drop_offset: 0,
             queue: Queue::default(),
             expected: None,
             latest: Marks::default(),
@@ -145,6 +174,7 @@ impl Udp {
     pub fn set_options(&mut self, ipv4: &Options, ipv6: &Options) {
         self.has_newer_options |= self.is_steering;
         self.queue.resize(ipv4.receive_buffer as usize);
+        (self.segment_size, self.tells_drops) = (ipv4.segment_size, ipv4.tells_drops);
         for peer in self.peers.values_mut().filter(|peer| peer.headers.is_some()) {
             let options = if peer.flow.remote().is_ipv4() { ipv4 } else { ipv6 };
             let options = Options { hop_limit: peer.hop_limit.unwrap_or(options.hop_limit), ..*options };
@@ -172,17 +202,67 @@ impl Udp {
 
     /// Forgets a flow that is no longer steered.
     pub fn dismiss(&mut self, flow: &Flow) {
-        if self.feeds.remove(flow).is_none() {
-            self.peers.swap_remove(&flow.remote());
-        }
-        self.expected = None;
-        self.read_queue_first();
-        self.latch = self.latch.filter(|_| self.flow_count() > 0);
+        self.peers.swap_remove(&flow.remote());
+        self.forget_way();
     }
 
-    /// The local address for a reply to a datagram of `flow`.
-    pub fn reply_from(&self, flow: Flow) -> IpAddr {
-        self.feeds.get(&flow).map_or(flow.local().ip(), |feed| feed.reply_from)
+    fn forget_way(&mut self) {
+        self.expected = None;
+        self.read_queue_first();
+        self.latch = self.latch.filter(|_| self.is_steered());
+    }
+
+    pub(crate) fn join(&mut self, latch: u32) {
+        self.set_latch(latch);
+        self.is_member = true;
+    }
+
+    /// Returns the latch that it was a member with.
+    pub(crate) fn leave(&mut self, watch: &impl Latches) -> Option<u32> {
+        let (latch, filtered) = (self.latch.filter(|_| self.is_member)?, self.filtered(watch));
+        (self.drops, self.drop_offset) = (self.drops.wrapping_add(filtered), self.drop_offset.wrapping_sub(filtered));
+        (self.is_member, self.paused_since) = (false, None);
+        self.forget_way();
+        Some(latch)
+    }
+
+    /// Whether it gets copies of its groups' datagrams.
+    #[inline]
+    pub fn is_member(&self) -> bool {
+        self.is_member
+    }
+
+    /// Whether the lane carries anything for it.
+    pub fn is_steered(&self) -> bool {
+        self.is_member || !self.peers.is_empty()
+    }
+
+    fn filtered(&self, watch: &impl Latches) -> u32 {
+        self.latch.filter(|_| self.is_member).map_or(0, |latch| watch.filtered(latch))
+    }
+
+    /// The kernel's count of drops, without the datagrams that this member had copies of.
+    pub fn kernel_losses(&self, socket: &impl Socket, watch: &impl Latches) -> u32 {
+        // The filter counts first, so this may fall short for a moment.
+        let losses = socket.kernel_drops().wrapping_sub(self.filtered(watch));
+        if losses.wrapping_sub(self.drops).cast_signed() < 0 { self.drops } else { losses }
+    }
+
+    /// The count of drops that the socket would have without a lane, when the kernel has had so many `losses`.
+    #[inline]
+    pub fn drop_count(&self, losses: u32) -> u32 {
+        losses.wrapping_add(self.drop_offset).wrapping_add(self.counters.drops as u32)
+    }
+
+    /// The same, for the count that the kernel gives with one of its datagrams.
+    pub fn amend_drops(&self, count: u32, watch: &impl Latches) -> u32 {
+        self.drop_count(count.wrapping_sub(self.filtered(watch)))
+    }
+
+    /// Those of the last datagram.
+    #[inline(always)]
+    pub fn marks(&self) -> Marks {
+        Marks { drops: self.drop_count(self.drops), ..self.latest }
     }
 
     /// Notes that what is in the queue is older than all that the kernel gets from now on.
@@ -201,20 +281,11 @@ impl Udp {
 
     /// Its flows, and when each last carried a datagram.
     pub fn last_uses(&self) -> impl Iterator<Item = (Flow, Time)> {
-        let feeds = self.feeds.iter().map(|(flow, feed)| (*flow, feed.last_used));
-        self.peers.values().map(|peer| (peer.flow, peer.last_used)).chain(feeds)
+        self.peers.values().map(|peer| (peer.flow, peer.last_used))
     }
 
-    /// How many flows it has.
-    #[inline]
-    pub fn flow_count(&self) -> usize {
-        self.peers.len() + self.feeds.len()
-    }
-
-    fn note_use(&mut self, flow: Flow, now: Time) {
-        if flow.local().ip().is_multicast() {
-            self.feeds.entry(flow).and_modify(|feed| feed.last_used = now);
-        } else if let Some(peer) = self.peers.find(flow.remote()) {
+    fn note_use(&mut self, flow: &Flow, now: Time) {
+        if let Some(peer) = self.peers.find(flow.remote()).filter(|peer| peer.flow == *flow) {
             peer.last_used = now;
         }
     }
@@ -226,8 +297,8 @@ impl Udp {
         self.counters.packets_in += 1;
         self.counters.bytes_in += len as u64;
         // Neither a sole flow nor a peer of a port ever expires, which saves this lookup.
-        if self.flow_count() > 1 && self.port.is_none() {
-            self.note_use(*flow, now);
+        if self.peers.len() > usize::from(!self.is_member) && self.port.is_none() {
+            self.note_use(flow, now);
         }
     }
 
@@ -251,18 +322,20 @@ impl Udp {
         self.queue.is_empty() && self.is_lanes_turn()
     }
 
-    /// Expects more frames of `flow`.
+    /// Expects more frames of `flow`, with this note if they are a group's.
     #[inline]
-    pub(crate) fn expect(&mut self, flow: &Flow, checksums: Checksums) {
-        if self.expected.is_none_or(|(last, _)| last != *flow) {
-            self.expected = Some((*flow, Expected::new(flow, checksums)));
+    pub(crate) fn expect(&mut self, flow: &Flow, note: Option<Note>, checksums: Checksums) {
+        let copy = note.map(|note| (note.interface, note.latch));
+        self.latest.interface = copy.map_or(0, |(interface, _)| interface);
+        if self.expected.as_ref().is_none_or(|last| (last.flow, last.copy) != (*flow, copy)) {
+            self.expected = Some(Alike { flow: *flow, headers: Expected::new(flow, checksums), copy });
         }
     }
 
     /// The payload of `frame`, if that is a plain one of `flow` and was expected.
     #[inline(always)]
     pub(crate) fn recognise<'a>(&self, flow: &Flow, frame: Frame<'a>) -> Option<&'a [u8]> {
-        self.expected.as_ref().filter(|(last, _)| last == flow)?.1.datagram(frame.bytes, frame.is_verified)
+        self.expected.as_ref().filter(|last| last.flow == *flow)?.payload(frame)
     }
 
     /// Returns the length of the payload if it went to `buffer`.
@@ -285,7 +358,7 @@ impl Udp {
         }
         // Behind a closed latch at most a ringful is left to come, and the kernel already holds later ones.
         if !self.queue.is_full() || self.is_latched(watch) {
-            self.queue.push(flow, payload, self.latest);
+            self.queue.push(flow, payload, self.marks());
             self.show(socket, ready::IN);
         } else {
             self.counters.drops += 1;
@@ -298,6 +371,7 @@ impl Udp {
     pub fn headers(
         &mut self,
         socket: &impl Socket,
+        watch: &impl Latches,
         to: SocketAddr,
         len: usize,
         now: Time,
@@ -309,8 +383,14 @@ impl Udp {
         self.kernel_has_sent = false;
         let peer = self.peers.find(to)?;
         peer.last_used = now;
+        peer.headers.take_if(|_| peer.guard.is_some_and(|guard| guard != watch.changes()));
         let headers = peer.headers.as_mut()?;
         (len <= headers.max_payload()).then_some((&peer.flow, headers))
+    }
+
+    /// Whether the way to a group has just been closed, since this host may have joined that.
+    pub fn take_outdated(&mut self, to: SocketAddr) -> bool {
+        self.peers.find(to).is_some_and(|peer| peer.headers.is_none() && peer.guard.take().is_some())
     }
 
     /// Whether the socket's datagrams go to the kernel just now.
@@ -339,17 +419,23 @@ impl Udp {
         !self.queue.is_empty() && std::mem::take(&mut self.straggler)
     }
 
-    /// Notes that `count` datagrams from `remote` were read from the kernel as one, and the `group` that they were sent to.
-    pub fn account(&mut self, remote: SocketAddr, group: Option<IpAddr>, count: u32, watch: &impl Latches) {
-        let is_steered = match (group, self.feeds.keys().next()) {
-            (None, _) => self.port.is_some() || self.peers.get(&remote).is_some_and(|peer| peer.inbound),
-            (Some(_), None) => false,
-            (Some(group), Some(any)) => {
-                self.feeds.contains_key(&Flow::new(any.protocol(), (group, any.local().port()).into(), remote))
-            }
-        };
-        if is_steered && self.is_latched(watch) {
-            self.accounted = self.accounted.wrapping_add(count);
+    /// Whether the next read from the kernel should learn its datagram's destination.
+    pub fn wants_destination(&self) -> bool {
+        self.has_unconfirmed || (self.is_member && self.blind_reads == 0)
+    }
+
+    /// Notes that `count` datagrams from `remote` were read from the kernel as one, and where they were sent `to` if that
+    /// is known.
+    pub fn account(&mut self, remote: SocketAddr, to: Option<IpAddr>, count: u32, watch: &impl Latches) {
+        let is_unicast = to.map_or(!self.is_member, |to| !to.is_multicast());
+        self.blind_reads =
+            if to.is_none() { self.blind_reads.saturating_sub(1) } else { BLIND_READS * u8::from(!is_unicast) };
+        let is_steered =
+            is_unicast && (self.port.is_some() || self.peers.get(&remote).is_some_and(|peer| peer.inbound));
+        // The ingress program has counted those of a steered peer, and a member's filter all.
+        let times = u32::from(is_steered) + u32::from(self.is_member);
+        if times > 0 && self.is_latched(watch) {
+            self.accounted = self.accounted.wrapping_add(times * count);
         } else if self.is_steering {
             self.in_doubt = self.in_doubt.saturating_add(count);
         }
@@ -362,7 +448,7 @@ impl Udp {
         let backlog = counted.saturating_sub(self.accounted).saturating_sub(self.in_doubt);
         if self.assured == 0 && backlog >= BACKLOG {
             // Some of them may be on their way still.
-            self.assured = backlog.saturating_sub(socket.kernel_drops().wrapping_sub(self.drops)) / 2;
+            self.assured = backlog.saturating_sub(self.kernel_losses(socket, watch).wrapping_sub(self.drops)) / 2;
         }
         self.assured.checked_sub(1).map(|left| self.assured = left).is_some()
     }
@@ -379,14 +465,19 @@ impl Udp {
         let counted = latch.map_or(0, |latch| latch.load(SeqCst));
         self.queue_first &= !self.queue.is_empty();
         let events = socket.kernel_readiness();
-        (self.kernel_readable, self.assured) = (events & ready::IN != 0, 0);
-        if counted != 0 && !self.is_steering && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
+        let was_readable = std::mem::replace(&mut self.kernel_readable, events & ready::IN != 0);
+        self.assured = 0;
+        if counted == 0 && self.tells_drops && was_readable && !self.kernel_readable {
+            self.drops = self.kernel_losses(socket, watch);
+        }
+        let is_held = self.is_steering || self.paused_since.is_some();
+        if counted != 0 && !is_held && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
             self.short_since = self.short_since.min(now);
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
                 && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
             {
                 (self.accounted, self.in_doubt, self.short_since, self.straggler) = (0, 0, Time::NEVER, true);
-                self.drops = socket.kernel_drops();
+                self.drops = self.kernel_losses(socket, watch);
             }
         }
         self.show(socket, u32::from(is_news && self.kernel_readable) * ready::IN);

@@ -48,6 +48,15 @@ pub fn take(fd: BorrowedFd<'_>, bound: SocketAddr) -> Result<Vec<Arrived>, Error
     option.set(fd, own).map(|()| all)
 }
 
+/// Does `work` while the socket counts as none of a `SO_REUSEPORT` group, among which the kernel would choose anew.
+pub fn apart<R>(fd: BorrowedFd<'_>, work: impl FnOnce() -> R) -> R {
+    let was_shared = SO_REUSEPORT.read(fd) == Ok(1) && SO_REUSEPORT.set(fd, 0).is_ok();
+    let outcome = work();
+    // It fails only if the descriptor has gone.
+    was_shared.then(|| SO_REUSEPORT.set(fd, 1));
+    outcome
+}
+
 /// Has `program` decide on each datagram before it enters the queue.
 pub fn filter(fd: BorrowedFd<'_>, program: BorrowedFd<'_>) -> Result<(), Error> {
     SO_ATTACH_BPF.set(fd, program.as_raw_fd())

@@ -15,16 +15,15 @@ use crate::sockopt::*;
 use crate::{Error, Step};
 
 // Options that a lane does not honour, each zero by default.
-const ANY_SOCKET: &[Opt] = &[SO_BINDTOIFINDEX, SO_DONTROUTE, SO_LOCK_FILTER, IP_TRANSPARENT];
-const TCP: &[Opt] = &[TCP_REPAIR, TCP_ULP, TCP_SAVE_SYN, TCP_FASTOPEN_CONNECT, TCP_TX_DELAY, IP_MINTTL];
+const ANY_SOCKET: &[Opt] = &[SO_DONTROUTE, SO_LOCK_FILTER, IP_TRANSPARENT];
+const TCP: &[Opt] =
+    &[SO_BINDTOIFINDEX, TCP_REPAIR, TCP_ULP, TCP_SAVE_SYN, TCP_FASTOPEN_CONNECT, TCP_TX_DELAY, IP_MINTTL];
 const TCP_IPV6: &[Opt] = &[IPV6_MINHOPCOUNT, IPV6_FLOWINFO_SEND];
 const UDP: &[Opt] = &[
     UDP_CORK,
     UDP_ENCAP,
-    UDP_SEGMENT,
     SO_RCVMARK,
     SO_RCVPRIORITY,
-    SO_RXQ_OVFL,
     SO_TXTIME,
     SO_WIFI_STATUS,
     IP_CHECKSUM,
@@ -95,6 +94,7 @@ impl Connection {
         // A reset may have come since.
         let remote = peer(fd).ok_or(Reason::Closing)?;
         check_options(fd, TCP, if local.is_ipv6() { TCP_IPV6 } else { &[] })?;
+        check_filter(fd)?;
         if SO_RCVLOWAT.get(fd)? > 1 {
             return Err(unusual(SO_RCVLOWAT.name));
         }
@@ -147,9 +147,8 @@ pub struct Association {
 }
 
 impl Association {
-    /// Examines a descriptor that should be a UDP socket of the given [`namespace`](crate::socket::namespace).
-    pub fn examine(fd: BorrowedFd<'_>, remote: SocketAddr, namespace: u64) -> Result<Self, Error> {
-        let bound = examine_udp(fd, namespace)?;
+    /// Examines a socket's flow with `remote`.
+    pub fn examine(Bound { fd, address: bound }: Bound<'_>, remote: SocketAddr) -> Result<Self, Error> {
         if bound.ip().to_canonical().is_multicast() || remote.ip().to_canonical().is_multicast() {
             return Err(Reason::NotUnicast.into());
         }
@@ -174,7 +173,7 @@ impl Association {
         Self::of(fd, Flow::new(Protocol::Udp, SocketAddr::new(source, bound.port()), remote))
     }
 
-    pub(crate) fn of(fd: BorrowedFd<'_>, flow: Flow) -> Result<Self, Error> {
+    fn of(fd: BorrowedFd<'_>, flow: Flow) -> Result<Self, Error> {
         let (query, options, inode) = describe(fd, flow)?;
         let receives = peer(fd).is_none_or(|peer| Flow::new(Protocol::Udp, flow.local(), peer) == flow);
         let shares_port = SO_REUSEADDR.get(fd)? != 0 || SO_REUSEPORT.get(fd)? != 0;
@@ -182,13 +181,24 @@ impl Association {
     }
 }
 
-/// Checks what holds for all of a UDP socket's flows, and returns its local address.
-pub(crate) fn examine_udp(fd: BorrowedFd<'_>, namespace: u64) -> Result<SocketAddr, Error> {
-    let bound = identify(fd, Protocol::Udp, namespace)?;
-    if bound.port() == 0 {
-        return Err(Reason::NotConnected.into());
+/// A UDP socket that has a port, and whose options a lane honours.
+#[derive(Clone, Copy)]
+pub struct Bound<'a> {
+    pub(crate) fd: BorrowedFd<'a>,
+    pub(crate) address: SocketAddr,
+}
+
+impl<'a> Bound<'a> {
+    /// Examines a descriptor that should be a UDP socket of the given [`namespace`](crate::socket::namespace). One that
+    /// `is_member` has sidelane's own filter.
+    pub fn examine(fd: BorrowedFd<'a>, namespace: u64, is_member: bool) -> Result<Self, Error> {
+        let address = identify(fd, Protocol::Udp, namespace)?;
+        if address.port() == 0 {
+            return Err(Reason::NotConnected.into());
+        }
+        (!is_member).then(|| check_filter(fd)).transpose()?;
+        check_options(fd, UDP, if address.is_ipv6() { UDP_IPV6 } else { &[] }).map(|()| Self { fd, address })
     }
-    check_options(fd, UDP, if bound.is_ipv6() { UDP_IPV6 } else { &[] }).map(|()| bound)
 }
 
 /// Checks that a connection is established, that neither side has ended it, and that nothing urgent waits.
@@ -226,7 +236,7 @@ pub fn identify(fd: BorrowedFd<'_>, protocol: Protocol, namespace: u64) -> Resul
     getsockname(fd).ok().and_then(|address| address.try_into().ok()).ok_or(wrong)
 }
 
-fn peer(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
+pub(crate) fn peer(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
     getpeername(fd).ok()??.try_into().ok()
 }
 
@@ -238,10 +248,6 @@ fn check_options(fd: BorrowedFd<'_>, of_protocol: &[Opt], of_family: &[Opt]) -> 
     if let Some((option, _)) = defaults.find(|&(option, usual)| differs(option, usual)) {
         return Err(unusual(option.name));
     }
-    // An eBPF filter cannot be read back, and gives an error.
-    if SO_GET_FILTER.exchange(fd, &mut []) != Ok(0) {
-        return Err(unusual("a socket filter"));
-    }
     if is_given(fd, IP_OPTIONS) {
         return Err(unusual(IP_OPTIONS.name));
     }
@@ -251,27 +257,35 @@ fn check_options(fd: BorrowedFd<'_>, of_protocol: &[Opt], of_family: &[Opt]) -> 
     Ok(())
 }
 
+/// An eBPF filter cannot be read back, and gives an error.
+fn check_filter(fd: BorrowedFd<'_>) -> Result<(), Error> {
+    if SO_GET_FILTER.exchange(fd, &mut []) == Ok(0) { Ok(()) } else { Err(unusual("a socket filter")) }
+}
+
 fn is_given<const N: usize>(fd: BorrowedFd<'_>, option: Opt<[u8; N]>) -> bool {
     option.exchange(fd, &mut [0; N]).is_ok_and(|length| length > 0)
 }
 
-fn describe(fd: BorrowedFd<'_>, flow: Flow) -> Result<(Query, Options, u64), Error> {
+pub(crate) fn describe(fd: BorrowedFd<'_>, flow: Flow) -> Result<(Query, Options, u64), Error> {
     let options = read_options(fd, flow.protocol(), flow.remote().is_ipv6()).step("reading the options")?;
     let options = Options { timestamps: timestamps(fd)?, ..options };
     let status = fstat(fd).step("fstat")?;
-    let query = Query { flow, user: status.st_uid, mark: SO_MARK.get(fd)?, traffic_class: options.traffic_class };
+    let (mark, device) = (SO_MARK.get(fd)?, SO_BINDTOIFINDEX.get(fd)? as u32);
+    let query = Query { flow, user: status.st_uid, mark, traffic_class: options.traffic_class, device };
     Ok((query, options, status.st_ino))
 }
 
 fn timestamps(fd: BorrowedFd<'_>) -> Result<Timestamps, Error> {
-    // The flags of `SO_TIMESTAMPING`. The last two only shape transmit timestamps.
+    // The flags of `SO_TIMESTAMPING`. Of the idle ones, the first is ignored and the others only shape transmit timestamps.
+    const RX_HARDWARE: i32 = 1 << 2;
     const RX_SOFTWARE: i32 = 1 << 3;
     const SOFTWARE: i32 = 1 << 4;
+    const RAW_HARDWARE: i32 = 1 << 6;
     const RX_FILTER: i32 = 1 << 17;
-    const IDLE: i32 = (1 << 10) | (1 << 11);
+    const IDLE: i32 = (1 << 5) | (1 << 10) | (1 << 11);
     let is_on = |option: Opt| option.read(fd).is_ok_and(|value| value != 0);
     let flags = SO_TIMESTAMPING_OLD.get(fd)?;
-    if flags & !(RX_SOFTWARE | SOFTWARE | RX_FILTER | IDLE) != 0 {
+    if flags & !(RX_HARDWARE | RX_SOFTWARE | SOFTWARE | RAW_HARDWARE | RX_FILTER | IDLE) != 0 {
         return Err(Reason::HardwareTimestamps.into());
     }
     // `SO_TIMESTAMP_NEW` reads 1 for nanoseconds too, so it comes after them.
@@ -283,14 +297,16 @@ fn timestamps(fd: BorrowedFd<'_>) -> Result<Timestamps, Error> {
     ];
     let plain = forms.into_iter().find(|(option, _)| is_on(*option)).map_or(0, |(_, number)| number as u8);
     let is_taken = flags & RX_SOFTWARE != 0 || (plain != 0 && flags & RX_FILTER == 0);
-    let extended = match flags & SOFTWARE != 0 && is_taken {
+    let software = flags & SOFTWARE != 0 && is_taken;
+    let hardware = flags & RAW_HARDWARE != 0 && flags & (RX_HARDWARE | RX_FILTER) != RX_FILTER;
+    let extended = match software || hardware {
         false => 0,
         true if is_on(SO_TIMESTAMPING_NEW) => net::SO_TIMESTAMPING_NEW as u8,
         true => net::SO_TIMESTAMPING_OLD as u8,
     };
-    Ok(Timestamps { plain, extended })
+    Ok(Timestamps { plain, extended, software, hardware })
 }
 
-fn unusual(what: &'static str) -> Error {
+pub(crate) fn unusual(what: &'static str) -> Error {
     Error::Stay(Reason::UnusualOption, what)
 }

@@ -15,12 +15,13 @@ pub fn on_port(family: i32, port: u16) -> Request {
     Request::new(BY_FAMILY, NLM_F_DUMP, &question(family as u8, Protocol::Udp, port))
 }
 
-/// Asks for the socket that would get a flow's packets.
-pub fn of_flow(flow: &Flow) -> Request {
+/// Asks for the socket that would get a flow's packets, by an interface unless that is zero.
+pub fn of_flow(flow: &Flow, interface: u32) -> Request {
     // The kernel takes a UDP flow's ends the other way round.
     let flow = if flow.protocol() == Protocol::Udp { flow.reversed() } else { *flow };
     let mut question = question(family(flow.local().ip()), flow.protocol(), flow.local().port());
     question[10..12].copy_from_slice(&flow.remote().port().to_be_bytes());
+    question[44..48].copy_from_slice(&interface.to_ne_bytes());
     for (offset, end) in [(12, flow.local()), (28, flow.remote())] {
         match end.ip() {
             IpAddr::V4(ip) => question[offset..][..4].copy_from_slice(&ip.octets()),

@@ -16,6 +16,8 @@ use crate::{Error, Step};
 const INJECTED: u32 = 0x51de_1a9e;
 /// That of a segment which a frozen socket's filter admits.
 pub(crate) const PAST_FILTER: u32 = INJECTED + 1;
+/// That of a group's datagram that is meant for one socket.
+const AIMED: u32 = INJECTED + 2;
 
 /// Gives packets to this host's kernel as if they had arrived. They pass the firewall as loopback traffic.
 pub struct Injector {
@@ -59,9 +61,9 @@ fn loopback(local: IpAddr) -> IpAddr {
     if local.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
-/// Gives a group's datagram to this host's subscribers on `interface`, as the looped-back copy of one that is sent.
+/// Gives a group's datagram to the socket that is aimed at, by `interface`, as the looped-back copy of one that is sent.
 ///
-/// The interface must have our egress program, which knows the original by its priority and drops it. A hop limit of
+/// The interface must have our programs for groups, which know both by their priority. A hop limit of
 /// zero would keep it off the link only while this host is a member.
 pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Error> {
     let socket = match group {
@@ -76,7 +78,7 @@ pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Err
     if group.is_ipv4() {
         IP_HDRINCL.set(socket.as_fd(), 1)?;
     }
-    SO_PRIORITY.set(socket.as_fd(), INJECTED)?;
+    SO_PRIORITY.set(socket.as_fd(), AIMED)?;
     SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
     // The original is dropped, so any other failure says nothing of the copy.
     send(&socket, packet, group)

@@ -52,7 +52,9 @@ impl Ipsec {
         let mut covered = false;
         if requests.ask(Request::new(GET_POLICY_COUNTS, 0, &[0; 4]), any).step("counting IPsec policies")? {
             let each = |policy: &[u8]| {
-                covered |= [*flow, flow.reversed()].iter().any(|way| selects(policy, way).unwrap_or(true));
+                // A remote port of zero stands for any source.
+                covered |= flow.remote().port() == 0
+                    || [*flow, flow.reversed()].iter().any(|way| selects(policy, way).unwrap_or(true));
             };
             requests.ask_all(Request::new(GET_POLICY, NLM_F_DUMP, &[]), each).step("listing IPsec policies")?;
         }

@@ -49,6 +49,15 @@ impl From<Reason> for Error {
     }
 }
 
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Fault(_, errno) => Self::new(Self::from(errno).kind(), error),
+            Error::Stay(..) => Self::other(error),
+        }
+    }
+}
+
 /// Names the step that a system call belongs to.
 trait Step<T> {
     fn step(self, name: &'static str) -> Result<T, Error>;

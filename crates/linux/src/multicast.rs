@@ -1,13 +1,13 @@
-//! Examines a UDP socket that is offered for a group's datagrams, arriving or leaving. Nothing here changes it.
+//! A UDP socket's part in groups: what it gets of them, and how it sends to them.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
-use linux_raw_sys::net::{MCAST_INCLUDE, MCAST_MSFILTER};
-use sidelane_flow::{Flow, Protocol, Reason};
+use linux_raw_sys::net::{MCAST_INCLUDE, MCAST_JOIN_GROUP, MCAST_JOIN_SOURCE_GROUP, MCAST_MSFILTER};
+use sidelane_flow::{Flow, Options, Protocol, Reason};
 
 use crate::Error;
-use crate::candidate::{Association, examine_udp};
+use crate::candidate::{Association, Bound, describe, peer, unusual};
 use crate::netlink::{address, family, number};
 use crate::routing::{Query, Routing};
 use crate::sockopt::*;
@@ -26,68 +26,108 @@ type Filter = [u8; SOURCES_AT + SOURCES * STORAGE];
 /// The widest IPv6 scope whose groups are named together with an interface.
 const LINK_SCOPE: u8 = 2;
 
-/// What one source sends to a group that the socket has joined.
-pub struct Subscription {
-    /// Its flow has the group as its local address.
-    pub association: Association,
-    /// Where the socket has joined.
-    pub interface: u32,
+/// A socket that may have joined groups.
+#[derive(Clone, Copy, Debug)]
+pub struct Subscriber {
+    /// Its address, as the wire has it.
+    pub bound: SocketAddr,
+    /// The interface that it is bound to, or zero.
+    pub device: u32,
+    /// Whether it gets IPv4 datagrams.
+    pub takes_ipv4: bool,
+    /// Whether it gets the IPv4 groups, and the IPv6 ones, that only others have joined.
+    pub takes_all: [bool; 2],
+    /// Its options.
+    pub options: Options,
+    /// Identifies it.
+    pub inode: u64,
 }
 
-impl Subscription {
-    /// Examines a descriptor that should be a UDP socket of the given [`namespace`](crate::socket::namespace).
-    pub fn examine(
-        fd: BorrowedFd<'_>,
-        source: SocketAddr,
-        group: IpAddr,
-        namespace: u64,
-        routing: &mut Routing,
-    ) -> Result<Self, Error> {
-        let bound = examine_udp(fd, namespace)?;
-        let (own, sender, group) = (bound.ip().to_canonical(), source.ip().to_canonical(), group.to_canonical());
-        // An unspecified peer would stand for the whole port in the steering map.
-        let is_sender = sender.is_ipv4() == group.is_ipv4() && !sender.is_unspecified() && !sender.is_multicast();
-        if !group.is_multicast() || !is_sender {
-            return Err(Reason::NotUnicast.into());
+impl Subscriber {
+    /// Reads what decides which datagrams it gets, but for its memberships.
+    pub fn examine(Bound { fd, address }: Bound<'_>) -> Result<Self, Error> {
+        if peer(fd).is_some() {
+            return Err(unusual("a group's member that is connected"));
         }
-        let association = Association::of(fd, Flow::new(Protocol::Udp, (group, bound.port()).into(), source))?;
-        if !(association.receives && (own.is_unspecified() || own == group)) {
-            return Err(Reason::NotJoined.into());
-        }
-        if routing.is_local(sender) {
-            return Err(Reason::Loopback.into());
-        }
-        // What a socket gets by `IP_MULTICAST_ALL` alone would end, unannounced, with another's membership.
-        let links = routing.links()?;
-        let mut joined = links.iter().map(|link| link.index).filter(|&index| admits(fd, index, group, sender));
-        match (joined.next(), joined.next()) {
-            (Some(interface), None) => Ok(Self { association, interface }),
-            (None, _) => Err(Reason::NotJoined.into()),
-            _ => Err(Reason::SeveralInterfaces.into()),
-        }
+        let bound = SocketAddr::new(address.ip().to_canonical(), address.port());
+        let (query, options, inode) = describe(fd, Flow::new(Protocol::Udp, bound, bound))?;
+        let takes_ipv4 = address.is_ipv4() || IPV6_V6ONLY.get(fd)? == 0;
+        let takes_all = [IP_MULTICAST_ALL, IPV6_MULTICAST_ALL].map(|option| option.read(fd).is_ok_and(|on| on != 0));
+        Ok(Self { bound, device: query.device, takes_ipv4, takes_all, options, inode })
     }
 }
 
-/// Whether the socket has joined `group` on `interface`, with a filter that lets `source` in.
-fn admits(fd: BorrowedFd<'_>, interface: u32, group: IpAddr, source: IpAddr) -> bool {
-    // The level, and where a socket address has its IP address.
-    let (level, at, octets) = match group {
+/// Whether a socket with this address and device is in the way of a group's datagrams on an interface.
+pub fn is_in_the_way(bound: IpAddr, takes_ipv4: bool, device: u32, group: IpAddr, interface: u32) -> bool {
+    let is_wildcard = bound.is_unspecified() && if group.is_ipv4() { takes_ipv4 } else { bound.is_ipv6() };
+    (bound == group || is_wildcard) && [0, interface].contains(&device)
+}
+
+/// The sources that a socket wants of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Sources {
+    /// These alone.
+    Only(Vec<IpAddr>),
+    /// All but these.
+    Except(Vec<IpAddr>),
+    /// Only the kernel can tell.
+    Unknown,
+}
+
+/// The level of an address's options, where a socket address has it, and its bytes.
+fn layout(address: IpAddr) -> (i32, usize, Vec<u8>) {
+    match address {
         IpAddr::V4(ip) => (libc::IPPROTO_IP, 4, ip.octets().to_vec()),
         IpAddr::V6(ip) => (libc::IPPROTO_IPV6, 8, ip.octets().to_vec()),
-    };
-    let mut filter: Filter = [0; _];
-    let mut put = |at: usize, bytes: &[u8]| filter[at..][..bytes.len()].copy_from_slice(bytes);
-    put(0, &interface.to_ne_bytes());
-    put(GROUP_AT, &u16::from(family(group)).to_ne_bytes());
-    put(GROUP_AT + at, &octets);
-    put(COUNT_AT, &(SOURCES as u32).to_ne_bytes());
-    if Opt::<Filter>::new("MCAST_MSFILTER", level, MCAST_MSFILTER).exchange(fd, &mut filter).is_err() {
-        return false;
     }
-    let count = number(&filter, COUNT_AT).unwrap_or(0) as usize;
-    let mut sources = filter[SOURCES_AT..].as_chunks::<STORAGE>().0.iter().take(count);
-    let is_listed = sources.any(|listed| address(&listed[at..][..octets.len()]) == Some(source));
-    if number(&filter, MODE_AT) == Some(MCAST_INCLUDE) { is_listed } else { !is_listed && count <= SOURCES }
+}
+
+/// How `struct group_filter` and its kin begin: an interface, and then socket addresses.
+fn request<const N: usize>(interface: u32, addresses: &[IpAddr]) -> [u8; N] {
+    let mut request = [0; N];
+    let mut put = |at: usize, bytes: &[u8]| request[at..][..bytes.len()].copy_from_slice(bytes);
+    put(0, &interface.to_ne_bytes());
+    for (&address, start) in addresses.iter().zip((GROUP_AT..).step_by(STORAGE)) {
+        let (_, at, octets) = layout(address);
+        put(start, &u16::from(family(address)).to_ne_bytes());
+        put(start + at, &octets);
+    }
+    request
+}
+
+/// Joins `group` on `interface`, for all sources unless some are named.
+pub fn join(fd: BorrowedFd<'_>, interface: u32, group: IpAddr, sources: &[IpAddr]) -> Result<(), Error> {
+    let level = layout(group).0;
+    let any = Opt::<[u8; MODE_AT]>::new("MCAST_JOIN_GROUP", level, MCAST_JOIN_GROUP);
+    let one = Opt::<[u8; MODE_AT + STORAGE]>::new("MCAST_JOIN_SOURCE_GROUP", level, MCAST_JOIN_SOURCE_GROUP);
+    sources.is_empty().then(|| any.set(fd, request(interface, &[group]))).transpose()?;
+    sources.iter().try_for_each(|source| one.set(fd, request(interface, &[group, *source])))
+}
+
+/// Has a socket of this family send to groups by `interface`, with this hop limit.
+pub fn send_by(fd: BorrowedFd<'_>, is_ipv6: bool, interface: u32, hop_limit: u8) -> Result<(), Error> {
+    if is_ipv6 {
+        return IPV6_MULTICAST_IF.set(fd, interface).and_then(|()| IPV6_MULTICAST_HOPS.set(fd, hop_limit.into()));
+    }
+    // An `ip_mreqn`.
+    IP_MULTICAST_IF.set_all(fd, &[[0; 4], [0; 4], interface.to_ne_bytes()])?;
+    IP_MULTICAST_TTL.set(fd, hop_limit.into())
+}
+
+/// What the socket wants of `group`, if it has joined that on `interface`.
+pub fn membership(fd: BorrowedFd<'_>, interface: u32, group: IpAddr) -> Option<Sources> {
+    let (level, at, octets) = layout(group);
+    let mut filter: Filter = request(interface, &[group]);
+    filter[COUNT_AT..SOURCES_AT].copy_from_slice(&(SOURCES as u32).to_ne_bytes());
+    Opt::<Filter>::new("MCAST_MSFILTER", level, MCAST_MSFILTER).exchange(fd, &mut filter).ok()?;
+    let count = number(&filter, COUNT_AT)? as usize;
+    let listed = filter[SOURCES_AT..].as_chunks::<STORAGE>().0.iter().take(count);
+    let listed = listed.filter_map(|listed| address(&listed[at..][..octets.len()])).collect();
+    Some(match number(&filter, MODE_AT) {
+        _ if count > SOURCES => Sources::Unknown,
+        Some(MCAST_INCLUDE) => Sources::Only(listed),
+        _ => Sources::Except(listed),
+    })
 }
 
 /// What the socket sends to a group.
@@ -101,17 +141,14 @@ pub struct Publication {
 }
 
 impl Publication {
-    /// Examines a descriptor that should be a UDP socket of the given [`namespace`](crate::socket::namespace). `index`
-    /// is what its holder knows `IP_MULTICAST_IF` to have been given: only the address can be read back.
+    /// `index` is what the socket's holder knows `IP_MULTICAST_IF` to have been given: only the address can be read back.
     pub fn examine(
-        fd: BorrowedFd<'_>,
+        Bound { fd, address: mut bound }: Bound<'_>,
         group: SocketAddr,
         index: Option<u32>,
-        namespace: u64,
         routing: &mut Routing,
     ) -> Result<Self, Error> {
         let stay = |why| Err(Error::Stay(Reason::NotUnicast, why));
-        let mut bound = examine_udp(fd, namespace)?;
         // Unlike the other options, this one goes by the family of the socket and not by that of the group.
         let loops = if bound.is_ipv6() { IPV6_MULTICAST_LOOP } else { IP_MULTICAST_LOOP }.get(fd)? != 0;
         match bound.ip().to_canonical() {
@@ -133,6 +170,7 @@ impl Publication {
                     association.query = from_chosen;
                 }
                 let interface = match index {
+                    _ if query.device != 0 => query.device,
                     Some(index @ 1..) => index,
                     // Without an interface, the kernel routes a group's datagram by the one that has its source.
                     _ if !chosen.is_unspecified() => routing.route_to_group(&from_chosen, 0)?.neighbour.interface,

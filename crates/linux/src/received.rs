@@ -22,6 +22,10 @@ pub struct Received {
     pub arrival: Option<Arrival>,
     /// When the datagram or the last byte arrived, if the socket asks for timestamps.
     pub time: Option<Stamp>,
+    /// The same by the NIC's clock, if it asks for that and the NIC has told it.
+    pub hardware_time: Option<Stamp>,
+    /// The socket's count of drops when a datagram arrived, if it has `SO_RXQ_OVFL`.
+    pub drops: u32,
     /// A datagram's traffic class, if the socket asks for that.
     pub traffic_class: u8,
     /// Under `UDP_GRO`, the payload of each datagram that the kernel has merged into this one. Otherwise zero.
@@ -99,13 +103,18 @@ fn read_controls(message: &libc::msghdr) -> Received {
                     let to = Ipv6Addr::from(info.ipi6_addr.s6_addr).to_canonical();
                     found = found.or(Some(Arrival { interface: info.ipi6_ifindex, to, local: to }));
                 }
+                (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => rest.drops = number(),
                 (libc::SOL_SOCKET, kind) if header.cmsg_len >= libc::CMSG_LEN(16) as usize => {
                     let [seconds, part] = libc::CMSG_DATA(next).cast::<[i64; 2]>().read_unaligned();
                     // The finer `SO_TIMESTAMPING` comes last.
                     match kind as u32 {
                         SO_TIMESTAMP_OLD | SO_TIMESTAMP_NEW => time = Stamp::new(seconds, part * 1000),
-                        SO_TIMESTAMPNS_OLD | SO_TIMESTAMPNS_NEW | SO_TIMESTAMPING_OLD | SO_TIMESTAMPING_NEW => {
-                            time = Stamp::new(seconds, part);
+                        SO_TIMESTAMPNS_OLD | SO_TIMESTAMPNS_NEW => time = Stamp::new(seconds, part),
+                        SO_TIMESTAMPING_OLD | SO_TIMESTAMPING_NEW if header.cmsg_len >= libc::CMSG_LEN(48) as usize => {
+                            let [.., [whole, fraction]] =
+                                libc::CMSG_DATA(next).cast::<[[i64; 2]; 3]>().read_unaligned();
+                            (time, rest.hardware_time) =
+                                (Stamp::new(seconds, part).or(time), Stamp::new(whole, fraction));
                         }
                         _ => {}
                     }

@@ -2,11 +2,13 @@
 //! cancellation.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use linux_raw_sys::net::{IP_PMTUDISC_PROBE, IP_PMTUDISC_WANT, SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK, tcp_info};
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::rand::{GetRandomFlags, getrandom};
 use sidelane_flow::{Flow, KeepAlive, Options, Protocol};
 
@@ -80,6 +82,23 @@ pub fn options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire: bool) -> io
     Ok(read_options(fd, protocol, ipv6_on_wire)?)
 }
 
+/// The address from which this host would answer an IPv4 `source` that it hears on `interface`.
+pub fn reply_address(source: IpAddr, interface: u32) -> Option<IpAddr> {
+    // Connecting sends nothing, and has the kernel choose. Bound to the interface, it does so even without a route.
+    let ask = |interface: u32| {
+        let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
+        (interface != 0).then(|| opt::SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)).transpose().ok()?;
+        rustix::net::connect(&socket, &SocketAddr::new(source, 1)).ok()?;
+        Some(SocketAddr::try_from(rustix::net::getsockname(&socket).ok()?).ok()?.ip())
+    };
+    ask(0).or_else(|| ask(interface))
+}
+
+/// Identifies a socket for as long as the host runs.
+pub fn cookie(fd: BorrowedFd<'_>) -> io::Result<u64> {
+    Ok(opt::SO_COOKIE.read(fd)?)
+}
+
 /// Identifies the network namespace that a socket belongs to.
 pub fn namespace(fd: BorrowedFd<'_>) -> io::Result<u64> {
     Ok(opt::SO_NETNS_COOKIE.read(fd)?)
@@ -100,7 +119,9 @@ pub(crate) fn read_options(fd: BorrowedFd<'_>, protocol: Protocol, ipv6_on_wire:
             ipv6_on_wire || (IP_PMTUDISC_WANT..=IP_PMTUDISC_PROBE).contains(&(opt::IP_MTU_DISCOVER.read(fd)? as u32));
         let mut random = [0; 2];
         (!sets_df).then(|| getrandom(&mut random, GetRandomFlags::INSECURE)).transpose()?;
-        return Ok(Options { fragmenting: (!sets_df).then_some(u16::from_ne_bytes(random)), ..common });
+        let (fragmenting, segment_size) =
+            ((!sets_df).then_some(u16::from_ne_bytes(random)), opt::UDP_SEGMENT.read(fd)? as u16);
+        return Ok(Options { fragmenting, segment_size, tells_drops: opt::SO_RXQ_OVFL.read(fd)? != 0, ..common });
     }
     let user_timeout = opt::TCP_USER_TIMEOUT.read(fd)?;
     let locks = opt::SO_BUF_LOCK.read(fd)? as u32;

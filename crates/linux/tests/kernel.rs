@@ -89,7 +89,7 @@ fn a_path_follows_gateways_rules_and_the_routes_mtu() {
     let mut routing = server.run(|| Routing::open().unwrap());
     let mut way = |remote: &str, user, mark| {
         let flow = Flow::new(Protocol::Udp, "0.0.0.0:9".parse().unwrap(), remote.parse().unwrap());
-        let route = routing.route(&Query { flow, user, mark, traffic_class: 0 }).unwrap();
+        let route = routing.route(&Query { flow, user, mark, traffic_class: 0, device: 0 }).unwrap();
         assert_eq!(route.flow.local(), server.address(9));
         routing.path(&route).map(|path| (path.next_hop[5], path.mtu)).unwrap()
     };

@@ -102,7 +102,7 @@ pub(crate) fn kernel_packets() -> Result<u64, Error> {
 pub(crate) fn way(local: SocketAddr, peer: SocketAddr) -> io::Result<(Link, Path)> {
     let mut routing = Routing::open()?;
     let flow = Flow::new(sidelane_flow::Protocol::Udp, local, peer);
-    let route = routing.route(&Query { flow, user: getuid().as_raw(), mark: 0, traffic_class: 0 });
+    let route = routing.route(&Query { flow, user: getuid().as_raw(), mark: 0, traffic_class: 0, device: 0 });
     let path = route.and_then(|route| routing.path(&route)).map_err(io::Error::other)?;
     Ok((routing.link(path.interface).ok_or(io::ErrorKind::NotFound)?.clone(), path))
 }

@@ -32,7 +32,7 @@ const FLAGS_AT: usize = 13;
 /// A flow that is to be judged.
 #[derive(Clone, Copy, Debug)]
 pub struct Subject {
-    /// The flow. Either address may be a group's.
+    /// The flow. Either address may be a group's. A group's source, or its port, may be zero for any.
     pub flow: Flow,
     /// The ways in which its packets go. A group's go only one.
     pub directions: &'static [Direction],
@@ -66,6 +66,7 @@ impl Subject {
     pub(crate) fn states(&self, direction: Direction) -> &'static [u32] {
         let is_answerable = !self.flow.local().ip().is_multicast() && !self.flow.remote().ip().is_multicast();
         match self.connection {
+            None if self.flow.local().ip().is_multicast() => &[NEW],
             // Conntrack may pick a connection up in mid-stream, or refuse to.
             None => &[NEW, ESTABLISHED, INVALID],
             Some(entry) if entry.status & SEEN_REPLY != 0 || entry.original != direction => &[ESTABLISHED],
@@ -192,12 +193,12 @@ impl<'a> Packet<'a> {
         let (header, header_len) = match (self.end(End::Source).ip(), self.end(End::Destination).ip()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 let fixed = Bits::unknown(20).between(0, &[0x45, least], &[0x45, most]).between(6, &[0, 0], &[0x40, 0]);
-                (fixed.with(9, &protocol).with(12, &source.octets()).with(16, &destination.octets()), 20)
+                (fixed.with(9, &protocol).with(12, unless_zero(&source.octets())).with(16, &destination.octets()), 20)
             }
             (IpAddr::V6(source), IpAddr::V6(destination)) => {
                 let [least, most] = [[0x60 | least >> 4, least << 4], [0x60 | most >> 4, most << 4 | 0xf]];
                 let fixed = Bits::unknown(40).between(0, &least, &most).with(6, &protocol);
-                (fixed.with(8, &source.octets()).with(24, &destination.octets()), 40)
+                (fixed.with(8, unless_zero(&source.octets())).with(24, &destination.octets()), 40)
             }
             _ => return Bits::unknown(len),
         };
@@ -206,11 +207,16 @@ impl<'a> Packet<'a> {
 
     fn transport(&self, offset: usize, len: usize) -> Bits {
         let [source, destination] = [End::Source, End::Destination].map(|end| self.end(end).port().to_be_bytes());
-        let mut header = Bits::unknown(20).with(0, &source).with(2, &destination);
+        let mut header = Bits::unknown(20).with(0, unless_zero(&source)).with(2, &destination);
         if self.subject.flow.protocol() == Protocol::Tcp && (offset..offset.saturating_add(len)).contains(&FLAGS_AT) {
             self.flags_were_read.set(true);
             header = header.between(FLAGS_AT - 1, &[0, self.flags], &[0xf0, self.flags]);
         }
         header.slice(offset, len)
     }
+}
+
+/// The bytes that are known of a source's address or port.
+fn unless_zero(bytes: &[u8]) -> &[u8] {
+    if bytes.iter().all(|byte| *byte == 0) { &[] } else { bytes }
 }

@@ -16,8 +16,8 @@ pub enum Class {
     All,
 }
 
-/// Describes a lane's descriptors. The board and the ledgers come first. In `tc` mode the mapped ring, its bell, and the
-/// UMEM and socket to send from follow; in the others, the gauges, and then each queue's UMEM and socket.
+/// Describes a lane's descriptors. The board, the ledgers, the mapped ring and its bell come first. In `tc` mode the UMEM and
+/// socket to send from follow; in the others, the gauges, and then each queue's UMEM and socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// The lane's number on its interface.

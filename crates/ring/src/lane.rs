@@ -12,6 +12,8 @@ use crate::shared::{Board, Gauges, LaneWords, Shared};
 
 pub(crate) struct Lane<F> {
     pub source: Source,
+    /// Beside queues, a mapped ring has the frames that are copied at tcx even then: those with a note.
+    pub beside: Option<MappedRing>,
     /// One for each of the source's queues. In `tc` mode, just the one that sends.
     pub ports: Box<[Port<F>]>,
     /// Which of them sends.
@@ -35,6 +37,12 @@ impl<F> Lane<F> {
     #[inline]
     pub fn words(&self) -> &LaneWords {
         &self.board.lanes[self.grant.lane as usize]
+    }
+
+    /// Its mapped ring, in any mode.
+    #[inline]
+    pub fn mapped(&self) -> Option<&MappedRing> {
+        if let Source::Mapped(ring) = &self.source { Some(ring) } else { self.beside.as_ref() }
     }
 
     /// Whether the agent has taken the lane back, so that its frames and gauges may be another's.
@@ -82,7 +90,9 @@ impl<F: AsFd> Lane<F> {
         match &self.source {
             Source::Mapped(ring) if is_spin => ring.awaits_frame(),
             Source::Mapped(ring) => ring.has_frame(),
-            Source::Queues(queues, _) => self.find_frame(queues, 0, is_spin).is_some(),
+            Source::Queues(queues, _) => {
+                self.beside.as_ref().is_some_and(MappedRing::has_frame) || self.find_frame(queues, 0, is_spin).is_some()
+            }
             Source::Nowhere => false,
         }
     }

@@ -1,6 +1,6 @@
 //! The data path: a lane's rings and frames, over file descriptors that the agent made.
 //!
-//! Frames arrive in a mapped ring in `tc` mode, and in an AF_XDP socket for each queue in the others. One AF_XDP socket
+//! Frames arrive in a mapped ring, and in the native modes also in an AF_XDP socket for each queue. One AF_XDP socket
 //! sends them. The crate knows nothing of TCP, needs no privilege, and makes its system calls without the C library, so
 //! that the shim never sees them.
 

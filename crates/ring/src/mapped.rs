@@ -1,4 +1,4 @@
-//! A lane's mapped ring, which the driver's `tc.c` writes from any CPU, and only this lane reads.
+//! A lane's mapped ring, which the driver's `ring.h` writes from any CPU, and only this lane reads.
 //!
 //! The ring is made of 64-byte lines. A writer takes lines by compare-and-swap on the state, fills them with a header and
 //! the frame, and writes the header's tag last. The reader spins on that tag, so a small frame costs it two cache lines

@@ -68,23 +68,25 @@ pub fn map<F: AsFd>(grant: &Grant, Descriptors { granted: fds, set }: Descriptor
             (map_umem(umem.as_fd(), layout)?, Pool::map(socket.as_fd(), ledgers.as_fd(), queue, layout)?);
         Ok::<_, Error>(Port { socket, umem, pool })
     };
-    let (source, ports, tx_port, waker) = if is_tc {
-        let (ring, bell, port) = (next()?, next()?, map_port(next()?, next()?, tx_queue)?);
-        let ring = MappedRing::map(ring.as_fd(), bell.as_fd()).map_err(|errno| Error::Map("the ring", errno))?;
+    let (ring, bell) = (next()?, next()?);
+    let ring = MappedRing::map(ring.as_fd(), bell.as_fd()).map_err(|errno| Error::Map("the ring", errno))?;
+    let (source, beside, ports, tx_port, waker) = if is_tc {
+        let port = map_port(next()?, next()?, tx_queue)?;
         port.umem.populate(port.pool.address(tx_frames.start) as usize..port.pool.address(tx_frames.end) as usize);
-        (Source::Mapped(ring), Box::from([port]), 0, bell)
+        (Source::Mapped(ring), None, Box::from([port]), 0, bell)
     } else {
         let gauges = Shared::map(next()?.as_fd(), grant.lane, "the gauges")?;
         let ports = (0..grant.queues).map(|queue| map_port(next()?, next()?, queue)).collect::<Result<Box<_>, _>>()?;
         ports.iter().for_each(|port| port.umem.populate(0..layout.bytes()));
         let queues = ports.iter().map(|port| Ok(Queue::new(Ring::rx(port.socket.as_fd(), grant.ring)?, &port.pool)));
         let source = Source::Queues(queues.collect::<Result<_, Error>>()?, gauges);
-        fill_epoll(&set, ports.iter().map(|port| port.socket.as_fd())).map_err(Error::Epoll)?;
-        (source, ports, tx_queue as usize, set)
+        // The bell stays in the set for as long as it is mapped.
+        fill_epoll(&set, ports.iter().map(|port| port.socket.as_fd()).chain([bell.as_fd()])).map_err(Error::Epoll)?;
+        (source, Some(ring), ports, tx_queue as usize, set)
     };
     let tx = Ring::tx(ports[tx_port].socket.as_fd(), TX_FRAMES)?;
     let (waker, grant) = (Some(waker), grant.clone());
-    Ok(Rings::new(Lane { source, ports, tx_port, waker, board, grant, has_read: false.into() }, tx))
+    Ok(Rings::new(Lane { source, beside, ports, tx_port, waker, board, grant, has_read: false.into() }, tx))
 }
 
 fn map_umem(file: BorrowedFd<'_>, layout: Layout) -> Result<Mapping, Error> {
@@ -111,7 +113,10 @@ impl<F> Rings<F> {
         let tx = Ring::anonymous(1).map_err(|errno| Error::Map("a TX ring", errno))?;
         let (ports, board, grant) = (Box::default(), lane.board.clone(), lane.grant.clone());
         let has_read = false.into();
-        Ok(Self::new(Lane { source: Source::Nowhere, ports, tx_port: 0, waker: None, board, grant, has_read }, tx))
+        Ok(Self::new(
+            Lane { source: Source::Nowhere, beside: None, ports, tx_port: 0, waker: None, board, grant, has_read },
+            tx,
+        ))
     }
 }
 

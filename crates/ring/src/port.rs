@@ -2,6 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Acquire;
 
 use sidelane_flow::port::{Frame, Latches, Peek, Source};
 
@@ -55,5 +56,14 @@ impl<F: AsFd> Latches for Watch<F> {
 
     fn has_backlog(&self) -> bool {
         self.has_backlog()
+    }
+
+    fn filtered(&self, latch: u32) -> u32 {
+        self.copies(latch).map_or(0, |copies| copies.filtered.load(Acquire))
+    }
+
+    #[inline]
+    fn changes(&self) -> u32 {
+        self.changes()
     }
 }

@@ -10,11 +10,14 @@ use sidelane_flow::Mode;
 use sidelane_flow::port::Frame;
 
 use crate::lane::{Lane, Source};
+use crate::mapped::MappedRing;
 use crate::transmit::Transmitter;
 
 /// How many frames one queue may give before the others get a turn.
 const TURN: u32 = 16;
 
+/// Stands for the mapped ring beside the queues.
+const BESIDE: usize = usize::MAX;
 /// The most looks in a row under busy polling, where each is a system call.
 const POLLS: u32 = 8;
 
@@ -26,11 +29,13 @@ pub struct Receiver<F> {
     streak: u32,
     /// Whether it has frames that were read and not given back. No other queue has.
     is_owing: bool,
+    /// Whether the last frame was from the ring beside the queues, which takes turns with them.
+    was_beside: bool,
 }
 
 impl<F> Receiver<F> {
     pub(crate) fn new(lane: Arc<Lane<F>>) -> Self {
-        Self { lane, current: 0, streak: 0, is_owing: false }
+        Self { lane, current: 0, streak: 0, is_owing: false, was_beside: false }
     }
 }
 
@@ -57,13 +62,23 @@ impl<F: AsFd> Receiver<F> {
             Source::Queues(queues, _) => {
                 let looks = if self.lane.grant.busy_polls { looks.min(POLLS) } else { looks };
                 let start = self.current + usize::from(self.streak >= TURN);
+                let beside = self.lane.beside.as_ref();
+                let has_frame_beside = || beside.is_some_and(MappedRing::has_frame);
                 let queue = spin(
                     looks,
                     goes_on,
                     #[inline(always)]
-                    || self.lane.find_frame(queues, start, true),
+                    || match !self.was_beside && has_frame_beside() {
+                        true => Some(BESIDE),
+                        false => {
+                            self.lane.find_frame(queues, start, true).or_else(|| has_frame_beside().then_some(BESIDE))
+                        }
+                    },
                 )?;
-                (queue, (queues[queue].frame(&self.lane.ports[queue].umem), false))
+                match beside.filter(|_| queue == BESIDE) {
+                    Some(ring) => (queue, ring.frame()),
+                    None => (queue, (queues[queue].frame(&self.lane.ports[queue].umem), false)),
+                }
             }
             Source::Nowhere => return None,
         };
@@ -92,12 +107,16 @@ impl<F: AsFd> Receiver<F> {
     fn step(&mut self, queue: usize, len: usize) {
         match &self.lane.source {
             Source::Mapped(ring) => ring.step(len),
+            Source::Queues(..) if queue == BESIDE => {
+                self.was_beside = true;
+                self.lane.beside.iter().for_each(|ring| ring.step(len));
+            }
             Source::Queues(queues, _) => {
                 if self.is_owing && (queue != self.current || queues[queue].holds_too_many()) {
                     self.give_back();
                 }
                 self.streak = if queue == self.current && self.streak < TURN { self.streak + 1 } else { 1 };
-                (self.current, self.is_owing) = (queue, true);
+                (self.current, self.is_owing, self.was_beside) = (queue, true, false);
                 self.lane.has_read.store(true, Relaxed);
                 queues[queue].step();
             }
@@ -111,6 +130,7 @@ impl<F: AsFd> Receiver<F> {
         if let Source::Mapped(ring) = &self.lane.source {
             return ring.recycle();
         }
+        self.lane.beside.iter().for_each(MappedRing::recycle);
         if std::mem::take(&mut self.is_owing) {
             self.give_back();
         }
@@ -123,10 +143,7 @@ impl<F: AsFd> Receiver<F> {
     /// already, so that the caller must not sleep.
     pub fn arm(&mut self) -> bool {
         self.recycle();
-        match &self.lane.source {
-            Source::Mapped(ring) => ring.arm(),
-            _ => true,
-        }
+        self.lane.mapped().is_none_or(MappedRing::arm)
     }
 
     fn give_back(&self) {
@@ -187,7 +204,10 @@ impl<F: AsFd> Peeked<'_, F> {
     pub fn is_last(&self) -> bool {
         match &self.rx.lane.source {
             Source::Mapped(ring) => ring.is_last(self.bytes.len()),
-            Source::Queues(queues, _) => queues[self.queue].unread() == 1,
+            Source::Queues(queues, _) => match self.rx.lane.beside.as_ref().filter(|_| self.queue == BESIDE) {
+                Some(ring) => ring.is_last(self.bytes.len()),
+                None => queues[self.queue].unread() == 1,
+            },
             Source::Nowhere => true,
         }
     }
@@ -215,7 +235,9 @@ impl<F: AsFd> Lent<'_, F> {
     pub fn forward(self, tx: &mut Transmitter<F>) -> bool {
         let (lane, number, len) = (&self.rx.lane, self.rx.current, self.len());
         match &lane.source {
-            Source::Queues(queues, _) if (1..=crate::MAX_TRANSMIT).contains(&len) && tx.sends_from(lane, number) => {
+            Source::Queues(queues, _)
+                if !self.rx.was_beside && (1..=crate::MAX_TRANSMIT).contains(&len) && tx.sends_from(lane, number) =>
+            {
                 // The frame leaves the RX ring before it enters the TX ring, so that a kill cannot leave it in both.
                 let address = tx.has_slot().then(|| queues[number].take_read(&lane.ports[number].pool)).flatten();
                 address.map(|address| tx.push_received(address, len)).is_some()

@@ -95,6 +95,16 @@ impl<F: AsFd> Transmitter<F> {
         true
     }
 
+    /// Whether so many frames can be queued now.
+    pub fn has_room_for(&mut self, count: usize) -> bool {
+        let has_room = |tx: &Self| tx.free.count_ones() as usize >= count;
+        if !has_room(self) {
+            self.kick();
+            self.reap();
+        }
+        has_room(self) && !self.lane.is_closed()
+    }
+
     #[inline]
     pub(crate) fn sends_from(&self, lane: &Arc<Lane<F>>, queue: usize) -> bool {
         Arc::ptr_eq(&self.lane, lane) && self.lane.tx_port == queue

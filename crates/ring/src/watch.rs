@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::lane::{Lane, Source};
+use crate::shared::Copies;
 
 /// Looks at a lane without a lock.
 pub struct Watch<F>(pub(crate) Arc<Lane<F>>);
@@ -28,7 +29,7 @@ impl<F: AsFd> Watch<F> {
     pub fn has_backlog(&self) -> bool {
         match &self.0.source {
             Source::Mapped(ring) => ring.has_backlog(),
-            _ => self.0.has_frame(false),
+            _ => self.0.beside.as_ref().is_some_and(|ring| ring.has_backlog()) || self.0.has_frame(false),
         }
     }
 }
@@ -49,6 +50,18 @@ impl<F> Watch<F> {
     #[inline]
     pub fn latch(&self, index: u32) -> Option<&AtomicU32> {
         self.0.board.latches.get(index as usize)
+    }
+
+    /// What becomes of the datagrams that the member with this latch has had copies of.
+    #[inline]
+    pub fn copies(&self, latch: u32) -> Option<&Copies> {
+        self.0.board.copies.get(latch as usize)
+    }
+
+    /// A count that changes when the host joins a group, and when its routes change.
+    #[inline]
+    pub fn changes(&self) -> u32 {
+        self.0.board.changes.load(Acquire)
     }
 
     /// How many TCP packets for this lane were passed to the kernel. Their flows' latches were counted up first.

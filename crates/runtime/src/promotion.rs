@@ -4,6 +4,7 @@
 //! promotes it itself if only it can pick the moment, if that thread cannot do it, or if there is no such thread yet
 //! and perhaps no use for one.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -13,7 +14,6 @@ use sidelane_flow::{Profile, Protocol, Reason};
 use crate::os::clock::{self, now};
 use crate::runtime::{self, Runtime};
 use crate::setup::{self, settings};
-use crate::state::candidates::Party;
 use crate::state::socket::Socket;
 use crate::switch::moves;
 use crate::{background, thread};
@@ -22,23 +22,25 @@ use crate::{background, thread};
 const OVERDUE: u32 = 16;
 const NAP: Duration = Duration::from_micros(50);
 
-/// Notes that a connection may just have been established. Under `latency` it is promoted.
+/// Notes that a connection may just have been established, or that a socket may now get its groups' datagrams. Those are
+/// promoted at once, and so is a connection under `latency`.
 pub fn established(socket: &Arc<Socket>) {
-    if socket.protocol() == Protocol::Tcp && settings().profile == Profile::Latency {
+    if socket.has_joined() || (socket.protocol() == Protocol::Tcp && settings().profile == Profile::Latency) {
         try_promotion(socket, None);
     }
 }
 
-/// Promotes a connection now, whatever the profile and however lately it was refused.
+/// Promotes a connection or a UDP socket's groups now, whatever the profile and however lately it was refused.
 pub fn promote(socket: &Arc<Socket>) -> Result<(), Reason> {
-    match socket.protocol() {
-        Protocol::Tcp => promote_here(socket, None),
-        Protocol::Udp => Err(Reason::NotConnected),
+    if socket.protocol() == Protocol::Tcp || socket.has_joined() {
+        promote_here(socket, None)
+    } else {
+        Err(Reason::NotConnected)
     }
 }
 
 #[cold]
-fn promote_here(socket: &Arc<Socket>, peer: Option<Party>) -> Result<(), Reason> {
+fn promote_here(socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<(), Reason> {
     let runtime = runtime::current();
     let (outcome, needs_tending) = runtime.promote(socket, peer, thread::current().shard());
     if needs_tending {
@@ -58,25 +60,31 @@ fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
 }
 
 /// A process that only talks over the loopback interface gets no thread.
-fn may_leave_the_host(socket: &Socket, peer: Option<Party>) -> bool {
-    let remote = peer.map(|peer| peer.remote).or_else(|| socket.peer_address());
+fn may_leave_the_host(socket: &Socket, peer: Option<SocketAddr>) -> bool {
+    let remote = peer.or_else(|| socket.peer_address());
     remote.is_some_and(|remote| !remote.ip().to_canonical().is_loopback())
 }
 
 /// Has the flow with `peer` promoted soon, unless it was lately refused.
-pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
+pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     let (runtime, shard) = (runtime::current(), thread::current().shard());
+    // A group may be silent for hours, so no later call can be counted on. The background thread cannot call an agent.
+    let is_for_groups = peer.is_none() && socket.protocol() == Protocol::Udp;
+    if is_for_groups && socket.record.lock().may_try() {
+        runtime.link.mutex.try_lock().map(|mut link| link.admit());
+    }
     // While a process is being started, a queued flow would only be refused.
-    let may_queue = runtime.lanes.are_at_hand.load(Relaxed)
-        && !runtime.gate.is_held()
-        && (runtime.background.is_running.load(SeqCst) || may_leave_the_host(socket, peer));
+    let may_queue = is_for_groups
+        || (runtime.lanes.are_at_hand.load(Relaxed)
+            && !runtime.gate.is_held()
+            && (runtime.background.is_running.load(SeqCst) || may_leave_the_host(socket, peer)));
     let mut record = socket.record.lock();
     if !record.may_try() {
         return;
     }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
     let is_timed = record.deferred || record.listing.reason() == Reason::Loss;
-    let (start, is_paid) = (now(), record.pending.is_callers || record.pending.queued.contains(&peer));
+    let (start, is_paid) = (now(), is_for_groups || record.pending.is_callers || record.pending.queued.contains(&peer));
     if !(is_paid || peer.is_some() || thread::current().admits(settings(), start)) {
         return record.refuse(Reason::Crowded);
     }
@@ -121,7 +129,7 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<Party>) {
 }
 
 /// As [`try_promotion`], on this thread.
-pub(crate) fn try_promotion_here(socket: &Arc<Socket>, peer: Option<Party>) {
+pub(crate) fn try_promotion_here(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     socket.record.lock().pending.is_callers = true;
     try_promotion(socket, peer);
 }
@@ -131,7 +139,7 @@ pub(crate) fn promote_if_left(socket: &Arc<Socket>) {
     let record = socket.record.lock();
     let (is_left, peer) = (record.pending.is_callers, record.ripe);
     drop(record);
-    if is_left && peer.is_some() == (socket.protocol() == Protocol::Udp) {
+    if is_left && (peer.is_some() == (socket.protocol() == Protocol::Udp) || socket.has_joined()) {
         try_promotion(socket, peer);
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The child of a fork has no use for any of that. It makes a new value, and never touches its copy of the parent's.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
@@ -14,7 +15,6 @@ use crate::lane::Lanes;
 use crate::os::clock::{self, now};
 use crate::policy::Purse;
 use crate::setup::{hooks, settings};
-use crate::state::candidates::Party;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::switch::delivery::Delivery;
@@ -124,7 +124,12 @@ impl Runtime {
 
     /// Promotes a connection, or a UDP socket's flow with `peer`, to a lane of `shard`. A refusal is noted in the
     /// socket's record. The second answer is whether the background thread is needed.
-    pub(crate) fn promote(&self, socket: &Arc<Socket>, peer: Option<Party>, shard: u32) -> (Result<(), Reason>, bool) {
+    pub(crate) fn promote(
+        &self,
+        socket: &Arc<Socket>,
+        peer: Option<SocketAddr>,
+        shard: u32,
+    ) -> (Result<(), Reason>, bool) {
         self.prepare();
         let give_up = now() + ATTACH_PATIENCE;
         loop {

@@ -9,7 +9,7 @@ use sidelane_flow::Protocol;
 use sidelane_lane::Direction;
 
 use crate::promotion::{established, try_promotion};
-use crate::state::candidates::{Party, canonical};
+use crate::state::candidates::canonical;
 use crate::state::socket::Socket;
 use sidelane_linux::received::Received;
 
@@ -19,7 +19,7 @@ pub struct Visit {
     /// False beside a lane, where a UDP socket's kernel half still works.
     counted: bool,
     ripe: bool,
-    peer: Option<Party>,
+    peer: Option<SocketAddr>,
 }
 
 impl std::fmt::Debug for Visit {
@@ -47,7 +47,9 @@ impl Visit {
     /// Whether [`Visit::count`] needs to be told who sent a datagram.
     #[inline]
     pub fn wants_sender(&self) -> bool {
-        self.is_for_datagrams() && !self.socket.is_pinned() && self.socket.record.lock().connected.is_none()
+        self.is_for_datagrams()
+            && !(self.socket.is_pinned() || self.socket.has_joined())
+            && self.socket.record.lock().connected.is_none()
     }
 
     /// Counts bytes that the call has moved, with the peer if the call named one.
@@ -65,22 +67,24 @@ impl Visit {
     #[inline(never)]
     fn count_datagram(&mut self, direction: Direction, bytes: usize, peer: Option<SocketAddr>) {
         let mut record = self.socket.record.lock();
+        // It may have been sent to a group, so it says nothing of its sender's flow.
         if direction == Direction::Receive && self.socket.has_joined() {
-            return self.socket.count_unidentified(&mut record, bytes);
+            return self.ripe |= !self.socket.is_queued();
         }
-        let peer = peer.map(canonical).or(record.connected).map(|remote| Party { remote, group: None });
+        let peer = peer.map(canonical).or(record.connected);
         if peer.is_some_and(|peer| record.count_datagram(direction, bytes, peer, None)) {
             (self.ripe, self.peer) = (true, peer);
         }
     }
 
-    /// Counts a datagram whose destination is known if it may have been a group, and ends the visit.
-    pub(crate) fn finish_with(mut self, received: &Received) {
+    /// Counts a datagram that was read beside a lane, where the socket `is_member` or not, and ends the visit.
+    pub(crate) fn finish_with(mut self, received: &Received, is_member: bool) {
         let to = received.arrival.map(|arrival| arrival.to);
+        let is_unicast = to.map_or(!self.socket.has_joined(), |to| !to.is_multicast());
         let count =
-            |peer: &Party| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer, to);
-        let peer = Party::sender_of(received).filter(count);
-        (self.ripe, self.peer) = (peer.is_some(), peer);
+            |peer: &SocketAddr| self.socket.record.lock().count_datagram(Direction::Receive, received.len, *peer, to);
+        self.peer = received.from.map(canonical).filter(|_| is_unicast).filter(count);
+        self.ripe = self.peer.is_some() || (self.socket.has_joined() && !is_member && !self.socket.is_queued());
         self.finish();
     }
 

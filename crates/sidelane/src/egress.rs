@@ -3,6 +3,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use sidelane_flow::note::as_on_link;
 use sidelane_ring::{Lent, Transmitter};
 use sidelane_runtime::now;
 use sidelane_stack::Wire;
@@ -69,7 +70,9 @@ impl sidelane_lane::Port for Egress {
 
     #[inline(always)]
     fn capture_received(&self, frame: &[u8]) {
-        self.ledger.capture(false, frame);
+        if self.ledger.is_capturing() {
+            as_on_link(frame, [0; 6], |frame| self.ledger.capture(false, frame));
+        }
     }
 }
 

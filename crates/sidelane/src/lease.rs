@@ -101,9 +101,11 @@ impl Lease {
     }
 
     /// The way for a flow from a reserved port.
-    pub(crate) fn path(&mut self, flow: Flow) -> io::Result<Path> {
+    /// That to a group holds only at the count of changes that comes with it.
+    pub(crate) fn path(&mut self, flow: Flow) -> io::Result<(Path, Option<u32>)> {
         match self.call(&Request::Route(flow))? {
-            (Reply::Path(path), _) => Ok(path),
+            (Reply::Path(path), _) => Ok((path, None)),
+            (Reply::GroupPath(path, guard), _) => Ok((path, Some(guard))),
             _ => Err(fault()),
         }
     }

@@ -3,10 +3,8 @@
 // `hold.rs` mirrors the gate and the record.
 #include "wire.h"
 
-char licence[] SECTION("license") = "Dual MIT/GPL";
-
 #define OPEN (1ull << 63)
-enum { ACCEPT = -1, DROP = 0, FROM_NETWORK_HEADER = 1 };
+enum { FROM_NETWORK_HEADER = 1 };
 
 struct gate {
     // How many datagrams it has taken, and whether it is open.
@@ -48,9 +46,9 @@ INLINE bool keep(struct __sk_buff *skb, u64 room) {
 // The kernel shows it each datagram from its UDP header on, whole and with its checksum verified.
 SECTION("socket")
 int sidelane_hold(struct __sk_buff *skb) {
-    u32 first = 0;
-    struct gate *gate = bpf_map_lookup_elem(&gates, &first);
-    if (!gate || skb->priority == INJECTED || bpf_ktime_get_ns() > READ_ONCE(gate->until)) return ACCEPT;
+    struct gate *gate = entry(&gates, 0);
+    bool is_ours = skb->priority == INJECTED || skb->priority == AIMED;
+    if (!gate || is_ours || bpf_ktime_get_ns() > READ_ONCE(gate->until)) return ACCEPT;
     if (__sync_fetch_and_add(&gate->state, 1) & OPEN) return ACCEPT;
     if (!(skb->len <= 192 ? keep(skb, 192) : skb->len <= 1536 ? keep(skb, 1536) : keep(skb, 65536)))
         __sync_fetch_and_add(&gate->state, -1);

@@ -35,7 +35,8 @@ INLINE bool is_in_range(u64 *len, u64 most) {
 
 // A map's attributes are written into its BTF as array lengths.
 #define ATTRIBUTE(name, value) int (*name)[value]
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_XSK = 17, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_ARRAY = 6, MAP_ARRAY_OF_MAPS = 12, MAP_SOCKETS = 15, MAP_XSK = 17 };
+enum { MAP_RINGBUF = 27 };
 enum { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 
 #define MAP(kind, flags, entries, key, value) \
@@ -47,7 +48,8 @@ enum { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
 
 enum { XDP_DROP = 1, XDP_PASS = 2, XDP_REDIRECT = 4 };
 enum { TCX_NEXT = -1, TCX_DROP = 2 };
-enum { PACKET_HOST = 0, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
+enum { ACCEPT = -1, DROP = 0 };
+enum { PACKET_HOST = 0, PACKET_MULTICAST = 2, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
 enum { AF_INET = 2, AF_INET6 = 10 };
 enum { EINVAL = 22, CSUM_LEVEL_QUERY = 0, RB_NO_WAKEUP = 1, RB_FORCE_WAKEUP = 2, ADJ_ROOM_NET = 0 };
 enum { ADJ_ROOM_FIXED_GSO = 1, ADJ_ROOM_ENCAP_IPV4 = 2, ADJ_ROOM_NO_CSUM_RESET = 1 << 5, ADJ_ROOM_ENCAP_L2_SHIFT = 56 };
@@ -67,7 +69,8 @@ struct __sk_buff {
     u64 flow_keys, tstamp;
     u32 wire_len, gso_segs;
     struct bpf_sock *sk;
-    u32 gso_size;
+    u32 gso_size, tstamp_type;
+    u64 hwtstamp;
 };
 
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
@@ -76,13 +79,21 @@ static long (*const bpf_skb_store_bytes)(void *skb, u32 offset, const void *from
 static long (*const bpf_l4_csum_replace)(void *skb, u32 offset, u64 from, u64 to, u64 size) = (void *)11;
 static long (*const bpf_skb_load_bytes)(const void *skb, u32 offset, void *to, u32 len) = (void *)26;
 static long (*const bpf_skb_pull_data)(void *skb, u32 len) = (void *)39;
+static u64 (*const bpf_get_socket_cookie)(void *skb) = (void *)46;
 static long (*const bpf_skb_adjust_room)(void *skb, int growth, u32 mode, u64 flags) = (void *)50;
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 otherwise) = (void *)51;
 static long (*const bpf_skb_load_bytes_relative)(const void *skb, u32 offset, void *to, u32 len, u32 start) = (void *)68;
 static struct bpf_sock *(*const bpf_sk_lookup_udp)(void *context, void *tuple, u32 len, u64 netns, u64 flags) = (void *)85;
 static long (*const bpf_sk_release)(struct bpf_sock *socket) = (void *)86;
+static long (*const bpf_probe_read_kernel)(void *to, u32 len, const void *from) = (void *)113;
+static long (*const bpf_sk_assign)(void *skb, void *socket, u64 flags) = (void *)124;
 static long (*const bpf_ringbuf_output)(void *ring, const void *from, u64 len, u64 flags) = (void *)130;
 static void *(*const bpf_ringbuf_reserve)(void *ring, u64 len, u64 flags) = (void *)131;
 static void (*const bpf_ringbuf_submit)(void *record, u64 flags) = (void *)132;
 static long (*const bpf_csum_level)(void *skb, u64 level) = (void *)135;
+static u64 (*const bpf_ktime_get_coarse_ns)(void) = (void *)160;
 static u64 (*const bpf_ktime_get_tai_ns)(void) = (void *)208;
+
+INLINE void *entry(void *array, u32 index) { return bpf_map_lookup_elem(array, &index); }
+
+char licence[] SECTION("license") = "Dual MIT/GPL";

@@ -1,8 +1,9 @@
-// The maps of every mode: `steering.rs` mirrors the keys and the route, and sidelane-ring the board.
+// The maps of every mode. `steering.rs` mirrors the keys and the route.
 #pragma once
+#include "board.h"
 #include "wire.h"
 
-enum { LANES = 512, QUEUES = 256, LATCHES = 65536, FLOWS = 65536 };
+enum { FLOWS = 65536 };
 
 struct key4 {
     u32 remote, local;
@@ -16,21 +17,11 @@ struct key6 {
     u32 protocol;
 } __attribute__((aligned(8), may_alias));
 
-enum { MUTED = 1, RAW = 2, STAMPED = 4, DIVERTED = 8, CONTESTED = 16 };
+enum { MUTED = 1, RAW = 2, STAMPED = 4, NOTED = 8, CONTESTED = 16 };
 
 struct route {
     u16 latch, lane, flags, mac[3];
 } __attribute__((aligned(4)));
-
-struct lane {
-    u32 missed, refused, tenancy, dropped;
-    u64 busy[QUEUES / 64], recent[QUEUES / 64], rest[6];
-};
-
-struct board {
-    struct lane lanes[LANES];
-    u32 latches[LATCHES];
-};
 
 struct {
     MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct board);
@@ -72,13 +63,11 @@ struct {
     MAP(MAP_PERCPU_ARRAY, 0, MEMOS, u32, struct memo);
 } memos SECTION(".maps");
 
-// A lane's number plus one, or zero: for each EtherType, for each IP protocol, and for all frames. The last two entries
-// say whether any of those has ever been set, and whether the flow maps may hold whole ports, whose peer is all zeros.
-// `filters.rs` mirrors the indices.
-enum { FILTER_PROTOCOLS = 65536, FILTER_ALL = FILTER_PROTOCOLS + 256, FILTER_ANY, FILTER_PORTS };
+// A lane's number plus one, or zero: for each EtherType, for each IP protocol, and for all frames. The last three entries
+// say whether any of those has ever been set, whether the flow maps may hold whole ports, whose peer is all zeros, and
+// whether they may hold a noted flow. `filters.rs` mirrors the indices.
+enum { FILTER_PROTOCOLS = 65536, FILTER_ALL = FILTER_PROTOCOLS + 256, FILTER_ANY, FILTER_PORTS, FILTER_NOTED };
 
 struct {
-    MAP(MAP_ARRAY, 0, FILTER_PORTS + 1, u32, u32);
+    MAP(MAP_ARRAY, 0, FILTER_NOTED + 1, u32, u32);
 } filters SECTION(".maps");
-
-INLINE void *entry(void *array, u32 index) { return bpf_map_lookup_elem(array, &index); }

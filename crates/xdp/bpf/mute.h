@@ -2,13 +2,9 @@
 #pragma once
 #include "steer.h"
 
-char licence[] SECTION("license") = "Dual MIT/GPL";
-
 // Only a socket of this host is ever muted, and it puts its headers in the skb's linear part.
 SECTION("classifier")
 int sidelane_mute(struct __sk_buff *skb) {
-    // The original of a datagram that is looped back to a group.
-    if (unlikely(skb->priority == INJECTED)) return TCX_DROP;
     if (skb->vlan_present) return TCX_NEXT;
     void *ip = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
     struct transport *header;

@@ -87,10 +87,8 @@ INLINE void classify4(struct packet *packet, struct ipv4 *ip, void *end) {
     struct transport *header = transport4(ip, end);
     if (!header) return;
     packet->protocol = ip->protocol;
-    // A sender of packets above 64 KB leaves the length zero.
-    packet->unusual = ip->version_and_length != IPV4_PLAIN || ip->fragment & net16(IPV4_MORE_FRAGMENTS) || !ip->length;
+    packet->unusual = !is_plain4(ip, header);
     if (packet->protocol == TCP || packet->protocol == UDP) {
-        if (packet->protocol == UDP && net16(header->length) + sizeof *ip != net16(ip->length)) packet->unusual = 1;
         struct key4 key = {ip->source, ip->destination, header->source, header->destination, packet->protocol};
         packet->is_steered = find(&key, sizeof key, header, &packet->route);
     } else if (packet->protocol == ICMP) {
@@ -107,9 +105,8 @@ INLINE void classify4(struct packet *packet, struct ipv4 *ip, void *end) {
 INLINE void classify6(struct packet *packet, struct ipv6 *ip, void *end) {
     struct transport *header = transport6(ip, end, &packet->protocol);
     if (!header) return;
-    packet->unusual = ip->next != packet->protocol || !ip->payload_length;
+    packet->unusual = !is_plain6(ip, header, packet->protocol);
     if (packet->protocol == TCP || packet->protocol == UDP) {
-        if (packet->protocol == UDP && header->length != ip->payload_length) packet->unusual = 1;
         struct key6 key = {ip->source, ip->destination, header->source, header->destination, packet->protocol};
         packet->is_steered = find(&key, sizeof key, header, &packet->route);
     } else if (packet->protocol == ICMPV6 && *(u8 *)header < ICMPV6_FIRST_INFORMATIONAL) {
@@ -150,7 +147,7 @@ INLINE bool is_for_lane(struct board *board, const struct packet *packet) {
     if (packet->route.flags & RAW) return 1;
     if (packet->unusual) return 0;
     if (packet->protocol != UDP || packet->error) return 1;
-    return !READ_ONCE(board->latches[packet->route.latch]) && !(packet->route.flags & DIVERTED);
+    return !READ_ONCE(board->latches[packet->route.latch]);
 }
 
 // Whether a packet that is fit for its lane belongs to another socket by now.
@@ -170,16 +167,7 @@ INLINE bool leave(struct board *board, const struct packet *packet, enum outcome
         __sync_fetch_and_add(&lane->dropped, 1);
         return 0;
     }
-    // A latch that wraps must not open.
-    u32 *latch = &board->latches[packet->route.latch];
-    if (__sync_fetch_and_add(latch, 1 + packet->more) == ~packet->more) __sync_fetch_and_add(latch, 1);
+    close_latch(&board->latches[packet->route.latch], 1 + packet->more);
     if (packet->protocol == TCP) __sync_fetch_and_add(&lane->missed, 1);
     return 1;
-}
-
-// Writes the time over the destination address: 45 bits of nanoseconds above three ones, least significant byte first.
-// No address of a steered frame begins so. Unlike the monotonic clock, TAI is whole seconds from the time of day.
-INLINE void stamp(u8 *destination) {
-    u64 word = bpf_ktime_get_tai_ns() << 3 | 7;
-    for (int i = 0; i < 6; i++) destination[i] = word >> 8 * i;
 }

@@ -9,8 +9,9 @@ enum { IPV4_PLAIN = 0x45, IPV4_MORE_FRAGMENTS = 0x2000, IPV4_OFFSET = 0x1fff, IP
 
 enum { VLAN_ID = 0xfff, TCP_HEADER = 20, TCP_CHECKSUM = 16, UDP_CHECKSUM = 6 };
 
-// The priority of the packets that the agent gives to its own host. sidelane-linux mirrors it.
-enum { INJECTED = 0x51de1a9e };
+// The priority of the packets that the agent gives to its own host, and of those among them that are addressed to a group
+// and meant for one socket. sidelane-linux mirrors them.
+enum { INJECTED = 0x51de1a9e, AIMED = INJECTED + 2 };
 
 // How many IPv6 extension headers are searched for the ports.
 enum { EXTENSIONS = 6 };
@@ -69,6 +70,17 @@ INLINE struct transport *transport4(struct ipv4 *ip, void *end) {
     if ((void *)(ip + 1) > end || ip->fragment & net16(IPV4_OFFSET)) return 0;
     struct transport *header = (void *)ip + ipv4_header_length(ip);
     return (void *)(header + 1) > end ? 0 : header;
+}
+
+// Whether a packet has no options, is no fragment, and has lengths that agree. A sender of packets above 64 KB leaves
+// the length zero.
+INLINE bool is_plain4(const struct ipv4 *ip, const struct transport *header) {
+    if (ip->version_and_length != IPV4_PLAIN || ip->fragment & net16(IPV4_MORE_FRAGMENTS) || !ip->length) return 0;
+    return ip->protocol != UDP || net16(header->length) + sizeof *ip == net16(ip->length);
+}
+
+INLINE bool is_plain6(const struct ipv6 *ip, const struct transport *header, u32 protocol) {
+    return ip->next == protocol && ip->payload_length && (protocol != UDP || header->length == ip->payload_length);
 }
 
 // The transport header after an IPv6 header and its extensions. A later fragment has none.

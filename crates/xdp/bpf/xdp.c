@@ -3,7 +3,8 @@
 // It takes no packet in pieces. Drivers treat the host's own packets differently for a program that does.
 #include "mute.h"
 
-enum { XDP_LANES = 32 };
+enum { XDP_LANES = 32, IS_BESIDE_XDP = 1 };
+#include "copy.h"
 
 // Set by the loader: the longest frame that fits in the UMEM.
 const volatile u32 longest = 0;
@@ -72,5 +73,6 @@ int sidelane_steer(struct xdp_md *context) {
     void *end = (void *)(long)context->data_end;
     struct packet packet = {};
     if ((void *)(ethernet + 1) > end || !classify(&packet, ethernet, end)) return XDP_PASS;
+    if (unlikely(packet.route.flags & NOTED)) return XDP_PASS;
     return deliver(context, entry(&boards, 0), &packet);
 }

@@ -22,15 +22,21 @@ pub(crate) fn create(command: u32, attributes: &[u32]) -> io::Result<OwnedFd> {
     run(command, attributes).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// Runs a program once, on `frame`, in the calling thread's network namespace.
-pub(crate) fn test_run(program: BorrowedFd<'_>, frame: &[u8]) -> io::Result<()> {
+/// An Ethernet header whose EtherType the kernel makes nothing of.
+pub(crate) const INERT_HEADER: [u8; 14] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x88, 0xb5];
+
+/// Runs a program once, on a `frame` from this `interface` of the calling thread's network namespace.
+pub(crate) fn test_run(program: BorrowedFd<'_>, frame: &[u8], interface: u32) -> io::Result<()> {
     const PROG_TEST_RUN: u32 = 10;
+    // An `__sk_buff`, as far as its `ifindex`.
+    let context = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, interface];
     let mut run = [0u64; 10];
-    run[..3].copy_from_slice(&[0, 0, frame.as_ptr() as u64]);
+    (run[2], run[6]) = (frame.as_ptr() as u64, context.as_ptr() as u64);
     // SAFETY: the attributes begin with four words: the program, its result, and the lengths of its input and output.
-    // The kernel reads the frame, and writes only within the attributes.
+    // The eleventh is the length of the context. The kernel reads that and the frame, and writes only within the attributes.
     let result = unsafe {
         run.as_mut_ptr().cast::<[u32; 4]>().write([program.as_raw_fd().cast_unsigned(), 0, frame.len() as u32, 0]);
+        run.as_mut_ptr().cast::<u32>().add(10).write(size_of_val(&context) as u32);
         libc::syscall(libc::SYS_bpf, PROG_TEST_RUN, run.as_mut_ptr(), size_of_val(&run))
     };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }

@@ -12,6 +12,7 @@ const PROTOCOLS: u32 = 1 << 16;
 const ALL: u32 = PROTOCOLS + 256;
 const ANY: u32 = ALL + 1;
 const PORTS: u32 = ANY + 1;
+const NOTED: u32 = PORTS + 1;
 
 const ACTION: &str = "edit the table of filters";
 
@@ -51,5 +52,10 @@ impl Filters {
     /// Has the program look for steered ports. Until then it spares the host's packets that second lookup.
     pub fn expect_ports(&mut self) -> Result<(), Error> {
         self.table.set(PORTS, 1, 0).doing(ACTION)
+    }
+
+    /// Has the program beside native XDP look for noted flows. Until then it spares the host's packets its lookup.
+    pub fn expect_notes(&mut self) -> Result<(), Error> {
+        self.table.set(NOTED, 1, 0).doing(ACTION)
     }
 }

@@ -6,13 +6,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use aya::maps::{MapData, RingBuf};
-use aya::programs::SocketFilter;
 use aya::{EbpfLoader, include_bytes_aligned};
 use rustix::time::{ClockId, clock_gettime};
 use sidelane_ring::shared::{Atomics, Shared};
 
 use crate::error::{Doing, Error};
-use crate::programs::descriptor;
+use crate::programs::{descriptor, load_all, program};
 
 const OPEN: u64 = 1 << 63;
 
@@ -52,9 +51,8 @@ impl Hold {
         const ACTION: &str = "load the filter that holds datagrams";
         let bytes = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/hold.o"));
         let mut object = EbpfLoader::new().btf(None).load(bytes).doing(ACTION)?;
-        let program = object.program_mut("sidelane_hold").expect("the object has the program");
-        <&mut SocketFilter>::try_from(&mut *program).and_then(SocketFilter::load).doing(ACTION)?;
-        let program = program.fd().doing(ACTION)?.as_fd().try_clone_to_owned().doing(ACTION)?;
+        load_all(&mut object)?;
+        let program = program(&object, "sidelane_hold")?.try_clone_to_owned().doing(ACTION)?;
         let mut take = |name| object.take_map(name).expect("the program defines the map");
         let gate = Shared::map(descriptor(take("gates"))?.as_fd(), 0, "the gate")?;
         Ok(Self { program, gate, records: take("held").try_into().doing(ACTION)?, taken: 0 })
@@ -83,6 +81,11 @@ impl Hold {
             ip: *ip,
             datagram: datagram.get(..len as usize)?.into(),
         })
+    }
+
+    /// How many arrivals have been taken since it was shut. The kernel counts them among the socket's drops.
+    pub fn taken(&self) -> u64 {
+        self.taken
     }
 
     /// Opens the gate if every arrival has been taken. Returns whether it did.

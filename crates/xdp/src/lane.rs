@@ -12,7 +12,7 @@ use sidelane_ring::shared::{Descriptor, Gauge, Gauges, LaneWords, Layout, Ring, 
 
 use crate::busy;
 use crate::error::Error;
-use crate::mapped::{Entry, MappedRings};
+use crate::mapped::{Arrays, Entry};
 use crate::queue::Queue;
 
 /// How many milliseconds a closed lane's last frames get to complete.
@@ -26,6 +26,7 @@ const LOOKS: u32 = 5;
 pub(crate) struct Lane {
     /// By queue. In `tc` mode, just the one that sends.
     pub sockets: Vec<OwnedFd>,
+    pub ring: Entry<2>,
     source: Source,
     tx: Ring<Descriptor>,
     tx_queue: usize,
@@ -34,7 +35,7 @@ pub(crate) struct Lane {
 }
 
 enum Source {
-    Mapped { _entry: Entry },
+    Mapped,
     Queues(Vec<Rx>, Shared<Gauges>),
 }
 
@@ -48,18 +49,13 @@ struct Rx {
 }
 
 impl Lane {
-    /// Opens a socket that sends, and makes a mapped ring, whose descriptors it returns too.
-    pub fn with_ring(
-        queues: &Arc<[Queue]>,
-        layout: Layout,
-        number: u32,
-        rings: &MappedRings,
-    ) -> Result<(Self, [OwnedFd; 2]), Error> {
+    /// Opens a socket that sends, and makes a mapped ring.
+    pub fn with_ring(queues: &Arc<[Queue]>, layout: Layout, number: u32, rings: &Arrays<2>) -> Result<Self, Error> {
         let socket = queues[layout.tx_place(number).0 as usize].share(None, true)?;
         let tx = Ring::tx(socket.as_fd(), TX_FRAMES)?;
         // Last, since undoing it blocks.
-        let (entry, fds) = rings.add(number)?;
-        Ok((Self::new(queues, layout.tx_place(number), vec![socket], Source::Mapped { _entry: entry }, tx), fds))
+        let ring = rings.add_ring(number)?;
+        Ok(Self::new(queues, layout.tx_place(number), vec![socket], (ring, Source::Mapped), tx))
     }
 
     /// Opens a socket on each queue, and puts as many more frames in circulation as their RX rings hold.
@@ -68,7 +64,7 @@ impl Lane {
         layout: Layout,
         number: u32,
         ring: u32,
-        gauges: BorrowedFd<'_>,
+        (gauges, rings): (BorrowedFd<'_>, &Arrays<2>),
     ) -> Result<Self, Error> {
         let tx_queue = layout.tx_place(number).0;
         let sockets = queues.iter().zip(0..).map(|(queue, index)| queue.share(Some(ring), index == tx_queue));
@@ -78,28 +74,29 @@ impl Lane {
         let rx = sockets.iter().map(map).collect::<Result<_, Error>>()?;
         let tx = Ring::tx(sockets[tx_queue as usize].as_fd(), TX_FRAMES)?;
         let gauges = Shared::<Gauges>::map(gauges, number, "the gauges")?;
+        let mapped = rings.add_ring(number)?;
         for (queue, gauge) in queues.iter().zip(&gauges.0) {
             gauge.redirected.store(0, Release);
             gauge.limit.store(Gauge::room(ring), Release);
             queue.pool.grow(ring);
             queue.wake();
         }
-        Ok(Self::new(queues, layout.tx_place(number), sockets, Source::Queues(rx, gauges), tx))
+        Ok(Self::new(queues, layout.tx_place(number), sockets, (mapped, Source::Queues(rx, gauges)), tx))
     }
 
     fn new(
         queues: &Arc<[Queue]>,
         (tx_queue, tx_frames): (u32, Range<u32>),
         sockets: Vec<OwnedFd>,
-        source: Source,
+        (ring, source): (Entry<2>, Source),
         tx: Ring<Descriptor>,
     ) -> Self {
-        Self { sockets, source, tx, tx_queue: tx_queue as usize, tx_frames, queues: queues.clone() }
+        Self { sockets, ring, source, tx, tx_queue: tx_queue as usize, tx_frames, queues: queues.clone() }
     }
 
     /// Each socket after the file of its UMEM.
     pub fn ports(&self) -> impl Iterator<Item = &OwnedFd> {
-        let first = if matches!(self.source, Source::Mapped { .. }) { self.tx_queue } else { 0 };
+        let first = if matches!(self.source, Source::Mapped) { self.tx_queue } else { 0 };
         self.queues[first..].iter().zip(&self.sockets).flat_map(|(queue, socket)| [&queue.memory.file, socket])
     }
 

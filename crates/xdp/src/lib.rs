@@ -8,6 +8,7 @@ mod busy;
 mod device;
 mod error;
 mod filters;
+pub mod groups;
 mod hold;
 mod interface;
 mod lane;
@@ -23,9 +24,9 @@ mod queue;
 mod steering;
 
 pub use error::Error;
+pub use groups::Groups;
 pub use hold::{Held, Hold};
 pub use interface::{Frames, Health, Interface, Setup};
 pub use memory::{Placement, sealed_file};
 pub use muter::Muter;
 pub use plan::{LARGEST_XDP_MTU, locked_bytes};
-pub use steering::Diverter;

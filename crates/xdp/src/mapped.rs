@@ -1,4 +1,5 @@
-//! The mapped rings of the `tc` mode. Each lane gets new maps, which no other client has ever had a descriptor of.
+//! Mapped rings, and the arrays of maps by which the programs find them. Each lane gets new maps, which no other client
+//! has ever had a descriptor of.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,29 +15,36 @@ use crate::error::{Doing, Error};
 const ARRAY: u32 = 2;
 const RINGBUF: u32 = 27;
 const MMAPABLE: u32 = 1 << 10;
+const ACTION: &str = "give a lane its ring";
 
-/// `rings` and `bells` of `tc.c`.
-pub(crate) struct MappedRings(pub Arc<[OwnedFd; 2]>);
+/// Arrays of maps with the same indices, beginning with `rings` and `bells` of `ring.h`.
+pub(crate) struct Arrays<const N: usize>(pub Arc<[OwnedFd; N]>);
 
-/// A lane's ring and bell in those arrays. Dropping it takes them out, and blocks until no program still writes them.
-pub(crate) struct Entry {
-    arrays: Arc<[OwnedFd; 2]>,
+/// A lane's maps in those arrays. Dropping it takes them out, and blocks until no program still writes them.
+pub(crate) struct Entry<const N: usize> {
+    pub maps: [OwnedFd; N],
+    arrays: Arc<[OwnedFd; N]>,
     number: u32,
     setters: Vec<JoinHandle<io::Result<()>>>,
 }
 
-impl MappedRings {
-    /// Makes a ring and a bell for a lane that has none, and returns their descriptors.
-    pub fn add(&self, number: u32) -> Result<(Entry, [OwnedFd; 2]), Error> {
-        const ACTION: &str = "give a lane its ring";
+impl Arrays<2> {
+    /// Makes a ring and a bell for a lane that has none.
+    pub fn add_ring(&self, number: u32) -> Result<Entry<2>, Error> {
         let ring = create(MAP_CREATE, &[ARRAY, 4, MAPPED_RING_BYTES as u32, 1, MMAPABLE]).doing(ACTION)?;
         let bell = create(MAP_CREATE, &[RINGBUF, 0, 0, rustix::param::page_size() as u32]).doing(ACTION)?;
-        let maps = [ring, bell];
-        let mut entry = Entry { arrays: self.0.clone(), number, setters: Vec::new() };
+        self.add(number, [ring, bell])
+    }
+}
+
+impl<const N: usize> Arrays<N> {
+    /// Enters a map in each array, where that has none.
+    pub fn add(&self, number: u32, maps: [OwnedFd; N]) -> Result<Entry<N>, Error> {
+        let mut entry = Entry { maps, arrays: self.0.clone(), number, setters: Vec::new() };
         // Setting an entry ends with a wait of up to tens of milliseconds, which an empty one does not need. So threads
         // do that, and we only wait for the entries to appear.
-        for (which, map) in maps.iter().enumerate() {
-            let (arrays, map) = (self.0.clone(), map.try_clone().doing(ACTION)?);
+        for which in 0..N {
+            let (arrays, map) = (self.0.clone(), entry.maps[which].try_clone().doing(ACTION)?);
             let set = move || Maps(arrays[which].as_fd()).set(number, Some(map.as_fd()));
             entry.setters.push(thread::Builder::new().name("sidelane-ring".into()).spawn(set).doing(ACTION)?);
         }
@@ -49,11 +57,11 @@ impl MappedRings {
                 setter.join().unwrap_or(Err(io::ErrorKind::Other.into())).doing(ACTION)?;
             }
         }
-        Ok((entry, maps))
+        Ok(entry)
     }
 }
 
-impl Drop for Entry {
+impl<const N: usize> Drop for Entry<N> {
     fn drop(&mut self) {
         // After a failure, one may yet be about to enter its map.
         self.setters.drain(..).for_each(|setter| drop(setter.join()));

@@ -1,10 +1,10 @@
 //! Loading the BPF programs and attaching them.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use aya::maps::{Map, MapData, XskMap};
-use aya::programs::{SchedClassifier, Xdp};
+use aya::programs::{Program, SchedClassifier};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use sidelane_flow::{Flow, Mode};
 use sidelane_ring::shared::{Board, HEADROOM, Layout, Shared};
@@ -12,7 +12,7 @@ use sidelane_ring::shared::{Board, HEADROOM, Layout, Shared};
 use crate::error::{Doing, Error};
 use crate::filters::Filters;
 use crate::link::{Hook, Link};
-use crate::mapped::MappedRings;
+use crate::mapped::Arrays;
 use crate::owners;
 use crate::queue::{PATIENCE, while_busy};
 use crate::steering::Steering;
@@ -21,76 +21,91 @@ const COPY: &str = "sidelane_copy";
 const STEER: &str = "sidelane_steer";
 pub(crate) const MUTE: &str = "sidelane_mute";
 const OWN: &str = "sidelane_own";
-const LOADING: &str = "load the BPF programs";
+pub(crate) const LOADING: &str = "load the BPF programs";
 
 /// The programs of one interface, and their maps.
 pub(crate) struct Programs {
-    /// That of the ingress program comes first.
+    /// That of the egress program comes first.
     pub links: Vec<Link>,
     object: Ebpf,
-    pub ingress: Ingress,
+    pub rings: Arrays<2>,
+    pub native: Option<Native>,
     pub steering: Steering,
     pub filters: Filters,
     pub board: Shared<Board>,
     pub board_fd: OwnedFd,
 }
 
-/// Where the ingress program puts a lane's frames.
-pub(crate) enum Ingress {
-    Mapped(MappedRings),
-    Sockets { sockets: XskMap<MapData>, gauges: OwnedFd },
+/// Where the XDP program puts a lane's frames.
+pub(crate) struct Native {
+    pub sockets: XskMap<MapData>,
+    pub gauges: OwnedFd,
 }
 
 impl Programs {
     pub fn load(mode: Mode, layout: Layout) -> Result<Self, Error> {
         let mut object = load_object(mode, layout.frame - HEADROOM as u32)?;
-        for (name, program) in object.programs_mut() {
-            match name {
-                STEER => <&mut Xdp>::try_from(program).and_then(Xdp::load),
-                _ => <&mut SchedClassifier>::try_from(program).and_then(SchedClassifier::load),
-            }
-            .doing(LOADING)?;
-        }
-
+        load_all(&mut object)?;
         let steering = Steering::of(&mut object)?;
         let mut take = |name| object.take_map(name).expect("the programs define the map");
-        let ingress = match mode {
-            Mode::Tc => {
-                Ingress::Mapped(MappedRings(Arc::new([descriptor(take("rings"))?, descriptor(take("bells"))?])))
-            }
-            _ => Ingress::Sockets {
+        let rings = Arrays(Arc::new([descriptor(take("rings"))?, descriptor(take("bells"))?]));
+        let native = match mode {
+            Mode::Tc => None,
+            _ => Some(Native {
                 sockets: take("sockets").try_into().doing("use the map of sockets")?,
                 gauges: descriptor(take("gauges"))?,
-            },
+            }),
         };
         let board_fd = descriptor(take("boards"))?;
         let board = Shared::map(board_fd.as_fd(), 0, "the board")?;
         let filters = Filters::new(take("filters"))?;
-        Ok(Self { links: Vec::new(), object, ingress, steering, filters, board, board_fd })
+        Ok(Self { links: Vec::new(), object, rings, native, steering, filters, board, board_fd })
     }
 
     pub fn ids(&self) -> Vec<u32> {
-        self.object.programs().filter_map(|(_, program)| Some(program.info().ok()?.id())).collect()
+        ids(&self.object)
     }
 
-    pub fn note_owner(&self, flow: &Flow, latch: u32) -> Result<(), Error> {
-        let program = self.object.program(OWN).expect("the object has the program").fd().doing(LOADING)?;
-        owners::note(program.as_fd(), flow, latch)
+    pub fn note_owner(&self, flow: &Flow, interface: u32, latch: u32) -> Result<(), Error> {
+        owners::note(program(&self.object, OWN)?, flow, interface, latch)
     }
 
     pub fn attach(&mut self, interface: u32) -> Result<(), Error> {
         let attach = |name, hook, action| {
-            let program = self.object.program(name).expect("the object has the program").fd().doing(action)?;
-            while_busy(PATIENCE, || Link::create(program.as_fd(), interface, hook).map(Link).doing(action))
+            let program = program(&self.object, name)?;
+            while_busy(PATIENCE, || Link::create(program, interface, hook).map(Link).doing(action))
         };
-        let mute = attach(MUTE, Hook::Egress, "attach the egress program")?;
-        let ingress = match self.ingress {
-            Ingress::Mapped(_) => attach(COPY, Hook::Ingress, "attach the ingress program")?,
-            Ingress::Sockets { .. } => attach(STEER, Hook::NativeXdp, "attach the XDP program")?,
-        };
-        self.links = vec![ingress, mute];
+        let mut links = vec![
+            attach(MUTE, Hook::Egress, "attach the egress program")?,
+            attach(COPY, Hook::Ingress, "attach the ingress program")?,
+        ];
+        if self.native.is_some() {
+            links.push(attach(STEER, Hook::NativeXdp, "attach the XDP program")?);
+        }
+        self.links = links;
         Ok(())
     }
+}
+
+/// Has the kernel verify each of an object's programs.
+pub(crate) fn load_all(object: &mut Ebpf) -> Result<(), Error> {
+    object.programs_mut().try_for_each(|(_, program)| {
+        match program {
+            Program::Xdp(program) => program.load(),
+            Program::SocketFilter(program) => program.load(),
+            other => <&mut SchedClassifier>::try_from(other).and_then(SchedClassifier::load),
+        }
+        .doing(LOADING)
+    })
+}
+
+/// A program that has been loaded.
+pub(crate) fn program<'a>(object: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>, Error> {
+    Ok(object.program(name).expect("the object has the program").fd().doing(LOADING)?.as_fd())
+}
+
+pub(crate) fn ids(object: &Ebpf) -> Vec<u32> {
+    object.programs().filter_map(|(_, program)| Some(program.info().ok()?.id())).collect()
 }
 
 /// Makes the maps of a mode's programs. Under XDP, a frame beyond `longest` stays with the kernel.

@@ -1,9 +1,9 @@
 //! The steering maps: which flows go to which lanes, and which are muted.
 
+use std::cell::RefCell;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use aya::maps::{Array, HashMap, IterableMap, Map, MapData, MapError};
 use aya::{Ebpf, Pod};
@@ -29,8 +29,8 @@ pub(crate) const MUTED: u16 = 1;
 pub(crate) const RAW: u16 = 2;
 /// The time of arrival is written over each frame's destination address.
 pub(crate) const STAMPED: u16 = 4;
-/// The flow's datagrams go to the kernel, and its latch counts them.
-const DIVERTED: u16 = 8;
+/// Each frame is copied at tcx, in any mode, and has a note with the NIC's time. A stamped one has that time there too.
+pub(crate) const NOTED: u16 = 8;
 /// The lane gets a datagram only if the kernel would give it to the owner of the latch.
 pub(crate) const CONTESTED: u16 = 16;
 
@@ -61,21 +61,7 @@ struct Tables {
     edition: u64,
 }
 
-#[derive(Clone)]
-pub(crate) struct Steering(Arc<Mutex<Tables>>);
-
-/// Diverts an interface's flows from any thread.
-#[derive(Clone)]
-pub struct Diverter(pub(crate) Steering);
-
-impl Diverter {
-    /// Sends a steered flow's datagrams to the kernel. They close its latch, so its reader keeps their order.
-    pub fn divert(&self, flow: &Flow) {
-        let diverted = |route: Route| Route { flags: route.flags | DIVERTED, ..route };
-        // Only a lack of memory fails this, and then the lane gets them until it is unsteered.
-        let _ = self.0.edit(flow, |route| route.map(diverted));
-    }
-}
+pub(crate) struct Steering(RefCell<Tables>);
 
 impl Steering {
     pub fn of(object: &mut Ebpf) -> Result<Self, Error> {
@@ -88,18 +74,18 @@ impl Steering {
         let (v4, v6) = (v4.try_into().doing(ACTION)?, v6.try_into().doing(ACTION)?);
         let editions: Array<_, u64> = editions.try_into().doing(ACTION)?;
         let edition = editions.get(&0, 0).doing(ACTION)?;
-        Ok(Self(Arc::new(Mutex::new(Tables { v4, v6, editions, edition }))))
+        Ok(Self(RefCell::new(Tables { v4, v6, editions, edition })))
     }
 
     /// Copies of the maps' descriptors, in the order of [`Steering::new`].
     pub fn fds(&self) -> io::Result<Vec<OwnedFd>> {
-        let Tables { v4, v6, editions, .. } = &*self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Tables { v4, v6, editions, .. } = &*self.0.borrow();
         [v4.map(), v6.map(), editions.map()].iter().map(|map| map.fd().as_fd().try_clone_to_owned()).collect()
     }
 
     /// Replaces the flow's route, or the lack of one, with what `change` makes of it.
     pub fn edit(&self, flow: &Flow, change: impl FnOnce(Option<Route>) -> Option<Route>) -> Result<(), Error> {
-        let Tables { v4, v6, editions, edition } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Tables { v4, v6, editions, edition } = &mut *self.0.borrow_mut();
         let outcome = match (flow.remote().ip(), flow.local().ip()) {
             (IpAddr::V4(remote), IpAddr::V4(local)) => edit(v4, flow, remote.octets(), local.octets(), change),
             (remote, local) => edit(v6, flow, mapped(remote).octets(), mapped(local).octets(), change),

@@ -5,12 +5,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use libc::{MSG_ERRQUEUE, MSG_PEEK, iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
-use sidelane_runtime::{Direction, Received, Socket, Stop, Visit, calls, receive_many};
+use sidelane_runtime::{Direction, MOST_MESSAGES, Received, Socket, Stop, Visit, calls, receive_many};
 
 use super::check_room;
 use super::poll::duration;
 use crate::address::{self, Room};
-use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
+use crate::call::{self, Served, Trip, by_hint, on_socket, with_any_socket, with_socket};
 use crate::message::{self, single, with_parts};
 use crate::{inside, life, real, survey, table};
 
@@ -71,19 +71,32 @@ hooks! {
             message::write_controls(socket, received, header);
             received.len
         });
-        match served {
-            Served::Returned(result) => result,
-            Served::Kernel(trip) if trip.wants_sender() => receive_named(trip, fd, &mut *message, flags),
-            Served::Kernel(trip) => end(trip, flags, real::recvmsg(fd, message, flags), || None),
+        let trip = match served {
+            Served::Returned(result) => return result,
+            Served::Kernel(trip) => trip,
+        };
+        let room = (*message).msg_controllen;
+        let offset = if room == 0 { 0 } else { drop_offset(fd, flags) };
+        let result = match trip.wants_sender() {
+            true => receive_named(trip, fd, &mut *message, flags),
+            false => end(trip, flags, real::recvmsg(fd, message, flags), || None),
+        };
+        if result >= 0 && offset != 0 {
+            message::amend_drops(&mut *message, room, offset);
         }
+        result
     }
 
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let limit = timeout.as_ref().map(duration);
         let is_odd = messages.is_null() || limit == Some(None);
-        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::detour(socket, ODD)) } else { calls::visit(socket).filter(|_| !socket.wants_next_datagram()) };
+        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::detour(socket, ODD)) } else { calls::visit(socket).filter(|_| !socket.is_joining()) };
         if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
-            return receive_batch(trip, messages, count, flags, || real::recvmmsg(fd, messages, count, flags, timeout));
+            let call = || real::recvmmsg(fd, messages, count, flags, timeout);
+            return match if is_odd { 0 } else { drop_offset(fd, flags) } {
+                0 => receive_batch(trip, messages, count, flags, call),
+                offset => receive_batch(trip, messages, count, flags, || amend_batch(messages, count, offset, call)),
+            };
         }
         if flags & MSG_ERRQUEUE == 0 && let Some(error) = with_socket(fd, calls::take_stream_error).flatten() {
             crate::errno::errno().set(error.raw_os_error());
@@ -238,6 +251,32 @@ unsafe fn receive_batch(
         });
         if let Some((first, length)) = lent {
             ((*first).msg_name, (*first).msg_namelen) = (ptr::null_mut(), length);
+        }
+        result
+    }
+}
+
+/// What to add to the counts of drops that the kernel gives with the datagrams of `fd`.
+fn drop_offset(fd: c_int, flags: c_int) -> u32 {
+    let offset = |socket: &Arc<Socket>| socket.habits.drop_offset() * u32::from(socket.habits.tells_drops());
+    with_any_socket(fd, offset).filter(|_| flags & MSG_ERRQUEUE == 0).unwrap_or(0)
+}
+
+/// Makes a `call` that receives a batch, and adds `offset` to each count of drops.
+///
+/// # Safety
+/// The headers are valid.
+#[cold]
+unsafe fn amend_batch(messages: *mut mmsghdr, count: c_uint, offset: u32, call: impl FnOnce() -> c_int) -> c_int {
+    let mut rooms = [0u16; MOST_MESSAGES];
+    // SAFETY: the caller vouches for the headers. The kernel has filled in as many as it says.
+    unsafe {
+        for (at, room) in rooms.iter_mut().enumerate().take(count as usize) {
+            *room = (*messages.add(at)).msg_hdr.msg_controllen.try_into().unwrap_or(u16::MAX);
+        }
+        let result = call();
+        for (at, room) in rooms.into_iter().enumerate().take(result.max(0) as usize).filter(|(_, room)| *room > 0) {
+            message::amend_drops(&mut (*messages.add(at)).msg_hdr, room.into(), offset);
         }
         result
     }

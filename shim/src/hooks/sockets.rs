@@ -52,6 +52,14 @@ hooks! {
         result.map_or_else(fail, |()| 0)
     }
 
+    fn bind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+        let result = real::bind(fd, address, length);
+        if result == 0 {
+            with_socket(fd, calls::bound);
+        }
+        result
+    }
+
     fn listen(fd: c_int, backlog: c_int) -> c_int {
         let call = || real::listen(fd, backlog);
         let listen = |socket: &std::sync::Arc<Socket>| {

@@ -169,6 +169,7 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
             libc::SYS_socket => to!(sockets::socket: a b c),
             libc::SYS_accept => to!(sockets::accept: a b c),
             libc::SYS_accept4 => to!(sockets::accept4: a b c d),
+            libc::SYS_bind => to!(sockets::bind: a b c),
             libc::SYS_connect => to!(sockets::connect: a b c),
             libc::SYS_listen => to!(sockets::listen: a b),
             libc::SYS_shutdown => to!(sockets::shutdown: a b),

@@ -9,7 +9,7 @@ use sidelane_flow::{Flow, Reason};
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Cast, Kind, Promoted};
+use crate::flows::{Kind, Promoted};
 use crate::host::Host;
 use crate::oversight::Oversight;
 
@@ -32,7 +32,7 @@ impl Service {
             self.check_paths();
         }
         if self.has_flows() {
-            self.oversight.poll(&mut self.host, self.flows.len());
+            self.oversight.poll(&mut self.host, self.flows.len() + self.roll.len());
         }
         self.note_policy_change();
         if self.chores.policy_in_doubt && self.chores.policy <= now {
@@ -42,7 +42,11 @@ impl Service {
             self.chores.tick = now + TICK;
             self.tick(now);
         }
+        if self.chores.census_is_owed && self.chores.census <= now {
+            self.take_census();
+        }
         let due = [
+            self.chores.census_is_owed.then_some(self.chores.census),
             (!self.unfinished.is_empty()).then_some(now),
             self.chores.paths_in_doubt.then_some(self.chores.paths),
             self.chores.policy_in_doubt.then_some(self.chores.policy),
@@ -56,10 +60,12 @@ impl Service {
         let starved = self.interfaces.tend();
         self.evict(&starved);
         self.detach_retired(now);
+        self.chores.census_is_owed |= self.roll.len() > 0;
         if self.chores.sweep <= now {
             self.chores.sweep = now + SWEEP;
             self.sweep(now);
             self.shed_snapshots();
+            self.driver.get().into_iter().for_each(|groups| self.roll.make_room(groups));
         }
     }
 
@@ -98,6 +104,7 @@ impl Service {
             (is_judged && oversight.check(host, flow, &promoted.way, promoted.tracked).is_err())
                 .then_some(Reason::Policy)
         });
+        self.review_groups();
         (self.chores.policy_in_doubt, self.chores.policy) = (false, Instant::now() + REST * start.elapsed());
     }
 
@@ -113,6 +120,7 @@ impl Service {
             }
             _ => Some(Reason::PathChanged),
         });
+        self.review_sources();
         (self.chores.paths_in_doubt, self.chores.paths) = (false, Instant::now() + REST * start.elapsed());
     }
 
@@ -141,12 +149,6 @@ impl Service {
                 && !std::mem::replace(&mut promoted.recalled, true)
             {
                 recalled.entry((promoted.client, reason)).or_default().push(*flow);
-                // A group's other subscribers must not wait for a client that is slow or stopped.
-                if let Cast::Subscribed { interface } = promoted.way.cast
-                    && let Some(interface) = self.interfaces.get(interface)
-                {
-                    interface.diverter().divert(flow);
-                }
             }
         }
         for ((id, reason), flows) in recalled {

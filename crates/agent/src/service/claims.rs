@@ -87,8 +87,10 @@ impl Service {
         Reply::Done
     }
 
-    /// Ends the reservations of the lanes that are about to close.
+    /// Ends the reservations and the memberships of the lanes that are about to close.
     pub(super) fn release_lanes(&mut self, is_closing: impl Fn(LaneId) -> bool) {
+        self.expel(self.roll.select(|member| is_closing(member.place.lane)));
+        self.driver.close_posts(&is_closing);
         let ended: Vec<_> = self.reservations.extract_if(|_, reservation| is_closing(reservation.lane)).collect();
         ended.iter().for_each(|(port, reservation)| self.end_reservation(port, reservation));
     }
@@ -112,8 +114,11 @@ impl Service {
             }
             _ => {}
         }
-        let query = Query { flow, user: self.clients[id].user, mark: 0, traffic_class: 0 };
-        let (route, path) = self.host.way(&query, Cast::Unicast).inspect_err(|Refused(refusal)| {
+        let query = Query { flow, user: self.clients[id].user, mark: 0, traffic_class: 0, device: 0 };
+        let (lane, to) = (self.reservations[&port].lane, flow.remote().ip());
+        let cast =
+            if to.is_multicast() { Cast::Published { interface: lane.interface, loops: true } } else { Cast::Unicast };
+        let (route, path) = self.host.way(&query, cast).inspect_err(|Refused(refusal)| {
             // The kernel has sent this peer nothing, so it has had no cause to look for the next hop.
             if refusal.reason == Reason::NoNeighbour
                 && let Ok(route) = self.host.routing.route(&query)
@@ -121,14 +126,15 @@ impl Service {
                 self.host.routing.seek_neighbour(route.neighbour);
             }
         })?;
-        if path.interface != self.reservations[&port].lane.interface {
+        if path.interface != lane.interface {
             return Err(Reason::InterfaceExcluded.into());
         }
-        let way = Way { query, cast: Cast::Unicast, neighbour: route.neighbour, path, cgroup: None };
+        let guard = if to.is_multicast() { self.guard(to, lane.interface, Some(lane))? } else { None };
+        let way = Way { query, cast, neighbour: route.neighbour, path, cgroup: None };
         let routed = Promoted { client: id, place: None, way, tracked: None, recalled: false, kind: Kind::Routed };
         self.flows.insert(flow, routed);
         self.interfaces.wish_rule(path.interface, &flow, true);
-        Ok(Reply::Path(path))
+        Ok(guard.map_or(Reply::Path(path), |guard| Reply::GroupPath(path, guard)))
     }
 
     pub(super) fn unroute(&mut self, id: ClientId, flows: &[Flow]) -> Reply {

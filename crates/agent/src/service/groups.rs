@@ -1,33 +1,208 @@
-//! Lets a group's datagrams use a lane for as long as no other socket of this host would miss them.
+//! Takes on the members of groups and their senders.
 
-use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
-use sidelane_control::{LaneId, Reply};
-use sidelane_flow::{Flow, Reason};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use sidelane_control::{LaneId, Notice, Reply};
+use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_linux::candidate::Bound;
 use sidelane_linux::foreign::Foreign;
-use sidelane_linux::multicast::{Publication, Subscription};
+use sidelane_linux::multicast::{Publication, Sources, Subscriber, membership};
+use sidelane_linux::routing::LinkKind;
+use sidelane_linux::{backlog, socket, subscribers};
+use sidelane_xdp::Groups;
+use sidelane_xdp::groups::{Channel, Reader};
 
-use super::Service;
+use super::{QUESTIONS, Service};
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Cast, Way};
-use crate::sentinel::Stake;
+use crate::flows::{Cast, Place};
+use crate::groups::{Judges, Member};
+
+/// How long the kernel is spared datagrams after the agent was last heard of. It says so at every tick.
+const LEASE: Duration = Duration::from_secs(1);
+/// After listing sockets the agent rests this many times as long.
+const REST: u32 = 4;
 
 impl Service {
+    /// Examines a UDP socket, which may have the filter of a member.
+    pub(super) fn bound<'a>(&self, socket: &'a Foreign) -> Result<Bound<'a>, Refused> {
+        let is_member = socket::cookie(socket.as_fd()).is_ok_and(|cookie| self.roll.get(cookie).is_some());
+        Ok(Bound::examine(socket.as_fd(), self.host.namespace, is_member)?)
+    }
+
     pub(super) fn subscribe(
         &mut self,
         id: ClientId,
-        socket: &Foreign,
-        source: SocketAddr,
-        group: IpAddr,
-        latch: Option<u32>,
-        offered: &[LaneId],
+        fd: &Foreign,
+        groups: Option<Vec<IpAddr>>,
+        (shared_latch, offered): (Option<u32>, &[LaneId]),
     ) -> Result<Reply, Refused> {
-        let Subscription { association, interface } =
-            Subscription::examine(socket.as_fd(), source, group, self.host.namespace, &mut self.host.routing)?;
-        self.take_on(id, association, Cast::Subscribed { interface }, latch, offered)
+        if self.stopping {
+            return Err(Reason::AgentGone.into());
+        }
+        let (socket, cookie) = (Subscriber::examine(self.bound(fd)?)?, cookie(fd)?);
+        if self.roll.get(cookie).is_some() {
+            return Err(Reason::InUse.into());
+        }
+        let index = self.first_interface(id, fd, candidates(&socket, groups)?)?;
+        // Any lane can be given copies, so that of its flows will do.
+        let is_fit = |lane: &&LaneId| {
+            self.clients[id].lanes.contains(lane) && (shared_latch.is_some() || lane.interface == index)
+        };
+        let lane = offered.iter().find(is_fit).copied();
+        let link = self.link_for(id, index)?;
+        let hooked = self.driver.demand_on(index);
+        self.interfaces.demand(&link, self.wish(Some(id), &link))?;
+        hooked?;
+        let Some(lane) = lane else { return Ok(Reply::NeedLane { interface: index }) };
+        self.check_latch(lane, shared_latch, (id, socket.inode))?;
+        let interface = self.interfaces.ready(lane.interface)?;
+        let post = self.driver.post(lane, interface)?;
+        let place = Place { lane, latch: shared_latch.map_or_else(|| interface.new_latch(true), Ok)? };
+        let reader = Reader { cookie: cookie as u32, post, latch: place.latch as u16 };
+        self.flows.occupy(place, (id, socket.inode));
+        let joins = Default::default();
+        self.roll.enrol(cookie, Member { client: id, place, reader, socket, joins, is_complete: false, cgroup: None });
+        let filter = |groups: &mut Groups| {
+            groups.tables.set_member(cookie, Some(reader))?;
+            Ok(backlog::filter(fd.as_fd(), groups.member_filter()?)?)
+        };
+        self.driver.demand().and_then(filter).inspect_err(|_| self.expel(vec![cookie]))?;
+        Ok(Reply::Subscribed { interface: lane.interface, latch: place.latch, options: socket.options })
+    }
+
+    /// An interface on which the socket has joined one of `groups`, and that the client may use.
+    fn first_interface(&mut self, id: ClientId, fd: &Foreign, groups: Vec<IpAddr>) -> Result<u32, Refused> {
+        let (mut refused, indices) = (Refused::from(Reason::NotJoined), self.host.routing.indices()?.to_vec());
+        for (group, &index) in groups.into_iter().flat_map(|group| indices.iter().map(move |index| (group, index))) {
+            match membership(fd.as_fd(), index, group).map(|_| self.link_for(id, index)) {
+                Some(Ok(link)) if link.kind != LinkKind::Other => return Ok(index),
+                Some(Ok(link)) => refused = Refused::new(Reason::NotEthernet, link.name),
+                Some(Err(why)) => refused = why,
+                None => {}
+            }
+        }
+        Err(refused)
+    }
+
+    pub(super) fn regroup(
+        &mut self,
+        id: ClientId,
+        fd: &Foreign,
+        groups: Option<Vec<IpAddr>>,
+    ) -> Result<Reply, Refused> {
+        let cookie = cookie(fd)?;
+        let member = self.roll.get(cookie).filter(|member| member.client == id).ok_or(Reason::PathChanged)?;
+        let socket = Subscriber::examine(self.bound(fd)?)?;
+        if (socket.bound, socket.device) != (member.socket.bound, member.socket.device) {
+            return Err(Reason::PathChanged.into());
+        }
+        let own = Flow::new(Protocol::Udp, socket.bound, socket.bound);
+        let cgroup =
+            if member.is_complete { member.cgroup } else { self.host.policy.cgroup_of(&own, Some(socket.inode)) };
+        let (are_all, indices) = (groups.is_none(), self.host.routing.indices()?);
+        let joins = |group| -> Vec<(u32, Sources)> {
+            indices.iter().filter_map(|&index| Some((index, membership(fd.as_fd(), index, group)?))).collect()
+        };
+        let joins = candidates(&socket, groups)?.into_iter().map(|group| (group, joins(group))).collect();
+        self.roll.revise(cookie, (socket, cgroup), (joins, are_all), self.driver.demand()?);
+        if self.flows.is_empty() && self.roll.len() == 1 {
+            self.oversight.poll(&mut self.host, 0);
+        }
+        self.note_policy_change();
+        self.arrange_groups();
+        Ok(Reply::Done)
+    }
+
+    pub(super) fn unsubscribe(&mut self, id: ClientId, lane: LaneId, latch: u32) -> Reply {
+        let is_its = |cookie: &u64| self.roll.get(*cookie).is_some_and(|member| member.client == id);
+        self.expel(self.roll.with_latch(lane.interface, latch).filter(is_its).into_iter().collect());
+        Reply::Done
+    }
+
+    /// Forgets the members with these cookies.
+    pub(super) fn expel(&mut self, cookies: Vec<u64>) {
+        let Some(groups) = self.driver.get().filter(|_| !cookies.is_empty()) else { return };
+        let members: Vec<_> = cookies.into_iter().filter_map(|cookie| self.roll.remove(cookie, groups)).collect();
+        self.arrange_groups();
+        members.into_iter().for_each(|member| self.leave_place(member.place));
+    }
+
+    /// Has every audience made and judged anew.
+    pub(super) fn review_groups(&mut self) {
+        self.roll.doubt();
+        self.arrange_groups();
+    }
+
+    fn arrange_groups(&mut self) {
+        let Some(groups) = self.driver.get() else { return };
+        let may_serve = |judges: &mut Judges<'_>, member: &Member, index| {
+            let link = judges.host.routing.link(index).filter(|link| link.kind != LinkKind::Other);
+            link.zip(self.clients.get(member.client)).is_some_and(|(link, client)| client.may_use(link, &self.named))
+        };
+        let judges = &mut Judges { host: &mut self.host, oversight: &mut self.oversight };
+        let (interfaces, refused) = self.roll.arrange(groups, judges, may_serve);
+        // The kernel carries an interface's groups until then.
+        interfaces.into_iter().for_each(|interface| _ = self.driver.demand_on(interface));
+        self.report_unfit(&refused);
+        self.chores.census_is_owed = true;
+    }
+
+    /// Judges the sources that the ingress program has asked about.
+    pub fn answer_questions(&mut self) {
+        let judges = &mut Judges { host: &mut self.host, oversight: &mut self.oversight };
+        let refused = self.driver.get().map(|groups| self.roll.answer(groups, judges));
+        self.report_unfit(&refused.unwrap_or_default());
+    }
+
+    fn report_unfit(&mut self, channels: &[Channel]) {
+        for (&Member { client, place: Place { lane, latch }, .. }, Refused(refusal)) in self.roll.unfit(channels) {
+            if let Some(client) = self.clients.get_mut(client).filter(|client| !client.ignores_notices()) {
+                client.notify(&Notice::Unfit { lane, latch, refusal: refusal.clone() });
+            }
+        }
+    }
+
+    pub(super) fn take_census(&mut self) {
+        let start = Instant::now();
+        if let Some(groups) = self.driver.get() {
+            self.roll.take_census(groups, &mut self.host.subscribers);
+            groups.watch.renew(LEASE);
+        }
+        (self.chores.census_is_owed, self.chores.census) = (false, Instant::now() + REST * start.elapsed());
+    }
+
+    /// Follows a change of the host's links, addresses or routes.
+    pub(super) fn review_sources(&mut self) {
+        self.driver.review(|index| self.host.routing.link(index).is_some());
+        if let Some(groups) = self.driver.get()
+            && let Ok(locals) = self.host.routing.local_addresses()
+        {
+            // The table has room for more addresses than a host can have in practice.
+            let _ = groups.tables.set_locals(&locals);
+            self.interfaces.count_change();
+        }
+        self.review_groups();
+    }
+
+    pub(super) fn hear_of_loading(&mut self, outcome: Result<(Box<Groups>, Option<String>), Refused>) {
+        let listen = |(groups, blindness): (Box<Groups>, Option<String>)| {
+            epoll::add(&*self.poller, &groups.tables, EventData::new_u64(QUESTIONS), EventFlags::IN)?;
+            self.host.policy.trust(groups.program_ids());
+            blindness.inspect(|why| self.log.say(format_args!("the kernel gets every group's datagrams too: {why}")));
+            Ok(groups)
+        };
+        let outcome = outcome.and_then(listen);
+        match outcome.inspect_err(|Refused(refusal)| self.log.say(format_args!("cannot serve groups: {refusal}"))) {
+            Ok(groups) => {
+                self.driver.note_loaded(Ok(groups));
+                self.review_sources();
+            }
+            failed => self.driver.note_loaded(failed),
+        }
     }
 
     pub(super) fn publish(
@@ -40,27 +215,53 @@ impl Service {
         offered: &[LaneId],
     ) -> Result<Reply, Refused> {
         let Publication { association, interface, loops } =
-            Publication::examine(socket.as_fd(), group, index, self.host.namespace, &mut self.host.routing)?;
+            Publication::examine(self.bound(socket)?, group, index, &mut self.host.routing)?;
         self.take_on(id, association, Cast::Published { interface, loops }, latch, offered)
     }
 
-    /// Refuses a flow that another socket would miss. For one that another might, it gives what to watch.
-    pub(super) fn check_group(&mut self, flow: &Flow, way: &Way, inode: u64) -> Result<Option<Stake>, Refused> {
-        let (group, member) = match way.cast {
-            Cast::Subscribed { .. } => (flow.local(), Some(inode)),
-            Cast::Published { loops: true, .. } => (flow.remote(), None),
-            Cast::Published { loops: false, .. } | Cast::Unicast => return Ok(None),
-        };
-        let stake = Stake { group, interface: way.path.interface, member };
-        if stake.is_shared(&self.host.subscribers.census(&HashSet::from([group.port()]))?) {
-            return Err(Reason::SharedGroup.into());
+    /// Refuses a sender whose datagrams this host would get a copy of. Otherwise gives the count of changes for which
+    /// that holds in its lane, if it has one yet.
+    pub(super) fn guard(
+        &mut self,
+        group: IpAddr,
+        interface: u32,
+        lane: Option<LaneId>,
+    ) -> Result<Option<u32>, Refused> {
+        self.driver.demand()?;
+        if !self.driver.announces_joins() {
+            return Err(Refused::new(Reason::SharedGroup, "before Linux 6.14 nothing tells of a join"));
         }
-        self.sentinel.start().map_err(|error| Refused::new(Reason::NoMemory, error))?;
-        Ok(Some(stake))
+        let mut count = |lane| {
+            let attached = self.interfaces.ready(interface)?;
+            self.driver.post(lane, attached).map(|_| attached.changes())
+        };
+        let count = lane.map(&mut count).transpose()?;
+        match subscribers::joined().is_ok_and(|joined| !joined.contains(&(interface, group))) {
+            true => Ok(count),
+            false => Err(Reason::SharedGroup.into()),
+        }
     }
+}
 
-    pub(super) fn recall_shared(&mut self, flows: Vec<Flow>) {
-        let flows: HashSet<_> = flows.into_iter().collect();
-        self.recall(|_, _, flow, _| flows.contains(flow).then_some(Reason::SharedGroup));
-    }
+fn cookie(fd: &Foreign) -> Result<u64, Refused> {
+    socket::cookie(fd.as_fd()).map_err(|_| Refused::misuse("the descriptor is not a socket"))
+}
+
+/// The groups to ask a socket about: those that are `named`, or else all that it can have joined to any effect.
+fn candidates(socket: &Subscriber, named: Option<Vec<IpAddr>>) -> Result<Vec<IpAddr>, Refused> {
+    let bound = socket.bound.ip();
+    let mut groups = match named {
+        Some(named) => named,
+        None if !bound.is_unspecified() => vec![bound],
+        None => {
+            let joined = subscribers::joined().map_err(|error| Refused::new(Reason::NotJoined, error))?;
+            joined.into_iter().map(|(_, group)| group).collect()
+        }
+    };
+    // The kernel takes in no group of these scopes from a link.
+    let is_local = |group: &IpAddr| matches!(group, IpAddr::V6(ip) if ip.octets()[1] & 0xf < 2);
+    groups.retain(|group| group.is_multicast() && !is_local(group) && (bound.is_unspecified() || *group == bound));
+    groups.sort_unstable();
+    groups.dedup();
+    Ok(groups)
 }

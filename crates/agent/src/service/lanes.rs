@@ -43,7 +43,7 @@ impl Service {
         }
         let (route, path) = self.host.way(&query, cast)?;
         let link = self.link_for(id, path.interface)?;
-        if self.flows.is_empty() {
+        if !self.has_flows() {
             self.oversight.poll(&mut self.host, 0);
         }
         self.note_policy_change();
@@ -58,15 +58,13 @@ impl Service {
         Ok(Clearance { flow: route.flow, way, tracked, lane: offered.iter().find(is_open).copied() })
     }
 
-    fn link_for(&mut self, id: ClientId, index: u32) -> Result<Link, Refused> {
+    pub(super) fn link_for(&mut self, id: ClientId, index: u32) -> Result<Link, Refused> {
         let link = self.host.routing.link(index).ok_or(Reason::NoInterface)?.clone();
         self.may_use(id, &link).map(|()| link)
     }
 
     pub(super) fn may_use(&self, id: ClientId, link: &Link) -> Result<(), Refused> {
-        let allows = |names: &[String]| names.is_empty() || names.contains(&link.name);
-        let client = &self.clients[id];
-        if allows(&self.named) && allows(&client.interfaces) && !client.excluded.contains(&link.name) {
+        if self.clients[id].may_use(link, &self.named) {
             Ok(())
         } else {
             Err(Refused::new(Reason::InterfaceExcluded, &link.name))

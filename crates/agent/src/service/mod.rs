@@ -26,6 +26,7 @@ use crate::client::{Client, ClientId, Message, Stage, is_unix_stream};
 use crate::config::Config;
 use crate::error::Refused;
 use crate::flows::{Flows, Kind, Place, Reservation};
+use crate::groups::{Driver, Roll};
 use crate::holders::Family;
 use crate::host::Host;
 use crate::interfaces::Interfaces;
@@ -33,10 +34,11 @@ use crate::news::{Mailbox, News};
 use crate::oversight::Oversight;
 use crate::prepend::Prepender;
 use crate::process::{Log, has_room_for};
-use crate::sentinel::Sentinel;
 use crate::standby::Standby;
 use crate::watcher::{Watch, Watcher};
 
+/// The token in the epoll set of the questions about groups.
+pub(crate) const QUESTIONS: u64 = 6;
 /// The most messages of one client that are served before the others have their turn.
 const TURN: usize = 32;
 
@@ -55,7 +57,8 @@ pub(crate) struct Service {
     flows: Flows,
     reservations: HashMap<Flow, Reservation>,
     watcher: Watcher,
-    sentinel: Sentinel,
+    roll: Roll,
+    driver: Driver,
     prepender: Prepender,
     standby: Standby,
     oversight: Oversight,
@@ -85,7 +88,8 @@ impl Service {
             flows: Flows::default(),
             reservations: HashMap::new(),
             watcher: Watcher::new(mailbox.clone()),
-            sentinel: Sentinel::new(mailbox),
+            roll: Roll::default(),
+            driver: Driver::new(mailbox),
             prepender: Prepender::default(),
             standby,
             oversight: Oversight::new(tuning.ignores_policy, log),
@@ -105,7 +109,7 @@ impl Service {
     }
 
     pub fn has_flows(&self) -> bool {
-        !self.flows.is_empty()
+        self.flows.len() + self.roll.len() > 0
     }
 
     pub fn admit(&mut self, socket: OwnedFd, family: Option<Family>) {
@@ -166,16 +170,16 @@ impl Service {
             Request::Steer { remote, inbound, latch, lanes } => {
                 socket.and_then(|socket| self.steer(id, &socket, remote, inbound, latch, &lanes))
             }
-            Request::Subscribe { source, group, latch, lanes } => {
-                socket.and_then(|socket| self.subscribe(id, &socket, source, group, latch, &lanes))
+            Request::Subscribe { groups, latch, lanes } => {
+                socket.and_then(|socket| self.subscribe(id, &socket, groups, (latch, &lanes)))
             }
+            Request::Regroup(groups) => socket.and_then(|socket| self.regroup(id, &socket, groups)),
+            Request::Unsubscribe(lane, latch) => Ok(self.unsubscribe(id, lane, latch)),
             Request::Publish { group, interface, latch, lanes } => {
                 socket.and_then(|socket| self.publish(id, &socket, group, interface, latch, &lanes))
             }
             Request::Unsteer(flows) => Ok(self.unsteer(id, &flows)),
-            Request::Prepend { interface, unread } => {
-                socket.and_then(|socket| self.prepend(id, &socket, (interface, unread)))
-            }
+            Request::Prepend(unread) => socket.and_then(|socket| self.prepend(id, &socket, unread)),
             Request::Reinject(packets) => Ok(self.reinject(id, packets)),
             Request::Watch { ticket, was_passed } => {
                 socket.and_then(|socket| self.watch(id, socket, ticket, was_passed))
@@ -227,7 +231,7 @@ impl Service {
         match news {
             News::Attached(index, outcome) => {
                 if let Ok(attachment) = &outcome {
-                    self.host.policy.trust(index, attachment.interface.program_ids());
+                    self.host.policy.trust(attachment.interface.program_ids());
                     self.standby.entrust(index, attachment.interface.muter_fds().unwrap_or_default());
                 }
                 self.interfaces.settle(index, outcome);
@@ -235,7 +239,8 @@ impl Service {
                 self.review_links();
                 self.welcome_the_waiting();
             }
-            News::Shared(flows) => self.recall_shared(flows),
+            News::Loaded(outcome) => self.hear_of_loading(outcome),
+            News::Hooked(index, outcome) => self.driver.note_hooked(index, outcome),
             News::Alone(id, ticket) => {
                 if let Some(client) = self.clients.get_mut(id) {
                     client.watches -= 1;
@@ -249,15 +254,20 @@ impl Service {
     fn vacate(&mut self, id: ClientId, flow: &Flow, place: Option<Place>) {
         let interface = place.map_or(LOOPBACK, |place| place.lane.interface);
         self.clients[id].former_flows.insert(*flow, interface, Instant::now());
-        self.sentinel.forget(flow);
         let Some(place) = place else { return };
         self.interfaces.wish_rule(place.lane.interface, flow, false);
-        let is_last = self.flows.release(place);
         if let Some(interface) = self.interfaces.get(place.lane.interface) {
             interface.unsteer(flow);
-            if is_last {
-                interface.free_latch(place.latch);
-            }
+        }
+        self.leave_place(place);
+    }
+
+    /// Frees a latch, unless something else uses it.
+    fn leave_place(&mut self, place: Place) {
+        if self.flows.release(place)
+            && let Some(interface) = self.interfaces.get(place.lane.interface)
+        {
+            interface.free_latch(place.latch);
         }
     }
 
@@ -315,6 +325,7 @@ impl Service {
         if leaves_flows {
             self.standby.hand_over();
         }
+        self.driver.clear();
         self.interfaces.clear();
     }
 }

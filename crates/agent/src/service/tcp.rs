@@ -43,8 +43,8 @@ impl Service {
 
         let interface = self.interfaces.ready(lane.interface)?;
         let latch = interface.new_latch(false)?;
-        let stamped = connection.options.timestamps.any();
-        interface.steer_stamping(&flow, lane.number, latch, stamped).inspect_err(|_| interface.free_latch(latch))?;
+        let stamps = connection.options.timestamps;
+        interface.steer_stamping(&flow, lane.number, latch, stamps).inspect_err(|_| interface.free_latch(latch))?;
         let place = Some(Place { lane, latch });
         let (ticket, options, path) = (record.ticket, connection.options, way.path);
         let announce = |socket, snapshot: &Snapshot| {

@@ -7,19 +7,18 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use sidelane_control::{Rescue, Stranded};
-use sidelane_flow::{Flow, Protocol};
-use sidelane_linux::backlog::Arrived;
+use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::candidate::identify;
 use sidelane_linux::conntrack::Conntrack;
 use sidelane_linux::foreign::Foreign;
-use sidelane_linux::inject::{self, Injector};
 use sidelane_linux::repair::{Repair, SavedOptions};
+use sidelane_linux::routing::Routing;
 use sidelane_linux::socket;
 use sidelane_xdp::Muter;
 
 use crate::client::socket_pair;
 use crate::error::Refused;
-use crate::prepend::Prepender;
+use crate::prepend::{Courier, Prepender};
 
 /// The kernel closes a dead agent's descriptors one by one, so a client may learn of the death up to this much sooner.
 const DYING: Duration = Duration::from_secs(30);
@@ -79,7 +78,7 @@ impl Rescuer {
     }
 
     pub fn rescue(&mut self, socket: Foreign, rescue: Rescue, legacy: &mut Legacy) -> Result<(), Refused> {
-        let protocol = if matches!(rescue, Rescue::Datagrams { .. }) { Protocol::Udp } else { Protocol::Tcp };
+        let protocol = if matches!(rescue, Rescue::Datagrams(_)) { Protocol::Udp } else { Protocol::Tcp };
         // A socket names its port even in the middle of a rebuild. Its owner must not get another by asking.
         let port = identify(socket.as_fd(), protocol, self.namespace)?.port();
         match rescue {
@@ -91,9 +90,11 @@ impl Rescuer {
                 self.thaw(Some((socket, saved)), &stranded, legacy)
             }
             Rescue::Thaw(..) => Err(Refused::misuse("the connection is not of this socket's port")),
-            Rescue::Datagrams { interface, unread } => {
-                let deliver = |datagram| deliver(self.repair.injector(), legacy, &datagram);
-                self.prepender.prepend((socket.as_fd(), self.namespace), (interface, unread), deliver)
+            Rescue::Datagrams(unread) => {
+                // Nobody reads its events here, so one that was kept would go stale.
+                let routing = &mut Routing::open().map_err(|error| Refused::new(Reason::Fault, error))?;
+                let courier = Courier { injector: self.repair.injector(), routing };
+                self.prepender.prepend((socket.as_fd(), self.namespace), unread, courier, None).map(drop)
             }
         }
     }
@@ -120,13 +121,6 @@ impl Rescuer {
         mute(false);
         legacy.unmute(flow);
         Ok(outcome?)
-    }
-}
-
-/// A group's datagram needs an interface with the egress program. The firewall may drop any, as it is entitled to.
-fn deliver(injector: &Injector, legacy: &Legacy, &Arrived { to, interface, ref packet }: &Arrived) {
-    if !(to.is_multicast() && legacy.muter(interface).is_some() && inject::loop_back(interface, packet, to).is_ok()) {
-        let _ = injector.deliver(packet, to);
     }
 }
 

@@ -90,6 +90,8 @@ pub struct Board {
     pub latch: AtomicU32,
     pub missed: u32,
     pub has_backlog: bool,
+    pub filtered: u32,
+    pub changes: u32,
 }
 
 impl Latches for Board {
@@ -103,6 +105,14 @@ impl Latches for Board {
 
     fn has_backlog(&self) -> bool {
         self.has_backlog
+    }
+
+    fn filtered(&self, _: u32) -> u32 {
+        self.filtered
+    }
+
+    fn changes(&self) -> u32 {
+        self.changes
     }
 }
 
@@ -192,7 +202,16 @@ impl Host {
     pub fn meet(&mut self, key: SlotKey, local: SocketAddr, remote: SocketAddr) {
         let (flow, last_used) = (Flow::new(Protocol::Udp, local, remote), self.lane.now);
         let headers = Some(Datagrams::new(flow, &PATH, &options()));
-        let peer = Peer { flow, path: PATH, headers, inbound: true, is_unconfirmed: false, hop_limit: None, last_used };
+        let peer = Peer {
+            flow,
+            path: PATH,
+            headers,
+            inbound: true,
+            is_unconfirmed: false,
+            hop_limit: None,
+            guard: None,
+            last_used,
+        };
         self.lane.slots[key].kind.udp().peers.insert(remote, peer);
     }
 

@@ -77,7 +77,10 @@ impl Program {
             true => express::receive_waiting(lane, key, &mut buffer),
             false => express::receive(lane, rx, key, &mut buffer, SPIN).ok(),
         });
-        match short.or_else(|| if is_waiting { None } else { self.drive(Some(Sink { key, buffer: &mut buffer })) }) {
+        match short
+            .map(|(len, flow, _)| (len, flow))
+            .or_else(|| if is_waiting { None } else { self.drive(Some(Sink { key, buffer: &mut buffer })) })
+        {
             Some((len, flow)) => (Some(flow), buffer[..len].to_vec()),
             None => self.host.dequeue(key).map_or((None, Vec::new()), |(flow, bytes)| (Some(flow), bytes)),
         }
@@ -93,7 +96,7 @@ impl Program {
         let lane = &mut self.host.lane;
         let slot = &mut lane.slots[key];
         let udp = slot.kind.udp();
-        let Some((_, headers)) = udp.headers(&slot.socket, to, bytes.len(), lane.now) else { return 0 };
+        let Some((_, headers)) = udp.headers(&slot.socket, &lane.watch, to, bytes.len(), lane.now) else { return 0 };
         assert!(headers.send(&[IoSlice::new(bytes)], &mut lane.wire));
         udp.count_out(bytes.len());
         bytes.len()

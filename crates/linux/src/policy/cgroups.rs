@@ -46,7 +46,7 @@ impl Cgroups {
             let is_it = inode.is_none_or(|inode| diag::inode(answer) == Some(inode as u32));
             diag::attributes(answer).array(CGROUP_ID).filter(|_| is_it).map(u64::from_ne_bytes)
         };
-        let mut found = socket.ask(diag::of_flow(flow), parse).ok();
+        let mut found = socket.ask(diag::of_flow(flow, 0), parse).ok();
         // A UDP socket need not be the one that gets the answers to what it sends.
         for family in [libc::AF_INET, libc::AF_INET6] {
             if found.is_none() && inode.is_some() {

@@ -1,7 +1,7 @@
 //! The queueing disciplines, tc filters and tcx programs of an interface and of the devices below it.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 
 use libc::{RTM_GETQDISC, RTM_GETTFILTER, TCA_KIND, TCA_OPTIONS};
 use linux_raw_sys::netlink::NLM_F_DUMP;
@@ -29,8 +29,8 @@ pub struct Devices {
     stacks: HashMap<u32, Vec<Device>>,
     /// What each of those devices had at tcx when it was read.
     programs: HashMap<u32, Programs>,
-    /// The agent's own, by interface. Without `CAP_SYS_ADMIN` it cannot tell them by their names.
-    trusted: HashMap<u32, Vec<u32>>,
+    /// The agent's own. Without `CAP_SYS_ADMIN` it cannot tell them by their names.
+    trusted: HashSet<u32>,
 }
 
 impl Devices {
@@ -43,8 +43,8 @@ impl Devices {
         let (socket, mut stack) = (&mut Netlink::open(None, &[])?, Vec::new());
         for link in links(socket, interface)? {
             let (mut controls, attached) = (traffic_control(socket, link.index)?, programs(link.index)?);
-            let is_trusted = |id| self.trusted.get(&link.index).is_some_and(|ids| ids.contains(&id));
-            let foreign = attached.iter().filter(|(_, id)| !is_trusted(*id) && !Program::of(Some(*id)).is_ours());
+            let foreign =
+                attached.iter().filter(|(_, id)| !self.trusted.contains(id) && !Program::of(Some(*id)).is_ours());
             controls.extend(foreign.map(|&(direction, id)| Control::Program(direction, id)));
             controls.extend(link.hashes_ip.then_some(Control::HashPolicy));
             // An earlier list stays, so that the next poll sees any change since another stack was read.
@@ -54,9 +54,8 @@ impl Devices {
         Ok(unread.insert(stack))
     }
 
-    pub fn trust(&mut self, interface: u32, ids: Vec<u32>) {
-        self.trusted.retain(|index, _| programs(*index).is_ok());
-        self.trusted.insert(interface, ids);
+    pub fn trust(&mut self, ids: Vec<u32>) {
+        self.trusted.extend(ids);
     }
 
     pub fn forget(&mut self) {

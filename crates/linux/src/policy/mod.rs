@@ -81,9 +81,9 @@ impl Policy {
         self.has_changed = true;
     }
 
-    /// Notes the ids of the programs that sidelane has attached to an interface.
-    pub fn trust(&mut self, interface: u32, programs: Vec<u32>) {
-        self.devices.trust(interface, programs);
+    /// Notes the ids of the programs that sidelane attaches.
+    pub fn trust(&mut self, programs: Vec<u32>) {
+        self.devices.trust(programs);
         self.forget_devices();
     }
 

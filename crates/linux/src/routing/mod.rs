@@ -2,10 +2,11 @@
 
 mod link;
 mod messages;
+mod sources;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::{RTM_DELLINK, RTM_DELNEIGH, RTM_GETACTION, RTM_GETNEIGH, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWQDISC};
@@ -18,6 +19,7 @@ use sidelane_flow::{Flow, Path, Reason, group_address};
 pub use self::link::{Link, LinkKind};
 pub use self::messages::Neighbour;
 use self::messages::{NeighbourEntry, RouteEntry, has_address};
+pub use self::sources::Intake;
 use crate::netlink::Netlink;
 use crate::{Error, Step};
 
@@ -39,6 +41,8 @@ pub struct Query {
     pub mark: u32,
     /// `IP_TOS` or `IPV6_TCLASS`.
     pub traffic_class: u8,
+    /// `SO_BINDTOIFINDEX`, or zero.
+    pub device: u32,
 }
 
 /// The outcome of a route lookup.
@@ -49,13 +53,6 @@ pub struct Route {
     /// The next hop.
     pub neighbour: Neighbour,
     mtu: Option<u32>,
-}
-
-impl Route {
-    /// The way by which a group's datagrams come. The flow's local address is the group.
-    pub fn of_group(flow: Flow, interface: u32) -> Self {
-        Self { flow, neighbour: Neighbour { interface, address: flow.local().ip() }, mtu: None }
-    }
 }
 
 /// What has happened since the last look.
@@ -74,6 +71,9 @@ pub struct Routing {
     requests: Netlink,
     events: Netlink,
     links: HashMap<u32, Link>,
+    /// Those of all links.
+    indices: Option<Vec<u32>>,
+    intakes: HashMap<u32, Intake>,
     neighbours: HashMap<Neighbour, [u8; 6]>,
 }
 
@@ -92,14 +92,17 @@ impl Routing {
             RTNLGRP_NEXTHOP,
             RTNLGRP_TC,
             RTNLGRP_IPV4_IFADDR,
+            RTNLGRP_IPV4_NETCONF,
             RTNLGRP_IPV4_ROUTE,
             RTNLGRP_IPV4_RULE,
             RTNLGRP_IPV6_IFADDR,
+            RTNLGRP_IPV6_NETCONF,
             RTNLGRP_IPV6_ROUTE,
             RTNLGRP_IPV6_RULE,
         ];
         let (requests, events) = (Netlink::open(None, &[])?, Netlink::open(None, &groups.map(|group| group as u32))?);
-        Ok(Self { requests, events, links: HashMap::new(), neighbours: HashMap::new() })
+        let (links, indices, intakes, neighbours) = Default::default();
+        Ok(Self { requests, events, links, indices, intakes, neighbours })
     }
 
     /// Asks the kernel for a flow's route, policy rules and the cached path MTU included.
@@ -121,7 +124,8 @@ impl Routing {
             RouteAttribute::Uid(query.user),
             RouteAttribute::Mark(query.mark),
         ];
-        attributes.extend(group_interface.filter(|interface| *interface != 0).map(RouteAttribute::Oif));
+        let chosen = [query.device].into_iter().chain(group_interface).find(|interface| *interface != 0);
+        attributes.extend(chosen.map(RouteAttribute::Oif));
         let bound = Some(local.ip()).filter(|address| !address.is_unspecified());
         // Only for IPv4 does the lookup itself mind a source address that has gone.
         if bound.is_some_and(|address| address.is_ipv6() && !has_address(&mut self.requests, address)) {
@@ -139,7 +143,8 @@ impl Routing {
             RouteType::Broadcast | RouteType::Multicast => Err(Reason::NotUnicast),
             _ => Err(Reason::NoRoute),
         }?;
-        let (source, interface) = bound.or(entry.source).zip(entry.interface).ok_or(Reason::NoRoute)?;
+        let interface = entry.interface.filter(|interface| [0, *interface].contains(&query.device));
+        let (source, interface) = bound.or(entry.source).zip(interface).ok_or(Reason::NoRoute)?;
         Ok(Route {
             flow: Flow::new(query.flow.protocol(), SocketAddr::new(source, local.port()), remote),
             neighbour: Neighbour { interface, address: entry.gateway.unwrap_or(remote.ip()) },
@@ -180,9 +185,20 @@ impl Routing {
         self.route_to(address, Some(interface)).is_some_and(|route| route.kind == RouteType::Local)
     }
 
-    /// The address from which this host would answer a `source` that it hears on `interface`.
-    pub fn reply_address(&mut self, source: IpAddr, interface: u32) -> Option<IpAddr> {
-        [None, Some(interface)].into_iter().find_map(|interface| self.route_to(source, interface)?.source)
+    /// What the kernel does with the groups' datagrams that an interface brings.
+    pub fn intake(&mut self, interface: u32) -> Option<Intake> {
+        let name = self.link(interface)?.name.clone();
+        Some(*self.intakes.entry(interface).or_insert_with(|| Intake::read(&mut self.requests, &name)))
+    }
+
+    /// Whether the kernel takes in what `source` sends to a group that the host has joined on `interface`.
+    pub fn accepts(&mut self, source: IpAddr, group: IpAddr, interface: u32) -> bool {
+        sources::accepts(&mut self.requests, source, group, interface)
+    }
+
+    /// This host's IPv4 addresses.
+    pub fn local_addresses(&mut self) -> Result<HashSet<Ipv4Addr>, Error> {
+        sources::local_addresses(&mut self.requests).step("listing the addresses")
     }
 
     /// Whether the plain route to `address` leaves by `interface`.
@@ -213,6 +229,15 @@ impl Routing {
     /// Every interface.
     pub fn links(&mut self) -> Result<Vec<Link>, Error> {
         Link::ask_all(&mut self.requests).step("listing the interfaces")
+    }
+
+    /// The index of every interface.
+    pub fn indices(&mut self) -> Result<&[u32], Error> {
+        let known = self
+            .indices
+            .take()
+            .map_or_else(|| Ok(self.links()?.iter().map(|link| link.index).collect()), Ok::<_, Error>)?;
+        Ok(self.indices.insert(known))
     }
 
     /// Has the kernel confirm a neighbour that has gone stale, as its own traffic would.
@@ -249,8 +274,9 @@ impl Routing {
         if lost || changes.links {
             self.links.clear();
             self.neighbours.clear();
-            (changes.links, changes.paths) = (true, true);
+            (self.indices, changes.links, changes.paths) = (None, true, true);
         }
+        self.intakes.retain(|_, _| !changes.paths);
         changes
     }
 }

@@ -38,7 +38,16 @@ fn plain(count: u32, start: u32) -> (Rings<OwnedFd>, Arc<Lane<OwnedFd>>) {
     let ports: Box<_> = (0..count).map(port).collect();
     let queues = ports.iter().map(|port| Queue::new(Ring::plain(RING, start), &port.pool)).collect();
     let (source, board) = (Source::Queues(queues, Shared::plain()), Arc::new(Shared::plain()));
-    let lane = Lane { source, ports, tx_port: 0, waker: None, board, grant: grant(count), has_read: false.into() };
+    let lane = Lane {
+        source,
+        beside: None,
+        ports,
+        tx_port: 0,
+        waker: None,
+        board,
+        grant: grant(count),
+        has_read: false.into(),
+    };
     let rings = Rings::new(lane, Ring::plain(TX_FRAMES, start));
     let lane = rings.watch.0.clone();
     (rings, lane)

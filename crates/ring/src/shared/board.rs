@@ -8,13 +8,26 @@ use super::{Atomics, LANES, LATCHES, QUEUES};
 /// A bit for each queue.
 type QueueSet = [AtomicU64; QUEUES as usize / 64];
 
-/// The one value of a BPF array. `struct board` in the driver's `maps.h` mirrors it.
+/// The one value of a BPF array. `struct board` in the driver's `board.h` mirrors it.
 #[repr(C)]
 pub struct Board {
     /// By lane.
     pub lanes: [LaneWords; LANES as usize],
     /// Each counts the packets that were passed to the kernel. Zero is open.
     pub latches: [AtomicU32; LATCHES as usize],
+    /// By latch.
+    pub copies: [Copies; LATCHES as usize],
+    /// Counts the host's joins and the changes of its routes.
+    pub changes: AtomicU32,
+}
+
+/// What becomes in the kernel of the datagrams that a group's member has had copies of.
+#[repr(C)]
+pub struct Copies {
+    /// Those that may yet reach its socket's filter.
+    pub pending: AtomicU32,
+    /// Those that the filter has dropped. The kernel counts them among the socket's drops.
+    pub filtered: AtomicU32,
 }
 
 /// The words of a lane, all of them seldom written.

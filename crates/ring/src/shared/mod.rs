@@ -9,7 +9,7 @@ mod mapping;
 pub(crate) mod pool;
 mod ring;
 
-pub use board::{Board, Gauge, Gauges, LaneWords};
+pub use board::{Board, Copies, Gauge, Gauges, LaneWords};
 pub use layout::Layout;
 pub(crate) use mapping::Mapping;
 pub use mapping::{Atomics, Shared};

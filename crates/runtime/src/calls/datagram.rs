@@ -1,5 +1,6 @@
 //! Sending and receiving datagrams. The kernel's half of the socket stays at work beside the lane.
 
+use std::borrow::Cow;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
@@ -8,19 +9,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Reason, mapped};
-use sidelane_lane::{Direction, Marks, ready};
+use sidelane_lane::{Direction, ready};
 
-use super::groups::{glance, receive_aside};
+use super::groups::receive_aside;
 use super::transfer::{Begun, Clock, Transfer, transfer, would_hide_error};
 use crate::entry::{Entry, Stop, enter};
-use crate::lane::{Engine, Kind, Sink, Slot, SlotKey};
+use crate::lane::{Engine, Marks, Sink, SlotKey};
 use crate::os::sys;
-use crate::state::candidates::{Party, canonical};
+use crate::promotion::promote_if_left;
+use crate::setup::settings;
+use crate::state::candidates::canonical;
+use crate::state::place::Place;
 use crate::state::record::Wreck;
 use crate::state::socket::Socket;
-use crate::thread;
 use crate::visit::Visit;
+use crate::{policy, thread};
 use sidelane_linux::received::{self, Arrival, Received};
+
+/// The most datagrams that every kernel lets one send make.
+const SEGMENTS: usize = 64;
 
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,28 +40,24 @@ pub struct Destination {
     pub interface: u32,
     /// The traffic class, if the call names one.
     pub traffic_class: Option<u8>,
-    /// The size of the datagrams to split it into, or zero.
-    pub segment_size: u16,
+    /// The size of the datagrams to split it into, or zero, if the call says.
+    pub segment_size: Option<u16>,
 }
 
 pub(super) fn receive_datagram(
     socket: &Arc<Socket>,
     parts: &mut [IoSliceMut<'_>],
     flags: i32,
-    mut begun: Option<Begun>,
+    begun: Option<Begun>,
 ) -> Result<Received, Stop> {
-    let mut receive = Receive { parts, flags, received: Received::default(), by_kernel: false };
-    let mut has_glanced = false;
-    while let Err(stop) = transfer(socket, &mut receive, flags, begun.take()) {
-        if has_glanced || !matches!(stop, Stop::Kernel(_)) || !socket.wants_next_datagram() {
-            return Err(stop);
-        }
-        drop(stop);
-        glance(socket, flags)?;
-        has_glanced = true;
+    let mut receive = Receive { parts, flags, received: Received::default(), by_kernel: false, is_member: false };
+    // A member that the background thread keeps finding in a call must not wait for its first datagram.
+    if begun.is_none() && socket.has_joined() && matches!(socket.place.get(), Place::Kernel) {
+        promote_if_left(socket);
     }
+    transfer(socket, &mut receive, flags, begun)?;
     if receive.by_kernel {
-        Visit::aside(socket).finish_with(&receive.received);
+        Visit::aside(socket).finish_with(&receive.received, receive.is_member);
     }
     Ok(receive.received)
 }
@@ -79,31 +82,76 @@ pub(super) fn send_datagram(
             Entry::Wrecked => unreachable!("only a connection is wrecked"),
         }
     };
-    let engine = &mut *driver;
-    let (core, len) = (&mut engine.core, parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len())));
-    let udp = core.slots[key].kind.udp();
-    if let Some(to) = destination.to.map(canonical).or(udp.connected)
-        && [0, engine.id.interface].contains(&destination.interface)
-        && let Some((flow, headers)) = udp.headers(socket, to, len, core.now)
-        && destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
-        // The kernel's offloads split faster.
-        && (destination.segment_size == 0 || len <= destination.segment_size.into())
-        && match destination.traffic_class {
-            Some(class) => headers.send_in_class(class, parts, &mut core.wire),
-            None => headers.send(parts, &mut core.wire),
+    let len = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+    let udp = driver.slots[key].kind.udp();
+    let (to, size) =
+        (destination.to.map(canonical).or(udp.connected), destination.segment_size.unwrap_or(udp.segment_size));
+    let is_sent = to.is_some_and(|to| match usize::from(size) {
+        size @ 1.. if len > size => send_segments(&mut driver, key, parts, (to, destination), (len, size)),
+        _ => send_one(&mut driver, key, parts, (to, destination), len),
+    });
+    if is_sent && more {
+        driver.touch(key);
+    } else if is_sent {
+        let now = driver.after_send(key);
+        driver.lane().note_driven(now);
+    } else {
+        if let Some(to) = to.filter(|to| driver.slots[key].kind.udp().take_outdated(*to)) {
+            socket.record.lock().candidate(&to).into_iter().for_each(|candidate| candidate.refuse(Reason::SharedGroup));
         }
-    {
-        udp.count_out(len);
-        if more {
-            engine.touch(key);
-        } else {
-            let now = engine.after_send(key);
-            driver.lane().note_driven(now);
-        }
-        return Ok(len);
+        drop(driver);
+        return Err(Stop::Kernel(send_aside(socket)));
     }
-    drop(driver);
-    Err(Stop::Kernel(send_aside(socket)))
+    Ok(len)
+}
+
+/// Queues a datagram of `len` bytes, unless only the kernel can send it.
+fn send_one(
+    engine: &mut Engine,
+    key: SlotKey,
+    parts: &[IoSlice<'_>],
+    way: (SocketAddr, &Destination),
+    len: usize,
+) -> bool {
+    let ((to, destination), core) = (way, &mut engine.core);
+    let slot = &mut core.slots[key];
+    let udp = slot.kind.udp();
+    let is_sent = [0, engine.id.interface].contains(&destination.interface)
+        && udp.headers(&slot.socket, &core.watch, to, len, core.now).is_some_and(|(flow, headers)| {
+            destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
+                && match destination.traffic_class {
+                    Some(class) => headers.send_in_class(class, parts, &mut core.wire),
+                    None => headers.send(parts, &mut core.wire),
+                }
+        });
+    is_sent.then(|| udp.count_out(len)).is_some()
+}
+
+/// The same, as datagrams of `size` bytes each. It queues all or none.
+fn send_segments(
+    engine: &mut Engine,
+    key: SlotKey,
+    parts: &[IoSlice<'_>],
+    way: (SocketAddr, &Destination),
+    (len, size): (usize, usize),
+) -> bool {
+    if len.div_ceil(size) > SEGMENTS
+        || policy::is_bulk_send(settings(), len)
+        || !engine.has_room_for(len.div_ceil(size))
+    {
+        return false;
+    }
+    let bytes: Cow<'_, [u8]> = match parts {
+        [bytes] => Cow::Borrowed(bytes),
+        _ => parts.iter().flat_map(|part| part.iter().copied()).collect(),
+    };
+    let (first, rest) = bytes.split_at(size);
+    // What admits the first admits the others, but for a join that comes meanwhile. That one comes after this call.
+    send_one(engine, key, &[IoSlice::new(first)], way, size) && {
+        let guard = engine.slots[key].kind.udp().peers.find(way.0).and_then(|peer| peer.guard.take());
+        rest.chunks(size).for_each(|segment| _ = send_one(engine, key, &[IoSlice::new(segment)], way, segment.len()));
+        engine.slots[key].kind.udp().peers.find(way.0).map(|peer| peer.guard = guard).is_some()
+    }
 }
 
 /// Prepares for a datagram that the kernel sends, after those that the lane has.
@@ -126,10 +174,12 @@ struct Receive<'a, 'b> {
     received: Received,
     /// Whether the datagram was taken from the kernel beside the lane, so that its flow may deserve steering.
     by_kernel: bool,
+    /// Whether the socket was a member then.
+    is_member: bool,
 }
 
 /// A datagram's length, its flow and its marks.
-type Taken = (usize, Flow, Marks);
+pub(super) type Taken = (usize, Flow, Marks);
 
 /// Whether the next datagram to read is the kernel's.
 #[inline]
@@ -146,28 +196,38 @@ pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Cloc
 
 /// What a receive says about a datagram of `flow`, beside its length.
 #[inline(always)]
-pub(super) fn origin(engine: &Engine, key: SlotKey, flow: &Flow) -> Received {
-    let (Slot { socket, kind, .. }, interface) = (&engine.slots[key], engine.id.interface);
+pub(super) fn origin(engine: &Engine, key: SlotKey, flow: &Flow, marks: &Marks) -> Received {
+    let (socket, interface) = (&engine.slots[key].socket, marks.interface_of(flow, engine.id.interface));
     let (remote, to) = (flow.remote(), flow.local().ip());
     let from = match remote.ip() {
         ip @ IpAddr::V4(_) if socket.is_ipv6() => SocketAddr::new(mapped(ip).into(), remote.port()),
         IpAddr::V6(ip) if ip.is_unicast_link_local() => SocketAddrV6::new(ip, remote.port(), 0, interface).into(),
         _ => remote,
     };
-    let local = match kind {
-        Kind::Udp(udp) if socket.habits.packet_info().ipv4 && to.is_multicast() => udp.reply_from(*flow),
+    let local = match to {
+        IpAddr::V4(group) if group.is_multicast() && socket.habits.packet_info().ipv4 => {
+            engine.replies.to(remote.ip(), interface, engine.watch.changes())
+        }
         _ => to,
     };
-    Received { from: Some(from), arrival: Some(Arrival { interface, to, local }), ..Received::default() }
+    Received {
+        from: Some(from),
+        arrival: Some(Arrival { interface, to, local }),
+        drops: marks.drops,
+        ..Received::default()
+    }
 }
 
 impl Receive<'_, '_> {
     #[inline]
-    fn describe(&mut self, engine: &Engine, key: SlotKey, (len, flow, Marks { time, traffic_class }): Taken) {
+    fn describe(&mut self, engine: &Engine, key: SlotKey, (len, flow, marks): Taken) {
         let room = self.parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         let (len, truncated) = (if self.flags & MSG_TRUNC != 0 { len } else { len.min(room) }, len > room);
-        let time = time.filter(|_| engine.slots[key].socket.habits.timestamps().any());
-        self.received = Received { len, truncated, time, traffic_class, ..origin(engine, key, &flow) };
+        let Marks { times, traffic_class, .. } = marks;
+        let (time, hardware_time) =
+            (times.software.filter(|_| engine.slots[key].socket.habits.timestamps().any()), times.hardware);
+        self.received =
+            Received { len, truncated, time, hardware_time, traffic_class, ..origin(engine, key, &flow, &marks) };
     }
 
     /// Takes the next datagram that is known to wait.
@@ -198,16 +258,18 @@ impl Receive<'_, '_> {
             return Err(Errno::AGAIN);
         }
         let udp = engine.core.slots[key].kind.udp();
-        let outcome = receive_aside(socket, self.parts, self.flags, udp.has_unconfirmed);
+        let amend =
+            |received: Received| Received { drops: udp.amend_drops(received.drops, &engine.core.watch), ..received };
+        let outcome = receive_aside(socket, self.parts, self.flags, udp.wants_destination()).map(amend);
         udp.transfers += 1;
         if let Ok(received) = &outcome
-            && let Some(from) = Party::sender_of(received)
+            && let Some(from) = received.from
             && self.flags & MSG_PEEK == 0
         {
             let count =
                 if received.segment_size == 0 { 1 } else { received.len.div_ceil(received.segment_size.into()) };
-            udp.account(from.remote, from.group, count as u32, &engine.core.watch);
-            self.by_kernel = true;
+            udp.account(canonical(from), received.arrival.map(|arrival| arrival.to), count as u32, &engine.core.watch);
+            (self.by_kernel, self.is_member) = (true, udp.is_member());
         }
         let has_more = self.by_kernel && outcome.is_ok() && udp.is_assured_of_more(socket, &engine.core.watch);
         engine.touch(key);
@@ -239,7 +301,7 @@ impl Transfer for Receive<'_, '_> {
             _ => None,
         };
         if let Some((len, flow)) = engine.drive(time.now(), sink) {
-            let arrived = engine.slots[key].kind.udp().latest;
+            let arrived = engine.slots[key].kind.udp().marks();
             self.describe(engine, key, (len, flow, arrived));
             return Ok(true);
         }
@@ -255,6 +317,7 @@ impl Transfer for Receive<'_, '_> {
             Err(Errno::AGAIN) => return Ok(Some(sys::events(socket.fd()) & ready::PEER_CLOSED != 0)),
             outcome => outcome?,
         };
+        self.received.drops = self.received.drops.wrapping_add(socket.habits.drop_offset());
         if self.flags & MSG_PEEK == 0 {
             visit.count(Direction::Receive, self.received.len, self.received.from);
         }

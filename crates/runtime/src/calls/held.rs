@@ -12,10 +12,10 @@ use std::sync::Arc;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL};
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Protocol};
+use sidelane_flow::Protocol;
 
 use super::busy_wait::{BusyWait, Ended, Next};
-use super::datagram::{self, Destination};
+use super::datagram::{self, Destination, Taken};
 use super::general::{receive_anyhow, send_anyhow};
 use super::transfer::{MSG_FOLLOWING, MSG_IGNORED, MSG_WARM};
 use crate::entry::Stop;
@@ -40,7 +40,7 @@ pub fn receive(socket: &Arc<Socket>, parts: &mut [IoSliceMut<'_>], flags: i32) -
 /// Sends as `sendmsg` does with these `MSG_*` flags. An established connection ignores `destination`.
 #[inline]
 pub fn send(socket: &Arc<Socket>, parts: &[IoSlice<'_>], destination: &Destination, flags: i32) -> Result<usize, Stop> {
-    if let ([bytes], Destination { to, source: None, interface: 0, traffic_class: None, segment_size: 0 }) =
+    if let ([bytes], Destination { to, source: None, interface: 0, traffic_class: None, segment_size: None }) =
         (parts, destination)
         && let Some(held) = Held::of(socket)
     {
@@ -165,8 +165,8 @@ impl Held {
             self.receive_anyhow(buffer, flags)
         } else if slot.has_unread() {
             if protocol == Protocol::Udp {
-                if let Some((len, flow)) = self.engine.receive_waiting(key, buffer) {
-                    return Ok(self.end_datagram(len, &flow, &finish));
+                if let Some(taken) = self.engine.receive_waiting(key, buffer) {
+                    return Ok(self.end_datagram(&taken, &finish));
                 }
             } else if let Some(len) = self.engine.read_waiting(key, buffer, least) {
                 let left = self.engine.slots[key].kind.tcp().left();
@@ -183,7 +183,7 @@ impl Held {
                         Err(miss) => miss,
                     },
                     Protocol::Udp => match self.engine.receive_at_once(key, buffer, spin) {
-                        Ok((len, flow)) => return Ok(self.end_datagram(len, &flow, &finish)),
+                        Ok(taken) => return Ok(self.end_datagram(&taken, &finish)),
                         Err(miss) => miss,
                     },
                 };
@@ -216,8 +216,8 @@ impl Held {
     }
 
     #[inline(always)]
-    fn end_datagram<R>(self, len: usize, flow: &Flow, finish: &impl Fn(&Socket, &Received) -> R) -> R {
-        let received = Received { len, ..datagram::origin(&self.engine, self.key, flow) };
+    fn end_datagram<R>(self, (len, flow, marks): &Taken, finish: &impl Fn(&Socket, &Received) -> R) -> R {
+        let received = Received { len: *len, ..datagram::origin(&self.engine, self.key, flow, marks) };
         self.end(received, finish)
     }
 }

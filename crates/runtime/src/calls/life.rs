@@ -11,7 +11,7 @@ use crate::entry::{Entry, detour, enter, hand_back, visit};
 use crate::gate::Epoch;
 use crate::os::private::PrivateFd;
 use crate::os::sys;
-use crate::promotion::finish_promotions;
+use crate::promotion::{established, finish_promotions};
 use crate::runtime;
 use crate::state::membership::forget_registrations;
 use crate::state::place::Place;
@@ -62,6 +62,13 @@ pub fn shut_down<R>(socket: &Socket, call: impl FnOnce() -> R) -> R {
     socket.shutdowns.fetch_sub(1, SeqCst);
     socket.signal.raise();
     result
+}
+
+/// Follows a `bind`, which a socket's joins may have come before.
+pub fn bound(socket: &Arc<Socket>) {
+    if socket.has_joined() {
+        established(socket);
+    }
 }
 
 /// Prepares for `connect`, after which the caller says [`Visit::connected`].

@@ -98,7 +98,9 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         let visit = detour(socket, "setsockopt");
         let outcome = set();
         drop(visit);
-        if level == SOL_SOCKET && TIMESTAMP_OPTIONS.contains(&(name as u32)) {
+        if socket.has_joined() {
+            established(socket);
+        } else if level == SOL_SOCKET && TIMESTAMP_OPTIONS.contains(&(name as u32)) {
             // A refusal is noted in the record. A UDP socket's flows come back with their next datagrams.
             let _ = promote(socket);
         }
@@ -152,6 +154,9 @@ pub fn option(socket: &Arc<Socket>, level: i32, name: i32, value: &mut [u8]) -> 
     };
     let Some(answer) = answer else {
         let len = sys::option(socket.fd(), level, name, value)?;
+        if (level, name as u32, socket.protocol()) == (SOL_SOCKET, net::SO_MEMINFO, Protocol::Udp) {
+            amend_memory_info(socket, &mut entry, &mut value[..len]);
+        }
         // This is how a program learns that its non-blocking connect has ended.
         if is_error && matches!(entry, Entry::Kernel(_)) {
             drop(entry);
@@ -162,6 +167,23 @@ pub fn option(socket: &Arc<Socket>, level: i32, name: i32, value: &mut [u8]) -> 
     let len = value.len().min(size_of_val(&answer));
     value[..len].copy_from_slice(&answer.to_ne_bytes()[..len]);
     Ok(len)
+}
+
+/// Adds a lane's queue and its drops to what `SO_MEMINFO` says of a UDP socket.
+fn amend_memory_info(socket: &Socket, entry: &mut Entry, value: &mut [u8]) {
+    let mut amend = |index: i32, change: &dyn Fn(u32) -> u32| {
+        if let Some(word) = value.as_chunks_mut().0.get_mut(index as usize) {
+            *word = change(u32::from_ne_bytes(*word)).to_ne_bytes();
+        }
+    };
+    let Entry::Lane(engine, key) = entry else {
+        return amend(libc::SK_MEMINFO_DROPS, &|count| count.wrapping_add(socket.habits.drop_offset()));
+    };
+    engine.drain(now());
+    let core = &mut engine.core;
+    let udp = &*core.slots[*key].kind.udp();
+    amend(libc::SK_MEMINFO_RMEM_ALLOC, &|bytes| bytes.saturating_add(udp.queue.charge() as u32));
+    amend(libc::SK_MEMINFO_DROPS, &|_| udp.drop_count(udp.kernel_losses(socket, &core.watch)));
 }
 
 /// Takes a connection's pending error, as `recvmmsg` does before it looks for bytes. A datagram's receive does so anyway.

@@ -10,7 +10,7 @@ use sidelane_lane::{Direction, ready};
 
 use super::transfer::{Begun, Clock, Transfer, transfer};
 use crate::entry::Stop;
-use crate::lane::{Engine, Sink, SlotKey, Stamp, scatter};
+use crate::lane::{Engine, Sink, SlotKey, Times, scatter};
 use crate::os::sys;
 use crate::setup::settings;
 use crate::state::place::Place;
@@ -27,9 +27,10 @@ pub(super) fn read_stream(
     begun: Option<Begun>,
 ) -> Result<Received, Stop> {
     let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
-    let mut read = Read { parts, flags, wanted, done: 0, time: None, left: 0 };
+    let mut read = Read { parts, flags, wanted, done: 0, time: Times::default(), left: 0 };
     transfer(socket, &mut read, flags, begun)?;
-    Ok(Received { len: read.done, time: read.time, left: read.left, ..Received::default() })
+    let Times { software: time, hardware: hardware_time } = read.time;
+    Ok(Received { len: read.done, time, hardware_time, left: read.left, ..Received::default() })
 }
 
 pub(super) fn write_stream(
@@ -52,7 +53,7 @@ struct Read<'a, 'b> {
     flags: i32,
     wanted: usize,
     done: usize,
-    time: Option<Stamp>,
+    time: Times,
     left: u32,
 }
 
@@ -162,11 +163,13 @@ impl Transfer for Read<'_, '_> {
             if self.done > 0 && sys::events(fd) & ready::ALWAYS != 0 && is_drained() {
                 return Ok(Some(true));
             }
-            let Received { len, time, left, .. } = match self.with_rest(|rest| received::receive(fd, rest, flags)) {
-                Err(Errno::AGAIN) => return Ok(Some(false)),
-                outcome => outcome?,
-            };
-            (self.time, self.left) = (time.or(self.time), left);
+            let Received { len, time, hardware_time, left, .. } =
+                match self.with_rest(|rest| received::receive(fd, rest, flags)) {
+                    Err(Errno::AGAIN) => return Ok(Some(false)),
+                    outcome => outcome?,
+                };
+            self.time = Times { software: time.or(self.time.software), hardware: hardware_time.or(self.time.hardware) };
+            self.left = left;
             self.done += len;
             if flags & MSG_PEEK == 0 {
                 visit.count(Direction::Receive, len, None);

@@ -1,6 +1,7 @@
 //! A lane's way out, and the copies of its frames that `sidelane dump` asks for.
 
 use sidelane_flow::Time;
+use sidelane_flow::note::as_on_link;
 use sidelane_lane::Stamp;
 use sidelane_ring::Transmitter;
 use sidelane_stack::Wire;
@@ -41,8 +42,7 @@ impl Egress {
 
     #[cold]
     fn capture_unstamped(&self, tap: &Tap, frame: &[u8]) {
-        let restored = stamp::is_stamped(frame).then(|| stamp::restore(frame, self.address));
-        tap.push_now(self.interface, false, restored.as_deref().unwrap_or(frame));
+        as_on_link(frame, self.address, |frame| tap.push_now(self.interface, false, frame));
     }
 }
 

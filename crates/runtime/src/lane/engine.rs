@@ -12,13 +12,14 @@ use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
 use sidelane_flow::{Counters, Flow, KeepAlive, Mode, ModeReason, Options, Reason, Time};
 use sidelane_lane::express::{self, Miss, Spin};
-use sidelane_lane::{Kind, Sink, SlotKey};
+use sidelane_lane::{Kind, Marks, Sink, SlotKey};
 use sidelane_ring::{Grant, Receiver, Rings};
 use sidelane_stack::Checksums;
 use sidelane_stats::Row;
 
 use super::batch::Batch;
 use super::egress::Egress;
+use super::replies::Replies;
 use super::requests::Requests;
 use super::side::Side;
 use crate::os::private::PrivateFd;
@@ -57,6 +58,7 @@ pub(crate) struct Engine {
     pub(super) rx: Receiver<PrivateFd>,
     batch: Batch,
     side: Side,
+    pub(crate) replies: Replies,
     /// By slot.
     notes: Vec<Notes>,
     requests: &'static Requests,
@@ -107,6 +109,7 @@ impl Engine {
             rx: rings.rx,
             batch: Batch::new(now),
             side,
+            replies: Replies::default(),
             notes: Vec::new(),
             requests,
         }
@@ -260,13 +263,13 @@ impl Engine {
         key: SlotKey,
         buffer: &mut [u8],
         spin: Spin<impl Fn() -> bool>,
-    ) -> Result<(usize, Flow), Miss> {
+    ) -> Result<(usize, Flow, Marks), Miss> {
         express::receive(&mut self.core, &mut self.rx, key, buffer, spin)
     }
 
     /// See [`express::receive_waiting`].
     #[inline(always)]
-    pub(crate) fn receive_waiting(&mut self, key: SlotKey, buffer: &mut [u8]) -> Option<(usize, Flow)> {
+    pub(crate) fn receive_waiting(&mut self, key: SlotKey, buffer: &mut [u8]) -> Option<(usize, Flow, Marks)> {
         express::receive_waiting(&mut self.core, key, buffer)
     }
 
@@ -425,6 +428,11 @@ impl Engine {
     pub(crate) fn look_aside(&mut self, now: Time) {
         self.side.look(now, |key| self.core.ask_kernel(key, now, true));
         self.post_requests();
+    }
+
+    /// Whether so many frames can be sent now.
+    pub(crate) fn has_room_for(&mut self, frames: usize) -> bool {
+        self.core.wire.tx.has_room_for(frames)
     }
 
     pub(crate) fn has_unsent(&self) -> bool {

@@ -33,6 +33,11 @@ pub(crate) fn is_bulk_write(settings: &Settings, len: usize) -> bool {
     len >= HUGE && !settings.keeps_bulk
 }
 
+/// The same for a send that is split into datagrams. Only the kernel knows the longest that is allowed.
+pub(crate) fn is_bulk_send(settings: &Settings, len: usize) -> bool {
+    len >= if settings.keeps_bulk { HUGE - 64 } else { HEAVY as usize }
+}
+
 #[inline]
 fn is_full(tally: &Tally) -> bool {
     tally.transfers() >= WINDOW || tally.bytes() >= u64::from(WINDOW) * LARGE

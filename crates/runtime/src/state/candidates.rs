@@ -4,11 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use sidelane_flow::{Flow, Reason, Time};
+use sidelane_flow::{Reason, Time};
 
 use crate::os::clock::now;
 use crate::policy::{Backoff, Tally};
-use sidelane_linux::received::Received;
 
 /// The most peers of one UDP socket that are counted, steered ones included.
 const MOST: usize = 8192;
@@ -22,25 +21,6 @@ const SWEEP_GAP: Duration = Duration::from_secs(10);
 pub(crate) struct Ways {
     pub(crate) inbound: bool,
     pub(crate) outbound: bool,
-}
-
-/// What tells the flows of one UDP socket apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Party {
-    pub(crate) remote: SocketAddr,
-    /// The group to which `remote` sends, unless it sends to this host.
-    pub(crate) group: Option<IpAddr>,
-}
-
-impl Party {
-    pub(crate) fn of(flow: &Flow) -> Self {
-        Self { remote: flow.remote(), group: Some(flow.local().ip()).filter(IpAddr::is_multicast) }
-    }
-
-    pub(crate) fn sender_of(received: &Received) -> Option<Self> {
-        let group = received.arrival.map(|arrival| arrival.to).filter(IpAddr::is_multicast);
-        Some(Self { remote: canonical(received.from?), group })
-    }
 }
 
 /// An address as the wire has it.
@@ -95,13 +75,13 @@ impl Candidate {
 /// out the silent. One that comes back starts over.
 #[derive(Default)]
 pub(crate) struct Candidates {
-    table: HashMap<Party, Candidate>,
+    table: HashMap<SocketAddr, Candidate>,
     next_sweep: Time,
 }
 
 impl Candidates {
     /// The entry of a peer for which the kernel has just carried a datagram. Only a newcomer reads the `clock`.
-    pub(crate) fn meet(&mut self, peer: Party, clock: impl Fn() -> Time) -> &mut Candidate {
+    pub(crate) fn meet(&mut self, peer: SocketAddr, clock: impl Fn() -> Time) -> &mut Candidate {
         if self.table.len() >= FEW && !self.table.contains_key(&peer) {
             self.make_room(clock());
         }
@@ -111,11 +91,11 @@ impl Candidates {
         candidate
     }
 
-    pub(crate) fn get_mut(&mut self, peer: &Party) -> Option<&mut Candidate> {
+    pub(crate) fn get_mut(&mut self, peer: &SocketAddr) -> Option<&mut Candidate> {
         self.table.get_mut(peer)
     }
 
-    pub(crate) fn forget(&mut self, is_affected: impl Fn(&Party) -> bool) {
+    pub(crate) fn forget(&mut self, is_affected: impl Fn(&SocketAddr) -> bool) {
         self.table.retain(|party, _| !is_affected(party));
     }
 
@@ -139,8 +119,8 @@ mod tests {
 
     const BOTH: Ways = Ways { inbound: true, outbound: true };
 
-    fn party(number: u32) -> Party {
-        Party { remote: (Ipv4Addr::from(number), 1).into(), group: None }
+    fn party(number: u32) -> SocketAddr {
+        (Ipv4Addr::from(number), 1).into()
     }
 
     fn at(elapsed: Duration) -> impl Fn() -> Time {

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP};
@@ -37,8 +37,12 @@ pub struct Habits {
     tells_rest: AtomicBool,
     /// `IPV6_MTU`, which cannot be read back. Zero is none.
     ipv6_mtu: AtomicU16,
-    /// The two bytes of [`Timestamps`].
-    timestamps: AtomicU16,
+    /// The four bytes of [`Timestamps`].
+    timestamps: AtomicU32,
+    /// `SO_RXQ_OVFL`.
+    tells_drops: AtomicBool,
+    /// What to add to the kernel's count of drops, for the socket's stays in lanes.
+    pub(crate) drop_offset: AtomicU32,
 }
 
 impl Habits {
@@ -52,6 +56,7 @@ impl Habits {
         if protocol == Protocol::Tcp {
             return self.tells_rest.store(is_on(IPPROTO_TCP, libc::TCP_INQ), Relaxed);
         }
+        self.tells_drops.store(is_on(libc::SOL_SOCKET, libc::SO_RXQ_OVFL), Relaxed);
         let options = [
             (IPPROTO_IP, libc::IP_PKTINFO),
             (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
@@ -69,6 +74,9 @@ impl Habits {
         if let ((IPPROTO_IPV6, libc::IPV6_MTU), Some(mtu)) = ((level, name), value.first_chunk()) {
             self.ipv6_mtu.store(u32::from_ne_bytes(*mtu).try_into().unwrap_or(0), Relaxed);
         }
+        if let ((libc::SOL_SOCKET, libc::SO_RXQ_OVFL), Some(on)) = ((level, name), value.first_chunk()) {
+            self.tells_drops.store(u32::from_ne_bytes(*on) != 0, Relaxed);
+        }
     }
 
     /// Beyond this, the kernel fragments its IPv6 datagrams.
@@ -80,6 +88,19 @@ impl Habits {
     #[inline]
     pub fn tells_rest(&self) -> bool {
         self.tells_rest.load(Relaxed)
+    }
+
+    /// Whether a receive tells the count of drops.
+    #[inline]
+    pub fn tells_drops(&self) -> bool {
+        self.tells_drops.load(Relaxed)
+    }
+
+    /// What to add to the kernel's count of drops while the socket is there. Its lanes have dropped datagrams that the
+    /// kernel never saw, and the kernel has counted some that were not lost.
+    #[inline]
+    pub fn drop_offset(&self) -> u32 {
+        self.drop_offset.load(Relaxed)
     }
 
     /// Whether it must be told a frame's time of arrival or its traffic class.
@@ -111,11 +132,11 @@ impl Habits {
     /// Which control messages tell the time of what the runtime has received.
     #[inline]
     pub fn timestamps(&self) -> Timestamps {
-        let [plain, extended] = self.timestamps.load(Relaxed).to_ne_bytes();
-        Timestamps { plain, extended }
+        let [plain, extended, software, hardware] = self.timestamps.load(Relaxed).to_ne_bytes();
+        Timestamps { plain, extended, software: software != 0, hardware: hardware != 0 }
     }
 
-    pub(crate) fn set_timestamps(&self, Timestamps { plain, extended }: Timestamps) {
-        self.timestamps.store(u16::from_ne_bytes([plain, extended]), Relaxed);
+    pub(crate) fn set_timestamps(&self, Timestamps { plain, extended, software, hardware }: Timestamps) {
+        self.timestamps.store(u32::from_ne_bytes([plain, extended, software.into(), hardware.into()]), Relaxed);
     }
 }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use sidelane_flow::{Profile, Protocol, Reason, Time};
 use sidelane_lane::Direction;
 
-use super::candidates::{Candidate, Candidates, Party};
+use super::candidates::{Candidate, Candidates};
 use super::head_start::HeadStart;
 use super::history::History;
 use super::lane_set::LaneSet;
@@ -60,11 +60,11 @@ pub(crate) struct Record<S> {
     pub(crate) connected: Option<SocketAddr>,
     pub(crate) candidates: Option<Candidates>,
     /// The peer whose promotion is deferred.
-    pub(crate) ripe: Option<Party>,
+    pub(crate) ripe: Option<SocketAddr>,
     /// The index that `IP_MULTICAST_IF` was given, or zero, if that is known.
     pub(crate) group_interface: Option<u32>,
-    /// When the datagrams of a group's member may next be looked at.
-    pub(crate) next_glances: Time,
+    /// The groups that it has joined or left, if no other process can have had it join one.
+    pub(crate) groups: Option<HashSet<IpAddr>>,
     /// Whether it came over a Unix socket.
     pub(crate) was_passed: bool,
     /// Whether it has left a lane for bulk, and has not been judged fit for one since.
@@ -77,8 +77,8 @@ pub(crate) struct Record<S> {
 /// The promotions that a socket waits for.
 #[derive(Default)]
 pub(crate) struct Pending {
-    /// A connection is `None`.
-    pub(crate) queued: HashSet<Option<Party>>,
+    /// A connection is `None`, and so are a UDP socket's groups.
+    pub(crate) queued: HashSet<Option<SocketAddr>>,
     /// When one of those last earned its lane, as under `latency` it does with every transfer.
     pub(crate) last_earned: Time,
     /// How often it has done so while the queue stood still.
@@ -131,7 +131,7 @@ impl<S: Member> Record<S> {
             candidates: None,
             ripe: None,
             group_interface: Some(0),
-            next_glances: Time(0),
+            groups: Some(HashSet::new()),
             tally: Tally::starting(now()),
             backoff: Backoff::default(),
         }
@@ -158,6 +158,21 @@ impl<S: Member> Record<S> {
         if !self.pinned {
             self.listing.set_reason(reason);
         }
+    }
+
+    /// Notes why a UDP socket's groups stay in the kernel. That says nothing of those that it may join next.
+    pub(crate) fn put_off(&mut self, reason: Reason) {
+        self.note(reason);
+        self.backoff.strike(reason, now());
+    }
+
+    /// Notes a change to its membership of a group, or of any.
+    pub(crate) fn note_group(&mut self, group: Option<IpAddr>) {
+        /// Beyond this many, most have been left.
+        const MOST: usize = 16_384;
+        self.groups.take_if(|groups| group.is_none() || groups.len() >= MOST);
+        self.groups.iter_mut().for_each(|groups| groups.extend(group));
+        self.backoff = Backoff::default();
     }
 
     /// Forgets the connection that the socket had before the one that begins now.
@@ -218,7 +233,7 @@ impl<S: Member> Record<S> {
         &mut self,
         direction: Direction,
         bytes: usize,
-        peer: Party,
+        peer: SocketAddr,
         to: Option<IpAddr>,
     ) -> bool {
         let candidate = self.candidates.get_or_insert_default().meet(peer, now);
@@ -231,23 +246,13 @@ impl<S: Member> Record<S> {
         if candidate.is_steered() {
             return true;
         }
-        // A group's datagrams are told apart only once the socket as a whole has earned a lane.
-        if peer.group.is_some() {
-            return candidate.backoff.allows(now());
-        }
         let verdict = judge(&mut candidate.tally, Protocol::Udp, (direction, bytes), false);
         let allowed = verdict == Some(Ok(())) && candidate.backoff.allows(now());
         self.explain(verdict) && allowed
     }
 
-    pub(crate) fn candidate(&mut self, peer: &Party) -> Option<&mut Candidate> {
+    pub(crate) fn candidate(&mut self, peer: &SocketAddr) -> Option<&mut Candidate> {
         self.candidates.as_mut()?.get_mut(peer)
-    }
-
-    /// Counts a received datagram for the whole socket. Returns whether that has earned a lane.
-    pub(crate) fn count_for_socket(&mut self, bytes: usize) -> bool {
-        let verdict = judge(&mut self.tally, Protocol::Udp, (Direction::Receive, bytes), false);
-        self.explain(verdict)
     }
 
     #[inline]

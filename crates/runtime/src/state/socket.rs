@@ -1,16 +1,15 @@
 //! One kernel socket, wherever its state is.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
-use std::time::Duration;
 
-use sidelane_flow::{Profile, Protocol, Reason};
+use sidelane_flow::{Protocol, Reason};
 use sidelane_lane::ready;
 
-use super::candidates::{Party, canonical};
+use super::candidates::canonical;
 use super::habits::Habits;
 use super::place::{Place, Whereabouts};
 use super::record::{Pending, Record, Wreck};
@@ -19,15 +18,8 @@ use super::set::{Member, Set};
 use crate::gate::Epoch;
 use crate::loan::Lender;
 use crate::os::bell::Signal;
-use crate::os::clock::now;
 use crate::os::lock::{Striped, Stripes};
 use crate::os::sys;
-use crate::setup::settings;
-
-/// While a member is in the kernel, this many datagrams in a row are looked at, and then none for a while. In a row,
-/// so that groups which take turns are all seen.
-const GLANCES: u32 = 32;
-const REST: Duration = Duration::from_millis(200);
 
 /// Follows one epoll set.
 pub type Epoll = Set<Socket>;
@@ -56,10 +48,8 @@ pub struct Socket {
     pub(crate) fd: Arc<AtomicI32>,
     /// How calls on it behave.
     pub habits: Habits,
-    /// Whether it has ever joined a group.
-    joined: AtomicBool,
-    /// How many more datagrams are looked at before the program's own call reads them.
-    pub(crate) glances: AtomicU32,
+    /// Whether it may have joined a group.
+    pub(crate) joined: AtomicBool,
     protocol: Protocol,
     ipv6: bool,
     pub(crate) record: Striped<Record<Self>>,
@@ -81,7 +71,6 @@ impl Socket {
             fd: Arc::new(fd.into()),
             habits: Habits::default(),
             joined: AtomicBool::new(false),
-            glances: AtomicU32::new(0),
             protocol,
             ipv6,
             record: LOCKS.guard(Record::new(fd, protocol, born)),
@@ -157,11 +146,10 @@ impl Socket {
         rustix::net::getpeername(sys::borrow(self.fd())).ok()??.try_into().ok()
     }
 
-    pub(crate) fn note_membership(&self) {
+    /// Notes a change to its membership of a group, or of any.
+    pub(crate) fn note_membership(&self, group: Option<IpAddr>) {
         self.joined.store(true, Relaxed);
-        if settings().profile == Profile::Latency {
-            self.glances.store(GLANCES, Relaxed);
-        }
+        self.record.lock().note_group(group);
     }
 
     #[inline]
@@ -171,8 +159,8 @@ impl Socket {
 
     /// Whether the next receive must begin with [`receive`](crate::calls::receive), even though the socket is in the kernel.
     #[inline]
-    pub fn wants_next_datagram(&self) -> bool {
-        self.glances.load(Relaxed) > 0
+    pub fn is_joining(&self) -> bool {
+        self.has_joined() && (self.is_queued() || self.record.lock().pending.is_callers)
     }
 
     /// Whether the background thread has yet to finish with one of its flows.
@@ -182,19 +170,19 @@ impl Socket {
     }
 
     /// Notes a flow as queued. Returns false if it already is.
-    pub(crate) fn enter_queue(&self, peer: Option<Party>) -> bool {
+    pub(crate) fn enter_queue(&self, peer: Option<SocketAddr>) -> bool {
         self.note_queued(&mut self.record.lock().pending, peer)
     }
 
     /// As [`Socket::enter_queue`], under the record's lock.
-    pub(crate) fn note_queued(&self, pending: &mut Pending, peer: Option<Party>) -> bool {
+    pub(crate) fn note_queued(&self, pending: &mut Pending, peer: Option<SocketAddr>) -> bool {
         let is_new = pending.queued.insert(peer);
         self.queued.fetch_add(is_new.into(), SeqCst);
         is_new
     }
 
     /// Makes an `attempt` for a flow that is still queued, unless one that came between has made that needless.
-    pub(crate) fn leave_queue(&self, peer: Option<Party>, attempt: impl FnOnce()) {
+    pub(crate) fn leave_queue(&self, peer: Option<SocketAddr>, attempt: impl FnOnce()) {
         let mut record = self.record.lock();
         if !record.pending.queued.remove(&peer) {
             return;
@@ -209,7 +197,7 @@ impl Socket {
     }
 
     /// Has a call that waits in the runtime promote the flow, or else the next transfer.
-    pub(crate) fn leave_promotion_to_caller(&self, peer: Option<Party>) {
+    pub(crate) fn leave_promotion_to_caller(&self, peer: Option<SocketAddr>) {
         let mut record = self.record.lock();
         (record.pending.is_callers, record.is_owed_a_try, record.ripe) = (true, true, peer);
         drop(record);
@@ -223,17 +211,6 @@ impl Socket {
             self.readiness.fetch_and(!(libc::EPOLLERR as u32), SeqCst);
         }
         outcome
-    }
-
-    /// Counts a datagram whose destination is not known. Once the socket has earned a lane, the next are looked at.
-    pub(crate) fn count_unidentified(&self, record: &mut Record<Self>, bytes: usize) {
-        if record.count_for_socket(bytes) && !self.wants_next_datagram() {
-            let now = now();
-            if now >= record.next_glances && record.may_try() {
-                record.next_glances = now + REST;
-                self.glances.store(GLANCES, Relaxed);
-            }
-        }
     }
 
     fn notify_registrations(&self, events: u32) {

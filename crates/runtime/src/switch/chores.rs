@@ -9,14 +9,14 @@ use sidelane_lane::ready;
 
 use super::link::Link;
 use super::moves::{hand_back, hand_back_all, leave, let_go};
-use super::{grants, moves, udp};
+use super::{grants, groups, moves, udp};
 use crate::lane::{Kind, Lane, Slot, SlotKey};
 use crate::os::clock::now;
-use crate::policy;
 use crate::setup::settings;
 use crate::state::lane_set::LaneSet;
 use crate::state::set::Member;
 use crate::state::socket::Socket;
+use crate::{policy, stats};
 
 /// A UDP peer among several is let go after this long without a datagram.
 const PEER_IDLE: Duration = Duration::from_secs(30);
@@ -71,6 +71,15 @@ pub(crate) fn read_notices(link: &mut Link) {
     while let Some(notice) = link.ask(Client::notice).flatten() {
         match notice {
             Notice::HandBack { flows, reason } => flows.into_iter().for_each(|flow| hand_back_flow(link, flow, reason)),
+            Notice::Unfit { lane, latch, refusal } => {
+                let engine = link.lanes.drivers(link.lanes_on(Some(lane.interface))).find(|engine| engine.id == lane);
+                if let Some(socket) =
+                    engine.and_then(|engine| Some(engine.slots[engine.slots.member(latch)?].socket.clone()))
+                {
+                    stats::note_detail(refusal.reason, &refusal.detail);
+                    let_go(link, &socket, refusal.reason);
+                }
+            }
             Notice::Alone { ticket } => link.end_watch(ticket),
             Notice::Detach { interface } => {
                 grants::cancel_order(link);
@@ -122,7 +131,7 @@ pub(crate) fn sweep(link: &mut Link, lane: &'static Lane, number: usize, now: Ti
 
 /// Whether a UDP socket is in its lane only for its queue, since a spawn.
 fn is_shared(slot: &Slot) -> bool {
-    matches!(&slot.kind, Kind::Udp(udp) if udp.flow_count() == 0)
+    matches!(&slot.kind, Kind::Udp(udp) if !udp.is_steered())
         && slot.socket.record.lock().listing.reason() == Reason::Forked
 }
 
@@ -139,6 +148,7 @@ impl Sweep {
     fn judge(&mut self, key: SlotKey, slot: &Slot, now: Time, neglected: Time) {
         let is_old = slot.last_used < neglected;
         self.is_neglected |= is_old && slot.socket.readiness() & ready::IN != 0;
+        let is_member = matches!(&slot.kind, Kind::Udp(udp) if udp.is_member());
         let is_timing = matches!(&slot.kind, Kind::Tcp(tcp) if tcp.connection.is_timing(now));
         match &slot.kind {
             // A program that has inherited the socket may be waiting for these, and the kernel has none that are newer.
@@ -147,11 +157,18 @@ impl Sweep {
             }
             // Its queue could not be put ahead of what the kernel has.
             Kind::Udp(udp) if !udp.queue.is_empty() => {}
-            Kind::Udp(udp) if udp.flow_count() == 0 => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
-            _ if settings().profile == Profile::Auto && now.since(slot.last_used) > policy::IDLE && !is_timing => {
+            Kind::Udp(udp) if !udp.is_steered() => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
+            Kind::Udp(udp) if udp.paused_since.is_some_and(|since| now.since(since) > groups::LONGEST_PAUSE) => {
+                self.leaving.push((slot.socket.clone(), Reason::Forked));
+            }
+            _ if !is_member
+                && settings().profile == Profile::Auto
+                && now.since(slot.last_used) > policy::IDLE
+                && !is_timing =>
+            {
                 self.leaving.push((slot.socket.clone(), Reason::Quiet));
             }
-            Kind::Udp(udp) if udp.flow_count() > 1 => {
+            Kind::Udp(udp) if udp.peers.len() > usize::from(!is_member) => {
                 let old = udp.last_uses().filter(|(_, last_used)| now.since(*last_used) > PEER_IDLE);
                 self.expired.push((key, old.map(|(flow, _)| flow).collect()));
             }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use sidelane_control::{Client, Hello, LaneId, Owner, Packet, Refusal, Reply, Request, VERSION, launch};
+use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, Unread, VERSION, launch};
 use sidelane_flow::{Profile, Reason, Time};
 
 use super::delivery::Delivery;
@@ -108,7 +108,7 @@ pub(crate) struct Link {
     pub(crate) forbidden: Option<Reason>,
     watches: Vec<Watch>,
     tickets: u64,
-    /// The connections that another process took out of their lanes under `latency`, with the shards of those lanes.
+    /// The sockets that another process took out of their lanes, and that come back by themselves, with the shards of those lanes.
     pub(crate) displaced: Vec<(Weak<Socket>, u32)>,
     /// The sockets whose timers are lowered, and when the first is to be looked at.
     pub(super) head_starts: Vec<Weak<Socket>>,
@@ -227,11 +227,12 @@ impl Link {
     }
 
     /// Gives the kernel what a UDP socket has not read from its lane, whose agent may have gone.
-    pub(super) fn prepend(&mut self, socket: &Socket, interface: u32, unread: Vec<Packet>) {
-        let prepend = |agent: &mut Client<Tending>| agent.prepend(sys::borrow(socket.fd()), interface, unread);
+    /// Returns how many arrivals the socket has counted as dropped, which were only held back.
+    pub(super) fn prepend(&mut self, socket: &Socket, unread: Unread) -> u32 {
+        let prepend = |agent: &mut Client<Tending>| agent.prepend(sys::borrow(socket.fd()), unread);
         match &mut self.lost {
             Some(lost) if self.agent.is_none() => prepend(lost),
-            _ => _ = self.ask(prepend),
+            _ => self.ask(prepend).unwrap_or(0),
         }
     }
 
@@ -323,8 +324,8 @@ impl Link {
         let watch = self.watches.remove(at);
         if let Some(socket) = watch.socket.upgrade() {
             let mut record = socket.record.lock();
-            // The other process may have moved bytes.
-            (record.alone_in, record.watched, record.counts) = (watch.since, false, None);
+            // The other process may have moved bytes, or joined groups.
+            (record.alone_in, record.watched, record.counts, record.groups) = (watch.since, false, None, None);
         }
     }
 

@@ -6,6 +6,7 @@
 pub(crate) mod chores;
 pub(crate) mod delivery;
 pub(crate) mod grants;
+pub(crate) mod groups;
 pub(crate) mod lending;
 pub(crate) mod link;
 pub(crate) mod moves;

@@ -9,10 +9,9 @@ use sidelane_flow::{Profile, Protocol, Reason};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::{lending, tcp, timers, udp};
+use super::{groups, lending, tcp, timers, udp};
 use crate::lane::Driver;
 use crate::setup::{self, settings};
-use crate::state::candidates::Party;
 use crate::state::kernel_set::{KNOCKER, knocker_of};
 use crate::state::lane_set::LaneSet;
 use crate::state::membership::settle_in_kernel;
@@ -20,19 +19,25 @@ use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::stats;
 
-/// Promotes a connection, or a UDP socket's flow with `peer`.
+/// Promotes a connection, or a UDP socket's flow with `peer`, or without one its groups.
 pub(crate) fn promote(
     link: &mut Link,
     socket: &Arc<Socket>,
-    peer: Option<Party>,
+    peer: Option<SocketAddr>,
     sponsor: Sponsor,
 ) -> Result<(), Refusal> {
     link.obstacle().map_or(Ok(()), Err)?;
     link.is_up().then_some(()).ok_or(Reason::AgentGone)?;
-    check_ports(socket, peer.map(|peer| peer.remote))?;
+    check_ports(socket, peer)?;
     lending::recall(link, [&**socket]);
     match (socket.place.get(), peer) {
-        (Place::Lane(..), None) => return Ok(()),
+        (Place::Lane(..), None) if socket.protocol() == Protocol::Tcp || groups::is_served(link, socket) => {
+            return Ok(());
+        }
+        (Place::Lane(..), None) => {
+            check(link, socket).and_then(|()| groups::subscribe(link, socket, sponsor))?;
+            return groups::begin(link, socket);
+        }
         (Place::Lane(..), Some(peer)) => {
             // It may have stayed in its lane through a fork or a spawn.
             return check(link, socket).and_then(|()| udp::steer(link, socket, peer, sponsor));
@@ -42,8 +47,10 @@ pub(crate) fn promote(
     with_claim(link, socket, |link| match (socket.protocol(), peer) {
         (Protocol::Tcp, _) => tcp::freeze(link, socket, sponsor),
         (Protocol::Udp, Some(peer)) => udp::steer(link, socket, peer, sponsor),
-        (Protocol::Udp, None) => Err(Reason::NotConnected.into()),
+        (Protocol::Udp, None) => groups::subscribe(link, socket, sponsor),
     })?;
+    // This takes long for many groups, so it is done while the program reads on.
+    (peer.is_none() && socket.protocol() == Protocol::Udp).then(|| groups::begin(link, socket)).transpose()?;
     stats::stats().inspect(|stats| stats.set_obstacle(None));
     Ok(())
 }
@@ -87,19 +94,22 @@ fn check_ports(socket: &Socket, peer: Option<SocketAddr>) -> Result<(), Reason> 
     if settings.ports.is_empty() && settings.excluded_ports.is_empty() {
         return Ok(());
     }
-    let (local, remote) =
-        socket.local_address().zip(peer.or_else(|| socket.peer_address())).ok_or(Reason::NotConnected)?;
+    let local = socket.local_address().ok_or(Reason::NotConnected)?;
+    let remote =
+        peer.or_else(|| socket.peer_address()).or(socket.has_joined().then_some(local)).ok_or(Reason::NotConnected)?;
     settings.allows_ports([local.port(), remote.port()]).then_some(()).ok_or(Reason::PortExcluded)
 }
 
 /// Notes that a promotion was refused. Of a UDP socket, only what is wrong with the socket itself holds for its other
 /// peers.
-pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<Party>, refusal: &Refusal) {
+pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<SocketAddr>, refusal: &Refusal) {
     use Reason::{HardwareTimestamps, OtherNamespace, UnseenUse, UnusualEpoll, UnusualOption};
     setup::explain(refusal);
     stats::note_detail(refusal.reason, &refusal.detail);
     let reason = refusal.reason;
-    let Some(peer) = peer else { return socket.refuse(reason) };
+    if socket.protocol() == Protocol::Tcp {
+        return socket.refuse(reason);
+    }
     if matches!(reason, UnusualOption | HardwareTimestamps | UnusualEpoll | UnseenUse | OtherNamespace) {
         if reason.is_lasting() {
             socket.refuse(reason);
@@ -107,6 +117,10 @@ pub(crate) fn note_refusal(link: &mut Link, socket: &Socket, peer: Option<Party>
         return hand_back(link, socket, reason);
     }
     let mut record = socket.record.lock();
+    let Some(peer) = peer else {
+        socket.joined.fetch_and(reason != Reason::NotJoined, SeqCst);
+        return record.put_off(reason);
+    };
     record.note(reason);
     record.ripe = Some(peer);
     if let Some(candidate) = record.candidate(&peer) {
@@ -152,12 +166,16 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
 /// As [`displace`], for a program that inherits the socket and most likely has no use for it. The unread datagrams of a
 /// busy socket stay this process's to read, which keeps their order.
 pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>) {
+    if groups::pause(link, socket) {
+        return restore_in_lane(link, socket);
+    }
     if let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol())
         && let lane = &link.lanes.all[lane]
         && lane.lock().is_some_and(|engine| udp::is_busy(engine, key))
         && let Some(engine) = lane.lock()
     {
         socket.refuse(Reason::Forked);
+        restore_in_lane(link, socket);
         return udp::let_go(link, engine, key, Reason::Forked);
     }
     displace(link, socket);
@@ -165,17 +183,22 @@ pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>) {
 
 /// Hands a socket back because another process is about to use it.
 pub(crate) fn displace(link: &mut Link, socket: &Arc<Socket>) {
+    restore_in_lane(link, socket);
+    hand_back(link, socket, Reason::Forked);
+}
+
+/// As [`restore_later`], for a socket that is in a lane.
+fn restore_in_lane(link: &mut Link, socket: &Arc<Socket>) {
     if let Place::Lane(lane, _) = socket.place.get()
         && let Some(granted) = link.granted.iter().find(|granted| granted.lane == lane)
     {
         restore_later(link, socket, granted.shard);
     }
-    hand_back(link, socket, Reason::Forked);
 }
 
-/// Under `latency` a connection that another process may hold comes back by itself, once that has let go.
+/// A member that another process may hold comes back by itself, once that has let go. So does a connection under `latency`.
 pub(super) fn restore_later(link: &mut Link, socket: &Arc<Socket>, shard: u32) {
-    if (socket.protocol(), settings().profile) == (Protocol::Tcp, Profile::Latency) {
+    if socket.has_joined() || (socket.protocol(), settings().profile) == (Protocol::Tcp, Profile::Latency) {
         link.displaced.push((Arc::downgrade(socket), shard));
     }
 }

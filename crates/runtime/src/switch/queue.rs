@@ -1,6 +1,7 @@
 //! The promotions that wait for the background thread. The kernel carries their flows meanwhile.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -16,7 +17,6 @@ use super::moves::{note_refusal, promote, restore_later};
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::policy;
-use crate::state::candidates::Party;
 use crate::state::membership;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
@@ -39,11 +39,13 @@ pub(crate) struct Queue {
     pub(crate) entries: Mutex<VecDeque<Entry>>,
     /// Since when it has had work that the background thread is not doing.
     waiting_since: AtomicU64,
+    /// Until when the members wait for an interface. There may be thousands, and each would get the same answer.
+    attaching_until: AtomicU64,
 }
 
 pub(crate) struct Entry {
     socket: Weak<Socket>,
-    peer: Option<Party>,
+    peer: Option<SocketAddr>,
     shard: u32,
     queued_at: Time,
     attempts: u8,
@@ -54,7 +56,7 @@ pub(crate) struct Entry {
 
 impl Queue {
     pub(crate) fn new() -> Self {
-        Self { entries: Mutex::new(VecDeque::new()), waiting_since: 0.into() }
+        Self { entries: Mutex::new(VecDeque::new()), waiting_since: 0.into(), attaching_until: 0.into() }
     }
 
     pub(crate) fn is_stalled(&self, now: Time) -> bool {
@@ -62,7 +64,7 @@ impl Queue {
     }
 
     /// Adds a flow that its socket has noted as queued. Returns whether the background thread must be told.
-    pub(crate) fn push(&self, socket: &Arc<Socket>, peer: Option<Party>, shard: u32, now: Time) -> bool {
+    pub(crate) fn push(&self, socket: &Arc<Socket>, peer: Option<SocketAddr>, shard: u32, now: Time) -> bool {
         let mut entries = self.entries.lock();
         entries.push_back(Entry {
             socket: Arc::downgrade(socket),
@@ -86,7 +88,9 @@ impl Queue {
         for _ in 0..count {
             let Some(entry) = self.entries.lock().pop_front() else { break };
             let Some(socket) = entry.socket.upgrade() else { continue };
-            let due = entry.due(&socket, delivery);
+            let due = entry
+                .due(&socket, delivery)
+                .max(Time(self.attaching_until.load(Relaxed) * u64::from(socket.has_joined())));
             if now() < due {
                 next = next.min(due);
                 self.entries.lock().push_back(entry);
@@ -122,7 +126,8 @@ impl Queue {
             restore_later(&mut link, socket, shard);
         }
         if let Some(interface) = link.wanted.take() {
-            let (delivery, may_order) = (link.delivery, link.lanes.are_at_hand.load(Relaxed));
+            let (delivery, may_order) =
+                (link.delivery, link.lanes.are_at_hand.load(Relaxed) || (socket.has_joined() && !entry.awaits_lane));
             // If no lane is to be had, the caller shares another thread's, or learns why not.
             if !(may_order && matches!(link.ask(|agent| delivery.order(agent, interface, shard)), Some(Ok(())))) {
                 return socket.leave_promotion_to_caller(peer);
@@ -138,6 +143,7 @@ impl Queue {
             }
             Reason::InUse => socket.leave_promotion_to_caller(peer),
             Reason::Attaching if now().since(entry.queued_at) < ATTACH_PATIENCE => {
+                socket.has_joined().then(|| self.attaching_until.store((now() + ATTACH_RETRY).0, Relaxed));
                 requeue(Entry { not_before: now() + ATTACH_RETRY, ..entry });
             }
             _ => note_refusal(&mut link, socket, peer, &refusal),
@@ -147,7 +153,7 @@ impl Queue {
 
 impl Entry {
     fn due(&self, socket: &Socket, delivery: &Delivery) -> Time {
-        if self.awaits_lane && delivery.is_waiting() {
+        if (self.awaits_lane || socket.has_joined()) && delivery.is_waiting() {
             return now() + FORGOTTEN;
         }
         // The call that collected its lane is under way.

@@ -1,14 +1,16 @@
 //! Takes flows out of their lanes, and ends the connections that cannot go back to the kernel.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_lane::ready;
 
 use crate::lane::{Engine, Kind, Slot, SlotKey, Tcp};
-use crate::os::clock::now;
-use crate::state::candidates::Party;
+use crate::os::clock::{self, now};
+use crate::os::sys;
 use crate::state::lane_set::LaneSet;
 use crate::state::membership;
 use crate::state::place::Place;
@@ -32,9 +34,33 @@ pub(super) fn orphan(engine: &mut Engine) {
     keys.iter().for_each(|&key| engine.slots[key].kind.udp().close_latch(&watch));
     engine.drain(now());
     for key in keys {
+        unsubscribe(engine, key);
         let flows: Vec<_> = engine.slots[key].kind.udp().flows().collect();
         dismiss(engine, key, &flows, Reason::AgentGone);
     }
+}
+
+/// Ends the membership of a socket whose latch is closed, if it has one. Its queue then has every copy that was made.
+/// Returns the latch.
+pub(super) fn unsubscribe(engine: &mut Engine, key: SlotKey) -> Option<u32> {
+    /// How long the kernel gets to take a datagram from the ingress program to the socket, if it does.
+    const PATIENCE: Duration = Duration::from_millis(20);
+    let udp = engine.slots[key].kind.udp();
+    let (latch, give_up) = (udp.latch.filter(|_| udp.is_member())?, now() + PATIENCE);
+    // Without the filter, the socket would get those twice.
+    while engine.watch.copies(latch).is_some_and(|copies| copies.pending.load(SeqCst) != 0) && now() < give_up {
+        clock::sleep(Duration::from_micros(20));
+    }
+    unfilter(&engine.slots[key].socket);
+    engine.drain(now());
+    engine.unsubscribe(key);
+    Some(latch)
+}
+
+/// Takes a member's filter off.
+pub(super) fn unfilter(socket: &Socket) {
+    // It fails only if the descriptor has gone.
+    let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
 }
 
 pub(super) fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) {
@@ -59,7 +85,7 @@ fn forget(socket: &Socket, flows: &[Flow], reason: Reason) {
     let mut record = socket.record.lock();
     record.note(reason);
     for flow in flows {
-        if let Some(candidate) = record.candidate(&Party::of(flow)) {
+        if let Some(candidate) = record.candidate(&flow.remote()) {
             candidate.refuse(reason);
         }
     }

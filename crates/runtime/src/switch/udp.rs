@@ -1,21 +1,23 @@
 //! Steering the flows of a UDP socket, and ending that.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use sidelane_control::{Placed, Refusal, Reply, Request};
-use sidelane_flow::{Flow, Path, Reason};
+use rustix::io::Errno;
+use sidelane_control::{LaneId, Placed, Refusal, Reply, Request};
+use sidelane_flow::{Flow, Options, Path, Reason};
 use sidelane_stack::Datagrams;
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::salvage::dismiss;
-use crate::lane::{Driver, Feed, Kind, Peer, SlotKey, Udp};
+use super::salvage::{self, dismiss};
+use crate::lane::{Driver, Engine, Kind, Peer, SlotKey, Udp};
 use crate::os::clock::{self, now};
 use crate::os::sys;
-use crate::state::candidates::{Party, Ways};
+use crate::state::candidates::Ways;
 use crate::state::membership::{self, settle_in_kernel};
 use crate::state::place::Place;
 use crate::state::socket::Socket;
@@ -29,12 +31,16 @@ const CALM: Duration = Duration::from_millis(1);
 /// shows neither the program nor its choice.
 pub(crate) static HAS_PORT_PROGRAM: AtomicBool = AtomicBool::new(false);
 
-/// Steers the flow with `party`, for a socket that is in a lane or has been claimed.
-pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor: Sponsor) -> Result<(), Refusal> {
-    let Party { remote, group } = party;
-    let candidate = socket.record.lock().candidate(&party).map(|candidate| (candidate.carried, candidate.local));
+/// Steers the flow with `remote`, for a socket that is in a lane or has been claimed.
+pub(crate) fn steer(
+    link: &mut Link,
+    socket: &Arc<Socket>,
+    remote: SocketAddr,
+    sponsor: Sponsor,
+) -> Result<(), Refusal> {
+    let candidate = socket.record.lock().candidate(&remote).map(|candidate| (candidate.carried, candidate.local));
     let (mut ways, local) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
-    let is_unicast = group.is_none() && !remote.ip().is_multicast();
+    let is_unicast = !remote.ip().is_multicast();
     let is_wildcard =
         is_unicast && socket.local_address().is_none_or(|local| local.ip().to_canonical().is_unspecified());
     // The kernel may have delivered the peer's datagrams at another address than the one that would be steered.
@@ -44,85 +50,138 @@ pub(crate) fn steer(link: &mut Link, socket: &Arc<Socket>, party: Party, sponsor
         return Err(Refusal { reason: Reason::UnusualOption, detail: "a SO_REUSEPORT program".into() });
     }
     let (is_to_group, interface) = (remote.ip().is_multicast(), socket.record.lock().group_interface);
-    let request = |latch, lanes| match group {
-        Some(group) => Request::Subscribe { source: remote, group, latch, lanes },
-        None if is_to_group => Request::Publish { group: remote, interface, latch, lanes },
-        None => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
+    if let Place::Lane(lane, key) = socket.place.get()
+        && let Some(mut engine) = link.lanes.all[lane].lock()
+        && let peers = &engine.slots[key].kind.udp().peers
+        && peers.len() >= PEERS
+        && !peers.contains_key(&remote)
+    {
+        return Err(Reason::TooManyFlows.into());
+    }
+    let request = |latch, lanes| match is_to_group {
+        true => Request::Publish { group: remote, interface, latch, lanes },
+        false => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
     };
-    let (reply, mut engine, key) = match socket.place.get() {
-        Place::Lane(lane, key) => {
-            let lane = &link.lanes.all[lane];
-            let mut engine = lane.lock().filter(|engine| !engine.orphaned).ok_or(Reason::AgentGone)?;
-            let (id, watch) = (engine.id, engine.watch.clone());
-            let udp = engine.slots[key].kind.udp();
-            if udp.flow_count() >= PEERS && (group.is_some() || !udp.peers.contains_key(&remote)) {
-                return Err(Reason::TooManyFlows.into());
-            }
-            // The kernel may hold more of this peer's datagrams, and they come first.
-            udp.close_latch(&watch);
-            udp.is_steering = true;
-            let latch = udp.latch;
-            drop(engine);
-            let answer = link.call(&request(latch, vec![id]), &[fd]);
-            let mut engine = lane.lock().ok_or(Reason::AgentGone)?;
-            engine.slots[key].kind.udp().is_steering = false;
-            (answer?, engine, Some(key))
-        }
-        _ => {
-            membership::leave_kernel_sets(socket)?;
-            socket.read_habits();
-            let ask = |link: &mut Link, lanes| match link.call(&request(None, lanes), &[fd])? {
-                Reply::NeedLane { interface } => Ok(Placed::NeedsLane(interface)),
-                reply => Ok(Placed::Done(reply)),
-            };
-            match grants::offer(link, sponsor, ask)? {
-                (reply @ Reply::Steered { path, .. }, offer) => (reply, offer.on(link, path.interface)?, None),
-                _ => return Err(Reason::Fault.into()),
-            }
-        }
-    };
+    let (reply, mut engine, key) = ask_for(link, socket, sponsor, request)?;
     // A socket is in one lane, so its peers on other interfaces stay with the kernel.
-    let Reply::Steered { flow, path, latch, inbound, reply_from, options } = reply else {
+    let Reply::Steered { flow, path, latch, inbound, guard, options } = reply else {
         // One without flows is about to leave its lane, and is then free to enter another.
-        let is_leaving = key.is_some_and(|key| engine.slots[key].kind.udp().flow_count() == 0);
+        let is_leaving = key.is_some_and(|key| !engine.slots[key].kind.udp().is_steered());
         return Err(if is_leaving { Reason::PathChanged } else { Reason::SeveralInterfaces }.into());
     };
-    socket.habits.set_timestamps(options.timestamps);
     engine.wire.address = path.source;
     let now = now();
-    let fresh = || Kind::Udp(Box::new(Udp::new(socket, socket.record.lock().connected, &options)));
-    let Ok(key) = key.map_or_else(|| engine.insert(socket.clone(), fresh(), now), Ok) else {
+    let Ok(key) = take_in(&mut engine, socket, key, &options) else {
         drop(engine);
         link.call(&Request::Unsteer(vec![flow]), &[])?;
         return Err(Reason::NoDescriptors.into());
     };
     let udp = engine.slots[key].kind.udp();
     udp.set_latch(latch);
-    if group.is_some() {
-        udp.feeds.insert(flow, Feed { reply_from, last_used: now });
-    } else {
-        let limit = socket.habits.ipv6_mtu().filter(|_| flow.remote().is_ipv6());
-        let path = Path { mtu: path.mtu.min(limit.unwrap_or(u16::MAX)), ..path };
-        let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
-        let hop_limit = is_to_group.then_some(options.hop_limit);
-        let is_unconfirmed = is_wildcard && !ways.inbound;
-        udp.admit(Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, last_used: now });
-    }
-    if std::mem::take(&mut udp.has_newer_options) {
-        engine.reread_options(key);
-    }
-    if let Some(candidate) = socket.record.lock().candidate(&party) {
+    let limit = socket.habits.ipv6_mtu().filter(|_| flow.remote().is_ipv6());
+    let path = Path { mtu: path.mtu.min(limit.unwrap_or(u16::MAX)), ..path };
+    let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
+    let hop_limit = is_to_group.then_some(options.hop_limit);
+    let is_unconfirmed = is_wildcard && !ways.inbound;
+    udp.admit(Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, guard, last_used: now });
+    if let Some(candidate) = socket.record.lock().candidate(&remote) {
         candidate.steered = ways;
         if is_wildcard {
             (candidate.local, candidate.carried.inbound) = (Some(flow.local().ip()), ways.inbound);
         }
     }
+    engine.route(flow, key, now);
+    settle_in(&mut engine, socket, key);
+    Ok(())
+}
+
+/// Makes a `request` that carries a socket, which is in a lane or has been claimed, with its latch and the lanes that it
+/// may have. Returns the answer and its lane, with its slot if it has one.
+pub(super) fn ask_for(
+    link: &mut Link,
+    socket: &Arc<Socket>,
+    sponsor: Sponsor,
+    request: impl Fn(Option<u32>, Vec<LaneId>) -> Request,
+) -> Result<(Reply, Driver, Option<SlotKey>), Refusal> {
+    let fd = sys::borrow(socket.fd());
+    if let Place::Lane(lane, key) = socket.place.get() {
+        let lane = &link.lanes.all[lane];
+        let mut engine = lane.lock().filter(|engine| !engine.orphaned).ok_or(Reason::AgentGone)?;
+        // The kernel may hold more of what is to be steered, and that comes first.
+        hold_latch(&mut engine, key);
+        let request = request(engine.slots[key].kind.udp().latch, vec![engine.id]);
+        drop(engine);
+        let answer = link.call(&request, &[fd]);
+        let mut engine = lane.lock().ok_or(Reason::AgentGone)?;
+        engine.slots[key].kind.udp().is_steering = false;
+        return Ok((answer?, engine, Some(key)));
+    }
+    membership::leave_kernel_sets(socket)?;
+    socket.read_habits();
+    let ask = |link: &mut Link, lanes| match link.call(&request(None, lanes), &[fd])? {
+        Reply::NeedLane { interface } => Ok(Placed::NeedsLane(interface)),
+        reply => Ok(Placed::Done(reply)),
+    };
+    match grants::offer(link, sponsor, ask)? {
+        (
+            reply @ (Reply::Steered { path: Path { interface, .. }, .. } | Reply::Subscribed { interface, .. }),
+            offer,
+        ) => Ok((reply, offer.on(link, interface)?, None)),
+        _ => Err(Reason::Fault.into()),
+    }
+}
+
+/// Closes the latch of the socket at `key`, and keeps it so for as long as that [is steering](Udp::is_steering).
+pub(super) fn hold_latch(engine: &mut Engine, key: SlotKey) {
+    let udp = engine.core.slots[key].kind.udp();
+    udp.close_latch(&engine.core.watch);
+    udp.is_steering = true;
+}
+
+/// Gives a socket that the agent has taken on a slot, unless it has one. It must then be [settled in](settle_in).
+pub(super) fn take_in(
+    engine: &mut Engine,
+    socket: &Arc<Socket>,
+    key: Option<SlotKey>,
+    options: &Options,
+) -> Result<SlotKey, Errno> {
+    socket.habits.set_timestamps(options.timestamps);
+    key.map_or_else(
+        || {
+            let mut udp = Box::new(Udp::new(socket, socket.record.lock().connected, options));
+            udp.drop_offset = socket.habits.drop_offset();
+            engine.insert(socket.clone(), Kind::Udp(udp), now())
+        },
+        Ok,
+    )
+}
+
+pub(super) fn settle_in(engine: &mut Driver, socket: &Socket, key: SlotKey) {
+    if std::mem::take(&mut engine.slots[key].kind.udp().has_newer_options) {
+        engine.reread_options(key);
+    }
     socket.place.set(Place::Lane(engine.lane().index, key));
     membership::move_items(socket, engine.lane().set());
-    engine.route(flow, key, now);
-    engine.ask_kernel(key, now);
-    engine.lane().note_driven(now);
-    Ok(())
+    engine.ask_kernel(key, now());
+    engine.lane().note_driven(now());
+}
+
+/// Leaves the groups of the socket at `key` to the kernel, if it is a member. The socket stays, with all that it was sent.
+fn unsubscribe(link: &mut Link, mut engine: Driver, key: SlotKey) -> Option<Driver> {
+    let (lane, id, core) = (engine.lane(), engine.id, &mut engine.core);
+    let udp = core.slots[key].kind.udp();
+    if !udp.is_member() {
+        return Some(engine);
+    }
+    udp.close_latch(&core.watch);
+    let latch = salvage::unsubscribe(&mut engine, key)?;
+    // A latch that its peers keep must not open while the agent still has copies made.
+    engine.slots[key].kind.udp().is_steering = true;
+    drop(engine);
+    let _ = link.call(&Request::Unsubscribe(id, latch), &[]);
+    let mut engine = lane.lock()?;
+    engine.slots[key].kind.udp().is_steering = false;
+    Some(engine)
 }
 
 /// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
@@ -142,11 +201,12 @@ fn withdraw(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>,
     // Once the latch has gone, only what is in the queue is known to be older than what the kernel has.
     engine.drain(now());
     let udp = engine.slots[key].kind.udp();
-    for flow in flows.iter().filter(|flow| Party::of(flow).group.is_none()) {
+    for flow in &flows {
         udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
     }
+    let is_member = udp.is_member();
     // The latch may go with these flows, and become another's.
-    let latch = udp.latch.take_if(|_| udp.peers.len() + udp.feeds.len() <= flows.len());
+    let latch = udp.latch.take_if(|_| !is_member && udp.peers.len() <= flows.len());
     if latch.is_some() {
         udp.read_queue_first();
     }
@@ -158,9 +218,10 @@ fn withdraw(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>,
     }
 }
 
-/// Leaves every flow of the socket at `key` to the kernel. The socket follows unless its queue has datagrams: those could
+/// Leaves every flow and group of the socket at `key` to the kernel. The socket follows unless its queue has datagrams: those could
 /// not be put ahead of what the kernel gets from now on, so it stays until they are read.
-pub(crate) fn let_go(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Reason) {
+pub(crate) fn let_go(link: &mut Link, engine: Driver, key: SlotKey, reason: Reason) {
+    let Some(mut engine) = unsubscribe(link, engine, key) else { return };
     let (lane, flows) = (engine.lane(), Vec::from_iter(engine.slots[key].kind.udp().flows()));
     if !flows.is_empty() {
         unsteer(link, engine, key, flows, reason);
@@ -204,14 +265,15 @@ pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason:
     drop(record);
     let flows = slot.kind.udp().flows().collect();
     engine.kick();
+    let Some(engine) = unsubscribe(link, engine, key) else { return };
     withdraw(link, engine, key, flows, reason);
     let Some(mut engine) = lane.lock() else { return };
     let (mut slot, interface) = (engine.remove(key), engine.id.interface);
     drop(engine);
     slot.socket.record.lock().note(reason);
-    if has_readers && slot.has_unread() {
-        link.prepend(&slot.socket, interface, slot.kind.udp().queue.take_packets());
-    }
+    let (has_unread, udp) = (has_readers && slot.has_unread(), slot.kind.udp());
+    let held = if has_unread { link.prepend(&slot.socket, udp.queue.take_packets(interface)) } else { 0 };
+    slot.socket.habits.drop_offset.store(udp.drop_count(0).wrapping_sub(held), Relaxed);
     // An ICMP error must be on the socket before the application's next call.
     grants::return_strays(link, lane.set());
     settle_in_kernel(&slot.socket);

@@ -1,15 +1,16 @@
 //! The I/O of a UDP port: asking for its peers' paths, and the kernel's socket, which carries what the lane cannot.
 
 use std::io::{self, IoSliceMut};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use sidelane_control::Request;
 use sidelane_flow::{Flow, Options, Protocol, Reason, Time};
-use sidelane_lane::{Kind, Peer, SlotKey, Socket, Udp};
+use sidelane_lane::{Kind, Peer, SlotKey, Udp};
 use sidelane_runtime::now;
 use sidelane_stack::{Datagrams, Sum};
 
+use super::groups;
 use super::record::{self, Binding, Lane, Origin, Record, Slot};
 use crate::lease::{Lease, fault, reason_of};
 
@@ -20,23 +21,30 @@ const RESOLVING: Duration = Duration::from_millis(1);
 const UNREACHABLE: Duration = Duration::from_secs(1);
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 /// Room for the datagrams that come by the rings while the kernel's are read.
-const QUEUE_BYTES: u32 = 4 << 20;
+pub(super) const QUEUE_BYTES: u32 = 4 << 20;
 
 pub(super) fn bind(lane: &mut Lane, lease: &mut Lease, local: SocketAddr) -> io::Result<(SocketAddr, SlotKey)> {
     let (local, latch, socket) = lease.reserve(Protocol::Udp, local)?;
-    let binding = Binding { socket: socket.ok_or_else(fault)?.into(), drops: 0, reads: 0, asked: Default::default() };
+    Ok((local, insert(lane, socket.ok_or_else(fault)?.into(), local, latch)))
+}
+
+/// Adds a port whose kernel half is `socket`.
+pub(super) fn insert(lane: &mut Lane, socket: UdpSocket, local: SocketAddr, latch: u32) -> SlotKey {
+    let binding = Binding { socket, drops: 0, reads: 0, hop_limit: None, asked: Default::default() };
     let entry = Some(lane.wire.ledger.enter(Some(Protocol::Udp), Some(local), None));
     let record = Record { entry, ..Record::new(Origin::Bound(Box::new(binding))) };
     let udp = Udp::on_port(&record, local, latch, &Options { receive_buffer: QUEUE_BYTES, ..Options::default() });
-    Ok((local, lane.insert(record, Kind::Udp(Box::new(udp)), lane.now)))
+    lane.insert(record, Kind::Udp(Box::new(udp)), lane.now)
 }
 
 pub(super) fn unbind(lane: &mut Lane, lease: &mut Lease, local: SocketAddr, key: SlotKey) {
     let mut slot = lane.remove(key);
     forget_peers(&mut slot, lease, local);
     record::retire(&mut slot, &mut lane.wire.ledger);
+    let udp = slot.kind.udp();
+    let member = udp.latch.filter(|_| udp.is_member());
     drop(slot);
-    lease.tell(&Request::Release(Protocol::Udp, local));
+    lease.tell(&member.map_or(Request::Release(Protocol::Udp, local), |latch| Request::Unsubscribe(lease.lane, latch)));
 }
 
 /// Sends `len` bytes from `local`, whose slot is at `key`.
@@ -52,7 +60,7 @@ pub(super) fn send(
     loop {
         let slot = &mut lane.slots[key];
         let udp = slot.kind.udp();
-        if let Some((_, headers)) = udp.headers(&slot.socket, to, len, lane.now) {
+        if let Some((_, headers)) = udp.headers(&slot.socket, &lane.watch, to, len, lane.now) {
             let is_sent = headers.send_in_place(len, fill, &mut lane.wire);
             lane.wire.kick();
             if is_sent {
@@ -60,6 +68,12 @@ pub(super) fn send(
             }
             lane.touch(key);
             return if is_sent { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
+        }
+        if udp.take_outdated(to) {
+            doubt_peer(slot, to);
+        }
+        if to.ip().is_multicast() && slot.socket.binding().hop_limit.is_none() {
+            groups::prepare_to_send(slot.socket.binding(), lease.lane.interface, groups::HOP_LIMIT)?;
         }
         if find_peer(slot, lease, local, to) {
             continue;
@@ -90,13 +104,18 @@ fn find_peer(slot: &mut Slot, lease: &mut Lease, local: SocketAddr, to: SocketAd
     // The kernel has the right error for an address that makes no sense.
     let is_plain = flow.remote() == to && to.is_ipv4() == local.is_ipv4() && to.port() != 0;
     let again = match is_plain.then(|| lease.path(flow)) {
-        Some(Ok(path)) => {
-            let (headers, last_used) = (Some(Datagrams::new(flow, &path, &Options::default())), now());
-            let peer = Peer { flow, path, headers, inbound: true, is_unconfirmed: false, hop_limit: None, last_used };
+        Some(Ok((path, guard))) => {
+            let hop_limit = slot.socket.binding().hop_limit.filter(|_| to.ip().is_multicast());
+            let options =
+                Options { hop_limit: hop_limit.unwrap_or(Options::default().hop_limit), ..Options::default() };
+            let (headers, last_used) = (Some(Datagrams::new(flow, &path, &options)), now());
+            let peer = Peer { flow, path, headers, inbound: true, is_unconfirmed: false, hop_limit, guard, last_used };
             slot.kind.udp().peers.insert(to, peer);
             Time(0)
         }
-        Some(Err(error)) if reason_of(&error) == Some(Reason::NoNeighbour) => now() + RESOLVING,
+        Some(Err(error)) if matches!(reason_of(&error), Some(Reason::NoNeighbour | Reason::Attaching)) => {
+            now() + RESOLVING
+        }
         _ => now() + UNREACHABLE,
     };
     slot.socket.binding().asked.insert(to, again);
@@ -109,7 +128,7 @@ pub(super) fn doubt_peer(slot: &mut Slot, peer: SocketAddr) {
     slot.socket.binding().asked.entry(peer).and_modify(|again| *again = Time(0));
 }
 
-fn forget_peers(slot: &mut Slot, lease: &mut Lease, local: SocketAddr) {
+pub(super) fn forget_peers(slot: &mut Slot, lease: &mut Lease, local: SocketAddr) {
     slot.kind.udp().peers.clear();
     let flows = slot.socket.binding().asked.drain().map(|(peer, _)| Flow::new(Protocol::Udp, local, peer));
     lease.tell(&Request::Unroute(flows.collect()));
@@ -146,7 +165,7 @@ fn read_kernel(lane: &mut Lane, key: SlotKey, buffer: &mut [u8]) -> Option<(usiz
     // A reader that stays behind never finds the socket empty.
     socket.binding().reads = socket.binding().reads.wrapping_add(1);
     if socket.binding().reads == 0 || !kind.udp().kernel_readable {
-        let drops = socket.kernel_drops();
+        let drops = kind.udp().kernel_losses(socket, &lane.watch);
         kind.udp().counters.drops +=
             u64::from(drops.wrapping_sub(std::mem::replace(&mut socket.binding().drops, drops)));
         lane.touch(key);

@@ -163,7 +163,7 @@ impl Driver {
     pub(super) fn route(&mut self, key: SlotKey, deadline: Option<Time>) -> io::Result<()> {
         let Some(flow) = self.lane.slots[key].kind.flow() else { return Ok(()) };
         let pause = match (self.lease.path(flow), deadline) {
-            (Ok(path), _) => {
+            (Ok((path, _)), _) => {
                 self.lane.endpoint().set_path(key, path);
                 return Ok(());
             }

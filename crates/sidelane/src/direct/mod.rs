@@ -28,11 +28,13 @@
 //! [`Sockets::connect`], [`Sockets::listen`] and [`Sockets::bind`] work wholly in user space, on a port that the kernel
 //! holds for them. **They skip the host's firewall**, NAT and traffic control: a port that the rules close is open.
 //! To have the firewall's say, let the kernel connect or accept, and [`adopt`](Sockets::adopt) the connection.
+//! A [group](Sockets::join)'s datagrams meet it as those of any socket do.
 
 mod adoption;
 mod datagrams;
 mod driver;
 mod event;
+mod groups;
 mod prepared;
 mod record;
 mod sockets;

@@ -47,6 +47,8 @@ pub(super) struct Binding {
     /// Its count of drops when that was last looked at, and how many datagrams it has given since.
     pub(super) drops: u32,
     pub(super) reads: u8,
+    /// That of what it sends to groups, once it is set up for those.
+    pub(super) hop_limit: Option<u8>,
     /// The peers whose paths were asked for, and when one without a path may be asked about again.
     pub(super) asked: HashMap<SocketAddr, Time>,
 }

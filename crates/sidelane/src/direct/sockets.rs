@@ -1,7 +1,7 @@
 //! The calls on a stack's sockets.
 
 use std::io::{self, IoSlice};
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -12,11 +12,11 @@ use sidelane_stack::Sum;
 use sidelane_stats::Entry;
 
 use super::adoption::{self, AdoptError};
-use super::datagrams;
 use super::driver::{Driver, SWEEP_EVERY};
 use super::event::{Event, Listener, Stream, Udp};
 use super::prepared::Prepared;
 use super::record::{Origin, Record};
+use super::{datagrams, groups};
 
 /// How long the next hop gets to answer, as on Linux.
 const RESOLVE_WITHIN: Duration = Duration::from_secs(3);
@@ -232,7 +232,44 @@ impl Sockets {
         Ok(Udp(local))
     }
 
-    /// Gives a UDP port up.
+    /// Joins a multicast group on the stack's interface, and takes what is sent to this port of it. If `sources` names any,
+    /// it takes only theirs. Other sockets and stacks, in any process, may join it too.
+    ///
+    /// The host's firewall has its say: what that may act on comes through the kernel. The agent's first join takes
+    /// some tenths of a second. [`unbind`](Self::unbind) leaves the group.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the address is no group's, has no port, or is of another family than a source. `AddrInUse` if this
+    /// stack has joined it, or a socket without `SO_REUSEADDR` has the port.
+    pub fn join(&mut self, group: SocketAddr, sources: &[IpAddr]) -> io::Result<Udp> {
+        let group = SocketAddr::new(group.ip().to_canonical(), group.port());
+        if !group.ip().is_multicast() || group.port() == 0 || sources.iter().any(|it| it.is_ipv4() != group.is_ipv4()) {
+            let cause = format!("{group} must be a multicast group with a port, and its sources of the same family");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        if self.driver.ports.contains_key(&group) {
+            return Err(io::Error::new(io::ErrorKind::AddrInUse, format!("this stack has joined {group} already")));
+        }
+        let key = groups::join(&mut self.driver.lane, &mut self.driver.lease, group, sources)?;
+        self.driver.ports.insert(group, key);
+        Ok(Udp(group))
+    }
+
+    /// Sets how many hops a port's datagrams to groups may take. At first that is 1, so they stay on the link.
+    ///
+    /// # Errors
+    /// `InvalidInput` for 0, and `NotConnected` if the port was given up.
+    pub fn set_multicast_hops(&mut self, socket: Udp, hops: u8) -> io::Result<()> {
+        if hops == 0 {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a datagram needs a hop to leave the host"));
+        }
+        let Driver { lane, lease, ports, .. } = &mut self.driver;
+        let slot = &mut lane.slots[*ports.find(socket.0).ok_or(io::ErrorKind::NotConnected)?];
+        datagrams::forget_peers(slot, lease, socket.0);
+        groups::prepare_to_send(slot.socket.binding(), lease.lane.interface, hops)
+    }
+
+    /// Gives a UDP port up, or leaves a group.
     pub fn unbind(&mut self, socket: Udp) {
         if let Some(key) = self.driver.ports.swap_remove(&socket.0) {
             datagrams::unbind(&mut self.driver.lane, &mut self.driver.lease, socket.0, key);
@@ -240,7 +277,7 @@ impl Sockets {
     }
 
     /// Sends a datagram. The first to each peer waits for the agent to find its path. The kernel sends those that
-    /// need fragmenting, or have no path by this interface yet.
+    /// need fragmenting, or have no path by this interface yet, and those to a group that this host has joined.
     ///
     /// # Errors
     /// `WouldBlock` if the ring is full, `NotConnected` if the port was given up, or what the kernel says.

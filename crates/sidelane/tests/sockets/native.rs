@@ -43,7 +43,7 @@ pub const IN_KERNEL: &[Case] = cases! {
     a_bad_variable_is_named
     a_misspelt_variable_is_named_at_every_level
     an_unknown_interface_is_named
-    hardware_timestamps_are_the_kernels
+    transmit_timestamps_are_the_kernels
     an_excluded_interface_is_refused_at_every_level
     sockets_that_others_can_reach_stay_in_the_kernel
     handing_all_back_lasts
@@ -126,9 +126,9 @@ fn timestamps_tell_the_arrival_and_not_the_read() {
     assert!(stream.acceleration().is_ok() && udp.acceleration().is_ok());
 }
 
-fn hardware_timestamps_are_the_kernels() {
+fn transmit_timestamps_are_the_kernels() {
     let (stream, udp) = (TcpStream::connect(ECHO).unwrap(), UdpSocket::bind("0.0.0.0:0").unwrap());
-    let flags = (libc::SOF_TIMESTAMPING_RX_HARDWARE | libc::SOF_TIMESTAMPING_RAW_HARDWARE) as i32;
+    let flags = (libc::SOF_TIMESTAMPING_TX_HARDWARE | libc::SOF_TIMESTAMPING_RAW_HARDWARE) as i32;
     stream.set_option(libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags).unwrap();
     udp.set_option(libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags).unwrap();
     chat(&stream);

@@ -21,7 +21,7 @@ use crate::lane::Lane;
 use crate::latches::Latches;
 use crate::memory::{Placement, Policy, sealed_file};
 use crate::plan::{LARGEST_XDP_MTU, Plan, SLACK};
-use crate::programs::{Ingress, Programs};
+use crate::programs::{Native, Programs};
 use crate::queue::{Binding, Queue};
 
 /// What a NIC's ring is taken to hold if its driver does not say.
@@ -168,7 +168,7 @@ impl Interface {
 
     /// What a [`Muter`](crate::Muter) needs to outlive this process. Dropping the interface still detaches it.
     pub fn muter_fds(&self) -> io::Result<Vec<OwnedFd>> {
-        let egress = self.programs.links.iter().skip(1).map(|link| link.0.try_clone());
+        let egress = self.programs.links.iter().take(1).map(|link| link.0.try_clone());
         egress.chain(self.programs.steering.fds()?.into_iter().map(Ok)).collect()
     }
 
@@ -217,18 +217,14 @@ impl Interface {
         self.next_lane = number + 1;
         let _near = placement.node.and_then(Policy::prefer);
         let tenancy = self.programs.board.lanes[number as usize].reset();
-        let (lane, ring, own_fds) = match &self.programs.ingress {
-            Ingress::Mapped(rings) => {
-                let (lane, fds) = Lane::with_ring(&self.queues, layout, number, rings)?;
-                (lane, 0, fds.into())
-            }
-            Ingress::Sockets { gauges, .. } => {
+        let (lane, ring) = match &self.programs.native {
+            None => (Lane::with_ring(&self.queues, layout, number, &self.programs.rings)?, 0),
+            Some(Native { gauges, .. }) => {
                 let ring = self.plan.next_ring(self.slots.iter().filter_map(|slot| match slot {
                     Slot::Open(_, ring) | Slot::Closing(_, ring) => Some(*ring),
                     Slot::Free => None,
                 }));
-                let fds = vec![gauges.try_clone().doing(COPYING)?];
-                (Lane::with_sockets(&self.queues, layout, number, ring, gauges.as_fd())?, ring, fds)
+                (Lane::with_sockets(&self.queues, layout, number, ring, (gauges.as_fd(), &self.programs.rings))?, ring)
             }
         };
         let busy_polls = self.budget.is_some_and(|budget| lane.prefer_busy_polling(budget));
@@ -236,19 +232,20 @@ impl Interface {
         let unfinished_checksums = unfinished_checksums && mode != Mode::Tc;
         let grant = Grant { lane: number, queues, mode, why, unfinished_checksums, busy_polls, ring, layout, tenancy };
 
-        let fds = self.publish(number, &lane, &own_fds);
+        let fds = self.publish(number, &lane);
         self.slots[number as usize] = Slot::Open(lane, ring);
         fds.map(|fds| (grant, fds)).inspect_err(|_| self.close_lane(number))
     }
 
     /// Shows a lane's sockets to the XDP program, and copies the descriptors that its client needs.
-    fn publish(&mut self, number: u32, lane: &Lane, own_fds: &[OwnedFd]) -> Result<Vec<OwnedFd>, Error> {
-        if let Ingress::Sockets { sockets, .. } = &mut self.programs.ingress {
+    fn publish(&mut self, number: u32, lane: &Lane) -> Result<Vec<OwnedFd>, Error> {
+        if let Some(Native { sockets, .. }) = &mut self.programs.native {
             for (socket, key) in lane.sockets.iter().zip(number * QUEUES..) {
                 sockets.set(key, socket.as_fd(), 0).doing("enter a socket in the XDP program's map")?;
             }
         }
-        let fds = [&self.programs.board_fd, &self.ledgers].into_iter().chain(own_fds).chain(lane.ports());
+        let fds = [&self.programs.board_fd, &self.ledgers].into_iter().chain(&lane.ring.maps);
+        let fds = fds.chain(self.programs.native.iter().map(|native| &native.gauges)).chain(lane.ports());
         fds.map(OwnedFd::try_clone).collect::<Result<_, _>>().doing(COPYING)
     }
 
@@ -259,7 +256,7 @@ impl Interface {
         let Slot::Open(lane, ring) = mem::replace(slot, Slot::Free) else { return };
         self.programs.filters.release(number);
         self.programs.board.lanes[number as usize].tenancy.fetch_add(1, AcqRel);
-        if let Ingress::Sockets { sockets, .. } = &mut self.programs.ingress {
+        if let Some(Native { sockets, .. }) = &mut self.programs.native {
             // The kernel has removed them already if the interface has gone.
             (number * QUEUES..).take(self.queues.len()).for_each(|key| _ = sockets.unset(key));
         }

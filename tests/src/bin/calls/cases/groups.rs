@@ -251,17 +251,11 @@ fn unicast_beside_a_group() {
     stayed();
 }
 
-/// Longer than the agent takes to notice a socket.
-fn notice() {
-    std::thread::sleep(std::time::Duration::from_millis(100));
-}
-
 fn two_subscribers() {
     let first = joined(wildcard(), group(1));
     let peer = fed(&[(first, group(1))]);
     publish(&peer, group(1), b"early");
     let second = joined(wildcard(), group(1));
-    notice();
     (0..3).for_each(|number| publish(&peer, group(1), &[number]));
     see!(first.recvmmsg(&[9; 5], MSG_DONTWAIT), second.recvmmsg(&[9; 5], MSG_DONTWAIT), first.close());
     promoted_by(|| burst(&peer, &[(second, group(1))]));
@@ -331,7 +325,6 @@ fn sending_with_a_local_subscriber() {
     let local = joined(wildcard(), group(1));
     let (level, name) =
         if scene().local.is_ipv4() { (SOL_IP, IP_MULTICAST_LOOP) } else { (SOL_IPV6, IPV6_MULTICAST_LOOP) };
-    notice();
     send_burst(s, &peer);
     see!(local.recvmmsg(&[9; 5], MSG_DONTWAIT), s.set(level, name, 0));
     promoted_by(|| send_burst(s, &peer));

@@ -1,0 +1,99 @@
+//! Making a UDP socket a member, whose lane gets copies of its groups' datagrams, and ending that.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sidelane_control::{Refusal, Reply, Request};
+use sidelane_flow::{Protocol, Reason};
+
+use super::grants::Sponsor;
+use super::link::Link;
+use super::{salvage, udp};
+use crate::lane::{Driver, SlotKey};
+use crate::os::clock::now;
+use crate::os::sys;
+use crate::state::place::Place;
+use crate::state::socket::Socket;
+
+/// How long a paused member stays one. The agent does not hear of the joins that another process makes on its socket.
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// The socket's lane and slot, if it is a member.
+fn of_member(link: &Link, socket: &Socket) -> Option<(Driver, SlotKey)> {
+    let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol()) else { return None };
+    let mut engine = link.lanes.all[lane].lock()?;
+    engine.slots[key].kind.udp().is_member().then_some((engine, key))
+}
+
+/// Whether the socket is a member that is not paused.
+pub(super) fn is_served(link: &Link, socket: &Socket) -> bool {
+    of_member(link, socket).is_some_and(|(mut engine, key)| engine.slots[key].kind.udp().paused_since.is_none())
+}
+
+fn known_groups(socket: &Socket) -> Option<Vec<IpAddr>> {
+    socket.record.lock().groups.as_ref().map(|groups| groups.iter().copied().collect())
+}
+
+/// Makes a member of a socket that is in a lane or has been claimed. It gets nothing until it [begins](begin).
+pub(super) fn subscribe(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) -> Result<(), Refusal> {
+    if of_member(link, socket).is_some() {
+        return Ok(());
+    }
+    let groups = known_groups(socket);
+    let request = |latch, lanes| Request::Subscribe { groups: groups.clone(), latch, lanes };
+    let (reply, mut engine, key) = udp::ask_for(link, socket, sponsor, request)?;
+    let Reply::Subscribed { latch, options, .. } = reply else { return Err(Reason::PathChanged.into()) };
+    let Ok(key) = udp::take_in(&mut engine, socket, key, &options) else {
+        let lane = engine.id;
+        drop(engine);
+        salvage::unfilter(socket);
+        link.call(&Request::Unsubscribe(lane, latch), &[])?;
+        return Err(Reason::NoDescriptors.into());
+    };
+    engine.subscribe(key, latch);
+    udp::settle_in(&mut engine, socket, key);
+    Ok(())
+}
+
+/// Has a new or a paused member get all its groups.
+pub(super) fn begin(link: &mut Link, socket: &Socket) -> Result<(), Refusal> {
+    of_member(link, socket).into_iter().for_each(|(mut engine, key)| engine.slots[key].kind.udp().paused_since = None);
+    regroup(link, socket, known_groups(socket)).map(drop)
+}
+
+/// Has the agent read what a member wants of these groups, or of any. Returns false if the socket is no member.
+pub(crate) fn regroup(link: &mut Link, socket: &Socket, groups: Option<Vec<IpAddr>>) -> Result<bool, Refusal> {
+    let Some((mut engine, key)) = of_member(link, socket) else { return Ok(false) };
+    let lane = engine.lane();
+    // The kernel may have some of a new group's datagrams on their way, and those come first.
+    udp::hold_latch(&mut engine, key);
+    drop(engine);
+    let answer = link.call(&Request::Regroup(groups), &[sys::borrow(socket.fd())]);
+    let mut engine = lane.lock().ok_or(Reason::AgentGone)?;
+    engine.slots[key].kind.udp().is_steering = false;
+    if let Err(refusal) = answer {
+        udp::let_go(link, engine, key, refusal.reason);
+        return Err(refusal);
+    }
+    engine.drain(now());
+    engine.ask_kernel(key, now());
+    Ok(true)
+}
+
+/// Leaves a member's datagrams to the kernel for a process that is being started, unless some are unread. That takes no
+/// word with the agent, and a program may have thousands of members. Returns whether it did.
+pub(super) fn pause(link: &Link, socket: &Socket) -> bool {
+    let Some((mut engine, key)) = of_member(link, socket) else { return false };
+    let now = now();
+    engine.drain(now);
+    let core = &mut engine.core;
+    let udp = core.slots[key].kind.udp();
+    // What it sends would have to be kept in order with what the other process does.
+    let is_idle = udp.queue.is_empty() && udp.peers.is_empty();
+    if is_idle {
+        udp.close_latch(&core.watch);
+        udp.paused_since.get_or_insert(now);
+    }
+    is_idle
+}

@@ -1,0 +1,276 @@
+// The programs for multicast, in every mode. All of an agent's interfaces share them, so a socket can have groups on each.
+//
+// `sidelane_groups`, at tcx ingress, gives each member of a group a copy of its datagrams, in its lane's mapped ring. The
+// kernel gets a datagram too unless every socket that is owed it has had a copy. `sidelane_member`, the filter of each
+// member's socket, then keeps it from those that have. `groups/tables.rs` mirrors the keys and the values.
+#include "board.h"
+#include "strangers.h"
+
+// A lane that has members has a post: one index into `rings`, `bells` and `boards`.
+enum { RINGS = 1024, READERS = 64, CHANNELS = 65536 };
+#include "ring.h"
+
+// A group and a port on an interface. Addresses are as IPv6 has them. A source or its port that is zero stands for any.
+struct channel {
+    struct address6 group, source;
+    u32 interface;
+    u16 port, source_port;
+};
+
+struct reader {
+    u32 cookie;
+    u16 post, latch;
+};
+
+enum { OPEN = 1, HAS_OUTSIDER = 2, HAS_SOURCES = 4, WANTS_TIME = 8, WANTS_HARDWARE_TIME = 16 };
+
+struct audience {
+    u32 count, flags;
+    struct reader readers[READERS];
+};
+
+// By channel. If that has sources, those that differ from the rest have their own.
+struct {
+    MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, struct audience);
+} audiences SECTION(".maps");
+
+// Whether the host's policy would pass a source's datagrams, where the audience is not open to all.
+struct {
+    MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, u32);
+} verdicts SECTION(".maps");
+
+// The flows that lack a verdict, for the agent.
+struct {
+    ATTRIBUTE(type, MAP_RINGBUF);
+    ATTRIBUTE(max_entries, 65536);
+} questions SECTION(".maps");
+
+// This host's IPv4 addresses, which the kernel refuses as sources.
+struct {
+    MAP(MAP_HASH, NO_PREALLOC, CHANNELS, u32, u32);
+} locals SECTION(".maps");
+
+// By socket cookie.
+struct {
+    MAP(MAP_HASH, NO_PREALLOC, LATCHES, u64, struct reader);
+} members SECTION(".maps");
+
+struct {
+    MAP(MAP_ARRAY_OF_MAPS, 0, RINGS, u32, u32);
+    struct {
+        MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct board);
+    } *values[];
+} boards SECTION(".maps");
+
+// The socket that the agent is giving datagrams back to.
+struct {
+    MAP(MAP_SOCKETS, 0, 1, u32, u32);
+} targets SECTION(".maps");
+
+// Who has had a copy of a datagram that is on its way through the kernel. It stays on its CPU meanwhile, and fewer
+// than `RECEIPTS` others pass the ingress program before it has arrived.
+struct receipt {
+    u32 priority, interface, count, cookies[READERS];
+    u64 served;
+};
+
+// A datagram's priority has the number of its receipt, or says that its audience's latches have counted it.
+enum { RECEIPTS = 128, SERVED = 0x51df0000, COUNTED = INJECTED + 3 };
+
+struct {
+    MAP(MAP_PERCPU_ARRAY, 0, RECEIPTS, u32, struct receipt);
+} receipts SECTION(".maps");
+
+struct {
+    MAP(MAP_PERCPU_ARRAY, 0, 1, u32, u32);
+} serials SECTION(".maps");
+
+// Gives a reader its copy, or else counts the datagrams on its latch. No record is begun after the reader has closed
+// that latch and then found its ring empty: one that meets the closing is made void.
+__attribute__((noinline)) int serve(struct __sk_buff *skb, struct reader *reader, struct parcel *parcel) {
+    if (!reader || !parcel) return 0;
+    struct board *board = inner(&boards, reader->post);
+    struct ring *ring = inner(&rings, reader->post);
+    if (!board || !ring) return 0;
+    u16 number = reader->latch;
+    u32 *latch = &board->latches[number], *pending = &board->copies[number].pending, count = parcel->datagrams ?: 1;
+    if (parcel->is_noted && !READ_ONCE(*latch)) {
+        u64 state;
+        __sync_fetch_and_add(pending, count);
+        if (reserve(ring, lines_of(skb, parcel), &state)) {
+            bool is_open = !READ_ONCE(*latch);
+            parcel->note.latch = is_open ? number : NOBODY;
+            fill(skb, ring, reader->post, parcel, state);
+            if (is_open) return 1;
+        }
+        __sync_fetch_and_add(pending, -count);
+    }
+    close_latch(latch, count);
+    return 0;
+}
+
+// Notes that a reader's filter will not see what it has had a copy of.
+__attribute__((noinline)) int settle(struct reader *reader, u32 count) {
+    struct board *board = reader ? inner(&boards, reader->post) : 0;
+    if (board) __sync_fetch_and_add(&board->copies[reader->latch].pending, -count);
+    return 0;
+}
+
+__attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audience *audience, u64 served) {
+    u32 *serial = entry(&serials, 0);
+    if (!serial || !audience) return 0;
+    u32 priority = SERVED | (__sync_fetch_and_add(serial, 1) & 0xffff), count = audience->count;
+    struct receipt *receipt = entry(&receipts, priority % RECEIPTS);
+    if (!receipt) return 0;
+    receipt->priority = skb->priority = priority;
+    receipt->interface = skb->ifindex;
+    receipt->count = count;
+    receipt->served = served;
+    for (u32 i = 0; i < READERS && i < count; i++) receipt->cookies[i] = audience->readers[i].cookie;
+    return 0;
+}
+
+// A parcel without a note is only counted.
+__attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct audience *audience, struct parcel *parcel, u32 port) {
+    if (!audience || !parcel) return TCX_NEXT;
+    u64 served = 0, count = audience->count;
+    for (u32 i = 0; i < READERS && i < count; i++) served |= (u64)(serve(skb, &audience->readers[i], parcel) & 1) << i;
+    if (!parcel->is_noted) {
+        skb->priority = COUNTED;
+        return TCX_NEXT;
+    }
+    if (may_be_owed(skb, port) || audience->flags & HAS_OUTSIDER || served != ~0ull >> (64 - count)) {
+        write_receipt(skb, audience, served);
+        return TCX_NEXT;
+    }
+    for (u32 i = 0; i < READERS && i < count; i++) settle(&audience->readers[i], parcel->datagrams ?: 1);
+    return TCX_DROP;
+}
+
+INLINE struct address6 mapped(u32 address) {
+    struct address6 mapped = {{0, 0, 0, address}};
+    ((u16 *)mapped.words)[5] = 0xffff;
+    return mapped;
+}
+
+// Reads a datagram's flow, unless its source is one that the kernel may refuse. Only the kernel can make sense of one
+// that is not plain.
+INLINE bool read_flow(struct __sk_buff *skb, struct channel *flow, bool *is_plain) {
+    void *start = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
+    struct transport *header;
+    if (skb->protocol == net16(ETHERTYPE_IPV4)) {
+        struct ipv4 *ip = start;
+        if (!(header = transport4(ip, end)) || ip->protocol != UDP) return 0;
+        u32 source = ip->source;
+        u8 first = *(u8 *)&source;
+        if (!first || first == 127 || first >= 224 || bpf_map_lookup_elem(&locals, &source)) return 0;
+        *is_plain = is_plain4(ip, header);
+        flow->group = mapped(ip->destination);
+        flow->source = mapped(source);
+    } else if (skb->protocol == net16(ETHERTYPE_IPV6)) {
+        struct ipv6 *ip = start;
+        u32 protocol;
+        if (!(header = transport6(ip, end, &protocol)) || protocol != UDP) return 0;
+        if (*(u8 *)&ip->destination != 0xff || *(u8 *)&ip->source == 0xff || !ip->source.words[0]) return 0;
+        *is_plain = is_plain6(ip, header, protocol);
+        flow->group = ip->destination;
+        flow->source = ip->source;
+    } else {
+        return 0;
+    }
+    flow->interface = skb->ifindex;
+    flow->port = header->destination;
+    flow->source_port = header->source;
+    return 1;
+}
+
+// The kernel looks for no other receiver of a datagram that has its socket.
+INLINE int aim(struct __sk_buff *skb) {
+    struct bpf_sock *target = entry(&targets, 0);
+    if (!target) return TCX_NEXT;
+    long error = bpf_sk_assign(skb, target, 0);
+    bpf_sk_release(target);
+    return error ? TCX_DROP : TCX_NEXT;
+}
+
+SECTION("classifier")
+int sidelane_groups(struct __sk_buff *skb) {
+    if (skb->pkt_type != PACKET_MULTICAST) return unlikely(skb->priority == AIMED) ? aim(skb) : TCX_NEXT;
+    if (skb->vlan_present && skb->vlan_tci & VLAN_ID) return TCX_NEXT;
+    reach_headers(skb);
+    struct channel flow, key;
+    bool is_plain;
+    if (!read_flow(skb, &flow, &is_plain)) return TCX_NEXT;
+    key = (struct channel){flow.group, {}, flow.interface, flow.port};
+    struct audience *audience = bpf_map_lookup_elem(&audiences, &key);
+    if (audience && unlikely(audience->flags & HAS_SOURCES)) {
+        key.source = flow.source;
+        audience = bpf_map_lookup_elem(&audiences, &key) ?: audience;
+    }
+    if (!audience || !audience->count) return TCX_NEXT;
+    if (unlikely(!(audience->flags & OPEN))) {
+        u32 *verdict = bpf_map_lookup_elem(&verdicts, &flow);
+        if (verdict && !*verdict) return TCX_NEXT;
+        if (!verdict) bpf_ringbuf_output(&questions, &flow, sizeof flow, 0);
+        if (!verdict) is_plain = 0;
+    }
+    struct parcel parcel = {};
+    if (is_plain && unlikely(skb->gso_size)) is_plain = split(skb, &parcel);
+    if (is_plain && add_note(skb, &parcel, audience->flags & WANTS_TIME, audience->flags & WANTS_HARDWARE_TIME)) {
+        parcel.flags = is_verified(skb, UDP) ? VERIFIED : 0;
+    } else {
+        parcel.is_noted = 0;
+        parcel.datagrams = skb->gso_segs;
+    }
+    return serve_all(skb, audience, &parcel, net16(flow.port)) == TCX_DROP ? TCX_DROP : TCX_NEXT;
+}
+
+// At tcx egress. An aimed datagram is the looped-back copy of one that is sent, and that one must not leave.
+SECTION("classifier")
+int sidelane_withhold(struct __sk_buff *skb) { return unlikely(skb->priority == AIMED) ? TCX_DROP : TCX_NEXT; }
+
+enum fate { UNKNOWN, IS_COUNTED, IS_SERVED };
+
+INLINE enum fate fate(struct __sk_buff *skb, u32 cookie) {
+    u32 priority = skb->priority;
+    if (priority == COUNTED) return IS_COUNTED;
+    struct receipt *receipt = entry(&receipts, priority % RECEIPTS);
+    if (!receipt || receipt->priority != priority || receipt->interface != skb->ingress_ifindex) return UNKNOWN;
+    for (u32 i = 0; i < READERS && i < receipt->count; i++)
+        if (receipt->cookies[i] == cookie) return receipt->served >> i & 1 ? IS_SERVED : IS_COUNTED;
+    return UNKNOWN;
+}
+
+// It also has the latch count all else that enters the socket, so that its reader keeps the order of arrival.
+SECTION("socket")
+int sidelane_member(struct __sk_buff *skb) {
+    u64 cookie = bpf_get_socket_cookie(skb);
+    enum fate known = fate(skb, cookie);
+    struct reader *reader = known == IS_COUNTED ? 0 : bpf_map_lookup_elem(&members, &cookie);
+    struct board *board = reader ? inner(&boards, reader->post) : 0;
+    if (board) {
+        u16 latch = reader->latch;
+        u32 count = skb->gso_size && skb->gso_segs ? skb->gso_segs : 1;
+        if (known == IS_SERVED) {
+            __sync_fetch_and_add(&board->copies[latch].filtered, 1);
+            __sync_fetch_and_add(&board->copies[latch].pending, -count);
+        } else {
+            close_latch(&board->latches[latch], count);
+        }
+    }
+    return known == IS_SERVED ? DROP : ACCEPT;
+}
+
+__attribute__((noinline)) int tell_post(u32 post) {
+    struct board *board = inner(&boards, post);
+    if (board) __sync_fetch_and_add(&board->changes, 1);
+    return 0;
+}
+
+// The filter of a netlink socket that hears of this host's joins. It runs within the call that joins, so a sender in a
+// lane knows before its next datagram that a copy may be owed.
+SECTION("socket")
+int sidelane_joins(struct __sk_buff *skb) {
+    for (u32 post = 0; post < RINGS; post++) tell_post(post);
+    return DROP;
+}

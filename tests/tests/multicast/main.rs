@@ -1,0 +1,6 @@
+//! Groups with several processes, interfaces and a firewall. The differential suite has what one process can show.
+
+mod feed;
+mod hosts;
+mod readers;
+mod strangers;
