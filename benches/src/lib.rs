@@ -1,4 +1,4 @@
-//! What the benchmarks share: building the product, checking their privilege, and taking medians.
+//! What the benchmarks share: building the product, checking their privilege, and comparing medians.
 
 use std::env;
 use std::path::PathBuf;
@@ -42,6 +42,21 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);
     Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}
+
+/// Prints what stands above the rows of [`compare`].
+pub fn print_heading() {
+    println!("{:64}{:>12}{:>12}{:>10}", "", "kernel", "sidelane", "ratio");
+}
+
+/// Gives the kernel and sidelane a `turn` each in every round, and prints the medians of the figures that they name.
+pub fn compare(rounds: u32, turn: impl Fn(bool) -> Vec<(String, f64)>) {
+    let turns: Vec<_> = (0..rounds).map(|_| [false, true].map(&turn)).collect();
+    for (row, (name, _)) in turns[0][0].iter().enumerate() {
+        let [kernel, ours] = [0, 1].map(|side| median(turns.iter().map(|turn| turn[side][row].1)).unwrap_or(0.0));
+        let ratio = if kernel > 0.0 { format!("{:.2}x", ours / kernel) } else { "-".into() };
+        println!("{name:64}{kernel:>12.0}{ours:>12.0}{ratio:>10}");
+    }
 }
 
 /// `cargo bench` builds neither a command nor a `cdylib`.

@@ -45,14 +45,9 @@ fn main() -> std::io::Result<()> {
         return cases.iter().try_for_each(|case| subject.run(*case));
     }
     let sidelane = sidelane_benches::prepare();
-    println!("{:64}{:>12}{:>12}{:>10}", "", "kernel", "sidelane", "ratio");
+    sidelane_benches::print_heading();
     for &case in Case::value_variants().iter().filter(|case| cases.is_empty() || cases.contains(case)) {
-        let turns: Vec<_> = (0..rounds).map(|_| [turn(case, None), turn(case, Some(&sidelane))]).collect();
-        for (row, (name, _)) in turns[0][0].iter().enumerate() {
-            let [kernel, ours] = [0, 1].map(|side| median(turns.iter().map(|turn| turn[side][row].1).collect()));
-            let ratio = if kernel > 0.0 { format!("{:.1}x", ours / kernel) } else { "-".into() };
-            println!("{name:64}{kernel:>12.0}{ours:>12.0}{ratio:>10}");
-        }
+        sidelane_benches::compare(rounds, |is_accelerated| turn(case, is_accelerated.then_some(&sidelane)));
     }
     Ok(())
 }

@@ -1,21 +1,30 @@
 //! The examples of `sidelane::direct` and `sidelane::frames`, with the bypass proved by the kernel's counters.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, UdpSocket};
+use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
 use sidelane::frames::{Filter, Port};
-use sidelane_testbed::{Bypass, Network, Process};
+use sidelane_testbed::{Bypass, Host, Network, Process};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
 #[test]
 fn the_gateway_orders_on_each_cheap_tick_without_its_kernel() {
+    trade(|trader| trader.address(9000));
+}
+
+#[test]
+fn so_it_does_on_a_multicast_feed() {
+    trade(|_| ([239, 18, 0, 1], 9000).into());
+}
+
+fn trade(ticks_to: fn(&Host) -> SocketAddr) {
     let Network { client: market, server: trader } = &Network::new();
     let exchange = market.run(|| TcpListener::bind(market.address(7000)).unwrap());
     let feed = market.run(|| UdpSocket::bind(market.address(0)).unwrap());
     let bypass = Bypass::start(trader, market);
-    let words = format!("{} {} {} 100", trader.interface(), trader.address(9000), market.address(7000));
+    let words = format!("{} {} {} 100", trader.interface(), ticks_to(trader), market.address(7000));
     let mut gateway = Process::spawn(trader.command(env!("CARGO_BIN_EXE_order-gateway")).args(words.split(' ')), LIMIT);
     gateway.await_output("trading");
     let mut session = exchange.accept().unwrap().0;
@@ -23,7 +32,7 @@ fn the_gateway_orders_on_each_cheap_tick_without_its_kernel() {
     for sequence in 0..400u32 {
         let price = 99 + sequence % 4;
         let tick = [sequence.to_be_bytes(), price.to_be_bytes()].concat();
-        feed.send_to(&tick, trader.address(9000)).unwrap();
+        feed.send_to(&tick, ticks_to(trader)).unwrap();
         if price <= 100 {
             let mut order = [0; 13];
             session.read_exact(&mut order).unwrap();

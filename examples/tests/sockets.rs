@@ -76,3 +76,41 @@ fn the_feed_handler_reports_the_gaps_and_no_others() {
     assert!(report.split_once('\n').unwrap().1.starts_with(expected), "{report}");
     assert!(bypass.share() > 0.9, "{}", bypass.share());
 }
+
+#[test]
+fn the_feed_handler_fills_each_lines_gaps_from_the_other() {
+    let network = &Network::new();
+    let Network { client, server } = network;
+    network.add_second_link();
+    let words = [format!("0.0.0.0:{PORT}"), "239.18.0.1@198.18.0.2".into(), "239.18.1.1@198.18.1.2".into()];
+    let mut handler = Process::spawn(server.pinned_command(FEED_HANDLER).args(words), LIMIT);
+    handler.await_output("listening");
+    let lines = [0, 1].map(|line| (client.run(|| UdpSocket::bind(format!("198.18.{line}.1:0")).unwrap()), line));
+    let send = |line: usize, bytes: &[u8]| {
+        lines[line].0.send_to(bytes, format!("239.18.{}.1:{PORT}", lines[line].1)).unwrap();
+        thread::sleep(Duration::from_micros(100));
+    };
+    let (read_from_kernel, mut runts) = (|| server.counters().get("UdpInDatagrams"), 0);
+    assert!(sidelane_testbed::eventually(LIMIT, || {
+        let before = read_from_kernel();
+        (0..20).for_each(|runt| send(runt % 2, b"runt"));
+        thread::sleep(Duration::from_millis(50));
+        runts += 20;
+        read_from_kernel() == before
+    }));
+    // B is three behind. Both lack 500, and B goes down before A drops 900.
+    let before = read_from_kernel();
+    let on_a =
+        |number: &u64| number % 7 != 3 && ![500, 900].contains(number) || (801..900).contains(number) || *number > 900;
+    let on_b = |number: &u64| number % 7 != 5 && *number != 500 && *number <= 800;
+    for number in 0..1000_u64 {
+        Some(number).filter(on_a).inspect(|number| send(0, &number.to_be_bytes()));
+        number.checked_sub(3).filter(on_b).inspect(|number| send(1, &number.to_be_bytes()));
+    }
+    send(0, b"");
+    let report = handler.wait().success().stdout;
+    let received = (0..1000).filter(on_a).count() + (0..1000).filter(on_b).count();
+    let counts = format!("{received} received, 2 missing, {} stale, {runts} malformed", received - 998);
+    assert!(report.contains(&format!("\ngap: 500 to 500\ngap: 900 to 900\n{counts}\naccelerated")), "{report}");
+    assert_eq!(read_from_kernel(), before);
+}

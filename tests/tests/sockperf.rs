@@ -14,6 +14,7 @@ enum Accelerated {
 const TCP: PingPong = PingPong {
     tcp: true,
     spin: false,
+    group: None,
     client_launcher: &[],
     server_launcher: &[],
     options: &["--msg-size", "200", "--data-integrity"],
@@ -60,4 +61,11 @@ cases! {
     udp_to_sidelane_on_four_queues: UDP, Both, 4;
     tcp_from_a_plain_client_on_four_queues: TCP, Server, 4;
     udp_from_a_plain_client_on_four_queues: UDP, Server, 4;
+}
+
+/// Both ends join the group and send to it. A join does not wait for the agent to start, so the client does.
+#[test]
+fn multicast_to_sidelane() {
+    let options = &[UDP.options, &["--pre-warmup-wait", "2"]].concat();
+    ping_pong(PingPong { options, group: Some([239, 18, 0, 1].into()), ..UDP }, Accelerated::Both, 1);
 }

@@ -159,9 +159,9 @@ impl Udp {
     }
 
     /// A socket to which all datagrams for `local` are steered, under a latch that is open. It has no way back to the
-    /// kernel, and its peers are only those that it sends to.
-    pub fn on_port(socket: &impl Socket, local: SocketAddr, latch: u32, options: &Options) -> Self {
-        Self { port: Some(local), latch: Some(latch), kernel_has_sent: false, ..Self::new(socket, None, options) }
+    /// kernel, and its peers are only those that it sends to. One for a group has no latch until it is a member.
+    pub fn on_port(socket: &impl Socket, local: SocketAddr, latch: Option<u32>, options: &Options) -> Self {
+        Self { port: Some(local), latch, kernel_has_sent: false, ..Self::new(socket, None, options) }
     }
 
     /// The address that was given to [`Self::on_port`].

@@ -106,14 +106,7 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
                 record.note(Reason::Queued);
             }
             drop(record);
-            runtime.delivery.provide();
-            if runtime.queue.push(socket, peer, shard, start) {
-                runtime.wake();
-            }
-            if !runtime.background.is_running.load(SeqCst) && start_thread(runtime).is_err() {
-                socket.leave_queue(peer, || socket.refuse(Reason::NoThread));
-            }
-            return;
+            return enqueue(runtime, socket, peer, shard);
         }
         pending.reminders = if runtime.queue.is_stalled(start) { pending.reminders + 1 } else { 0 };
         if pending.reminders < OVERDUE {
@@ -123,8 +116,26 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     pending.reminders = 0;
     drop(record);
     // The thread that is in the way may be the only one that can do it, between two of its calls.
-    if promote_here(socket, peer) == Err(Reason::InUse) {
-        socket.record.lock().pending.is_callers = true;
+    match promote_here(socket, peer) {
+        Err(Reason::InUse) => socket.record.lock().pending.is_callers = true,
+        Err(Reason::Attaching) if is_for_groups => {
+            socket.record.lock().forgive();
+            if socket.enter_queue(None) {
+                enqueue(runtime, socket, None, shard);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Gives the background thread a flow that its socket has noted as queued.
+fn enqueue(runtime: &Runtime, socket: &Arc<Socket>, peer: Option<SocketAddr>, shard: u32) {
+    runtime.delivery.provide();
+    if runtime.queue.push(socket, peer, shard, now()) {
+        runtime.wake();
+    }
+    if !runtime.background.is_running.load(SeqCst) && start_thread(runtime).is_err() {
+        socket.leave_queue(peer, || socket.refuse(Reason::NoThread));
     }
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::{env, fs, io, panic, thread};
 
-use aya::programs::{SchedClassifier, TcAttachType};
+use aya::programs::{SchedClassifier, TcAttachType, TestRun, TestRunOptions};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::namespace::Namespace;
@@ -184,6 +184,22 @@ impl Host {
         self.attached().iter().any(|name| name == self.interface)
             || self.run(|| !ingress().is_empty())
             || self.has_xdp()
+    }
+
+    /// Gives a frame to the programs at tcx ingress of the interface with this `index`, as one whose time the NIC has taken.
+    /// The kernel never gets it.
+    pub fn offer_stamped(&self, frame: &[u8], index: u32, nanoseconds: u64) {
+        const DROP: u32 = 2;
+        // An `__sk_buff`, with its `ifindex` and its `hwtstamp`.
+        let context = [&[0; 40][..], &index.to_ne_bytes(), &[0; 140], &nanoseconds.to_ne_bytes()].concat();
+        let takes = |info| {
+            let options = TestRunOptions { data_in: Some(frame), ctx_in: Some(&context), ..TestRunOptions::new() };
+            let program = SchedClassifier::from_program_info(info, "ingress".into()).expect("opening a program");
+            program.test_run(options).expect("running a program").return_value == DROP
+        };
+        let programs =
+            || SchedClassifier::query_tcx(self.interface, TcAttachType::Ingress).expect("listing programs").1;
+        self.run(|| programs().into_iter().any(takes));
     }
 
     /// Whether an agent listens. Asking does not call on it.

@@ -1,5 +1,6 @@
 //! The veth pair between two hosts.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -52,21 +53,35 @@ impl Network {
     pub fn wired_by(wire: impl FnOnce(&Host, &Host)) -> Self {
         let (client, server) = (Host::new(1, "client0"), Host::new(2, "server0"));
         wire(&client, &server);
-        for host in [&client, &server] {
-            let name = host.interface();
-            host.ip(&format!("address add {}/24 dev {name}", host.ipv4()));
+        let network = Self { client, server };
+        network.bring_up(0, [network.client.interface(), network.server.interface()]);
+        network
+    }
+
+    /// Adds `client1` and `server1`, with the indices 21 and 22, in 198.18.1.0/24 and fd00:18:1::/64.
+    pub fn add_second_link(&self) {
+        let namespace = self.server.namespace_path();
+        self.client.ip(&format!("link add client1 index 21 type veth peer server1 index 22 netns {namespace}"));
+        self.bring_up(1, ["client1", "server1"]);
+    }
+
+    fn bring_up(&self, subnet: u8, names: [&str; 2]) {
+        let ends = || [&self.client, &self.server].into_iter().zip(names);
+        for (host, name) in ends() {
+            let (mut ipv4, mut ipv6) = (host.ipv4().octets(), host.ipv6().octets());
+            (ipv4[2], ipv6[5]) = (subnet, subnet);
+            host.ip(&format!("address add {}/24 dev {name}", IpAddr::from(ipv4)));
             // An interface whose MTU is below 1,280 has no IPv6.
             if host.run(|| Path::new("/proc/sys/net/ipv6/conf").join(name).exists()) {
                 host.sysctl(&format!("net.ipv6.conf.{name}.accept_dad"), "0");
                 host.sysctl(&format!("net.ipv6.conf.{name}.router_solicitations"), "0");
-                host.ip(&format!("address add {}/64 dev {name} nodad", host.ipv6()));
+                host.ip(&format!("address add {}/64 dev {name} nodad", IpAddr::from(ipv6)));
             }
             host.ip(&format!("link set {name} up"));
         }
-        for host in [&client, &server] {
-            let up = || host.ip(&format!("link show {}", host.interface())).contains("state UP");
-            assert!(eventually(Duration::from_secs(10), up), "{} did not come up", host.interface());
+        for (host, name) in ends() {
+            let up = || host.ip(&format!("link show {name}")).contains("state UP");
+            assert!(eventually(Duration::from_secs(10), up), "{name} did not come up");
         }
-        Self { client, server }
     }
 }

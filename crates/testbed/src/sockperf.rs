@@ -1,6 +1,7 @@
 //! Stock sockperf playing ping-pong across a network.
 
 use std::ffi::OsString;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use crate::{Bypass, Finished, Host, Network, Process};
@@ -15,6 +16,8 @@ pub struct PingPong<'a> {
     pub tcp: bool,
     /// Whether both ends spin on non-blocking sockets.
     pub spin: bool,
+    /// The multicast group that both ends use, if any.
+    pub group: Option<Ipv4Addr>,
     /// What comes before `sockperf` on the client's command line.
     pub client_launcher: &'a [OsString],
     /// The same for the server.
@@ -39,7 +42,10 @@ impl PingPong<'_> {
         let start = |host: &Host, launcher: &[OsString], role: &str, options: &[&str]| {
             let mut command = host.pinned_command("env");
             command.args(launcher).args(["sockperf", role]).args(options);
-            command.args(["--ip", &server.ipv4().to_string(), "--port", &PORT.to_string()]);
+            command.args(["--ip", &self.group.unwrap_or(server.ipv4()).to_string(), "--port", &PORT.to_string()]);
+            for option in self.group.iter().flat_map(|_| ["--mc-rx-if", "--mc-tx-if"]) {
+                command.args([option, &host.ipv4().to_string()]);
+            }
             command.args(self.tcp.then_some("--tcp")).args(self.spin.then_some("--nonblocked"));
             Process::spawn(&mut command, LIMIT)
         };

@@ -1,9 +1,10 @@
 //! Turns price ticks that arrive over UDP into orders on a TCP session, on one thread with the direct API.
 //!
-//! `order-gateway eth1 192.0.2.1:9000 192.0.2.7:7000 100`
+//! `order-gateway eth1 239.1.1.1:9000 192.0.2.7:7000 100`
 //!
-//! A tick is a sequence number and a price. One at or below the limit draws an order: `B`, the tick, and a quantity.
-//! Each number is a big-endian `u32`. The exchange acknowledges an order with one byte, and ends the day by closing.
+//! The feed is a multicast group, or one of the interface's addresses. A tick is a sequence number and a price. One at or
+//! below the limit draws an order: `B`, the tick, and a quantity. Each number is a big-endian `u32`. The exchange
+//! acknowledges an order with one byte, and ends the day by closing.
 
 use std::io;
 use std::net::SocketAddr;
@@ -50,7 +51,7 @@ impl Gateway {
 
 fn trade(interface: &str, feed: SocketAddr, exchange: SocketAddr, limit: u32) -> io::Result<()> {
     let mut stack = Stack::open(interface)?;
-    stack.bind(feed)?;
+    if feed.ip().is_multicast() { stack.join(feed, &[]) } else { stack.bind(feed) }?;
     let order = Prepared::new([&b"B"[..], &[0; 8], &QUANTITY.to_be_bytes()].concat());
     let session = stack.connect(exchange)?;
     let mut gateway = Gateway { session, order, limit, is_open: false, is_over: false, sent: 0, acknowledged: 0 };

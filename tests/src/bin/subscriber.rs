@@ -38,7 +38,8 @@ fn main() -> io::Result<()> {
     // Unlike `SO_RCVBUF`, it is not capped by a setting of the whole machine.
     let room: libc::c_int = 32 << 20;
     // SAFETY: the value is an `int`, as the option has it.
-    let answer = unsafe { libc::setsockopt(socket.as_raw_fd(), SOL_SOCKET, SO_RCVBUFFORCE, (&raw const room).cast(), 4) };
+    let answer =
+        unsafe { libc::setsockopt(socket.as_raw_fd(), SOL_SOCKET, SO_RCVBUFFORCE, (&raw const room).cast(), 4) };
     assert_eq!(answer, 0);
     socket.bind(&address.into())?;
     for (group, index) in groups {

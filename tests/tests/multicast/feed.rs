@@ -114,19 +114,3 @@ pub fn await_members(rig: &Rig, count: usize) {
     };
     assert!(eventually(PATIENCE, || members() == count), "not {count} sockets in lanes: {}", rig.status(""));
 }
-
-pub fn add_second_link(rig: &Rig) {
-    let (near, far) = SECOND;
-    let namespace = rig.server.namespace_path();
-    rig.client.ip(&format!("link add client1 index {near} type veth peer server1 index {far} netns {namespace}"));
-    for (host, name, number) in [(&rig.client, "client1", 1), (&rig.server, "server1", 2)] {
-        host.sysctl(&format!("net.ipv6.conf.{name}.accept_dad"), "0");
-        host.ip(&format!("address add 198.18.1.{number}/24 dev {name}"));
-        host.ip(&format!("address add fd00:18:1::{number}/64 dev {name} nodad"));
-        host.ip(&format!("link set {name} up"));
-    }
-    for (host, name) in [(&rig.client, "client1"), (&rig.server, "server1")] {
-        assert!(eventually(PATIENCE, || host.ip(&format!("link show {name}")).contains("state UP")));
-    }
-}
-

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sidelane_tests::{AUTO, LATENCY, PORT};
 
-use crate::feed::{BURST, FIRST, Feed, SECOND, add_second_link, groups, rig, subscribe};
+use crate::feed::{BURST, FIRST, Feed, SECOND, groups, rig, subscribe};
 
 #[test]
 fn the_firewall_has_its_say_on_each_group_of_one_source() {
@@ -34,7 +34,7 @@ fn the_firewall_has_its_say_on_each_group_of_one_source() {
 #[test]
 fn an_excluded_interface_is_neither_attached_nor_used() {
     let (rig, [a, _], [b, _]) = (rig(), groups(1), groups(2));
-    add_second_link(&rig);
+    rig.add_second_link();
     let flags = format!("{LATENCY} --exclude-interface {}", rig.server.interface());
     let subscriber = subscribe(&rig, Some(&flags), &[(a, FIRST), (b, SECOND)]);
     let (mut a, mut b) = (Feed::new(&rig, 0, a, FIRST), Feed::new(&rig, 1, b, SECOND));
@@ -62,7 +62,7 @@ fn a_rule_for_one_source_leaves_the_others_bypassed() {
 #[test]
 fn a_source_that_fails_the_reverse_path_filter_is_not_delivered() {
     let (rig, [group, _]) = (rig(), groups(1));
-    add_second_link(&rig);
+    rig.add_second_link();
     rig.server.sysctl("net.ipv4.conf.all.rp_filter", "1");
     let subscriber = subscribe(&rig, Some(AUTO), &[(group, FIRST)]);
     let (mut feed, mut astray) = (Feed::new(&rig, 0, group, FIRST), Feed::new(&rig, 1, group, FIRST));

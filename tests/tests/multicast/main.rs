@@ -3,4 +3,5 @@
 mod feed;
 mod hosts;
 mod readers;
+mod stamps;
 mod strangers;

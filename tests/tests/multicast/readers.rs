@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use sidelane::Mode;
 use sidelane_tests::{AUTO, LATENCY, Rig, agent_pid};
 
-use crate::feed::{BURST, FIRST, Feed, SECOND, add_second_link, await_members, groups, rig, subscribe};
+use crate::feed::{BURST, FIRST, Feed, SECOND, await_members, groups, rig, subscribe};
 
 fn each_gets_everything_from_its_lane(rig: &Rig, cases: &[(usize, usize, u64)]) {
     for &(family, ours, plain) in cases {
@@ -120,7 +120,7 @@ fn the_agents_death_amid_a_feed_loses_and_doubles_nothing() {
 fn one_socket_takes_thousands_of_groups_from_two_interfaces() {
     const COUNT: u32 = 1500;
     let rig = rig();
-    add_second_link(&rig);
+    rig.add_second_link();
     rig.server.sysctl("net.ipv4.igmp_max_memberships", "4000");
     rig.server.sysctl("net.core.optmem_max", "1000000");
     let (first, links) = (Ipv4Addr::new(239, 18, 1, 1), [FIRST, SECOND]);

@@ -14,7 +14,7 @@ fn arrive(host: &mut Host, port: u16, payload: &[u8]) {
 
 fn bound() -> (Host, SlotKey) {
     let (mut host, socket) = (Host::new(), Fake::default());
-    let udp = Udp::on_port(&socket, near(53), 0, &options());
+    let udp = Udp::on_port(&socket, near(53), Some(0), &options());
     let key = host.lane.insert(socket, Kind::Udp(Box::new(udp)), host.lane.now);
     (host, key)
 }

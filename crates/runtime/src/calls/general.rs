@@ -95,7 +95,8 @@ fn receive_when_promoted<R>(
     receive: impl FnOnce(Option<Begun>) -> Result<R, Stop>,
 ) -> Result<R, Stop> {
     let may_block = flags & libc::MSG_DONTWAIT == 0;
-    if !(may_block && matches!(socket.place.get(), Place::Kernel) && blocks_for_ever(socket)) {
+    // A switch that is under way may come to nothing, and be tried again.
+    if !(may_block && matches!(socket.place.get(), Place::Kernel | Place::Switching) && blocks_for_ever(socket)) {
         return receive(None);
     }
     let (mut blocked, fds) = (Blocked::on(socket), socket.record.lock().fds.clone());

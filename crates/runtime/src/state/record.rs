@@ -172,6 +172,11 @@ impl<S: Member> Record<S> {
         const MOST: usize = 16_384;
         self.groups.take_if(|groups| group.is_none() || groups.len() >= MOST);
         self.groups.iter_mut().for_each(|groups| groups.extend(group));
+        self.forgive();
+    }
+
+    /// Lets it be tried again at once.
+    pub(crate) fn forgive(&mut self) {
         self.backoff = Backoff::default();
     }
 

@@ -25,11 +25,11 @@ pub(super) const QUEUE_BYTES: u32 = 4 << 20;
 
 pub(super) fn bind(lane: &mut Lane, lease: &mut Lease, local: SocketAddr) -> io::Result<(SocketAddr, SlotKey)> {
     let (local, latch, socket) = lease.reserve(Protocol::Udp, local)?;
-    Ok((local, insert(lane, socket.ok_or_else(fault)?.into(), local, latch)))
+    Ok((local, insert(lane, socket.ok_or_else(fault)?.into(), local, Some(latch))))
 }
 
 /// Adds a port whose kernel half is `socket`.
-pub(super) fn insert(lane: &mut Lane, socket: UdpSocket, local: SocketAddr, latch: u32) -> SlotKey {
+pub(super) fn insert(lane: &mut Lane, socket: UdpSocket, local: SocketAddr, latch: Option<u32>) -> SlotKey {
     let binding = Binding { socket, drops: 0, reads: 0, hop_limit: None, asked: Default::default() };
     let entry = Some(lane.wire.ledger.enter(Some(Protocol::Udp), Some(local), None));
     let record = Record { entry, ..Record::new(Origin::Bound(Box::new(binding))) };

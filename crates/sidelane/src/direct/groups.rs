@@ -11,10 +11,11 @@ use sidelane_control::{Reply, Request};
 use sidelane_flow::Reason;
 use sidelane_lane::SlotKey;
 use sidelane_linux::multicast;
+use sidelane_linux::socket::namespace;
 
 use super::datagrams::{self, QUEUE_BYTES};
 use super::record::{Binding, Lane};
-use crate::lease::{Lease, failed, fault, reason_of};
+use crate::lease::{Lease, failed, fault, reason_of, refused};
 
 /// What is sent to a group stays on the link unless the program says otherwise, as on any socket.
 pub(super) const HOP_LIMIT: u8 = 1;
@@ -24,7 +25,7 @@ const LOADING: (Duration, Duration) = (Duration::from_secs(10), Duration::from_m
 /// Joins `group` on the lane's interface, for all sources unless some are named.
 pub(super) fn join(lane: &mut Lane, lease: &mut Lease, group: SocketAddr, sources: &[IpAddr]) -> io::Result<SlotKey> {
     lease.check()?;
-    let (socket, give_up) = (open(group, lease.lane.interface, sources)?, Instant::now() + LOADING.0);
+    let (socket, give_up) = (open(group, lease, sources)?, Instant::now() + LOADING.0);
     let (groups, lanes) = (Some(vec![group.ip()]), vec![lease.lane]);
     let mut call = |request: &Request| lease.ask(|agent| agent.call(request, &[socket.as_fd()])).map_err(failed);
     let request = Request::Subscribe { groups: groups.clone(), latch: None, lanes };
@@ -38,15 +39,20 @@ pub(super) fn join(lane: &mut Lane, lease: &mut Lease, group: SocketAddr, source
         }
     };
     call(&Request::Regroup(groups)).inspect_err(|_| lease.tell(&Request::Unsubscribe(lease.lane, latch)))?;
-    let key = datagrams::insert(lane, socket, group, latch);
+    let key = datagrams::insert(lane, socket, group, None);
     lane.subscribe(key, latch);
     lane.ask_kernel(key, lane.now, false);
     Ok(key)
 }
 
-fn open(group: SocketAddr, interface: u32, sources: &[IpAddr]) -> io::Result<UdpSocket> {
+fn open(group: SocketAddr, lease: &mut Lease, sources: &[IpAddr]) -> io::Result<UdpSocket> {
     let family = if group.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    // In another namespace the interface's index means something else.
+    if namespace(socket.as_fd())? != lease.ask(|agent| namespace(agent.notices()))? {
+        return Err(refused(Reason::OtherNamespace));
+    }
+    let interface = lease.lane.interface;
     set_socket_reuseaddr(&socket, true)?;
     // Beyond `net.core.rmem_max` it takes privilege.
     set_socket_recv_buffer_size_force(&socket, QUEUE_BYTES as usize)

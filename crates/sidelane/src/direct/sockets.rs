@@ -240,7 +240,8 @@ impl Sockets {
     ///
     /// # Errors
     /// `InvalidInput` if the address is no group's, has no port, or is of another family than a source. `AddrInUse` if this
-    /// stack has joined it, or a socket without `SO_REUSEADDR` has the port.
+    /// stack has joined it, or a socket without `SO_REUSEADDR` has the port. The calling thread must be in the stack's
+    /// network namespace.
     pub fn join(&mut self, group: SocketAddr, sources: &[IpAddr]) -> io::Result<Udp> {
         let group = SocketAddr::new(group.ip().to_canonical(), group.port());
         if !group.ip().is_multicast() || group.port() == 0 || sources.iter().any(|it| it.is_ipv4() != group.is_ipv4()) {

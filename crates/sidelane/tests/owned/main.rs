@@ -3,6 +3,7 @@
 mod adopted;
 mod datagrams;
 mod frames;
+mod groups;
 mod lease;
 mod rig;
 mod service;

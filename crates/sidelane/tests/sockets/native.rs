@@ -87,6 +87,7 @@ fn a_source_specific_group_is_joined_and_left() {
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     let interface = rustix::net::netdevice::name_to_index(std::net::UdpSocket::bind("0.0.0.0:0").unwrap(), "client0");
     socket.join_multicast_source(GROUP.into(), RELAY.ip(), interface.unwrap()).unwrap();
+    assert!(sidelane_testbed::eventually(sidelane_testbed::PATIENCE, || socket.acceleration().is_ok()));
     for round in rounds() {
         let mut answer = [0; 8];
         socket.send_to(&round.to_be_bytes(), RELAY).unwrap();

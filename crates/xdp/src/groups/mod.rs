@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use aya::maps::{MapData, SockMap};
-use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
+use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 
 pub use self::tables::{Audience, Channel, READERS, Reader, Tables};
 pub use self::watch::{Signature, Watch};
@@ -65,9 +65,8 @@ impl Groups {
     /// kernel too, if so.
     pub fn load() -> Result<(Self, Option<Error>), Error> {
         let seeing = || {
-            let types = Btf::from_sys_fs().doing("read the kernel's types")?;
             let bytes = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/groups-seeing.o"));
-            let groups = Self::of(EbpfLoader::new().btf(Some(&types)).load(bytes).doing(LOADING)?)?;
+            let groups = Self::of(Ebpf::load(bytes).doing(LOADING)?)?;
             groups.watch.check().map(|()| groups)
         };
         seeing().map(|groups| (groups, None)).or_else(|why| Ok((Self::load_blind()?, Some(why))))

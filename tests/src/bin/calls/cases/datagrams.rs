@@ -22,6 +22,8 @@ cases![
     segmentation_offload,
     segments_of_one_call,
     merging_is_allowed,
+    bound_to_the_device,
+    counted_drops,
     port_unreachable,
     port_unreachable_in_a_batch,
     port_unreachable_unconnected,
@@ -201,6 +203,7 @@ fn segmentation_offload() {
     see!(s.read(99), s.read(99), s.read(99));
     promoted(s, &peer);
     see!(s.set(SOL_UDP, UDP_SEGMENT, 4), s.write(b"ddddeeeef"), peer.recv(99), peer.recv(99), peer.recv(99));
+    in_lane(s, &peer);
 }
 
 fn segments_of_one_call() {
@@ -209,6 +212,7 @@ fn segments_of_one_call() {
     see!(s.sendmsg(&[b"one"], None, &control(4), 0), peer.recv(99));
     in_lane(s, &peer);
     see!(s.sendmsg(&[b"aaa", b"abbbbc"], None, &control(4), 0), peer.recv(99), peer.recv(99), peer.recv(99));
+    in_lane(s, &peer);
     see!(s.sendmsg(&[&noise(1000)], None, &control(1), 0), s.sendmsg(&[&noise(4000)], None, &control(2000), 0));
     promoted(s, &peer);
 }
@@ -218,6 +222,39 @@ fn merging_is_allowed() {
     peer.send(b"alone");
     see!(s.set(SOL_UDP, UDP_GRO, 1), s.get(SOL_UDP, UDP_GRO), s.recvmsg(&[99], 64, 0));
     in_lane(s, &peer);
+}
+
+fn bound_to_the_device() {
+    let (s, peer) = udp();
+    see!(s.set_bytes(SOL_SOCKET, SO_BINDTODEVICE, scene().interface.as_bytes()));
+    promoted(s, &peer);
+    in_lane(s, &peer);
+    see!(s.set_bytes(SOL_SOCKET, SO_BINDTODEVICE, b"lo"));
+    peer.send(b"astray");
+    see!(s.recv(9, MSG_DONTWAIT));
+}
+
+fn counted_drops() {
+    let (s, peer) = udp();
+    see!(s.set(SOL_SOCKET, SO_RXQ_OVFL, 1), s.set(SOL_SOCKET, SO_RCVBUF, 4096));
+    promoted(s, &peer);
+    overflow(s, |bytes| peer.send(bytes));
+    promoted(s, &peer);
+    in_lane(s, &peer);
+}
+
+/// Floods a socket that has `SO_RXQ_OVFL`. Whatever it keeps, both counts of its drops must make up the rest.
+pub(super) fn overflow(s: Fd, send: impl Fn(&[u8])) {
+    const FLOOD: u32 = 3000;
+    let in_meminfo = || s.get_as::<[u32; 9]>(SOL_SOCKET, SO_MEMINFO).unwrap()[SK_MEMINFO_DROPS as usize];
+    let mut lost = 0;
+    for _ in 0..2 {
+        (0..FLOOD).for_each(|_| send(&[0; 1000]));
+        lost += FLOOD - std::iter::from_fn(|| s.recv(9, MSG_DONTWAIT).ok()).count() as u32;
+        send(b"next");
+        let counted = (SOL_SOCKET, SO_RXQ_OVFL, Bytes(lost.to_ne_bytes().into()));
+        see!(lost > 0, in_meminfo() == lost, s.recvmsg(&[9], 64, 0).unwrap().control == [counted]);
+    }
 }
 
 fn port_unreachable() {

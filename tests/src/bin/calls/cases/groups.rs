@@ -20,6 +20,9 @@ cases![
     link_local_source,
     unicast_beside_a_group,
     two_subscribers,
+    bound_to_the_device,
+    counted_drops,
+    unread_on_a_shared_port,
     unread_at_a_fork,
     waiting_for_the_first,
     sending,
@@ -259,6 +262,49 @@ fn two_subscribers() {
     (0..3).for_each(|number| publish(&peer, group(1), &[number]));
     see!(first.recvmmsg(&[9; 5], MSG_DONTWAIT), second.recvmmsg(&[9; 5], MSG_DONTWAIT), first.close());
     promoted_by(|| burst(&peer, &[(second, group(1))]));
+}
+
+fn bound_to_the_device() {
+    let [here, elsewhere] = [&scene().interface[..], "lo"].map(|name| {
+        let socket = wildcard();
+        see!(socket.set_bytes(SOL_SOCKET, SO_BINDTODEVICE, name.as_bytes()));
+        socket
+    });
+    let peer = fed(&[(joined(here, group(1)), group(1))]);
+    burst(&peer, &[(here, group(1))]);
+    stayed();
+    see!(elsewhere.recv(9, MSG_DONTWAIT));
+}
+
+/// One socket's overflow is nothing to the other.
+fn counted_drops() {
+    let [slow, keen] = [0; 2].map(|_| joined(wildcard(), group(1)));
+    see!(slow.set(SOL_SOCKET, SO_RXQ_OVFL, 1), slow.set(SOL_SOCKET, SO_RCVBUF, 4096));
+    let peer = Peer::new(SocketType::DGRAM);
+    let send = |bytes: &[u8]| {
+        publish(&peer, group(1), bytes);
+        assert_eq!(keen.recv(2000, 0).unwrap().0, bytes);
+    };
+    let both = || {
+        send(b"both");
+        assert_eq!(slow.recv(9, 0).unwrap().0, b"both");
+    };
+    promoted_by(both);
+    super::datagrams::overflow(slow, send);
+    promoted_by(both);
+}
+
+/// What one socket has left unread goes back to it alone.
+fn unread_on_a_shared_port() {
+    let [first, second] = [0; 2].map(|_| joined(wildcard(), group(1)));
+    let peer = Peer::new(SocketType::DGRAM);
+    promoted_by(|| {
+        publish(&peer, group(1), b"both");
+        [first, second].into_iter().for_each(|socket| assert_eq!(socket.recv(9, 0).unwrap().0, b"both"));
+    });
+    (0..3).for_each(|number| publish(&peer, group(1), &[number]));
+    see!(first.recv(9, 0), fork(|| publish(&peer, group(1), b"child")).wait());
+    see!(first.recvmmsg(&[9; 9], MSG_DONTWAIT), second.recvmmsg(&[9; 9], MSG_DONTWAIT));
 }
 
 fn unread_at_a_fork() {

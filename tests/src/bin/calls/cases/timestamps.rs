@@ -1,4 +1,4 @@
-//! Software receive timestamps.
+//! Receive timestamps.
 
 use std::ops::RangeInclusive;
 use std::thread::sleep;
@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use super::prelude::*;
 
-cases![of_datagrams, of_a_stream, beside_packet_info, turned_off, by_ioctl, hardware_is_the_kernels];
+cases![of_datagrams, of_a_stream, beside_packet_info, turned_off, by_ioctl, of_hardware, of_sending];
 
 const SO_TIMESTAMP_NEW: c_int = 63;
 const SO_TIMESTAMPNS_NEW: c_int = 64;
@@ -119,8 +119,20 @@ fn turned_off() {
     }
 }
 
+/// A veth has no clock, so the kernel gives no time for it.
+fn of_hardware() {
+    const HARDWARE: c_int = (SOF_TIMESTAMPING_RX_HARDWARE | SOF_TIMESTAMPING_RAW_HARDWARE) as c_int;
+    for (open, flags) in [udp, connected].into_iter().flat_map(|open| [(open, HARDWARE), (open, HARDWARE | SOFTWARE)]) {
+        let (s, peer) = open();
+        ask(s, &peer, (SO_TIMESTAMPING, flags));
+        let sent = timed_send(&peer, b"when");
+        see!(stamps(s, 9, 0, &sent));
+        in_lane(s, &peer);
+    }
+}
+
 /// Only the kernel's error queue has a transmit timestamp.
-fn hardware_is_the_kernels() {
+fn of_sending() {
     for open in [udp, connected] {
         let (s, peer) = open();
         let flags = SOF_TIMESTAMPING_TX_SOFTWARE | SOF_TIMESTAMPING_RX_HARDWARE | SOF_TIMESTAMPING_OPT_TSONLY;

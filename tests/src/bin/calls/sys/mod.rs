@@ -60,5 +60,5 @@ macro_rules! plain {
     };
 }
 
-plain!([u32; 58], libc::sock_fprog);
+plain!([u32; 9], [u32; 58], libc::sock_fprog);
 plain!(c_int, libc::linger, libc::timeval, libc::tcp_info, libc::msghdr, libc::sigaction, libc::sigset_t, libc::fd_set);

@@ -1,0 +1,189 @@
+//! What is run on a fresh network with two links, and the figures that come of it.
+
+use std::env;
+use std::io::Write;
+use std::path::Path;
+use std::process::ChildStdin;
+use std::thread::sleep;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use sidelane_testbed::{Host, Network, Process};
+
+use crate::roles::{END, Role, START_A_PROCESS, WARM_UP};
+
+const LIMIT: Duration = Duration::from_secs(600);
+/// The datagrams of one second.
+const SECOND: u32 = 8000;
+const LATENCY: Option<&str> = Some("latency");
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Case {
+    /// From a send to the receive of a subscriber that spins
+    Latency,
+    /// The time that the subscribers' host spends on a datagram
+    Cpu,
+    /// The ages of datagrams in an epoll loop with 200 groups on each of two links, under the default profile
+    Day,
+}
+
+pub struct Turn<'a> {
+    network: Network,
+    sidelane: &'a Path,
+    is_accelerated: bool,
+}
+
+struct Publisher {
+    process: Process,
+    input: ChildStdin,
+    orders: usize,
+}
+
+impl Publisher {
+    fn begin(&mut self, phase: u8, count: u32) {
+        writeln!(self.input, "{phase} {count}").expect("the publisher runs");
+        self.orders += 1;
+    }
+
+    /// Returns the median time of a send.
+    fn send(&mut self, phase: u8, count: u32) -> f64 {
+        self.begin(phase, count);
+        // Looking for its answer meanwhile would take a core from what is measured.
+        sleep(Duration::from_secs(1) * count / SECOND);
+        self.process.await_output(&format!("after {}\n", self.orders - 1));
+        last_figures(&self.process.stdout())[0]
+    }
+}
+
+fn last_figures(output: &str) -> Vec<f64> {
+    output.lines().last().into_iter().flat_map(|line| line.split(' ')).map_while(|word| word.parse().ok()).collect()
+}
+
+fn figures_of(process: Process) -> Vec<f64> {
+    last_figures(&process.wait().success().stdout)
+}
+
+impl<'a> Turn<'a> {
+    pub fn new(sidelane: &'a Path, is_accelerated: bool) -> Self {
+        let network = Network::new();
+        network.add_second_link();
+        network.server.sysctl("net.ipv4.igmp_max_memberships", "1000");
+        Self { network, sidelane, is_accelerated }
+    }
+
+    pub fn run(&self, case: Case, silence: Duration) -> Vec<(String, f64)> {
+        match case {
+            Case::Latency => self.latency(),
+            Case::Cpu => self.cpu(),
+            Case::Day => self.day(silence),
+        }
+    }
+
+    /// Starts a program, under the launcher if it has a profile.
+    fn start(&self, host: &Host, role: Role, profile: Option<&str>) -> Process {
+        let mut command = host.pinned_command("env");
+        if let Some(profile) = profile {
+            command.arg(self.sidelane).args(["run", "--profile", profile, "--"]);
+        }
+        command.arg(env::current_exe().expect("the path of this benchmark"));
+        command.args(["--role", role.to_possible_value().expect("no role is skipped").get_name()]);
+        Process::spawn(&mut command, LIMIT)
+    }
+
+    fn publisher(&self, role: Role, profile: Option<&str>) -> Publisher {
+        let mut process = self.start(&self.network.client, role, profile);
+        Publisher { input: process.take_stdin(), process, orders: 0 }
+    }
+
+    fn subscriber(&self, role: Role, profile: Option<&str>) -> Process {
+        let mut process = self.start(&self.network.server, role, profile.filter(|_| self.is_accelerated));
+        process.await_output("ready");
+        process
+    }
+
+    fn read_from_kernel(&self) -> u64 {
+        self.network.server.counters().get("UdpInDatagrams")
+    }
+
+    /// Feeds so many subscribers. Returns the median time of a send, and each one's figures.
+    fn feed(&self, publisher: &mut Publisher, role: Role, count: usize) -> (f64, Vec<Vec<f64>>) {
+        let subscribers: Vec<_> = (0..count).map(|_| self.subscriber(role, LATENCY)).collect();
+        publisher.send(WARM_UP, 2 * SECOND);
+        let (before, send) = (self.read_from_kernel(), publisher.send(0, SECOND));
+        let share = (self.read_from_kernel() - before) as f64 / f64::from(SECOND) / count as f64;
+        assert!(if self.is_accelerated { share < 0.01 } else { share > 0.9 }, "{share} came by the kernel");
+        publisher.send(END, 1);
+        let figures: Vec<_> = subscribers.into_iter().map(figures_of).collect();
+        assert!(figures.iter().all(|figures| figures[0] == f64::from(SECOND)), "datagrams were lost: {figures:?}");
+        (send, figures)
+    }
+
+    fn latency(&self) -> Vec<(String, f64)> {
+        let ends = [
+            ("an accelerated publisher", LATENCY),
+            ("a publisher of the same kind", LATENCY.filter(|_| self.is_accelerated)),
+        ];
+        let rows = |(name, profile)| {
+            let (_, figures) = self.feed(&mut self.publisher(Role::Publisher, profile), Role::Subscriber, 1);
+            [("p50", 1), ("p99", 2)].map(|(what, at)| (format!("from {name}, {what}, ns"), figures[0][at]))
+        };
+        ends.into_iter().flat_map(rows).collect()
+    }
+
+    /// On a veth the receiving host's kernel runs within the send. So its part is what a send takes beyond one whose
+    /// frame is dropped on arrival. The subscribers share a core, and their spinning is not counted.
+    fn cpu(&self) -> Vec<(String, f64)> {
+        let (server, mut publisher) = (&self.network.server, self.publisher(Role::Publisher, LATENCY));
+        let hook = format!("type filter hook ingress device {} priority 0; policy drop;", server.interface());
+        server.nft(&format!("add table netdev t; add chain netdev t c {{ {hook} }}"));
+        publisher.send(WARM_UP, SECOND);
+        let unheard = publisher.send(0, SECOND);
+        server.nft("flush ruleset");
+        let row = |count| {
+            let (send, figures) = self.feed(&mut publisher, Role::Yielder, count);
+            let receives: f64 = figures.iter().map(|figures| figures[3]).sum();
+            (format!("CPU time for a datagram with {count} subscribing, ns"), send - unheard + receives)
+        };
+        [1, 2, 8].map(row).into()
+    }
+
+    fn day(&self, silence: Duration) -> Vec<(String, f64)> {
+        let (server, mut publisher) = (&self.network.server, self.publisher(Role::WidePublisher, None));
+        publisher.begin(0, 3 * SECOND);
+        let handler = self.subscriber(Role::Handler, Some("auto"));
+        sleep(Duration::from_secs(3));
+        publisher.send(0, 1);
+        sleep(silence);
+        let before = self.read_from_kernel();
+        publisher.send(1, SECOND);
+        publisher.begin(2, SECOND);
+        sleep(Duration::from_millis(300));
+        let chain = "add chain inet t c { type filter hook input priority 0; }; add rule inet t c tcp dport 23 drop";
+        server.nft(&format!("flush ruleset; add table inet t; {chain}"));
+        sleep(Duration::from_millis(700));
+        publisher.begin(START_A_PROCESS, 1);
+        publisher.send(3, SECOND);
+        let read_from_kernel = self.read_from_kernel() - before;
+        let mut second = self.start(server, Role::Handler, None);
+        second.await_output("ready");
+        publisher.send(4, SECOND);
+        publisher.send(END, 1);
+
+        let figures = figures_of(handler);
+        let phases = [
+            "at start-up",
+            "after the silence",
+            "across a firewall reload",
+            "across a system()",
+            "beside a plain twin",
+        ];
+        let mut rows = vec![("joining 400 groups, µs".into(), figures[0] / 1000.0)];
+        for (index, (phase, figures)) in phases.into_iter().zip(figures[1..].chunks(4)).enumerate() {
+            assert!(index == 0 || figures[0] == f64::from(SECOND), "{} datagrams came {phase}", figures[0]);
+            let ages = [("p50", 1), ("p99", 2), ("oldest", 3)];
+            rows.extend(ages.map(|(what, at)| (format!("age {phase}, {what}, µs"), figures[at] / 1000.0)));
+        }
+        rows.push(("of 24,000 datagrams after the silence, read from the kernel".into(), read_from_kernel as f64));
+        rows
+    }
+}
