@@ -3,7 +3,7 @@
 use std::env;
 use std::io::Write;
 use std::path::Path;
-use std::process::ChildStdin;
+use std::process::{ChildStdin, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -87,7 +87,7 @@ impl<'a> Turn<'a> {
         }
         command.arg(env::current_exe().expect("the path of this benchmark"));
         command.args(["--role", role.to_possible_value().expect("no role is skipped").get_name()]);
-        Process::spawn(&mut command, LIMIT)
+        Process::spawn(command.stdin(Stdio::piped()), LIMIT)
     }
 
     fn publisher(&self, role: Role, profile: Option<&str>) -> Publisher {

@@ -92,7 +92,7 @@ impl Prepender {
         if groups.is_none() && self.groups.is_none() && sidelane_linux::socket::may_be_member(socket) {
             self.groups = Groups::load_blind().ok();
         }
-        let (mut groups, mut aim) = (groups.or(self.groups.as_mut()), None);
+        let (mut groups, mut aim, injector) = (groups.or(self.groups.as_mut()), None, courier.injector);
         let mut deliver = |datagram: Arrived| {
             let is_for_group = datagram.to.is_multicast();
             if let Some(groups) = groups.take_if(|_| is_for_group) {
@@ -106,7 +106,7 @@ impl Prepender {
             waiting.into_iter().for_each(deliver);
             return Ok(0);
         };
-        waiting.extend(backlog::take(socket, bound).unwrap_or_default());
+        waiting.extend(backlog::take(socket, bound, injector).unwrap_or_default());
         // If they come faster than they can be put in, this ends when the socket would drop them in any case.
         let (mut room, give_up) = (backlog::capacity(socket) + waiting.len(), Instant::now() + LONGEST_HOLD);
         while room > 0 && Instant::now() < give_up {

@@ -1,12 +1,14 @@
 //! Taking datagrams out of a UDP socket, as the packets that would put them back.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use sidelane_flow::{Flow, Protocol};
 
-use crate::received::receive;
+use crate::candidate::peer;
+use crate::inject::Injector;
+use crate::received::{Received, receive};
 use crate::sockopt::*;
 use crate::{Error, packet};
 
@@ -28,24 +30,54 @@ impl Arrived {
     }
 }
 
-/// Empties the queue of the socket that is `bound` there, unless it has an error, which a receive would use up.
-pub fn take(fd: BorrowedFd<'_>, bound: SocketAddr) -> Result<Vec<Arrived>, Error> {
-    let mut events = [PollFd::new(&fd, PollFlags::IN)];
-    if poll(&mut events, Some(&Timespec::default())) != Ok(1) || events[0].revents().contains(PollFlags::ERR) {
-        return Ok(Vec::new());
-    }
+/// Empties the queue of the socket that is `bound` there, whose arrivals must be held back. It keeps its pending error.
+pub fn take(fd: BorrowedFd<'_>, bound: SocketAddr, injector: &Injector) -> Result<Vec<Arrived>, Error> {
+    /// More can come only in a flood of them.
+    const ERRORS: usize = 1000;
     let option = if bound.is_ipv6() { IPV6_RECVPKTINFO } else { IP_PKTINFO };
     let (own, mut buffer, mut all) = (option.get(fd)?, vec![0; usize::from(u16::MAX)], Vec::new());
+    let mut errors = Vec::new();
     option.set(fd, 1)?;
-    // After a shutdown a receive gives nothing, from nobody.
-    while let Ok(received) = receive(fd.as_raw_fd(), &mut [std::io::IoSliceMut::new(&mut buffer)], 0)
-        && let Some((from, arrival)) = received.from.zip(received.arrival)
-    {
-        let flow = Flow::new(Protocol::Udp, from, (arrival.to, bound.port()).into());
-        let (payload, segment_size) = (&buffer[..received.len], received.segment_size.into());
-        all.extend(Arrived::split(flow, arrival.interface, received.traffic_class, payload, segment_size));
+    loop {
+        match receive(fd.as_raw_fd(), &mut [std::io::IoSliceMut::new(&mut buffer)], 0) {
+            Ok(received @ Received { from: Some(from), arrival: Some(arrival), .. }) => {
+                let flow = Flow::new(Protocol::Udp, from, (arrival.to, bound.port()).into());
+                let (payload, segment_size) = (&buffer[..received.len], received.segment_size.into());
+                all.extend(Arrived::split(flow, arrival.interface, received.traffic_class, payload, segment_size));
+            }
+            Err(errno) if errno != Errno::AGAIN && errors.len() < ERRORS => errors.push(errno),
+            // After a shutdown a receive gives nothing, from nobody.
+            _ => break,
+        }
     }
-    option.set(fd, own).map(|()| all)
+    // The datagrams matter more.
+    let _ = errors.pop().map(|errno| restore_error(fd, bound, errno, injector));
+    let _ = option.set(fd, own);
+    Ok(all)
+}
+
+/// Gives a socket the error that a receive has used up, by an ICMP message. That is too large for the socket's buffer, or
+/// it would make a second entry in the error queue.
+fn restore_error(fd: BorrowedFd<'_>, bound: SocketAddr, errno: Errno, injector: &Injector) -> Result<(), Error> {
+    const OVER_LEAST_BUFFER: usize = 8192;
+    let at = |ip: IpAddr| SocketAddr::new(ip, bound.port());
+    let ends = match peer(fd) {
+        Some(peer) => vec![(bound, peer)],
+        // Another socket might get it. This one has `IP_RECVERR`, so its error queue still tells.
+        None if SO_REUSEADDR.get(fd)? != 0 || SO_REUSEPORT.get(fd)? != 0 => Vec::new(),
+        None if !bound.ip().is_unspecified() => vec![(bound, bound)],
+        None => [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]
+            .into_iter()
+            .filter(|ip: &IpAddr| if ip.is_ipv4() { IPV6_V6ONLY.read(fd) != Ok(1) } else { bound.is_ipv6() })
+            .map(|ip| (at(ip), at(ip)))
+            .collect(),
+    };
+    let (size, locks) = (SO_RCVBUF.get(fd)?, SO_BUF_LOCK.get(fd)?);
+    SO_RCVBUF.set(fd, 0)?;
+    for flow in ends.into_iter().map(|(local, remote)| Flow::new(Protocol::Udp, local, remote)) {
+        packet::error(&flow, errno, OVER_LEAST_BUFFER).map(|packet| injector.deliver(&packet, flow.local().ip()));
+    }
+    SO_RCVBUFFORCE.set(fd, size / 2).and_then(|()| SO_BUF_LOCK.set(fd, locks))
 }
 
 /// Does `work` while the socket counts as none of a `SO_REUSEPORT` group, among which the kernel would choose anew.

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use rustix::io::Errno;
 use sidelane_flow::{Flow, Protocol};
 
 use crate::netlink::{address, field};
@@ -69,12 +70,48 @@ pub fn open_datagram<'a>(ip: &[u8; 40], datagram: &'a [u8]) -> Option<(Flow, u8,
     Some((header.flow(datagram)?, class, datagram.get(UDP_HEADER..)?))
 }
 
+/// The ICMP error that gives the socket at a UDP flow's local end this `errno`. It quotes a datagram of `len` bytes.
+pub(crate) fn error(flow: &Flow, errno: Errno, len: usize) -> Option<Vec<u8>> {
+    let (from, to) = (flow.remote().ip(), flow.local().ip());
+    let (protocol, [kind, code]) = match (errno, to.is_ipv4()) {
+        (Errno::CONNREFUSED, true) => (ICMP, [3, 3]),
+        (Errno::NOPROTOOPT, true) => (ICMP, [3, 2]),
+        (Errno::MSGSIZE, true) => (ICMP, [3, 4]),
+        (Errno::OPNOTSUPP, true) => (ICMP, [3, 5]),
+        (Errno::NETUNREACH, true) => (ICMP, [3, 6]),
+        (Errno::HOSTDOWN, true) => (ICMP, [3, 7]),
+        (Errno::NONET, true) => (ICMP, [3, 8]),
+        (Errno::HOSTUNREACH, true) => (ICMP, [3, 10]),
+        (Errno::PROTO, true) => (ICMP, [12, 0]),
+        (Errno::NETUNREACH, false) => (ICMPV6, [1, 0]),
+        (Errno::ACCESS, false) => (ICMPV6, [1, 1]),
+        (Errno::HOSTUNREACH, false) => (ICMPV6, [1, 3]),
+        (Errno::CONNREFUSED, false) => (ICMPV6, [1, 4]),
+        (Errno::MSGSIZE, false) => (ICMPV6, [2, 0]),
+        (Errno::PROTO, false) => (ICMPV6, [4, 0]),
+        _ => return None,
+    };
+    // An MTU that large lowers none.
+    let body = [&[kind, code, 0, 0, 0, 0, 0xff, 0xff], &datagram(flow, 0, &vec![0; len])[..]].concat();
+    Some(envelop((from, to), protocol, 0, &body, 2))
+}
+
 /// Puts an IP header and the ports before `rest`, and a checksum so far into the transport's header.
 fn wrap(flow: &Flow, class: u8, rest: &[u8], checksum_at: usize) -> Vec<u8> {
-    let (from, to, protocol) = (flow.local(), flow.remote(), flow.protocol() as u8);
-    let ports = [from.port(), to.port()].map(u16::to_be_bytes);
-    let length = (size_of_val(&ports) + rest.len()) as u16;
-    let mut packet = match (from.ip(), to.ip()) {
+    let (from, to) = (flow.local(), flow.remote());
+    let body = [[from.port(), to.port()].map(u16::to_be_bytes).as_flattened(), rest].concat();
+    envelop((from.ip(), to.ip()), flow.protocol() as u8, class, &body, checksum_at)
+}
+
+fn envelop(
+    (source, destination): (IpAddr, IpAddr),
+    protocol: u8,
+    class: u8,
+    body: &[u8],
+    checksum_at: usize,
+) -> Vec<u8> {
+    let length = body.len() as u16;
+    let mut packet = match (source, destination) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
             let [high, low] = length.saturating_add(20).to_be_bytes();
             let mut header =
@@ -89,9 +126,8 @@ fn wrap(flow: &Flow, class: u8, rest: &[u8], checksum_at: usize) -> Vec<u8> {
         }
     };
     let start = packet.len();
-    packet.extend(ports.as_flattened().iter().chain(rest));
-    let header = Header { source: from.ip(), destination: to.ip(), protocol, start, end: packet.len() };
-    header.finish(&mut packet[start..], checksum_at);
+    packet.extend(body);
+    Header { source, destination, protocol, start, end: packet.len() }.finish(&mut packet[start..], checksum_at);
     packet
 }
 
@@ -172,7 +208,7 @@ impl Header {
 
     fn finish(&self, body: &mut [u8], at: usize) {
         body[at..at + 2].fill(0);
-        let checksum = match !sum(self.pseudo_sum(), body) {
+        let checksum = match !sum(if self.protocol == ICMP { 0 } else { self.pseudo_sum() }, body) {
             0 if self.protocol == UDP => 0xffff,
             checksum => checksum,
         };

@@ -18,6 +18,7 @@ cases![
     port_program,
     order_across_a_spawn,
     order_across_sudden_hand_backs,
+    order_with_a_pending_error,
 ];
 
 fn connections_share_ephemeral_ports() {
@@ -135,5 +136,22 @@ fn order_across_sudden_hand_backs() {
         });
         see!((0..sent).find(|number| s.read(9).map(|bytes| bytes.0) != Ok(number.to_be_bytes().into())), s.ready());
         promoted(s, &peer);
+    }
+}
+
+/// The lane has the first datagrams, and the kernel the fragmented one, all that follow, and an error.
+fn order_with_a_pending_error() {
+    let (level, name) = if scene().carries_ipv4() { (SOL_IP, IP_RECVERR) } else { (SOL_IPV6, IPV6_RECVERR) };
+    for (open, wants_errors) in [(udp as fn() -> _, 0), (udp, 1), (udp_unconnected, 1)] {
+        let (s, peer) = open();
+        see!(s.set(level, name, wants_errors));
+        promoted(s, &peer);
+        let (gone, size) = (peer.address(), s.get(SOL_SOCKET, SO_RCVBUF));
+        [1, 2, 3000, 4, 5].into_iter().for_each(|len| peer.send(&noise(len)));
+        drop(peer);
+        see!(s.send_to(b"lost", 0, gone), fork(|| see!(poll(&[(s, 0)], FOREVER))).wait());
+        (0..7).for_each(|_| see!(s.recv(4000, MSG_DONTWAIT).map(|bytes| bytes.0.len())));
+        (0..2).for_each(|_| see!(s.recv(9, MSG_ERRQUEUE)));
+        see!(s.get(SOL_SOCKET, SO_RCVBUF) == size);
     }
 }
