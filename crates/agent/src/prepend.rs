@@ -3,8 +3,8 @@
 //! The kernel only appends. So a filter holds back what arrives, the queue is taken out, and all go in again in their order.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use sidelane_control::{Packet, Unread};
@@ -12,8 +12,8 @@ use sidelane_flow::{Flow, Protocol};
 use sidelane_linux::backlog::{self, Arrived};
 use sidelane_linux::candidate::identify;
 use sidelane_linux::inject::{self, Injector};
-use sidelane_linux::routing::Routing;
-use sidelane_linux::{packet, repair};
+use sidelane_linux::routing::{LOOPBACK, Routing};
+use sidelane_linux::{multicast, packet, repair};
 use sidelane_xdp::groups::Hooks;
 use sidelane_xdp::{Groups, Held, Hold};
 
@@ -44,17 +44,45 @@ struct Aim<'a> {
     groups: &'a mut Groups,
     /// Those that were attached just for this, by interface.
     hooks: HashMap<u32, Option<Hooks>>,
+    /// The groups whose datagrams an interface does not loop back, as once the host has left them. IPv6 takes them in by
+    /// the loopback interface only while that has joined, so each has a socket.
+    astray: HashMap<(u32, IpAddr), Option<UdpSocket>>,
 }
 
 impl<'a> Aim<'a> {
     fn at(socket: BorrowedFd<'a>, groups: &'a mut Groups) -> Option<Self> {
-        groups.aim(Some(socket)).ok().map(|()| Self { socket, groups, hooks: HashMap::new() })
+        groups.aim(Some(socket)).ok().map(|()| Self { socket, groups, hooks: HashMap::new(), astray: HashMap::new() })
     }
 
-    fn deliver(&mut self, &Arrived { to, interface, ref packet }: &Arrived) -> bool {
+    /// By its own interface, if that can be done.
+    fn deliver(&mut self, &Arrived { to, interface, ref packet }: &Arrived, injector: &Injector) {
+        let is_looped = interface != LOOPBACK && !self.astray.contains_key(&(interface, to));
+        if !(is_looped && self.hits(interface, || inject::loop_back(interface, packet, to))) {
+            let join = || {
+                let socket = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).ok().filter(|_| to.is_ipv6())?;
+                multicast::join(socket.as_fd(), LOOPBACK, to, &[]).ok().map(|()| socket)
+            };
+            self.astray.entry((interface, to)).or_insert_with(join);
+            self.hits(LOOPBACK, || injector.deliver_aimed(packet, to));
+        }
+    }
+
+    /// Whether what is sent by `interface` reaches the socket. Another CPU may be the one to take it there.
+    fn hits(&mut self, interface: u32, send: impl FnOnce() -> Result<(), sidelane_linux::Error>) -> bool {
+        const PATIENCE: Duration = Duration::from_millis(10);
         let attach = || self.groups.hooker().and_then(|hooker| hooker.attach(interface)).ok();
-        (self.groups.hooks.contains_key(&interface) || self.hooks.entry(interface).or_insert_with(attach).is_some())
-            && backlog::apart(self.socket, || inject::loop_back(interface, packet, to)).is_ok()
+        let is_hooked =
+            self.groups.hooks.contains_key(&interface) || self.hooks.entry(interface).or_insert_with(attach).is_some();
+        let (watch, give_up) = (&self.groups.watch, Instant::now() + PATIENCE);
+        let before = watch.hits();
+        let attempt = || {
+            let is_sent = send().is_ok();
+            while is_sent && watch.hits() == before && Instant::now() < give_up {
+                std::thread::yield_now();
+            }
+        };
+        is_hooked.then(|| backlog::apart(self.socket, attempt));
+        watch.hits() != before
     }
 }
 
@@ -98,8 +126,9 @@ impl Prepender {
             if let Some(groups) = groups.take_if(|_| is_for_group) {
                 aim = Aim::at(socket, groups);
             }
-            if !(is_for_group && aim.as_mut().is_some_and(|aim| aim.deliver(&datagram))) {
-                courier.deliver(&datagram);
+            match aim.as_mut().filter(|_| is_for_group) {
+                Some(aim) => aim.deliver(&datagram, injector),
+                None => courier.deliver(&datagram),
             }
         };
         let Some(hold) = hold(&mut self.hold, socket) else {

@@ -13,3 +13,6 @@ pub use message::{
     ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, Rescue, Stranded, Unread,
     VERSION,
 };
+
+/// The most groups that a request names.
+pub const MOST_GROUPS: usize = 16_384;

@@ -41,6 +41,12 @@ impl Injector {
         self.send(LOOPBACK, PAST_FILTER, packet, loopback(local))
     }
 
+    /// Gives a group's datagram to the socket that is aimed at, whatever this host has joined. The loopback interface must
+    /// have our programs for groups.
+    pub fn deliver_aimed(&self, packet: &[u8], group: IpAddr) -> Result<(), Error> {
+        self.send(LOOPBACK, AIMED, packet, loopback(group))
+    }
+
     /// Delivers a packet so that `IP_PKTINFO` names `interface`. The route must
     /// [stay local](crate::routing::Routing::stays_local).
     pub fn deliver_by(&self, interface: u32, packet: &[u8], local: IpAddr) -> Result<(), Error> {

@@ -17,6 +17,7 @@ use crate::{Error, Step, backlog, diag};
 
 // From `linux/inet_diag.h`.
 const V6ONLY: u16 = 11;
+const CONNECTED: u8 = 1;
 /// Each question has the kernel walk its whole table, so beyond this many ports it is asked once, for all.
 const PORTS_BY_NAME: usize = 8;
 
@@ -56,22 +57,23 @@ pub struct Receiver {
     /// Identifies it.
     pub cookie: u64,
     bound: SocketAddr,
-    device: u32,
     takes_ipv4: bool,
 }
 
 impl Receiver {
     fn parse(body: &[u8]) -> Option<Self> {
         let len = if i32::from(*body.first()?) == libc::AF_INET { 4 } else { 16 };
-        let bound = (address(body.get(8..8 + len)?)?.to_canonical(), u16::from_be_bytes(field(body, 4)?)).into();
+        // A connected socket may have the wildcard address again when it disconnects.
+        let ip = if *body.get(1)? == CONNECTED { &[0; 16][..len] } else { body.get(8..8 + len)? };
+        let bound = (address(ip)?.to_canonical(), u16::from_be_bytes(field(body, 4)?)).into();
         let cookie = u64::from(number(body, 48)?) << 32 | u64::from(number(body, 44)?);
         let takes_ipv4 = diag::attributes(body).get(V6ONLY).and_then(<[u8]>::first) != Some(&1);
-        Some(Self { cookie, bound, device: number(body, 40)?, takes_ipv4 })
+        Some(Self { cookie, bound, takes_ipv4 })
     }
 
-    /// Whether it gets what an interface has for a group, or could with a join, which nothing would announce.
-    pub fn may_receive(&self, group: IpAddr, interface: u32) -> bool {
-        is_in_the_way(self.bound.ip(), self.takes_ipv4, self.device, group, interface)
+    /// Whether it gets a group's datagrams, or could after a join or a change of device, which nothing would announce.
+    pub fn may_receive(&self, group: IpAddr) -> bool {
+        is_in_the_way(self.bound.ip(), self.takes_ipv4, 0, group, 0)
     }
 }
 

@@ -11,7 +11,7 @@ enum { RINGS = 1024, READERS = 64, CHANNELS = 65536 };
 #include "ring.h"
 
 // A group and a port on an interface. Addresses are as IPv6 has them. A source or its port that is zero stands for any.
-struct channel {
+struct __attribute__((aligned(8))) channel {
     struct address6 group, source;
     u32 interface;
     u16 port, source_port;
@@ -26,6 +26,8 @@ enum { OPEN = 1, HAS_OUTSIDER = 2, HAS_SOURCES = 4, WANTS_TIME = 8, WANTS_HARDWA
 
 struct audience {
     u32 count, flags;
+    // Of its key and all that it uses.
+    u64 sum;
     struct reader readers[READERS];
 };
 
@@ -33,6 +35,10 @@ struct audience {
 struct {
     MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, struct audience);
 } audiences SECTION(".maps");
+
+struct {
+    MAP(MAP_PERCPU_ARRAY, 0, 1, u32, struct audience);
+} drafts SECTION(".maps");
 
 // Whether the host's policy would pass a source's datagrams, where the audience is not open to all.
 struct {
@@ -84,6 +90,19 @@ struct {
 struct {
     MAP(MAP_PERCPU_ARRAY, 0, 1, u32, u32);
 } serials SECTION(".maps");
+
+// A hash map may give a replaced value's memory to another key at once. So an audience is used only as a copy whose
+// sum is right. Returns 1 for that, 0 if there is none, and -1 if it has just been replaced.
+__attribute__((noinline)) int find_audience(struct channel *key, struct audience *copy) {
+    struct audience *audience = key ? bpf_map_lookup_elem(&audiences, key) : 0;
+    if (!audience || !copy) return 0;
+    u32 count = copy->count = READ_ONCE(audience->count);
+    u64 sum = (u64)(copy->flags = READ_ONCE(audience->flags)) << 32 | count;
+    for (u32 i = 0; i < sizeof *key / sizeof(u64); i++) sum = mix(sum, ((u64 *)key)[i]);
+    for (u32 i = 0; i < READERS && i < count; i++)
+        sum = mix(sum, ((u64 *)copy->readers)[i] = READ_ONCE(((u64 *)audience->readers)[i]));
+    return sum == READ_ONCE(audience->sum) ? 1 : -1;
+}
 
 // Gives a reader its copy, or else counts the datagrams on its latch. No record is begun after the reader has closed
 // that latch and then found its ring empty: one that meets the closing is made void.
@@ -190,6 +209,8 @@ INLINE int aim(struct __sk_buff *skb) {
     if (!target) return TCX_NEXT;
     long error = bpf_sk_assign(skb, target, 0);
     bpf_sk_release(target);
+    struct watch *watch = entry(&watches, 0);
+    if (watch && !error) __sync_fetch_and_add(&watch->hits, 1);
     return error ? TCX_DROP : TCX_NEXT;
 }
 
@@ -202,12 +223,11 @@ int sidelane_groups(struct __sk_buff *skb) {
     bool is_plain;
     if (!read_flow(skb, &flow, &is_plain)) return TCX_NEXT;
     key = (struct channel){flow.group, {}, flow.interface, flow.port};
-    struct audience *audience = bpf_map_lookup_elem(&audiences, &key);
-    if (audience && unlikely(audience->flags & HAS_SOURCES)) {
-        key.source = flow.source;
-        audience = bpf_map_lookup_elem(&audiences, &key) ?: audience;
-    }
-    if (!audience || !audience->count) return TCX_NEXT;
+    struct audience *audience = entry(&drafts, 0);
+    if (!audience || find_audience(&key, audience) <= 0) return TCX_NEXT;
+    key.source = flow.source;
+    if (unlikely(audience->flags & HAS_SOURCES) && find_audience(&key, audience) < 0) return TCX_NEXT;
+    if (!audience->count) return TCX_NEXT;
     if (unlikely(!(audience->flags & OPEN))) {
         u32 *verdict = bpf_map_lookup_elem(&verdicts, &flow);
         if (verdict && !*verdict) return TCX_NEXT;
@@ -225,9 +245,12 @@ int sidelane_groups(struct __sk_buff *skb) {
     return serve_all(skb, audience, &parcel, net16(flow.port)) == TCX_DROP ? TCX_DROP : TCX_NEXT;
 }
 
-// At tcx egress. An aimed datagram is the looped-back copy of one that is sent, and that one must not leave.
+// At tcx egress. But on the loopback interface, an aimed datagram is the copy of one that is sent, which must not leave.
 SECTION("classifier")
-int sidelane_withhold(struct __sk_buff *skb) { return unlikely(skb->priority == AIMED) ? TCX_DROP : TCX_NEXT; }
+int sidelane_withhold(struct __sk_buff *skb) {
+    enum { LOOPBACK = 1 };
+    return unlikely(skb->priority == AIMED) && skb->ifindex != LOOPBACK ? TCX_DROP : TCX_NEXT;
+}
 
 enum fate { UNKNOWN, IS_COUNTED, IS_SERVED };
 

@@ -6,16 +6,18 @@
 #include "kernel.h"
 
 struct port {
-    // The address of the port's bucket in the table of UDP sockets, and its signature. Zero matches none.
-    u64 bucket, signature;
+    // The addresses of the port's bucket in the table of UDP sockets and of its last node, and its signature. Zero matches none.
+    u64 bucket, last, signature;
 };
 
 // `groups/watch.rs` mirrors it.
 struct watch {
     // It holds until this time, so a stalled agent keeps nothing from the kernel.
     u64 until;
-    // What `sidelane_survey` is asked about, and its answer.
-    u64 port, surveyed;
+    // What `sidelane_survey` is asked about, the node that it has got to, and its answer.
+    u64 port, node, surveyed;
+    // How many aimed datagrams have been given their socket.
+    u64 hits;
     struct port ports[65536];
 };
 
@@ -23,11 +25,25 @@ struct {
     MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct watch);
 } watches SECTION(".maps");
 
+INLINE u64 mix(u64 sum, u64 word) { return (sum ^ sum >> 29 ^ word) * 0x9e3779b97f4a7c15; }
+
 #ifdef SEES_KERNEL
 // The loader finds these fields in the running kernel's own description of its types.
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 struct udp_hslot {
     int count;
+};
+
+struct hlist_node {
+    struct hlist_node *next, **pprev;
+};
+
+struct sock_common {
+    u32 skc_hash;
+    struct {
+        long long counter;
+    } skc_cookie;
+    struct hlist_node skc_node;
 };
 
 struct udp_table {
@@ -71,14 +87,35 @@ INLINE struct net_device *device_of(struct __sk_buff *context) {
     return device;
 }
 
-// A bind adds to the bucket's count, and as a rule becomes its first socket.
-INLINE u64 signature(u64 bucket) {
+// What tells the socket with this node from one that takes over its memory, and where it is in its list. Listing a socket
+// gives it a cookie.
+INLINE u64 identity(u64 node, u64 *next) {
+    u64 words[16];
+    struct sock_common *socket = (void *)words;
+    if (bpf_probe_read_kernel(words, sizeof words, (void *)(node - __builtin_preserve_field_info(socket->skc_node, 0))))
+        return 0;
+    *next = (u64)socket->skc_node.next;
+    return mix(mix(mix(node, socket->skc_hash), socket->skc_cookie.counter), (u64)socket->skc_node.pprev);
+}
+
+// A bind makes a socket the first of its bucket, or the last.
+INLINE u64 signature(struct port *port) {
     struct {
         u64 first;
         u32 count;
     } head;
-    if (bpf_probe_read_kernel(&head, sizeof head, (void *)bucket)) return 0;
-    return (head.first + ((u64)head.count << 40)) | 1;
+    u64 last = port->last, next = 0;
+    if (bpf_probe_read_kernel(&head, sizeof head, (void *)port->bucket)) return 0;
+    u64 sum = mix(head.count, identity(head.first, &next));
+    if (last != head.first) sum = mix(sum, identity(last, &next));
+    return next ? 0 : sum | 1;
+}
+
+// Both a bucket and a node begin with the address of the next node.
+INLINE u64 after(u64 place) {
+    u64 next;
+    bpf_probe_read_kernel(&next, sizeof next, (void *)place);
+    return next;
 }
 
 INLINE u64 bucket_of(struct __sk_buff *context, u16 port) {
@@ -95,7 +132,7 @@ INLINE bool may_be_owed(struct __sk_buff *skb, u16 number) {
     struct port *port = &watch->ports[number];
     u64 known = READ_ONCE(port->signature);
     if (!known) return 1;
-    if (signature(port->bucket) != known) {
+    if (signature(port) != known) {
         // A socket may go and another take its address, so a change is not forgotten.
         __sync_val_compare_and_swap(&port->signature, known, 0);
         return 1;
@@ -105,19 +142,25 @@ INLINE bool may_be_owed(struct __sk_buff *skb, u16 number) {
     return READ(device->rx_handler) || bpf_ktime_get_coarse_ns() > READ_ONCE(watch->until);
 }
 #else
-INLINE u64 signature(u64 bucket) { return 0; }
+INLINE u64 signature(struct port *port) { return 0; }
+INLINE u64 after(u64 place) { return 0; }
 INLINE u64 bucket_of(struct __sk_buff *context, u16 port) { return 0; }
 INLINE bool may_be_owed(struct __sk_buff *skb, u16 number) { return 1; }
 #endif
 
-// It is attached nowhere. The agent runs it before it lists a port's sockets.
+// It is attached nowhere. The agent runs it before it lists a port's sockets, and again until it has got to the last node.
 SECTION("classifier")
 int sidelane_survey(struct __sk_buff *skb) {
+    enum { STEPS = 64 };
     struct watch *watch = entry(&watches, 0);
     if (!watch) return 0;
     u16 number = watch->port;
-    u64 bucket = bucket_of(skb, number);
-    watch->ports[number].bucket = bucket;
-    watch->surveyed = signature(bucket);
+    struct port *port = &watch->ports[number];
+    port->bucket = bucket_of(skb, number);
+    u64 node = watch->node ?: after(port->bucket), next = 0;
+    for (int i = 0; i < STEPS && (next = after(node)); i++) node = next;
+    watch->node = next;
+    port->last = node;
+    watch->surveyed = signature(port);
     return 0;
 }

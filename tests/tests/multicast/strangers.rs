@@ -70,6 +70,26 @@ fn a_plain_latecomer_misses_nothing_and_the_kernel_is_spared_again_when_it_leave
     }
 }
 
+/// The kernel tends to give the newcomer the memory of the one that has gone.
+#[test]
+fn it_misses_nothing_when_it_takes_the_place_of_another_socket() {
+    let (rig, [other, _]) = (rig(), groups(2));
+    for (group, way) in groups(1).into_iter().zip([Way::Joined, Way::ReusingThePort]) {
+        let subscriber = subscribe(&rig, Some(LATENCY), &[(group, FIRST)]);
+        let mut feed = Feed::new(&rig, 0, group, FIRST);
+        for _ in 0..5 {
+            let bystander = rig.server.run(|| Socket::new(Domain::IPV4, Type::DGRAM, None)).unwrap();
+            bystander.set_reuse_address(true).and(bystander.bind(&SocketAddr::new(other, PORT).into())).unwrap();
+            (0..3).for_each(|_| feed.await_bypass(&rig));
+            drop(bystander);
+            // Its memory is freed after a grace period.
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            drop(arrive_late(&rig, &mut feed, way));
+        }
+        Feed::finish(&[&feed], [subscriber]);
+    }
+}
+
 #[test]
 fn it_misses_nothing_while_the_subscriber_and_the_agent_stand_still() {
     let (rig, [group, _]) = (rig(), groups(1));

@@ -9,6 +9,9 @@ use sidelane_xdp::groups::{Channel, READERS, Reader};
 use crate::client::ClientId;
 use crate::flows::Place;
 
+/// The most sources of a channel with an audience of their own. The kernel serves the members that name further ones.
+const SOURCES: usize = 256;
+
 /// A socket whose lane gets copies.
 pub(crate) struct Member {
     pub client: ClientId,
@@ -68,13 +71,17 @@ pub(crate) fn seat<'a>(
     mut may_serve: impl FnMut(&Member) -> bool,
 ) -> HashMap<Option<IpAddr>, Seats<'a>> {
     let wishes = members.map(|member| (member, member.wish(channel))).filter(|(_, wish)| *wish != Wish::Nothing);
-    let (known, unknown): (Vec<_>, Vec<_>) =
-        wishes.partition(|(member, wish)| *wish != Wish::Joined(&Sources::Unknown) && may_serve(member));
-    let lists = known.iter().filter_map(|(_, wish)| match wish {
-        Wish::Joined(Sources::Only(listed) | Sources::Except(listed)) => Some(listed),
-        _ => None,
+    let mut sources = HashSet::new();
+    let (known, unknown): (Vec<_>, Vec<_>) = wishes.partition(|(member, wish)| match wish {
+        Wish::Joined(Sources::Only(listed) | Sources::Except(listed)) => {
+            let new = listed.iter().filter(|source| !sources.contains(&Some(**source))).count();
+            let is_known = sources.len() + new <= SOURCES + 1 && may_serve(member);
+            sources.extend(listed.iter().copied().map(Some).chain([None]).filter(|_| is_known));
+            is_known
+        }
+        Wish::Rest => may_serve(member),
+        _ => false,
     });
-    let sources: HashSet<_> = lists.flat_map(|listed| listed.iter().copied().map(Some).chain([None])).collect();
     let seats = |source: Option<IpAddr>| {
         let is_listed = |listed: &[IpAddr]| source.is_some_and(|source| listed.contains(&source));
         let admits = |wish: &Wish<'_>| match wish {
@@ -158,6 +165,10 @@ mod tests {
     fn the_kernel_serves_those_whom_a_lane_cannot() {
         let crowd: Vec<_> = (0..=READERS as u16).map(|latch| member(latch, &[("239.1.1.1", 2, any())])).collect();
         assert_eq!(seated(CHANNEL, &crowd, None), Some(((0..READERS as u16).collect(), true)));
+        let many = |third| Sources::Only((0..200).map(|last| [10, 0, third, last].into()).collect());
+        let members =
+            [0, 1, 0].into_iter().zip(1..).map(|(third, latch)| member(latch, &[("239.1.1.1", 2, many(third))]));
+        assert_eq!(seated(CHANNEL, &Vec::from_iter(members), Some("10.0.0.9")), Some((vec![1, 3], true)));
         let members = [member(1, &[("ff15::1", 2, any())]), member(2, &[("ff15::1", 9, any())])];
         assert_eq!(seated("[ff15::1]:7000", &members, None), Some((vec![1], true)));
     }

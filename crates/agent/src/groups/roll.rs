@@ -195,11 +195,8 @@ impl Roll {
             let Some(port) = self.ports.get_mut(&number) else { continue };
             let mut strangers = census.remove(&number).unwrap_or_default();
             strangers.retain(|socket| !port.members.get(&socket.cookie).is_some_and(|member| member.is_complete));
-            for (Channel { group, interface }, feed) in &mut port.feeds {
-                feed.set_stranger(
-                    strangers.iter().any(|it| it.may_receive(group.ip(), *interface)),
-                    &mut groups.tables,
-                );
+            for (Channel { group, .. }, feed) in &mut port.feeds {
+                feed.set_stranger(strangers.iter().any(|it| it.may_receive(group.ip())), &mut groups.tables);
             }
             groups.watch.vouch(number, Some(signature));
         }

@@ -1,11 +1,12 @@
 //! Takes on the members of groups and their senders.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use sidelane_control::{LaneId, Notice, Reply};
+use sidelane_control::{LaneId, MOST_GROUPS, Notice, Reply};
 use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::candidate::Bound;
 use sidelane_linux::foreign::Foreign;
@@ -47,7 +48,8 @@ impl Service {
         if self.roll.get(cookie).is_some() {
             return Err(Reason::InUse.into());
         }
-        let index = self.first_interface(id, fd, candidates(&socket, groups)?)?;
+        let candidates = candidates(&socket, groups, self.host.routing.indices()?)?;
+        let index = self.first_interface(id, fd, candidates)?;
         // Any lane can be given copies, so that of its flows will do.
         let is_fit = |lane: &&LaneId| {
             self.clients[id].lanes.contains(lane) && (shared_latch.is_some() || lane.interface == index)
@@ -71,13 +73,16 @@ impl Service {
             Ok(backlog::filter(fd.as_fd(), groups.member_filter()?)?)
         };
         self.driver.demand().and_then(filter).inspect_err(|_| self.expel(vec![cookie]))?;
+        // Nobody else would take it off.
+        (!self.clients[id].is_waiting()).then(|| backlog::unfilter(fd.as_fd()));
         Ok(Reply::Subscribed { interface: lane.interface, latch: place.latch, options: socket.options })
     }
 
-    /// An interface on which the socket has joined one of `groups`, and that the client may use.
-    fn first_interface(&mut self, id: ClientId, fd: &Foreign, groups: Vec<IpAddr>) -> Result<u32, Refused> {
-        let (mut refused, indices) = (Refused::from(Reason::NotJoined), self.host.routing.indices()?.to_vec());
-        for (group, &index) in groups.into_iter().flat_map(|group| indices.iter().map(move |index| (group, index))) {
+    /// An interface on which the socket has joined one of the `candidates`, and that the client may use.
+    fn first_interface(&mut self, id: ClientId, fd: &Foreign, candidates: Candidates) -> Result<u32, Refused> {
+        let mut refused = Refused::from(Reason::NotJoined);
+        for (group, index) in candidates.into_iter().flat_map(|(group, all)| all.into_iter().map(move |it| (group, it)))
+        {
             match membership(fd.as_fd(), index, group).map(|_| self.link_for(id, index)) {
                 Some(Ok(link)) if link.kind != LinkKind::Other => return Ok(index),
                 Some(Ok(link)) => refused = Refused::new(Reason::NotEthernet, link.name),
@@ -104,10 +109,13 @@ impl Service {
         let cgroup =
             if member.is_complete { member.cgroup } else { self.host.policy.cgroup_of(&own, Some(socket.inode)) };
         let (are_all, indices) = (groups.is_none(), self.host.routing.indices()?);
-        let joins = |group| -> Vec<(u32, Sources)> {
-            indices.iter().filter_map(|&index| Some((index, membership(fd.as_fd(), index, group)?))).collect()
+        let joins = |(group, indices): (IpAddr, Vec<u32>)| -> (IpAddr, Vec<(u32, Sources)>) {
+            (
+                group,
+                indices.into_iter().filter_map(|index| Some((index, membership(fd.as_fd(), index, group)?))).collect(),
+            )
         };
-        let joins = candidates(&socket, groups)?.into_iter().map(|group| (group, joins(group))).collect();
+        let joins = candidates(&socket, groups, indices)?.into_iter().map(joins).collect();
         self.roll.revise(cookie, (socket, cgroup), (joins, are_all), self.driver.demand()?);
         if self.flows.is_empty() && self.roll.len() == 1 {
             self.oversight.poll(&mut self.host, 0);
@@ -247,21 +255,31 @@ fn cookie(fd: &Foreign) -> Result<u64, Refused> {
     socket::cookie(fd.as_fd()).map_err(|_| Refused::misuse("the descriptor is not a socket"))
 }
 
-/// The groups to ask a socket about: those that are `named`, or else all that it can have joined to any effect.
-fn candidates(socket: &Subscriber, named: Option<Vec<IpAddr>>) -> Result<Vec<IpAddr>, Refused> {
+/// Groups, each with the interfaces on which a socket may have joined it.
+type Candidates = BTreeMap<IpAddr, Vec<u32>>;
+
+/// What to ask a socket about: the groups that are `named`, or else all that it can have joined to any effect.
+fn candidates(socket: &Subscriber, named: Option<Vec<IpAddr>>, interfaces: &[u32]) -> Result<Candidates, Refused> {
+    /// Beyond so many questions, it is quicker to read what the host has joined.
+    const FEW: usize = 64;
     let bound = socket.bound.ip();
-    let mut groups = match named {
-        Some(named) => named,
-        None if !bound.is_unspecified() => vec![bound],
-        None => {
-            let joined = subscribers::joined().map_err(|error| Refused::new(Reason::NotJoined, error))?;
-            joined.into_iter().map(|(_, group)| group).collect()
-        }
-    };
     // The kernel takes in no group of these scopes from a link.
     let is_local = |group: &IpAddr| matches!(group, IpAddr::V6(ip) if ip.octets()[1] & 0xf < 2);
-    groups.retain(|group| group.is_multicast() && !is_local(group) && (bound.is_unspecified() || *group == bound));
-    groups.sort_unstable();
-    groups.dedup();
-    Ok(groups)
+    let matters =
+        |group: &IpAddr| group.is_multicast() && !is_local(group) && (bound.is_unspecified() || *group == bound);
+    let named = named.or((!bound.is_unspecified()).then(|| vec![bound]));
+    if named.as_ref().is_some_and(|named| named.len() > MOST_GROUPS) {
+        return Err(Refused::misuse("too many groups are named"));
+    }
+    let is_few = named.as_ref().is_some_and(|named| named.len() * interfaces.len() <= FEW);
+    let start = |group: &IpAddr| (*group, if is_few { interfaces.to_vec() } else { Vec::new() });
+    let mut candidates: Candidates = named.iter().flatten().filter(|group| matters(group)).map(start).collect();
+    if !is_few {
+        for (interface, group) in subscribers::joined().map_err(|error| Refused::new(Reason::NotJoined, error))? {
+            if matters(&group) && (named.is_none() || candidates.contains_key(&group)) {
+                candidates.entry(group).or_default().push(interface);
+            }
+        }
+    }
+    Ok(candidates)
 }

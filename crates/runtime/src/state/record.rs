@@ -168,9 +168,8 @@ impl<S: Member> Record<S> {
 
     /// Notes a change to its membership of a group, or of any.
     pub(crate) fn note_group(&mut self, group: Option<IpAddr>) {
-        /// Beyond this many, most have been left.
-        const MOST: usize = 16_384;
-        self.groups.take_if(|groups| group.is_none() || groups.len() >= MOST);
+        // By then most have been left.
+        self.groups.take_if(|groups| group.is_none() || groups.len() >= sidelane_control::MOST_GROUPS);
         self.groups.iter_mut().for_each(|groups| groups.extend(group));
         self.forgive();
     }

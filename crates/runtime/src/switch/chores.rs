@@ -155,12 +155,12 @@ impl Sweep {
             Kind::Udp(udp) if is_old && !udp.queue.is_empty() && !udp.kernel_readable && is_shared(slot) => {
                 self.leaving.push((slot.socket.clone(), Reason::Forked));
             }
-            // Its queue could not be put ahead of what the kernel has.
-            Kind::Udp(udp) if !udp.queue.is_empty() => {}
-            Kind::Udp(udp) if !udp.is_steered() => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
             Kind::Udp(udp) if udp.paused_since.is_some_and(|since| now.since(since) > groups::LONGEST_PAUSE) => {
                 self.leaving.push((slot.socket.clone(), Reason::Forked));
             }
+            // Its queue could not be put ahead of what the kernel has.
+            Kind::Udp(udp) if !udp.queue.is_empty() => {}
+            Kind::Udp(udp) if !udp.is_steered() => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
             _ if !is_member
                 && settings().profile == Profile::Auto
                 && now.since(slot.last_used) > policy::IDLE

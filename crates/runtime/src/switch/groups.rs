@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use sidelane_control::{Refusal, Reply, Request};
 use sidelane_flow::{Protocol, Reason};
+use sidelane_linux::repair;
 
 use super::grants::Sponsor;
 use super::link::Link;
@@ -42,7 +43,10 @@ pub(super) fn subscribe(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor)
     }
     let groups = known_groups(socket);
     let request = |latch, lanes| Request::Subscribe { groups: groups.clone(), latch, lanes };
-    let (reply, mut engine, key) = udp::ask_for(link, socket, sponsor, request)?;
+    let had_filter = repair::is_filtered(sys::borrow(socket.fd()));
+    // An agent that was lost may have got as far as the filter.
+    let undo = |_: &Refusal| _ = (!had_filter).then(|| salvage::unfilter(socket));
+    let (reply, mut engine, key) = udp::ask_for(link, socket, sponsor, request).inspect_err(undo)?;
     let Reply::Subscribed { latch, options, .. } = reply else { return Err(Reason::PathChanged.into()) };
     let Ok(key) = udp::take_in(&mut engine, socket, key, &options) else {
         let lane = engine.id;
@@ -85,15 +89,13 @@ pub(crate) fn regroup(link: &mut Link, socket: &Socket, groups: Option<Vec<IpAdd
 /// word with the agent, and a program may have thousands of members. Returns whether it did.
 pub(super) fn pause(link: &Link, socket: &Socket) -> bool {
     let Some((mut engine, key)) = of_member(link, socket) else { return false };
+    let core = &mut engine.core;
+    core.slots[key].kind.udp().close_latch(&core.watch);
+    salvage::await_copies(&mut engine, key);
     let now = now();
     engine.drain(now);
-    let core = &mut engine.core;
-    let udp = core.slots[key].kind.udp();
+    let udp = engine.slots[key].kind.udp();
     // What it sends would have to be kept in order with what the other process does.
     let is_idle = udp.queue.is_empty() && udp.peers.is_empty();
-    if is_idle {
-        udp.close_latch(&core.watch);
-        udp.paused_since.get_or_insert(now);
-    }
-    is_idle
+    is_idle.then(|| udp.paused_since.get_or_insert(now)).is_some()
 }

@@ -4,9 +4,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use sidelane_control::Request;
+use sidelane_flow::Protocol;
 use sidelane_linux::repair;
 
 use super::link::Link;
+use super::salvage;
 use crate::os::clock::{self, now};
 use crate::os::sys;
 use crate::state::membership;
@@ -26,7 +28,9 @@ pub(crate) fn recall<'a>(link: &mut Link, sockets: impl IntoIterator<Item = &'a 
     for loans in loans.chunk_by(|one, next| Arc::ptr_eq(&one.0, &next.0)) {
         let is_served = loans[0].0.recall(&loans.iter().map(|(_, place, _)| *place).collect::<Vec<_>>());
         if !is_served {
-            await_agent(link, loans.iter().map(|(.., socket)| *socket));
+            let sockets = || loans.iter().map(|(.., socket)| *socket);
+            await_agent(link, sockets());
+            sockets().filter(|socket| socket.protocol() == Protocol::Udp).for_each(salvage::unfilter);
         }
         // The lender has put each into the epoll sets that we share, unless it has since taken it out for good.
         loans.iter().for_each(|(.., socket)| membership::settle(socket, !is_served));

@@ -43,17 +43,23 @@ pub(super) fn orphan(engine: &mut Engine) {
 /// Ends the membership of a socket whose latch is closed, if it has one. Its queue then has every copy that was made.
 /// Returns the latch.
 pub(super) fn unsubscribe(engine: &mut Engine, key: SlotKey) -> Option<u32> {
+    // Without the filter, the socket would get some twice.
+    let latch = await_copies(engine, key)?;
+    unfilter(&engine.slots[key].socket);
+    engine.drain(now());
+    engine.unsubscribe(key);
+    Some(latch)
+}
+
+/// Waits for the datagrams of which a member with a closed latch is getting a copy. Returns the latch.
+pub(super) fn await_copies(engine: &mut Engine, key: SlotKey) -> Option<u32> {
     /// How long the kernel gets to take a datagram from the ingress program to the socket, if it does.
     const PATIENCE: Duration = Duration::from_millis(20);
     let udp = engine.slots[key].kind.udp();
     let (latch, give_up) = (udp.latch.filter(|_| udp.is_member())?, now() + PATIENCE);
-    // Without the filter, the socket would get those twice.
     while engine.watch.copies(latch).is_some_and(|copies| copies.pending.load(SeqCst) != 0) && now() < give_up {
         clock::sleep(Duration::from_micros(20));
     }
-    unfilter(&engine.slots[key].socket);
-    engine.drain(now());
-    engine.unsubscribe(key);
     Some(latch)
 }
 

@@ -83,16 +83,30 @@ impl Key {
 struct Value {
     count: u32,
     flags: u32,
+    sum: u64,
     readers: [Reader; READERS],
 }
 
-impl From<&Audience> for Value {
-    fn from(audience: &Audience) -> Self {
+impl Value {
+    fn new(key: Key, audience: &Audience) -> Self {
         let Audience { readers, is_open, has_outsider, has_sources, wants_time, wants_hardware_time } = audience;
         let flags = [is_open, has_outsider, has_sources, wants_time, wants_hardware_time];
+        let flags = flags.into_iter().rev().fold(0, |flags, flag| flags << 1 | u32::from(*flag));
+        let count = readers.len().min(READERS);
+        let mut bytes =
+            [&key.group[..], &key.source, &key.interface.to_ne_bytes(), &key.port, &key.source_port].concat();
+        for Reader { cookie, post, latch } in &readers[..count] {
+            bytes.extend([&cookie.to_ne_bytes()[..], &post.to_ne_bytes(), &latch.to_ne_bytes()].concat());
+        }
+        // As `find_audience` adds it up.
+        let mix = |sum: u64, word: &[u8; 8]| {
+            (sum ^ sum >> 29 ^ u64::from_ne_bytes(*word)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        let sum = bytes.as_chunks().0.iter().fold(u64::from(flags) << 32 | count as u64, mix);
         Self {
-            count: readers.len().min(READERS) as u32,
-            flags: flags.into_iter().rev().fold(0, |flags, flag| flags << 1 | u32::from(*flag)),
+            count: count as u32,
+            flags,
+            sum,
             readers: std::array::from_fn(|at| readers.get(at).copied().unwrap_or_default()),
         }
     }
@@ -139,7 +153,8 @@ impl Tables {
         source: Option<IpAddr>,
         to: Option<&Audience>,
     ) -> Result<(), Error> {
-        set(&mut self.audiences, Key::new(channel, source, 0), to.map(Value::from))
+        let key = Key::new(channel, source, 0);
+        set(&mut self.audiences, key, to.map(|audience| Value::new(key, audience)))
     }
 
     /// Says whether what a source sends to a channel may skip the kernel, or forgets that.

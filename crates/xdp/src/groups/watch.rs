@@ -19,13 +19,16 @@ use crate::programs::{LOADING, descriptor, program};
 struct Words {
     until: AtomicU64,
     port: AtomicU64,
+    node: AtomicU64,
     surveyed: AtomicU64,
+    hits: AtomicU64,
     ports: [Port; 1 << 16],
 }
 
 #[repr(C)]
 struct Port {
     bucket: AtomicU64,
+    last: AtomicU64,
     signature: AtomicU64,
 }
 
@@ -65,7 +68,11 @@ impl Watch {
     /// The port's signature now, if it can be had. Read it before the port's sockets are listed.
     pub fn survey(&self, port: u16) -> Option<Signature> {
         self.words.port.store(port.into(), SeqCst);
-        test_run(self.survey.as_fd(), &[INERT_HEADER; 4].concat(), 0).ok()?;
+        self.words.node.store(0, SeqCst);
+        // A walk through sockets that are being closed might not end.
+        const RUNS: usize = 1024;
+        let run = || test_run(self.survey.as_fd(), &[INERT_HEADER; 4].concat(), 0);
+        (0..RUNS).map_while(|_| run().ok()).find(|()| self.words.node.load(SeqCst) == 0)?;
         Some(Signature(self.words.surveyed.load(SeqCst))).filter(|signature| signature.0 != 0)
     }
 
@@ -77,6 +84,11 @@ impl Watch {
     /// Whether no datagram has found the port's sockets changed since it was vouched for.
     pub fn is_vouched_for(&self, port: u16) -> bool {
         self.words.ports[usize::from(port)].signature.load(SeqCst) != 0
+    }
+
+    /// How many aimed datagrams have been given their socket.
+    pub fn hits(&self) -> u64 {
+        self.words.hits.load(SeqCst)
     }
 
     /// Lets all that is vouched for hold for so much longer.

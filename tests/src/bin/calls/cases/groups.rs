@@ -23,6 +23,7 @@ cases![
     bound_to_the_device,
     counted_drops,
     unread_on_a_shared_port,
+    unread_after_leaving,
     unread_at_a_fork,
     waiting_for_the_first,
     sending,
@@ -302,9 +303,17 @@ fn unread_on_a_shared_port() {
         publish(&peer, group(1), b"both");
         [first, second].into_iter().for_each(|socket| assert_eq!(socket.recv(9, 0).unwrap().0, b"both"));
     });
-    (0..3).for_each(|number| publish(&peer, group(1), &[number]));
-    see!(first.recv(9, 0), fork(|| publish(&peer, group(1), b"child")).wait());
+    [1, 2, 3, 3000, 5].into_iter().for_each(|len| publish(&peer, group(1), &noise(len)));
+    see!(first.recv(9, 0), fork(|| see!(first.recv(9, 0), second.recv(9, 0))).wait());
     see!(first.recvmmsg(&[9; 9], MSG_DONTWAIT), second.recvmmsg(&[9; 9], MSG_DONTWAIT));
+}
+
+fn unread_after_leaving() {
+    let s = joined(wildcard(), group(1));
+    let peer = fed(&[(s, group(1))]);
+    (0..3).for_each(|number| publish(&peer, group(1), &[number]));
+    see!(request(s, MCAST_LEAVE_GROUP, &[group(1)]), fork(|| see!(s.recv_from(9, MSG_DONTWAIT))).wait());
+    see!(s.recvmmsg(&[9; 9], MSG_DONTWAIT));
 }
 
 fn unread_at_a_fork() {
