@@ -130,21 +130,17 @@ impl<'a> Turn<'a> {
         ends.into_iter().flat_map(rows).collect()
     }
 
-    /// On a veth the receiving host's kernel runs within the send. So its part is what a send takes beyond one whose
-    /// frame is dropped on arrival. The subscribers share a core, and their spinning is not counted.
+    /// On a veth the receiving host's kernel runs within the send, so all of that counts, for both sides. The subscribers
+    /// share a core, and their spinning is not counted.
     fn cpu(&self) -> Vec<(String, f64)> {
-        let (server, mut publisher) = (&self.network.server, self.publisher(Role::Publisher, LATENCY));
-        let hook = format!("type filter hook ingress device {} priority 0; policy drop;", server.interface());
-        server.nft(&format!("add table netdev t; add chain netdev t c {{ {hook} }}"));
-        publisher.send(WARM_UP, SECOND);
-        let unheard = publisher.send(0, SECOND);
-        server.nft("flush ruleset");
-        let row = |count| {
+        let mut publisher = self.publisher(Role::Publisher, LATENCY);
+        let rows = |count| {
             let (send, figures) = self.feed(&mut publisher, Role::Yielder, count);
             let receives: f64 = figures.iter().map(|figures| figures[3]).sum();
-            (format!("CPU time for a datagram with {count} subscribing, ns"), send - unheard + receives)
+            [("CPU time for a datagram", send + receives), ("the send's part of that", send)]
+                .map(|(what, time)| (format!("with {count} subscribing, {what}, ns"), time))
         };
-        [1, 2, 8].map(row).into()
+        [1, 8].into_iter().flat_map(rows).collect()
     }
 
     fn day(&self, silence: Duration) -> Vec<(String, f64)> {

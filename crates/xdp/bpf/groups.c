@@ -36,8 +36,14 @@ struct {
     MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, struct audience);
 } audiences SECTION(".maps");
 
+// The audience that a CPU is serving, and the state in which it found each reader's ring.
+struct draft {
+    struct audience audience;
+    u64 states[READERS];
+};
+
 struct {
-    MAP(MAP_PERCPU_ARRAY, 0, 1, u32, struct audience);
+    MAP(MAP_PERCPU_ARRAY, 0, 1, u32, struct draft);
 } drafts SECTION(".maps");
 
 // Whether the host's policy would pass a source's datagrams, where the audience is not open to all.
@@ -104,27 +110,36 @@ __attribute__((noinline)) int find_audience(struct channel *key, struct audience
     return sum == READ_ONCE(audience->sum) ? 1 : -1;
 }
 
-// Gives a reader its copy, or else counts the datagrams on its latch. No record is begun after the reader has closed
-// that latch and then found its ring empty: one that meets the closing is made void.
-__attribute__((noinline)) int serve(struct __sk_buff *skb, struct reader *reader, struct parcel *parcel) {
-    if (!reader || !parcel) return 0;
+// Whether a reader's ring has room set aside for a datagram, and whether the reader gets it there.
+enum { RESERVED = 1, TAKEN = 2 };
+
+// Sets room aside for a reader's copy, or else counts the datagrams on its latch. No record is begun after the reader has
+// closed that latch and then found its ring empty: one that meets the closing is to be made void.
+__attribute__((noinline)) int book(struct __sk_buff *skb, struct reader *reader, struct parcel *parcel, u64 *state) {
+    if (!reader || !parcel || !state) return 0;
     struct board *board = inner(&boards, reader->post);
     struct ring *ring = inner(&rings, reader->post);
     if (!board || !ring) return 0;
     u16 number = reader->latch;
     u32 *latch = &board->latches[number], *pending = &board->copies[number].pending, count = parcel->datagrams ?: 1;
+    bool is_reserved = 0;
     if (parcel->is_noted && !READ_ONCE(*latch)) {
-        u64 state;
         __sync_fetch_and_add(pending, count);
-        if (reserve(ring, lines_of(skb, parcel), &state)) {
-            bool is_open = !READ_ONCE(*latch);
-            parcel->note.latch = is_open ? number : NOBODY;
-            fill(skb, ring, reader->post, parcel, state);
-            if (is_open) return 1;
-        }
+        is_reserved = reserve(ring, lines_of(skb, parcel), state);
+        if (is_reserved && !READ_ONCE(*latch)) return RESERVED | TAKEN;
         __sync_fetch_and_add(pending, -count);
     }
     close_latch(latch, count);
+    return is_reserved;
+}
+
+__attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index, u64 served) {
+    if (!draft || !parcel) return 0;
+    index %= READERS;
+    struct reader *reader = &draft->audience.readers[index];
+    struct ring *ring = inner(&rings, reader->post);
+    parcel->note.latch = served >> index & 1 ? reader->latch : NOBODY;
+    if (ring) fill(skb, ring, reader->post, parcel, draft->states[index]);
     return 0;
 }
 
@@ -150,10 +165,18 @@ __attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audien
 }
 
 // A parcel without a note is only counted.
-__attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct audience *audience, struct parcel *parcel, u32 port) {
-    if (!audience || !parcel) return TCX_NEXT;
-    u64 served = 0, count = audience->count;
-    for (u32 i = 0; i < READERS && i < count; i++) served |= (u64)(serve(skb, &audience->readers[i], parcel) & 1) << i;
+__attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 port) {
+    if (!draft || !parcel) return TCX_NEXT;
+    struct audience *audience = &draft->audience;
+    u64 reserved = 0, served = 0, count = audience->count;
+    for (u32 i = 0; i < READERS && i < count; i++) {
+        u64 booking = book(skb, &audience->readers[i], parcel, &draft->states[i]);
+        reserved |= (booking & RESERVED) << i;
+        served |= (booking / TAKEN & 1) << i;
+    }
+    // An atomic operation would wait for the stores before it. With none between them, the rings' lines are fetched together.
+    for (u32 i = 0; i < READERS && i < count; i++)
+        if (reserved >> i & 1) serve(skb, draft, parcel, i, served);
     if (!parcel->is_noted) {
         skb->priority = COUNTED;
         return TCX_NEXT;
@@ -223,8 +246,9 @@ int sidelane_groups(struct __sk_buff *skb) {
     bool is_plain;
     if (!read_flow(skb, &flow, &is_plain)) return TCX_NEXT;
     key = (struct channel){flow.group, {}, flow.interface, flow.port};
-    struct audience *audience = entry(&drafts, 0);
-    if (!audience || find_audience(&key, audience) <= 0) return TCX_NEXT;
+    struct draft *draft = entry(&drafts, 0);
+    struct audience *audience = (void *)draft;
+    if (!draft || find_audience(&key, audience) <= 0) return TCX_NEXT;
     key.source = flow.source;
     if (unlikely(audience->flags & HAS_SOURCES) && find_audience(&key, audience) < 0) return TCX_NEXT;
     if (!audience->count) return TCX_NEXT;
@@ -242,7 +266,7 @@ int sidelane_groups(struct __sk_buff *skb) {
         parcel.is_noted = 0;
         parcel.datagrams = skb->gso_segs;
     }
-    return serve_all(skb, audience, &parcel, net16(flow.port)) == TCX_DROP ? TCX_DROP : TCX_NEXT;
+    return serve_all(skb, draft, &parcel, net16(flow.port)) == TCX_DROP ? TCX_DROP : TCX_NEXT;
 }
 
 // At tcx egress. But on the loopback interface, an aimed datagram is the copy of one that is sent, which must not leave.

@@ -66,7 +66,7 @@ impl Groups {
     pub fn load() -> Result<(Self, Option<Error>), Error> {
         let seeing = || {
             let bytes = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/groups-seeing.o"));
-            let groups = Self::of(Ebpf::load(bytes).doing(LOADING)?)?;
+            let groups = Self::of(EbpfLoader::new().load(bytes).doing(LOADING)?)?;
             groups.watch.check().map(|()| groups)
         };
         seeing().map(|groups| (groups, None)).or_else(|why| Ok((Self::load_blind()?, Some(why))))
