@@ -142,6 +142,8 @@ reasons! {
     Policy passing "a firewall rule, a shaper or a BPF program of the host may act on the flow's packets"
         "exempt the flow from what `sidelane status` names, or run the agent with `--ignore-policy`";
     SharedPort passing "another socket on the same port has the flow";
+    DescriptorTaken lasting "the program has taken the descriptor out of the crate's socket, or has a duplicate of it"
+        "borrow it by `with_fd`, or call `accelerate` once it is no longer used";
 }
 
 impl Reason {

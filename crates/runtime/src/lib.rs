@@ -39,6 +39,6 @@ pub use state::habits::PacketInfo;
 pub use state::kernel_set::Operation;
 pub use state::socket::{Epoll, Socket};
 pub use visit::Visit;
-pub use wait::epoll;
 pub use wait::pause::Limit;
 pub use wait::poll::{Pollable, poll};
+pub use wait::{epoll, hosted};

@@ -30,6 +30,8 @@ pub struct Thread {
     pub(crate) touched_kernel: Cell<bool>,
     /// Whether the next receive that finds no datagram must.
     pub(crate) touched_aside: Cell<bool>,
+    /// Whether a receive that does not wait keeps its eyes on the rings for a moment, as its caller is spinning anyway.
+    pub(crate) is_eager: Cell<bool>,
     pub(crate) is_background: Cell<bool>,
     pub(crate) spinning: RefCell<Spinning>,
     /// When one of its waits last got something from the kernel's descriptors.
@@ -47,6 +49,7 @@ thread_local! {
             shard: Cell::new(0),
             touched_kernel: Cell::new(false),
             touched_aside: Cell::new(false),
+            is_eager: Cell::new(false),
             is_background: Cell::new(false),
             spinning: RefCell::new(Spinning::EAGER),
             kernel_heard: Cell::new(Time(0)),

@@ -13,13 +13,22 @@ pub(crate) fn connect() -> Result<OwnedFd, Refusal> {
     let tuning = tuning.map_err(|bad| Refusal { reason: Reason::Fault, detail: bad.to_string() })?;
     match launch::connect_or_start(env::current_exe().ok().as_deref()) {
         // The command may also be there and fail, as when it does not inherit this program's file capabilities.
-        Err(refusal) if refusal.reason != Reason::UntrustedAgent => {
-            sidelane_agent::spawn_private(tuning).map_err(explain)
-        }
+        Err(refusal) if refusal.reason != Reason::UntrustedAgent => start_private(tuning).unwrap_or(Err(refusal)),
         outcome => outcome,
     }
 }
 
+#[cfg(not(feature = "private-agent"))]
+fn start_private(_: Tuning) -> Option<Result<OwnedFd, Refusal>> {
+    None
+}
+
+#[cfg(feature = "private-agent")]
+fn start_private(tuning: Tuning) -> Option<Result<OwnedFd, Refusal>> {
+    Some(sidelane_agent::spawn_private(tuning).map_err(explain))
+}
+
+#[cfg(feature = "private-agent")]
 fn explain(error: sidelane_agent::Error) -> Refusal {
     use sidelane_agent::Error::{NoPrivilege, OldKernel};
     let reason = error.reason().unwrap_or(Reason::Fault);

@@ -55,9 +55,15 @@ impl Egress {
         self.ledger.follow_capture(now);
     }
 
+    /// Whether the device has left frames in the ring at the last kick.
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.tx.unsent()
+    }
+
     /// How much of `limit` may be slept before the next kick is due.
     pub(crate) fn sleep_limit(&self, limit: Duration) -> Duration {
-        if self.tx.unsent() { limit.min(BUSY_PAUSE) } else { limit }
+        if self.is_busy() { limit.min(BUSY_PAUSE) } else { limit }
     }
 }
 

@@ -23,6 +23,13 @@
 //! - [`Config`] sets the profile and the interfaces.
 //! - [`pin_thread`] keeps a spinning thread on one core.
 //!
+//! | feature | gives |
+//! |---|---|
+//! | `tokio` | `sidelane::tokio::net`, which mirrors `tokio::net` |
+//! | `mio` | `sidelane::mio`, which mirrors `mio` |
+//! | `smoltcp` | `smoltcp::phy::Device` for [`frames::Port`] |
+//! | `private-agent`, a default | the agent's code, so that root needs no `sidelane` command. Building it needs clang |
+//!
 //! This crate knows nothing of the C ABI, and wraps no function of the C library.
 
 mod affinity;
@@ -33,14 +40,19 @@ mod egress;
 mod error;
 pub mod frames;
 mod lease;
+#[cfg(feature = "mio")]
+pub mod mio;
 pub mod net;
 mod poller;
 mod process;
+mod set;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use affinity::pin_thread;
 pub use config::Config;
 pub use error::Error;
-pub use poller::{Event, Events, Interest, Poller, Source};
+pub use poller::{Event, Events, Interest, Poller, Source, Waker};
 pub use process::hand_back_all;
 pub use sidelane_flow::Mode;
 pub use sidelane_flow::{Profile, Reason};

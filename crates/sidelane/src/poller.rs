@@ -1,17 +1,17 @@
 //! Waiting for many sockets at once.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fmt, io};
 
-use rustix::event::epoll;
-use sidelane_runtime::{self as runtime, Epoll, Limit, Operation, Pollable, Stop, thread};
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use sidelane_runtime::{self as runtime, Epoll, Operation, thread};
 
 use crate::net::{TcpListener, TcpStream, UdpSocket};
-use crate::process::{self, Membership};
+use crate::process;
+use crate::set::{Reports, Set};
 
 /// Waits for sockets in lanes, sockets in the kernel and other descriptors together.
 ///
@@ -38,9 +38,8 @@ use crate::process::{self, Membership};
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub struct Poller {
-    epoll: Arc<Epoll>,
+    set: Set,
     fd: OwnedFd,
-    _membership: Membership,
 }
 
 impl UnwindSafe for Poller {}
@@ -73,8 +72,16 @@ impl Poller {
     pub fn new() -> io::Result<Self> {
         process::ensure_started()?;
         let fd = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let epoll = Epoll::new(fd.as_raw_fd());
-        Ok(Self { _membership: Membership::new(Pollable::Epoll(epoll.clone())), epoll, fd })
+        Ok(Self { set: Set::new(fd.as_raw_fd()), fd })
+    }
+
+    /// A way for other threads to end a wait, which then has an event with `key`.
+    pub fn waker(&self, key: usize) -> io::Result<Waker> {
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        // Each write is an edge, so the count need never be read.
+        let event = runtime::Event { events: (libc::EPOLLIN | libc::EPOLLET) as u32, data: key as u64 };
+        self.control_other(fd.as_raw_fd(), Operation::Add(event))?;
+        Ok(Waker { fd: Arc::new(fd), epoll: Arc::downgrade(&self.set.epoll) })
     }
 
     /// Adds `source`, whose events will carry `key`. It fails if the source is here already.
@@ -97,13 +104,7 @@ impl Poller {
     /// Other threads may add, modify and remove sources meanwhile. A signal does not end the wait.
     #[inline]
     pub fn wait(&self, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
-        events.len = 0;
-        match runtime::epoll::wait(&self.epoll, self.fd.as_raw_fd(), &mut events.room, Limit::after(timeout)) {
-            Ok(len) => events.len = len,
-            Err(Stop::Errno(errno)) => return Err(errno.into()),
-            Err(Stop::Interrupted(_) | Stop::Kernel(_)) => return Err(io::ErrorKind::Interrupted.into()),
-        }
-        Ok(())
+        self.set.wait(&mut events.0, timeout)
     }
 
     /// Goes through the C library, so that a preloaded shim learns that one of its sockets is in a set of ours.
@@ -122,15 +123,28 @@ impl Poller {
     }
 }
 
-impl Drop for Poller {
-    fn drop(&mut self) {
-        runtime::epoll::closing(&self.epoll, self.fd.as_raw_fd());
-    }
-}
-
 impl fmt::Debug for Poller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Poller").field("fd", &self.fd.as_raw_fd()).finish()
+    }
+}
+
+/// Ends a [`Poller`]'s wait from another thread. Dropping its last clone removes it, with a wake that is pending.
+#[derive(Clone, Debug)]
+pub struct Waker {
+    fd: Arc<OwnedFd>,
+    epoll: Weak<Epoll>,
+}
+
+impl UnwindSafe for Waker {}
+impl RefUnwindSafe for Waker {}
+
+impl Waker {
+    /// Gives the present wait, or else the next, one readable event. Wakes that come before it is reported share it.
+    pub fn wake(&self) -> io::Result<()> {
+        rustix::io::write(&self.fd, &1_u64.to_ne_bytes())?;
+        self.epoll.upgrade().inspect(|epoll| runtime::epoll::heed_kernel(epoll));
+        Ok(())
     }
 }
 
@@ -159,36 +173,31 @@ macro_rules! sources {
 }
 
 sources! {
-    TcpStream: |stream, poller, operation| stream.0.control(&poller.epoll, operation);
-    UdpSocket: |socket, poller, operation| socket.0.control(&poller.epoll, operation);
+    TcpStream: |stream, poller, operation| stream.0.control(&poller.set.epoll, operation);
+    UdpSocket: |socket, poller, operation| socket.0.control(&poller.set.epoll, operation);
     TcpListener: |listener, poller, operation| poller.control_other(listener.as_raw_fd(), operation);
     BorrowedFd<'_>: |fd, poller, operation| poller.control_other(fd.as_raw_fd(), operation);
 }
 
 /// Room for the outcome of [`Poller::wait`].
-pub struct Events {
-    room: Box<[MaybeUninit<runtime::Event>]>,
-    len: usize,
-}
+pub struct Events(Reports);
 
 impl Events {
     /// Room for `capacity` events, or for one if it is zero. Ready sources that do not fit come first next time.
     pub fn with_capacity(capacity: usize) -> Self {
-        Self { room: Box::new_uninit_slice(capacity.max(1)), len: 0 }
+        Self(Reports::with_capacity(capacity))
     }
 
     /// The events of the last wait.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Event> {
-        // SAFETY: the wait has written the first `len`.
-        let written = self.room[..self.len].iter().map(|event| unsafe { event.assume_init() });
-        written.map(|event| Event { key: event.data as usize, flags: event.events as i32 })
+        self.0.as_slice().iter().map(|event| Event { key: event.data as usize, flags: event.events as i32 })
     }
 
     /// Whether the last wait timed out.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.0.as_slice().is_empty()
     }
 }
 

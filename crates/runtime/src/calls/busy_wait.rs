@@ -63,7 +63,7 @@ impl BusyWait {
         let (began, patience) = (now(), engine.slots[key].socket.habits.patience(Direction::Receive, flags));
         engine.keep_up(began);
         lane.note_driven(began);
-        Self { lane, thread, flags, began, patience, spin: None, looks: 1 }
+        Self { lane, thread, flags, began, patience, spin: None, looks: if thread.is_eager.get() { LOOKS } else { 1 } }
     }
 
     /// Does all that is due after an attempt.

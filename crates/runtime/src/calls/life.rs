@@ -11,7 +11,7 @@ use crate::entry::{Entry, detour, enter, hand_back, visit};
 use crate::gate::Epoch;
 use crate::os::private::PrivateFd;
 use crate::os::sys;
-use crate::promotion::finish_promotions;
+use crate::promotion::{finish_promotions, promote};
 use crate::runtime;
 use crate::state::membership::forget_registrations;
 use crate::state::place::Place;
@@ -43,6 +43,60 @@ pub fn adopt(fd: RawFd) -> Option<Arc<Socket>> {
 /// As [`adopt`], for one that has come over a Unix socket.
 pub fn adopt_passed(fd: RawFd) -> Option<Arc<Socket>> {
     adopt(fd).inspect(|socket| socket.record.lock().was_passed = true)
+}
+
+/// Lends a socket's descriptor to `work`, whose calls on it go unseen. That returns its outcome, and whether the
+/// descriptor has a duplicate now. A connection that was in a lane is promoted again.
+pub fn lend<R>(socket: &Arc<Socket>, work: impl FnOnce() -> (R, bool)) -> R {
+    let was_in_lane = matches!(socket.place.get(), Place::Lane(..));
+    let visit = detour(socket, "a call on a lent descriptor");
+    let (outcome, is_duplicated) = work();
+    catch_up(socket);
+    if is_duplicated {
+        socket.refuse(Reason::DescriptorTaken);
+    }
+    drop(visit);
+    if was_in_lane {
+        // A refusal is noted in the record. A UDP socket's flows come back with their next datagrams.
+        let _ = promote(socket);
+    }
+    outcome
+}
+
+/// Undoes a hand-back for [`Reason::DescriptorTaken`]. Other processes may have got the descriptor meanwhile.
+pub fn reclaim(socket: &Socket) {
+    if !is_taken(socket) {
+        return;
+    }
+    catch_up(socket);
+    let mut record = socket.record.lock();
+    (record.pinned, record.alone_in) = (false, Epoch::UNKNOWN);
+    record.note(Reason::Forked);
+    socket.pinned.store(false, SeqCst);
+    let has_unknown_option = record.has_unknown_option;
+    drop(record);
+    if has_unknown_option {
+        socket.refuse(Reason::UnusualOption);
+    }
+}
+
+/// Whether it is in the kernel for [`Reason::DescriptorTaken`].
+pub fn is_taken(socket: &Socket) -> bool {
+    let record = socket.record.lock();
+    record.pinned && record.listing.reason() == Reason::DescriptorTaken
+}
+
+/// How many of its descriptors are followed.
+pub fn descriptors(socket: &Socket) -> usize {
+    socket.record.lock().fds.len()
+}
+
+/// Learns what unseen calls may have changed.
+fn catch_up(socket: &Socket) {
+    socket.record.lock().counts = None;
+    socket.note_peer();
+    socket.read_habits();
+    adopt_groups(socket);
 }
 
 /// Who carries its traffic now. A promotion that is due is made first.

@@ -19,7 +19,9 @@ pub use datagram::Destination;
 pub use file::send_file;
 pub use general::unusual_send;
 pub use held::{Hint, receive, send};
-pub use life::{Status, adopt, adopt_passed, closing, connecting, shut_down, status};
+pub use life::{
+    Status, adopt, adopt_passed, closing, connecting, descriptors, is_taken, lend, reclaim, shut_down, status,
+};
 pub use many::{MOST_MESSAGES, receive_many, send_many};
 pub use options::{QueueLength, inherit_options, option, queue_length, set_option, take_stream_error};
 pub use transfer::MSG_WARM;

@@ -24,10 +24,18 @@ use crate::{runtime, thread};
 /// Set where a seccomp filter forbids `epoll_pwait2`.
 static NO_PWAIT2: AtomicBool = AtomicBool::new(false);
 
-struct Waiting<'a> {
+pub(super) struct Waiting<'a> {
     epoll: &'a Epoll,
     seen: u32,
-    kernel: [libc::pollfd; 1],
+    kernel: Option<libc::pollfd>,
+}
+
+impl<'a> Waiting<'a> {
+    /// For what its lanes report from now on.
+    #[inline]
+    pub(super) fn for_lanes(epoll: &'a Epoll) -> Self {
+        Self { epoll, seen: epoll.signal.count(), kernel: None }
+    }
 }
 
 impl Awaited for Waiting<'_> {
@@ -41,7 +49,7 @@ impl Awaited for Waiting<'_> {
     }
 
     fn kernel_fds(&self) -> &[libc::pollfd] {
-        &self.kernel
+        self.kernel.as_slice()
     }
 }
 
@@ -50,7 +58,7 @@ pub fn wait(epoll: &Epoll, fd: RawFd, events: &mut [MaybeUninit<Event>], limit: 
     recall(epoll);
     let thread = thread::current();
     let mut wait = Wait::new(limit, now());
-    let mut waiting = Waiting { epoll, seen: 0, kernel: [sys::readable(fd)] };
+    let mut waiting = Waiting { epoll, seen: 0, kernel: Some(sys::readable(fd)) };
     let mut asks_kernel = thread.touched_kernel.take() || wait.now.0 >= epoll.kernel.due.load(Relaxed);
     loop {
         let lanes = epoll.lanes();
@@ -153,6 +161,12 @@ fn sleep_in_kernel(
 pub fn control_child(epoll: &Arc<Epoll>, child: &Arc<Epoll>, fd: RawFd, operation: Operation) -> Result<(), Errno> {
     recall(child);
     epoll.control_child(child, fd, operation)
+}
+
+/// Has a thread that spins on the set look at its kernel side now, where the caller has just made something ready.
+pub fn heed_kernel(epoll: &Epoll) {
+    epoll.kernel.due.store(0, Relaxed);
+    epoll.signal.raise();
 }
 
 /// Notes that the set is used where the runtime cannot see. Its sockets then stay in the kernel.

@@ -38,6 +38,12 @@ impl Exit {
     }
 
     #[inline]
+    pub(super) fn note_received(&mut self, frame: &[u8]) {
+        self.counters += Counters::received(frame.len());
+        self.egress.ledger.capture(false, frame);
+    }
+
+    #[inline]
     pub(super) fn count_drops(&mut self, lease: &Lease) {
         self.counters.drops += u64::from(lease.watch.dropped().wrapping_sub(self.counters.drops as u32));
     }
@@ -74,8 +80,7 @@ impl<'a> Batch<'a> {
     pub fn next_frame(&mut self) -> Option<Frame<'_>> {
         self.left = self.left.checked_sub(1)?;
         let bytes = self.input.next_frame()?;
-        self.exit.counters += Counters::received(bytes.len());
-        self.exit.egress.ledger.capture(false, &bytes);
+        self.exit.note_received(&bytes);
         Some(Frame { bytes, exit: self.exit })
     }
 }

@@ -21,6 +21,8 @@
 //! A port belongs to the process that opened it: a forked child may only drop it.
 
 mod batch;
+#[cfg(feature = "smoltcp")]
+mod device;
 mod input;
 
 use std::io;
@@ -120,15 +122,8 @@ impl Port {
     /// Once the agent has stopped or the interface has gone.
     #[inline]
     pub fn receive(&mut self) -> io::Result<Batch<'_>> {
-        // The last batch's bookkeeping has waited until now, when its answers are on their way.
-        if self.is_untidy {
-            self.tidy()?;
-        }
-        self.is_untidy = (self.input.has_pieces() && self.lease.ended.is_none()) || self.lease.has_frame();
-        if !self.is_untidy {
-            self.heed_agent()?;
-        }
-        Ok(Batch::new(&mut self.input, &mut self.exit, self.is_untidy))
+        let has_frames = self.look()?;
+        Ok(Batch::new(&mut self.input, &mut self.exit, has_frames))
     }
 
     /// Queues a copy of `frame` for the next [`flush`](Self::flush). Returns false if the ring is full, or the frame
@@ -162,6 +157,20 @@ impl Port {
         }
         self.exit.egress.follow_capture();
         Ok(())
+    }
+
+    /// Whether a frame has come.
+    #[inline]
+    fn look(&mut self) -> io::Result<bool> {
+        // The last batch's bookkeeping has waited until now, when its answers are on their way.
+        if self.is_untidy {
+            self.tidy()?;
+        }
+        self.is_untidy = (self.input.has_pieces() && self.lease.ended.is_none()) || self.lease.has_frame();
+        if !self.is_untidy {
+            self.heed_agent()?;
+        }
+        Ok(self.is_untidy)
     }
 
     fn tidy(&mut self) -> io::Result<()> {

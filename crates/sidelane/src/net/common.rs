@@ -8,11 +8,6 @@ macro_rules! socket_methods {
             self.0.acceleration()
         }
 
-        /// The address of this end.
-        pub fn local_addr(&self) -> io::Result<SocketAddr> {
-            self.0.local_addr()
-        }
-
         /// The address to which it is connected.
         pub fn peer_addr(&self) -> io::Result<SocketAddr> {
             self.0.peer_addr()
@@ -48,33 +43,12 @@ macro_rules! socket_methods {
             self.0.timeout(rustix::net::sockopt::Timeout::Send)
         }
 
-        /// Sets `IP_TTL`, the time to live of the packets that it sends.
-        pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-            self.set_option(libc::IPPROTO_IP, libc::IP_TTL, ttl as i32)
+        #[inline]
+        pub(crate) fn handle(&self) -> &Handle {
+            &self.0
         }
 
-        /// Reads `IP_TTL`.
-        pub fn ttl(&self) -> io::Result<u32> {
-            self.0.int_option(libc::IPPROTO_IP, libc::IP_TTL).map(|ttl| ttl as u32)
-        }
-
-        /// Sets `SO_TIMESTAMPNS`, with which the timestamped receives tell when their data arrived.
-        pub fn set_timestamps(&self, on: bool) -> io::Result<()> {
-            self.set_option(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, on.into())
-        }
-
-        /// Takes `SO_ERROR`, the error that the next call would give.
-        pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-            let code = self.0.int_option(libc::SOL_SOCKET, libc::SO_ERROR)?;
-            Ok((code != 0).then(|| io::Error::from_raw_os_error(code)))
-        }
-
-        /// Sets an integer option that std has no method for, such as `SO_RCVBUF`, as `setsockopt` does.
-        ///
-        /// Unlike a call on the descriptor, it leaves the socket accelerated if a lane can honour the option.
-        pub fn set_option(&self, level: i32, name: i32, value: i32) -> io::Result<()> {
-            self.0.set_option(level, name, &value.to_ne_bytes())
-        }
+        $crate::net::options::socket_options!();
     };
 }
 
@@ -117,7 +91,7 @@ macro_rules! conversions {
 /// The conversions of a tuple struct around a `Handle`.
 macro_rules! handle_conversions {
     ($name:ident, $protocol:expr) => {
-        /// Hands the socket back to the kernel for good: see [the module](crate::net#descriptors).
+        /// Hands the socket back to the kernel, where it stays: see [the module](crate::net#descriptors).
         impl AsFd for $name {
             fn as_fd(&self) -> BorrowedFd<'_> {
                 self.0.lend()

@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SocketFlags, acceptfrom_with};
-use sidelane_flow::Protocol;
+use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::calls;
 
 use super::TcpStream;
@@ -30,8 +30,8 @@ use crate::process;
 /// # Ok::<(), std::io::Error>(())
 /// ```
 pub struct TcpListener {
-    /// The runtime only lists it, for `sidelane status`.
-    _followed: Option<Followed>,
+    /// The runtime only lists it, and knows which options its connections inherit.
+    followed: Option<Followed>,
     socket: std::net::TcpListener,
 }
 
@@ -40,7 +40,16 @@ impl TcpListener {
     fn new(socket: std::net::TcpListener) -> Self {
         let fd = socket.as_raw_fd();
         let followed = process::has_started().then(|| calls::adopt(fd)).flatten();
-        Self { _followed: followed.map(|followed| Followed::new(followed, fd)), socket }
+        Self { followed: followed.map(|followed| Followed::new(followed, fd)), socket }
+    }
+
+    /// Makes a new socket that is bound listen.
+    pub(crate) fn listen(handle: Handle, backlog: u32) -> io::Result<Self> {
+        let (followed, fd) = handle.into_parts();
+        let listener = Self { followed, socket: fd.into() };
+        rustix::net::listen(&listener.socket, backlog.try_into().unwrap_or(i32::MAX))?;
+        listener.followed.iter().for_each(|followed| calls::hand_back(&followed.socket, Reason::Listening));
+        Ok(listener)
     }
 
     /// Listens on the first of the addresses that can be bound. Port 0 lets the kernel choose.
@@ -51,11 +60,20 @@ impl TcpListener {
 
     /// Waits for a connection, and gives it with its peer's address.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        self.accept_with(SocketFlags::empty())
+    }
+
+    pub(crate) fn accept_with(&self, flags: SocketFlags) -> io::Result<(TcpStream, SocketAddr)> {
         process::ensure_started()?;
         let born = sidelane_runtime::process::epoch();
-        let (fd, peer) = retry_on_intr(|| acceptfrom_with(&self.socket, SocketFlags::CLOEXEC))?;
+        let (fd, peer) = retry_on_intr(|| acceptfrom_with(&self.socket, flags | SocketFlags::CLOEXEC))?;
         let peer = peer.ok_or(Errno::INVAL)?.try_into()?;
-        Ok((TcpStream(Handle::new(fd, Protocol::Tcp, peer, born)), peer))
+        let handle = Handle::new(fd, Protocol::Tcp, peer, born);
+        if let (Some(socket), Some(listener)) = (handle.socket(), &self.followed) {
+            calls::inherit_options(socket, &listener.socket);
+        }
+        handle.established();
+        Ok((TcpStream(handle), peer))
     }
 
     /// An endless iterator that calls [`accept`](Self::accept).

@@ -3,8 +3,8 @@
 //! # Descriptors
 //! While a connection is in a lane its kernel socket is frozen, and a system call on it would go wrong. So
 //! [`as_fd`](std::os::fd::AsFd::as_fd), `as_raw_fd` and the conversions to `OwnedFd` and the std types first hand
-//! the socket back, **for good**. It goes on working, at the kernel's speed. To stay accelerated, use
-//! [`Poller`](crate::Poller) in place of `epoll`, and `set_option` in place of `setsockopt`.
+//! the socket back. It goes on working at the kernel's speed, until its `accelerate` says that the descriptor is no
+//! longer used. To stay accelerated, borrow the descriptor by `with_fd`, and wait with a [`Poller`](crate::Poller).
 //!
 //! A socket that is converted *from* a std type or a descriptor is promoted once no other process holds it. It stays
 //! in the kernel if this process has another descriptor for it.
@@ -13,11 +13,14 @@
 //! A signal's handler runs at once, but a call that waits in a lane then goes on waiting, as under `SA_RESTART`.
 //! A handler must not use these sockets, fork or exit by `exit`.
 
+mod batch;
+mod builder;
 mod common;
 mod followed;
-mod handle;
+pub(crate) mod handle;
 mod listener;
-mod stream;
+pub(crate) mod options;
+pub(crate) mod stream;
 mod udp;
 
 use std::io;
@@ -25,6 +28,8 @@ pub use std::net::{
     AddrParseError, IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs,
 };
 
+pub use batch::Datagram;
+pub use builder::SocketBuilder;
 pub use listener::{Incoming, TcpListener};
 pub use stream::TcpStream;
 pub use udp::UdpSocket;
@@ -38,10 +43,14 @@ fn each_address<T>(addr: impl ToSocketAddrs, mut attempt: impl FnMut(SocketAddr)
             success => return success,
         }
     }
-    Err(last.unwrap_or_else(|| invalid("could not resolve to any addresses")))
+    Err(last.unwrap_or_else(no_address))
 }
 
-fn invalid(message: &'static str) -> io::Error {
+pub(crate) fn no_address() -> io::Error {
+    invalid("could not resolve to any addresses")
+}
+
+pub(crate) fn invalid(message: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
 }
 

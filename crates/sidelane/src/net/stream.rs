@@ -6,15 +6,13 @@ use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant, SystemTime};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, ioctl_fionbio, retry_on_intr};
-use rustix::net::{SocketType, connect, sockopt};
 use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::calls;
 
 use super::common::{handle_conversions, socket_methods};
-use super::handle::{self, Handle};
-use super::{ZERO_TIMEOUT, each_address, invalid};
+use super::each_address;
+use super::handle::Handle;
+use super::options::tcp_options;
 use crate::{Error, Mode, process};
 
 /// How long [`TcpStream::accelerate`] waits for a cause that passes by itself.
@@ -41,35 +39,30 @@ pub struct TcpStream(pub(crate) Handle);
 impl TcpStream {
     /// Connects to the first of the addresses that answers.
     pub fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
-        each_address(addr, |address| {
-            let (fd, born) = handle::open(address, SocketType::STREAM)?;
-            match retry_on_intr(|| connect(&fd, &address)) {
-                Ok(()) | Err(Errno::ISCONN) => Ok(Self(Handle::new(fd, Protocol::Tcp, address, born))),
-                Err(errno) => Err(errno.into()),
-            }
-        })
+        each_address(addr, |address| Self::dial(Handle::open(address, Protocol::Tcp)?, address, None))
     }
 
     /// Connects to `addr`, or fails with [`io::ErrorKind::TimedOut`] after `timeout`. Zero is an error.
     pub fn connect_timeout(addr: &SocketAddr, timeout: Duration) -> io::Result<Self> {
-        if timeout.is_zero() {
-            return Err(invalid(ZERO_TIMEOUT));
+        Self::dial(Handle::open(*addr, Protocol::Tcp)?, *addr, Some(timeout))
+    }
+
+    /// Connects a new socket. One that does not block may still be shaking hands afterwards.
+    pub(crate) fn dial(handle: Handle, address: SocketAddr, timeout: Option<Duration>) -> io::Result<Self> {
+        if handle.shake_hands(address, timeout)? {
+            handle.established();
         }
-        let (fd, born) = handle::open(*addr, SocketType::STREAM)?;
-        ioctl_fionbio(&fd, true)?;
-        match connect(&fd, addr) {
-            Err(Errno::INPROGRESS) => await_handshake(&fd, timeout)?,
-            outcome => outcome?,
-        }
-        ioctl_fionbio(&fd, false)?;
-        Ok(Self(Handle::new(fd, Protocol::Tcp, *addr, born)))
+        Ok(Self(handle))
     }
 
     /// Demands acceleration: promotes the connection now, whatever the profile, or says why that cannot be.
     ///
     /// It waits up to two seconds for a cause that passes by itself, such as a recent fork. After an error the
     /// connection works on the kernel. After a success it may still be handed back later, as when its route changes.
+    ///
+    /// After [`as_fd`](AsFd::as_fd) or `as_raw_fd`, the call says that the descriptor which they gave is no longer used.
     pub fn accelerate(&self) -> Result<Mode, Error> {
+        self.0.reclaim()?;
         let Some(socket) = self.0.socket() else { return self.acceleration() };
         let started = Instant::now();
         loop {
@@ -98,35 +91,15 @@ impl TcpStream {
     /// Reads, and tells when the last of the bytes arrived if [timestamps](Self::set_timestamps) were on by then.
     #[inline]
     pub fn read_timestamped(&self, buf: &mut [u8]) -> io::Result<(usize, Option<SystemTime>)> {
-        let received = self.0.receive_all(&mut [IoSliceMut::new(buf)], false)?;
+        let received = self.0.receive_with(&mut [IoSliceMut::new(buf)], 0)?;
         Ok((received.len, received.time.map(Into::into)))
     }
 
-    /// Sets `TCP_NODELAY`, with which a small write is sent at once even while earlier ones are unacknowledged.
-    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        self.set_option(libc::IPPROTO_TCP, libc::TCP_NODELAY, nodelay.into())
-    }
-
-    /// Reads `TCP_NODELAY`.
-    pub fn nodelay(&self) -> io::Result<bool> {
-        self.0.int_option(libc::IPPROTO_TCP, libc::TCP_NODELAY).map(|on| on != 0)
-    }
-
     socket_methods!();
+    tcp_options!();
 }
 
-fn await_handshake(fd: &OwnedFd, timeout: Duration) -> io::Result<()> {
-    let started = Instant::now();
-    let ready = retry_on_intr(|| {
-        let left = Timespec::try_from(timeout.saturating_sub(started.elapsed())).ok();
-        poll(&mut [PollFd::new(fd, PollFlags::OUT)], left.as_ref())
-    })?;
-    match ready {
-        0 => Err(io::Error::new(io::ErrorKind::TimedOut, "connection timed out")),
-        _ => Ok(sockopt::socket_error(fd)??),
-    }
-}
-
+/// `Read` and `Write` for types that have `handle`.
 macro_rules! read_and_write {
     ($($stream:ty),*) => {$(
         impl Read for $stream {
@@ -137,7 +110,7 @@ macro_rules! read_and_write {
 
             #[inline]
             fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-                self.0.receive(bufs, false).map(|(len, _)| len)
+                self.handle().receive(bufs, false).map(|(len, _)| len)
             }
         }
 
@@ -149,7 +122,7 @@ macro_rules! read_and_write {
 
             #[inline]
             fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
-                self.0.send(bufs, None)
+                self.handle().send(bufs, None)
             }
 
             #[inline]
@@ -159,6 +132,9 @@ macro_rules! read_and_write {
         }
     )*};
 }
+
+#[cfg(feature = "mio")]
+pub(crate) use read_and_write;
 
 read_and_write!(TcpStream, &TcpStream);
 handle_conversions!(TcpStream, Protocol::Tcp);

@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, SystemTime};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
-use rustix::net::SocketType;
 use sidelane_flow::Protocol;
 
+use super::batch::{self, Datagram};
 use super::common::{handle_conversions, socket_methods};
-use super::handle::{self, Handle};
+use super::handle::Handle;
 use super::{each_address, invalid};
+use crate::Error;
 
 /// A UDP socket, as [`std::net::UdpSocket`].
 ///
@@ -35,9 +36,8 @@ impl UdpSocket {
     /// Binds to the first of the addresses that can be bound. Port 0 lets the kernel choose.
     pub fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
         each_address(addr, |address| {
-            let (fd, born) = handle::open(address, SocketType::DGRAM)?;
-            rustix::net::bind(&fd, &address)?;
-            Ok(Self(Handle::new(fd, Protocol::Udp, address, born)))
+            let handle = Handle::open(address, Protocol::Udp)?;
+            handle.bind(address).map(|()| Self(handle))
         })
     }
 
@@ -74,8 +74,29 @@ impl UdpSocket {
     /// [`recv_from`](Self::recv_from), with the time of arrival if [timestamps](Self::set_timestamps) are on.
     #[inline]
     pub fn recv_from_timestamped(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr, Option<SystemTime>)> {
-        let received = self.0.receive_all(&mut [IoSliceMut::new(buf)], false)?;
+        let received = self.0.receive_with(&mut [IoSliceMut::new(buf)], 0)?;
         with_sender((received.len, received.from)).map(|(len, from)| (len, from, received.time.map(Into::into)))
+    }
+
+    /// Waits for a datagram, and takes those behind it that have come too, as `recvmmsg` does with `MSG_WAITFORONE`.
+    /// Returns how many of `datagrams` it has filled, which is at most 1,024.
+    #[inline]
+    pub fn recv_batch(&self, datagrams: &mut [Datagram]) -> io::Result<usize> {
+        batch::receive(&self.0, datagrams)
+    }
+
+    /// Sends each payload to its address, or else to the connected peer. In a lane they share one system call.
+    ///
+    /// As `sendmmsg` does, it returns how many it has sent, which is at most 1,024, and fails only if the first does.
+    #[inline]
+    pub fn send_batch(&self, datagrams: &[(&[u8], Option<SocketAddr>)]) -> io::Result<usize> {
+        batch::send(&self.0, datagrams)
+    }
+
+    /// Says that the descriptor which [`as_fd`](AsFd::as_fd) or `as_raw_fd` gave is no longer used, so that the
+    /// socket's flows are promoted again with their next datagrams. It fails while the descriptor has a duplicate.
+    pub fn accelerate(&self) -> Result<(), Error> {
+        self.0.reclaim()
     }
 
     /// [`recv`](Self::recv) that leaves the datagram for the next call.

@@ -10,19 +10,7 @@ use crate::peer::{CALL_BACK, CLOSED, ECHO, ECHO_V6, RESET, SENT_TO_SINK, SINK, c
 
 const MOMENT: Duration = Duration::from_millis(100);
 
-macro_rules! show {
-    ($($value:expr),* $(,)?) => {{
-        $(println!("{} = {:?}", stringify!($value), $value.map_err(|error| (error.kind(), error.raw_os_error())));)*
-    }};
-}
-
-macro_rules! cases {
-    ($($name:ident)*) => {
-        pub const CASES: &[crate::Case] = &[$((stringify!($name), $name)),*];
-    };
-}
-
-cases! {
+pub const CASES: &[crate::Case] = cases! {
     vectored_calls_and_peeking
     options_are_read_back
     timeouts_and_non_blocking_reads
@@ -38,7 +26,7 @@ cases! {
     a_descriptor_works_in_other_hands
     datagrams_keep_their_bounds
     datagram_options_and_errors
-}
+};
 
 fn chatted(address: SocketAddr) -> TcpStream {
     let stream = TcpStream::connect(address).unwrap();

@@ -2,12 +2,22 @@
 //!
 //! The runtime belongs to a process, so each case runs in a copy of this program inside the client's namespace.
 
-mod native;
-mod peer;
+macro_rules! cases {
+    ($($name:ident)*) => {
+        &[$((stringify!($name), $name)),*]
+    };
+}
 
-/// Declares a module in which `cases.rs` runs on `$net`. `$in_lane` says why a socket is not accelerated.
+/// Adds results to a case's transcript.
+macro_rules! show {
+    ($($value:expr),* $(,)?) => {{
+        $(println!("{} = {:?}", stringify!($value), $value.map_err(|error| (error.kind(), error.raw_os_error())));)*
+    }};
+}
+
+/// Declares a module in which `$body` runs on what `$net` has. `$in_lane` says why a socket is not accelerated.
 macro_rules! cases_on {
-    ($module:ident, $($net:ident)::+, |$socket:ident| $in_lane:expr) => {
+    ($module:ident, $body:literal, $($net:ident)::+, |$socket:ident| $in_lane:expr) => {
         mod $module {
             use $($net)::+::*;
 
@@ -18,13 +28,22 @@ macro_rules! cases_on {
                 }};
             }
 
-            include!("cases.rs");
+            include!($body);
         }
     };
 }
 
-cases_on!(on_std, std::net, |_socket| Ok::<(), sidelane::Error>(()));
-cases_on!(on_sidelane, sidelane::net, |socket| socket.acceleration());
+mod building;
+mod event_loops;
+mod native;
+mod peer;
+
+cases_on!(on_std, "cases.rs", std::net, |_socket| Ok::<(), sidelane::Error>(()));
+cases_on!(on_sidelane, "cases.rs", sidelane::net, |socket| socket.acceleration());
+cases_on!(on_tokio, "tokio_cases.rs", tokio::net, |_socket| Ok::<(), sidelane::Error>(()));
+cases_on!(on_our_tokio, "tokio_cases.rs", sidelane::tokio::net, |socket| socket.acceleration());
+cases_on!(on_mio, "mio_cases.rs", mio, |_socket| Ok::<(), sidelane::Error>(()));
+cases_on!(on_our_mio, "mio_cases.rs", sidelane::mio, |socket| socket.acceleration());
 
 use std::env;
 use std::time::Duration;
@@ -39,6 +58,11 @@ const LIMIT: Duration = Duration::from_secs(60);
 /// A case's exchanges in the lane outweigh what it leaves to the kernel by at least this much.
 const BYPASSED: f64 = 0.8;
 
+/// The bodies that also run on our types, as they run on the types that those mirror.
+const MODELS: [&[Case]; 3] = [on_std::CASES, on_tokio::CASES, on_mio::CASES];
+/// The cases without a model that must bypass the kernel.
+const NATIVE: [&[Case]; 3] = [native::BYPASSED, building::BYPASSED, event_loops::BYPASSED];
+
 fn main() {
     match env::var(ROLE).as_deref().map(|role| role.split_once(' ').unwrap()) {
         Ok(("agent", _)) => {
@@ -48,22 +72,18 @@ fn main() {
             agent.run().unwrap();
         }
         Ok((suite, name)) => {
-            let suites = [
-                on_std::CASES,
-                on_sidelane::CASES,
-                native::BYPASSED,
-                native::IN_KERNEL,
-                native::ADMITTED,
-                native::PRELOADED,
-            ];
-            let cases = match suite {
-                "std" => &suites[..1],
-                _ => &suites[1..],
-            };
-            cases.concat().into_iter().find(|(case, _)| *case == name).unwrap().1();
+            let ours = [on_sidelane::CASES, on_our_tokio::CASES, on_our_mio::CASES];
+            let others = [native::IN_KERNEL, native::ADMITTED, native::PRELOADED];
+            let cases = if suite == "model" { MODELS.concat() } else { [ours, NATIVE, others].concat().concat() };
+            cases.into_iter().find(|(case, _)| *case == name).unwrap().1();
         }
         Err(_) => libtest_mimic::run(&Arguments::from_args(), trials()).exit(),
     }
+}
+
+/// For results whose error is the kernel's or the library's, as chance or the build has it.
+fn kind_alone<T>(result: std::io::Result<T>) -> std::io::Result<T> {
+    result.map_err(|error| error.kind().into())
 }
 
 fn trials() -> Vec<Trial> {
@@ -75,8 +95,8 @@ fn trials() -> Vec<Trial> {
             })
         })
     };
-    each(on_std::CASES, agrees_with_std)
-        .chain(each(native::BYPASSED, |name| _ = bypassed(&Network::new(), name)))
+    (MODELS.into_iter().flat_map(|cases| each(cases, agrees_with_its_model)))
+        .chain(NATIVE.into_iter().flat_map(|cases| each(cases, |name| _ = bypassed(&Network::new(), name))))
         .chain(each(native::IN_KERNEL, |name| _ = in_kernel("sidelane", name)))
         .chain(each(native::ADMITTED, with_running_agent))
         .chain(each(native::PRELOADED, under_the_launcher))
@@ -111,11 +131,11 @@ fn in_kernel(suite: &str, name: &str) -> String {
     transcript
 }
 
-fn agrees_with_std(name: &str) {
-    let (network, expected) = (Network::new(), in_kernel("std", name));
+fn agrees_with_its_model(name: &str) {
+    let (network, expected) = (Network::new(), in_kernel("model", name));
     assert_ne!(expected, "");
     let transcript = bypassed(&network, name);
-    assert!(transcript == expected, "--- on std\n{expected}--- on sidelane\n{transcript}");
+    assert!(transcript == expected, "--- on the model\n{expected}--- on sidelane\n{transcript}");
     assert!(eventually(Duration::from_secs(5), || !network.client.is_attached()), "the XDP program was left behind");
 }
 

@@ -18,16 +18,11 @@ use crate::peer::{CALL_BACK, ECHO, GROUP, RELAY, chat, rounds};
 
 pub const NOBODY: u32 = 65534;
 
-macro_rules! cases {
-    ($($name:ident)*) => {
-        &[$((stringify!($name), $name)),*]
-    };
-}
-
 /// Most of their traffic must bypass the kernel.
 pub const BYPASSED: &[Case] = cases! {
     a_poller_reports_lanes_and_other_descriptors
     a_poller_follows_changes_from_another_thread
+    a_waker_ends_a_wait_once
     std_sockets_convert_both_ways
     acceleration_is_demanded_under_auto
     a_variable_overrides_the_code
@@ -63,7 +58,7 @@ const _: fn() = || {
     as_in_std::<(TcpListener, TcpStream, UdpSocket, Poller)>();
 };
 
-fn reason(outcome: Result<Mode, sidelane::Error>) -> Option<Reason> {
+pub fn reason(outcome: Result<Mode, sidelane::Error>) -> Option<Reason> {
     outcome.unwrap_err().reason()
 }
 
@@ -77,7 +72,7 @@ fn become_nobody() {
     assert_eq!(unsafe { libc::setuid(NOBODY) }, 0);
 }
 
-fn ready(poller: &Poller, timeout: Duration) -> Vec<(usize, bool, bool)> {
+pub fn ready(poller: &Poller, timeout: Duration) -> Vec<(usize, bool, bool)> {
     let mut events = Events::with_capacity(8);
     poller.wait(&mut events, Some(timeout)).unwrap();
     events.iter().map(|event| (event.key(), event.is_readable(), event.is_writable())).collect()
@@ -193,6 +188,26 @@ fn a_poller_follows_changes_from_another_thread() {
     assert_eq!(ready(&poller, Duration::ZERO), []);
 }
 
+fn a_waker_ends_a_wait_once() {
+    let (poller, stream) = (Poller::new().unwrap(), TcpStream::connect(ECHO).unwrap());
+    let waker = poller.waker(7).unwrap();
+    chat(&stream);
+    // First the wait sleeps in the kernel, and then it spins on a lane.
+    for _ in 0..2 {
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| ready(&poller, Duration::from_secs(30)));
+            thread::sleep(Duration::from_millis(50));
+            waker.clone().wake().unwrap();
+            assert_eq!(waiter.join().unwrap(), [(7, true, false)]);
+        });
+        waker.wake().and(waker.wake()).unwrap();
+        assert_eq!([(); 2].map(|()| ready(&poller, Duration::ZERO)), [vec![(7, true, false)], vec![]]);
+        let _ = poller.add(&stream, 1, Interest::Read);
+    }
+    drop(poller);
+    waker.wake().unwrap();
+}
+
 fn std_sockets_convert_both_ways() {
     let mut plain = std::net::TcpStream::connect(ECHO).unwrap();
     plain.write_all(b"before").unwrap();
@@ -300,12 +315,12 @@ fn sockets_that_others_can_reach_stay_in_the_kernel() {
     let twin = TcpStream::from(plain.try_clone().unwrap());
     chat(&twin);
     chat(&plain);
-    assert_eq!(reason(twin.accelerate()), Some(Reason::UnseenUse));
+    assert_eq!(reason(twin.accelerate()), Some(Reason::DescriptorTaken));
     let lent = TcpStream::connect(ECHO).unwrap();
     assert!(format!("{lent:?}").contains("fd") && lent.acceleration().is_ok());
     lent.as_raw_fd();
     chat(&lent);
-    assert_eq!(reason(lent.accelerate()), Some(Reason::UnseenUse));
+    assert_eq!(reason(lent.acceleration()), Some(Reason::DescriptorTaken));
 }
 
 fn handing_all_back_lasts() {
