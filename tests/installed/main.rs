@@ -1,5 +1,7 @@
 //! What users install, outside the checkout. `cargo xtask installs` fills the folder that `INSTALLED` names.
 
+mod programs;
+
 use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -9,7 +11,7 @@ use std::{env, fs};
 
 use sidelane_testbed::sockperf::PingPong;
 use sidelane_testbed::{Finished, Process, Signal, eventually};
-use sidelane_tests::{AS_NOBODY, EchoClient, LATENCY, LIMIT, NOBODY, PORT, Rig, Share};
+use sidelane_tests::{AS_NOBODY, EchoClient, LATENCY, LIMIT, NOBODY, Rig};
 
 const UNIT: &str = "lib/systemd/system/sidelane-agent.service";
 
@@ -157,13 +159,4 @@ fn the_agent_works_with_exactly_the_units_capabilities() {
     agent.wait().success();
     rig.exchange(&mut client).assert_in_kernel();
     client.finish();
-}
-
-#[test]
-fn the_readmes_program_is_accelerated_in_a_new_crate() {
-    let rig = Rig::new().with_program("echo-server");
-    let _server = rig.start(&rig.server, &format!("./echo-server {PORT}"));
-    rig.server.await_port(PORT);
-    let line = format!("{} {}", installed("snippet/snippet").display(), rig.server.address(PORT));
-    Share::during(&rig.client, &rig.server, || _ = rig.start(&rig.client, &line).wait().success()).assert_bypassed();
 }

@@ -11,6 +11,7 @@ use crate::workspace::Workspace;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LIBRARY: &str = "libsidelane_preload.so";
+const DIRECT: &str = "libsidelane_direct";
 const UNIT: &str = "lib/systemd/system/sidelane-agent.service";
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "share/bash-completion/completions/sidelane"),
@@ -42,7 +43,8 @@ fn stage(shell: &Shell, product: &Path, prefix: &Path) -> Result<()> {
     glibc::check(shell, &library)?;
     cmd!(shell, "install -D --strip -m755 {command} {prefix}/bin/sidelane").quiet().run()?;
     cmd!(shell, "install -D --strip -m644 {library} {prefix}/lib/{LIBRARY}").quiet().run()?;
-    cmd!(shell, "install -D -m644 include/sidelane.h {prefix}/include/sidelane.h").quiet().run()?;
+    cmd!(shell, "install -D -m644 -t {prefix}/include include/sidelane.h include/sidelane_direct.h").quiet().run()?;
+    stage_direct(shell, product, &prefix.join("lib"))?;
     cmd!(shell, "install -D -m644 packaging/sidelane-agent.service {prefix}/{UNIT}").quiet().run()?;
 
     let manual = shell.create_dir(prefix.join("share/doc/sidelane"))?;
@@ -59,6 +61,18 @@ fn stage(shell: &Shell, product: &Path, prefix: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The direct level for C. Its pkg-config file finds the prefix from its own place.
+fn stage_direct(shell: &Shell, product: &Path, lib: &Path) -> Result<()> {
+    glibc::check(shell, &product.join(DIRECT).with_extension("so"))?;
+    cmd!(shell, "install --strip -m644 {product}/{DIRECT}.so {lib}/{DIRECT}.so.0").quiet().run()?;
+    cmd!(shell, "ln -s {DIRECT}.so.0 {lib}/{DIRECT}.so").quiet().run()?;
+    // The bitcode is for Rust's own link-time optimisation, and a C linker's plugin may trip over it.
+    let needless = ["--strip-debug", "--remove-section=.llvmbc", "--remove-section=.llvmcmd"];
+    cmd!(shell, "strip {needless...} {product}/{DIRECT}.a -o {lib}/{DIRECT}.a").quiet().run()?;
+    let description = shell.read_file("packaging/sidelane-direct.pc")?.replace("@VERSION@", VERSION);
+    Ok(shell.write_file(lib.join("pkgconfig/sidelane-direct.pc"), description)?)
+}
+
 fn deb(shell: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
     let architecture = cmd!(shell, "dpkg --print-architecture").read()?;
     let size = cmd!(shell, "du -sk --apparent-size {root}").read()?;
@@ -69,6 +83,7 @@ fn deb(shell: &Shell, root: &Path, dist: &Path) -> Result<PathBuf> {
         .replace("@SIZE@", size.split_whitespace().next().context("du printed nothing")?)
         .replace("@GLIBC@", glibc::OLDEST);
     shell.write_file(root.join("DEBIAN/control"), control)?;
+    shell.write_file(root.join("DEBIAN/triggers"), "activate-noawait ldconfig\n")?;
     cmd!(shell, "install -m755 packaging/postinst packaging/prerm {root}/DEBIAN").quiet().run()?;
     cmd!(shell, "chmod -R u=rwX,go=rX {root}").quiet().run()?;
     let deb = dist.join(format!("sidelane_{VERSION}_{architecture}.deb"));

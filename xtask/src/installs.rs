@@ -3,11 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use xshell::cmd;
+use xshell::{Cmd, cmd};
 
 use crate::dist::{self, Packages};
 use crate::packages::{self, DEMO, INSTALLS};
 use crate::workspace::Workspace;
+
+const GUIDE: &str = "docs/rust-gateway.md";
+/// The examples as the first release had them. They are never edited, since programs like them must go on working.
+const FIRST_EXAMPLES: &str = "tests/installed/first-examples";
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     packages::ensure(workspace, &[DEMO, INSTALLS])?;
@@ -26,7 +30,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         let cargo = cargo.envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")]);
         cargo.arg("--root").arg(home.join(name)).arg("--target-dir").arg(&target).run()?;
     }
-    build_snippet(workspace, &url, &home.join("snippet"), &target)?;
+    build_outside(workspace, &url, &home.join("outside"), &target)?;
 
     let runner = [workspace.root_prefix()?, vec![format!("INSTALLED={}", home.display())]].concat();
     let runner = format!("target.'cfg(unix)'.runner={}", serde_json::to_string(&runner)?);
@@ -48,15 +52,34 @@ fn publish(workspace: &Workspace, repository: &Path) -> Result<String> {
     Ok(format!("file://{}", repository.display()))
 }
 
-/// Makes a new crate of the README's Rust program, and leaves its executable in the crate's folder.
-fn build_snippet(workspace: &Workspace, url: &str, folder: &Path, target: &Path) -> Result<()> {
-    let shell = &workspace.shell;
-    let readme = shell.read_file("README.md")?;
-    let program = readme.split_once("```rust\n").and_then(|(_, rest)| rest.split_once("```"));
-    shell.write_file(folder.join("src/main.rs"), program.context("the README has no Rust program")?.0)?;
-    let package = "[package]\nname = \"snippet\"\nedition = \"2024\"";
-    shell.write_file(folder.join("Cargo.toml"), format!("{package}\n\n[dependencies]\nsidelane.git = {url:?}\n"))?;
+/// Makes a new crate as the gateway's guide says, with the README's program and some examples beside the guide's own.
+/// Their executables are left in its folder.
+fn build_outside(workspace: &Workspace, url: &str, folder: &Path, target: &Path) -> Result<()> {
+    let (shell, programs) = (&workspace.shell, folder.join("src/bin"));
+    let block = |page: &str, language: &str| -> Result<String> {
+        let text = shell.read_file(page)?;
+        let block = text.split_once(&format!("```{language}\n")).and_then(|(_, rest)| rest.split_once("```"));
+        Ok(block.with_context(|| format!("{page} has no block of {language}"))?.0.into())
+    };
+    shell.write_file(programs.join("gateway.rs"), block(GUIDE, "rust")?)?;
+    shell.write_file(programs.join("snippet.rs"), block("README.md", "rust")?)?;
+    for example in [shell.read_dir(FIRST_EXAMPLES)?, vec!["examples/src/bin/tokio-ping-pong.rs".into()]].concat() {
+        shell.copy_file(example, &programs)?;
+    }
+    let dependencies = block(GUIDE, "toml")?.replace("URL", url) + "libc = \"0.2\"\n";
+
     let _inside = shell.push_dir(folder);
-    workspace.cargo().args(["build", "--target-dir"]).arg(target).run()?;
-    Ok(shell.copy_file(target.join("debug/snippet"), folder)?)
+    let build = |dependencies: &str| -> Result<Cmd<'_>> {
+        shell
+            .write_file("Cargo.toml", format!("[package]\nname = \"outside\"\nedition = \"2024\"\n\n{dependencies}"))?;
+        Ok(workspace.cargo().args(["build", "--target-dir"]).arg(target).env("CARGO_PROFILE_DEV_DEBUG", "false"))
+    };
+    build(&dependencies)?.run()?;
+    for name in shell.read_dir(&programs)?.iter().filter_map(|source| source.file_stem()) {
+        shell.copy_file(target.join("debug").join(name), folder)?;
+    }
+    // Without the default features, nothing may need a compiler for BPF.
+    let lean = dependencies.replacen("features", "default-features = false, features", 1);
+    build(&lean)?.args(["--bin", "snippet"]).env("CLANG", "false").run()?;
+    Ok(shell.copy_file(target.join("debug/snippet"), "lean")?)
 }

@@ -18,6 +18,11 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     {
         workspace.cargo().args(["clippy", "--workspace"]).args(targets).args(["--", "-D", "warnings"]).run()?;
     }
+    // The tests have turned every feature of the crate on.
+    workspace
+        .cargo()
+        .args(["clippy", "--package", "sidelane", "--no-default-features", "--", "-D", "warnings"])
+        .run()?;
     for manifest in crate::nightly::MANIFESTS {
         let cargo = |command| workspace.cargo().args([command, "--manifest-path", manifest]);
         cargo("fmt").arg("--check").run()?;
@@ -38,7 +43,9 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     cmd!(shell, "flake8 --max-line-length 120").args(files("*.py")?).run()?;
     cmd!(shell, "eslint --format unix").args(files("*.js")?).env("NODE_PATH", "/usr/share/nodejs").run()?;
     cmd!(shell, "javac -Xlint:all -Werror -d {scratch}").args(files("*.java")?).run()?;
-    cmd!(shell, "gcc -fsyntax-only -Wall -Wextra -Werror").args(files("tests/*.c")?).run()?;
+    cmd!(shell, "gcc -fsyntax-only -Wall -Wextra -Werror -Iinclude")
+        .args([files("tests/*.c")?, files("examples/*.c")?].concat())
+        .run()?;
     cmd!(shell, "go vet {go...}").run()?;
     let changes = cmd!(shell, "gofmt -d {go...}").ignore_status().read()?;
     ensure!(changes.is_empty(), "gofmt would change:\n{changes}");

@@ -64,6 +64,7 @@ pub const TEST: Needs = &[
     (Program("socat"), "socat"),
     (Program("tshark"), "tshark"),
     (Program("curl"), "curl"),
+    (Program("openssl"), "openssl"),
     (Program("iperf3"), "iperf3"),
     (Program("redis-benchmark"), "redis-tools"),
     (Program("systemd-analyze"), "systemd"),
@@ -99,7 +100,9 @@ pub const DIST: Needs =
     &[(Program("dpkg-deb"), "dpkg"), (Program("objdump"), "binutils"), (Program("strip"), "binutils")];
 
 pub const INSTALLS: Needs = &[
+    (Program("c++"), "g++"),
     (Program("git"), "git"),
+    (Program("pkg-config"), "pkgconf"),
     (Program("man"), "man-db"),
     (Program("setpriv"), "util-linux"),
     (Program("systemd-analyze"), "systemd"),

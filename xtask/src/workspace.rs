@@ -37,7 +37,7 @@ impl Workspace {
         Ok(metadata["target_directory"].as_str().context("cargo named no target directory")?.into())
     }
 
-    /// Builds the command and the preload library for release, and returns their folder.
+    /// Builds the command and the libraries for release, and returns their folder.
     pub fn build_product(&self) -> Result<PathBuf> {
         self.cargo().args(["build", "--release"]).run()?;
         Ok(self.target()?.join("release"))
