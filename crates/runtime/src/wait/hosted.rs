@@ -89,6 +89,15 @@ impl Hosted {
         }
     }
 
+    /// The same without a spin, while a reader [spins](spin_on) on one of the sockets. A lone lane's frames are left to it.
+    #[inline]
+    pub fn ask_beside_reader(&self, events: &mut [MaybeUninit<Event>]) -> usize {
+        match self.epoll.lanes().0.count_ones() {
+            1 => self.epoll.harvest(events, None),
+            _ => self.ask_lanes(events, Duration::ZERO),
+        }
+    }
+
     /// Notes traffic in a lane, after which the spin begins anew.
     pub fn note_traffic(&mut self) {
         self.spin = None;

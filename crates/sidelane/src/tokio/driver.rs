@@ -12,7 +12,7 @@ use std::time::Duration;
 use sidelane_runtime::hosted::Hosted;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::runtime::{Handle, Id, RuntimeFlavor};
+use tokio::runtime::{Handle, Id, RuntimeFlavor, RuntimeMetrics};
 
 use super::reactor::{Reactor, come_back, lock};
 use crate::set::Reports;
@@ -31,7 +31,7 @@ pub(super) fn current_reactor() -> io::Result<Arc<Reactor>> {
         return Ok(reactor.clone());
     }
     let reactor = Arc::new(Reactor::new()?);
-    let mut driver = Driver::new(reactor.clone(), runtime.runtime_flavor() == RuntimeFlavor::CurrentThread)?;
+    let mut driver = Driver::new(reactor.clone(), &runtime)?;
     reactors.push((runtime.id(), reactor.clone()));
     // A runtime that is shutting down drops the driver here.
     drop(reactors);
@@ -47,6 +47,7 @@ struct Driver {
     reactor: Arc<Reactor>,
     reports: Reports,
     woken: Vec<Waker>,
+    metrics: RuntimeMetrics,
     has_one_thread: bool,
     is_asleep: bool,
     /// The key of the lanes' last event, and whether the one before had it too.
@@ -55,7 +56,7 @@ struct Driver {
 
 impl Driver {
     #[track_caller]
-    fn new(reactor: Arc<Reactor>, has_one_thread: bool) -> io::Result<Self> {
+    fn new(reactor: Arc<Reactor>, runtime: &Handle) -> io::Result<Self> {
         let hosted = Hosted::new(reactor.set.epoll.clone())?;
         let watch = |fd| {
             // SAFETY: the driver holds the owners of both descriptors, and drops them later.
@@ -68,7 +69,8 @@ impl Driver {
             reactor,
             reports: Reports::with_capacity(MOST_EVENTS),
             woken: Vec::new(),
-            has_one_thread,
+            metrics: runtime.metrics(),
+            has_one_thread: runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
             is_asleep: false,
             latest: (0, false),
         })
@@ -90,10 +92,11 @@ impl Driver {
             self.hosted.note_traffic();
         }
         let spins = self.hosted.spins();
-        let is_relieved = self.reactor.is_relieved.swap(false, Relaxed);
-        let has_events = self.serve_lanes(if spins && !is_relieved { self.reactor.slice() } else { Duration::ZERO });
+        let slice = if spins { self.reactor.slice() } else { Duration::ZERO };
+        let has_events = self.serve_lanes((!(self.reactor.take_relief() && spins)).then_some(slice));
         let (key, is_alone) = self.latest;
         self.reactor.favourite.store(if spins && is_alone && self.has_one_thread { key } else { 0 }, Relaxed);
+        self.reactor.has_tasks.store(self.metrics.num_alive_tasks() > 1, Relaxed);
         self.is_asleep = !(has_events || spins) && self.hosted.arm();
         if self.is_asleep {
             self.reactor.set_sleeper(Some(cx.waker()));
@@ -130,10 +133,14 @@ impl Driver {
         Ok(has_rung)
     }
 
-    /// Spins for up to `slice`. Returns whether there were events.
-    fn serve_lanes(&mut self, slice: Duration) -> bool {
+    /// Spins for up to `slice`, or leaves that to the favourite's reader. Returns whether there were events.
+    fn serve_lanes(&mut self, slice: Option<Duration>) -> bool {
+        let ask = |room: &mut _| match slice {
+            Some(slice) => Ok::<_, Infallible>(self.hosted.ask_lanes(room, slice)),
+            None => Ok(self.hosted.ask_beside_reader(room)),
+        };
         // SAFETY: it writes as many events as it says.
-        let Ok(()) = unsafe { self.reports.fill(|room| Ok::<_, Infallible>(self.hosted.ask_lanes(room, slice))) };
+        let Ok(()) = unsafe { self.reports.fill(ask) };
         let events = self.reports.as_slice();
         self.reactor.note_turn(!events.is_empty());
         let Some(&last) = events.last() else { return false };

@@ -22,6 +22,7 @@ const LONGEST_SLICE: Duration = Duration::from_micros(5);
 /// Just after a receive, tasks are likely to be passing its message on. So spins are short at first, and grow by this.
 const SLICE_STEP: Duration = Duration::from_nanos(250);
 const CALM: u32 = (LONGEST_SLICE.as_nanos() / SLICE_STEP.as_nanos()) as u32;
+const MOST_HURRIES: u32 = 4;
 
 pub(super) struct Reactor {
     pub(super) set: Set,
@@ -38,8 +39,12 @@ pub(super) struct Reactor {
     /// The key of a socket that has all the traffic, or zero. Its reader spins in the driver's place, and so gets its
     /// bytes straight from the frame, with no turn of the scheduler between.
     pub(super) favourite: AtomicU64,
-    /// Whether that reader has said since the driver's last turn that it will.
-    pub(super) is_relieved: AtomicBool,
+    /// For how many more of the driver's turns that reader is expected back.
+    relief: AtomicU32,
+    /// How often that reader has kept the runtime from its descriptors since the driver's last turn.
+    hurries: AtomicU32,
+    /// Whether the runtime had a task beside the driver at that turn.
+    pub(super) has_tasks: AtomicBool,
 }
 
 impl Reactor {
@@ -55,7 +60,9 @@ impl Reactor {
             has_traffic: AtomicBool::new(false),
             calm: AtomicU32::new(0),
             favourite: AtomicU64::new(0),
-            is_relieved: AtomicBool::new(false),
+            relief: AtomicU32::new(0),
+            hurries: AtomicU32::new(0),
+            has_tasks: AtomicBool::new(true),
         })
     }
 
@@ -112,8 +119,26 @@ impl Reactor {
         self.is_asleep.store(waker.is_some(), Relaxed);
     }
 
+    /// Says that the favourite's reader will spin. The scheduler may give the driver two turns before that.
+    #[inline]
+    pub(super) fn relieve(&self) {
+        self.relief.store(2, Relaxed);
+    }
+
+    /// Whether the driver is to leave this turn's spin to that reader.
+    pub(super) fn take_relief(&self) -> bool {
+        self.relief.load(Relaxed).checked_sub(1).map(|left| self.relief.store(left, Relaxed)).is_some()
+    }
+
+    /// Whether that reader may once more go without the runtime's look at its timers and descriptors.
+    #[inline]
+    pub(super) fn may_hurry(&self) -> bool {
+        self.hurries.fetch_add(1, Relaxed) < MOST_HURRIES
+    }
+
     /// Notes a turn of the driver.
     pub(super) fn note_turn(&self, has_events: bool) {
+        self.hurries.store(0, Relaxed);
         self.calm.store(if has_events { 0 } else { CALM.min(self.calm.load(Relaxed) + 1) }, Relaxed);
     }
 

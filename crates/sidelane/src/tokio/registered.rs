@@ -3,8 +3,8 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::{Context, Poll, ready};
 
 use sidelane_runtime::{Event, Operation, hosted};
@@ -16,6 +16,9 @@ use super::reactor::{Reactor, abandoned, come_back};
 use super::readiness::{ABANDONED, Flags, Place, READ, READER, Readiness, Seen, WATCHED, WRITE, WRITER, flags_of};
 use crate::net::handle::Handle;
 
+/// After so many exchanges in lockstep, a future is taken to have nothing to do between a send and its answer.
+const LOCKSTEP: u32 = 16;
+
 /// A socket's place in a reactor. Closing the socket takes it out of the epoll set.
 pub(super) struct Registration {
     reactor: Arc<Reactor>,
@@ -23,6 +26,9 @@ pub(super) struct Registration {
     key: u64,
     /// Whether its reader has let the runtime's other tasks run since it last got something.
     has_yielded: AtomicBool,
+    /// Whether its latest transfer was a send, and how many sends in a row have each followed a receive.
+    has_sent: AtomicBool,
+    exchanges: AtomicU32,
 }
 
 impl Registration {
@@ -31,7 +37,8 @@ impl Registration {
     pub(super) fn new(handle: &Handle) -> io::Result<Self> {
         let (reactor, readiness) = (current_reactor()?, Arc::new(Readiness::new()));
         let key = reactor.insert(readiness.clone())?;
-        let registration = Self { reactor, readiness, key, has_yielded: AtomicBool::new(false) };
+        let (has_yielded, has_sent, exchanges) = Default::default();
+        let registration = Self { reactor, readiness, key, has_yielded, has_sent, exchanges };
         handle.control(&registration.reactor.set.epoll, Operation::Add(Event { events: WATCHED as u32, data: key }))?;
         Ok(registration)
     }
@@ -217,28 +224,44 @@ impl Registered<'_> {
         wanted: Flags,
         call: &mut impl FnMut() -> io::Result<R>,
     ) -> Poll<io::Result<R>> {
-        let Registration { reactor, key, has_yielded, .. } = self.registration;
+        let Registration { reactor, key, has_yielded, has_sent, exchanges, .. } = self.registration;
         if wanted != READ || reactor.favourite.load(Relaxed) != *key || !self.is_in_lane() {
             return Poll::Pending;
         }
-        reactor.is_relieved.store(true, Relaxed);
+        reactor.relieve();
+        let (may_spin, is_task) = (has_yielded.swap(true, Relaxed), || tokio::task::try_id().is_some());
+        // The answer to a send may be here in two microseconds, and a turn of the runtime takes half of that.
+        let hurries = !may_spin && has_sent.load(Relaxed) && reactor.may_hurry();
+        if hurries && is_task() {
+            // The other tasks go first, with no system call. The future of `block_on` cannot have that.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let is_alone = || exchanges.load(Relaxed) >= LOCKSTEP && !reactor.has_tasks.load(Relaxed);
         let receive = || Some(call()).filter(|outcome| !would_block(outcome));
-        if has_yielded.load(Relaxed)
+        if (may_spin || (hurries && is_alone()))
             && let Some(outcome) = hosted::spin_on(&reactor.set.epoll, reactor.slice(), receive)
         {
             return Poll::Ready(outcome);
         }
-        has_yielded.store(true, Relaxed);
         come_back(cx);
         Poll::Pending
     }
 
     #[inline]
     fn note_traffic(self, wanted: Flags) {
-        if self.is_in_lane() {
-            self.registration.has_yielded.store(false, Relaxed);
-            self.registration.reactor.note_traffic(wanted == WRITE);
+        let (Registration { reactor, has_yielded, has_sent, exchanges, .. }, is_send) =
+            (self.registration, wanted == WRITE);
+        if !self.is_in_lane() {
+            return;
         }
+        if is_send {
+            exchanges
+                .store(if has_sent.load(Relaxed) { 0 } else { LOCKSTEP.min(exchanges.load(Relaxed) + 1) }, Relaxed);
+        }
+        has_sent.store(is_send, Relaxed);
+        has_yielded.store(false, Relaxed);
+        reactor.note_traffic(is_send);
     }
 
     #[inline]

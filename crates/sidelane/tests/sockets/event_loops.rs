@@ -58,6 +58,14 @@ fn an_endless_spin_starves_nothing() {
     for runtime in [one_thread(), two_workers()] {
         runtime.block_on(async {
             let mut stream = chatted().await;
+            let mut tick = std::pin::pin!(tokio::time::sleep(Duration::from_millis(5)));
+            loop {
+                tokio::select! {
+                    biased;
+                    () = &mut tick => break,
+                    () = std::future::ready(()) => stream.write_u8(1).await.and(stream.read_u8().await).map(drop).unwrap(),
+                }
+            }
             // In the task that waits for the lane, beside that task, and beside one that always has something to read.
             tokio::select! {
                 biased;
