@@ -22,6 +22,7 @@ pub const BYPASSED: &[Case] = cases! {
     a_runtime_sleeps_on_af_xdp_rings_too
     a_runtime_that_never_spins_misses_no_frame
     a_waiting_task_follows_its_socket_to_the_kernel_and_back
+    a_blocked_worker_leaves_the_lanes_to_another
     a_socket_fails_once_its_runtime_has_gone
     mios_own_poll_keeps_a_socket_in_the_kernel
 };
@@ -162,6 +163,21 @@ fn a_waiting_task_follows_its_socket_to_the_kernel_and_back() {
         switcher.join().unwrap();
         chatted().await;
     });
+}
+
+fn a_blocked_worker_leaves_the_lanes_to_another() {
+    let (runtime, (blocks, is_blocked), (release, is_released)) = (two_workers(), mpsc::channel(), mpsc::channel());
+    let blocker = runtime.spawn(async move {
+        let _stream = chatted().await;
+        blocks.send(()).unwrap();
+        is_released.recv().unwrap()
+    });
+    is_blocked.recv().unwrap();
+    let other = runtime.spawn(chatted());
+    // Tokio itself looks at no descriptor until the worker that is left has been woken once.
+    let has_chatted = eventually(PATIENCE, || runtime.block_on(runtime.spawn(async {})).is_ok() && other.is_finished());
+    release.send(has_chatted).unwrap();
+    assert!(runtime.block_on(blocker).unwrap() && runtime.block_on(other).is_ok());
 }
 
 fn a_socket_fails_once_its_runtime_has_gone() {
