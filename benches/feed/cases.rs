@@ -8,7 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use sidelane_testbed::{Host, Network, Process};
+use sidelane_testbed::{Host, Network, PATIENCE, Process, eventually};
 
 use crate::roles::{END, Role, START_A_PROCESS, WARM_UP};
 
@@ -72,11 +72,17 @@ impl<'a> Turn<'a> {
     }
 
     pub fn run(&self, case: Case, silence: Duration) -> Vec<(String, f64)> {
-        match case {
-            Case::Latency => self.latency(),
-            Case::Cpu => self.cpu(),
-            Case::Day => self.day(silence),
-        }
+        // The agent and the tools share the publisher's core, as they would a host's housekeeping cores.
+        self.network.client.run_pinned(|| {
+            let server = &self.network.server;
+            let _agent = Process::spawn(server.command(self.sidelane).arg("agent"), LIMIT);
+            assert!(eventually(PATIENCE, || server.has_agent()), "the agent did not start");
+            match case {
+                Case::Latency => self.latency(),
+                Case::Cpu => self.cpu(),
+                Case::Day => self.day(silence),
+            }
+        })
     }
 
     /// Starts a program, under the launcher if it has a profile.
