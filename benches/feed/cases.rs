@@ -8,6 +8,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use sidelane_testbed::{Host, Network, PATIENCE, Process, eventually};
 
 use crate::roles::{END, Role, START_A_PROCESS, WARM_UP};
@@ -73,16 +74,18 @@ impl<'a> Turn<'a> {
 
     pub fn run(&self, case: Case, silence: Duration) -> Vec<(String, f64)> {
         // The agent and the tools share the publisher's core, as they would a host's housekeeping cores.
-        self.network.client.run_pinned(|| {
-            let server = &self.network.server;
-            let _agent = Process::spawn(server.command(self.sidelane).arg("agent"), LIMIT);
-            assert!(eventually(PATIENCE, || server.has_agent()), "the agent did not start");
-            match case {
-                Case::Latency => self.latency(),
-                Case::Cpu => self.cpu(),
-                Case::Day => self.day(silence),
-            }
-        })
+        let (server, all, mut own) = (&self.network.server, sched_getaffinity(None).expect("our CPUs"), CpuSet::new());
+        own.set(self.network.client.cpu());
+        sched_setaffinity(None, &own).expect("it is one of ours");
+        let _agent = Process::spawn(server.command(self.sidelane).arg("agent"), LIMIT);
+        assert!(eventually(PATIENCE, || server.has_agent()), "the agent did not start");
+        let figures = match case {
+            Case::Latency => self.latency(),
+            Case::Cpu => self.cpu(),
+            Case::Day => self.day(silence),
+        };
+        sched_setaffinity(None, &all).expect("they were ours");
+        figures
     }
 
     /// Starts a program, under the launcher if it has a profile.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use sidelane_flow::{Profile, Settings, Time};
 
-const AUTO_SPIN: Duration = Duration::from_micros(100);
+/// It spans most gaps of a feed with 8,000 datagrams a second. A wait that sleeps is no quicker in a lane than on the kernel.
+const AUTO_SPIN: Duration = Duration::from_micros(200);
 /// For a thread that asks to spin, unless a setting says how long.
 const CHOSEN_SPIN: Duration = Duration::from_millis(100);
 /// A thread reads its [`Usage`] this often. The pause doubles for as long as it shares its core.
