@@ -127,6 +127,10 @@ int sidelane_tcp_abort(sidelane_stack *stack, sidelane_socket stream);
 
 /* Takes a UDP port on one of the host's addresses. Port 0 chooses a free one. */
 int sidelane_udp_bind(sidelane_stack *stack, const struct sockaddr *local, socklen_t len, sidelane_socket *port);
+/* Joins a multicast group, and takes what is sent to this port of it: by one source, or by any if that is NULL. Closing
+ * the port leaves the group. */
+int sidelane_udp_join(sidelane_stack *stack, const struct sockaddr *group, const struct sockaddr *source, socklen_t len,
+                      sidelane_socket *port);
 /* The first datagram to each peer waits for the agent to find its path. -EAGAIN if the ring is full. */
 int sidelane_udp_send_to(sidelane_stack *stack, sidelane_socket port, const void *bytes, size_t len,
                          const struct sockaddr *peer, socklen_t peer_len);

@@ -103,7 +103,10 @@ int main(int argc, char **argv)
     sidelane_socket ticks;
     checked(sidelane_prepared_new(order, sizeof order, &gateway.order));
     checked(sidelane_stack_open(argv[1], &stack));
-    checked(sidelane_udp_bind(stack, (struct sockaddr *)&feed, sizeof feed, &ticks));
+    if (IN_MULTICAST(ntohl(feed.sin_addr.s_addr)))
+        checked(sidelane_udp_join(stack, (struct sockaddr *)&feed, NULL, sizeof feed, &ticks));
+    else
+        checked(sidelane_udp_bind(stack, (struct sockaddr *)&feed, sizeof feed, &ticks));
     checked(sidelane_tcp_connect(stack, (struct sockaddr *)&exchange, sizeof exchange, &gateway.session));
 
     int64_t warmed = now_ns();

@@ -6,6 +6,7 @@ mod agent;
 mod busy_polling;
 mod bystander;
 mod flows;
+mod groups;
 mod interrupts;
 mod kills;
 mod levels;

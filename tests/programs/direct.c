@@ -140,6 +140,13 @@ static void datagrams(struct sockaddr_in any_port, struct sockaddr_in echo)
     EXPECT(sidelane_udp_send_to(stack, port, "tick", 4, ADDRESS(echo)), 0);
     EXPECT(next(port) == SIDELANE_DATAGRAM && latest.from_len == sizeof echo, 1);
     EXPECT(strcmp(text, "tick") || memcmp(&sender, &echo, sizeof echo) || sidelane_socket_close(stack, port), 0);
+
+    struct sockaddr_in group = echo;
+    EXPECT(sidelane_udp_join(stack, (struct sockaddr *)&group, NULL, sizeof group, &port), -EINVAL);
+    group.sin_addr.s_addr = htonl(0xef120001);
+    EXPECT(sidelane_udp_join(stack, (struct sockaddr *)&group, ADDRESS(echo), &port), 0);
+    EXPECT(sidelane_udp_join(stack, (struct sockaddr *)&group, NULL, sizeof group, &twin), -EADDRINUSE);
+    EXPECT(sidelane_socket_close(stack, port), 0);
 }
 
 static void listening(struct sockaddr_in local)

@@ -6,6 +6,7 @@
 //! - `--ignored` runs each case twice on the kernel instead, which shows that it does not depend on timing.
 //! - `DIFFERENTIAL_SEEDS=FIRST..END` chooses the seeds of the random cases. Each takes the next mix of case, family and
 //!   set-up.
+//! - `DIFFERENTIAL_FAMILIES=all` runs each case in every family under every set-up.
 
 use std::net::IpAddr;
 use std::ops::Range;
@@ -171,9 +172,10 @@ fn main() -> ExitCode {
     let (random, fixed): (Vec<_>, Vec<_>) = names.lines().partition(|name| name.starts_with("random::"));
     let mut trials = Vec::new();
     for (setup, (mode, profile)) in SETUPS.into_iter().enumerate() {
-        // The first set-up runs every case in every family. In the others, the cases take the families in turn.
+        // Each case meets another family in each set-up.
+        let is_exhaustive = env::var_os("DIFFERENTIAL_FAMILIES").is_some_and(|families| families == "all");
         let fixed = fixed.iter().enumerate().flat_map(|(number, &name)| {
-            let families = (0..FAMILIES.len()).filter(move |family| setup == 0 || *family == (number + setup) % 3);
+            let families = (0..FAMILIES.len()).filter(move |family| is_exhaustive || *family == (number + setup) % 3);
             families.map(move |family| (name, name.to_owned(), family, 0))
         });
         let random = seeds().filter(|seed| *seed as usize / FAMILIES.len() % SETUPS.len() == setup).map(|seed| {

@@ -9,7 +9,7 @@ use crate::dist::{self, Packages};
 use crate::packages::{self, DEMO, INSTALLS};
 use crate::workspace::Workspace;
 
-const GUIDE: &str = "docs/rust-gateway.md";
+const GUIDE: &str = "docs/guides/rust-gateway.md";
 /// The examples as the first release had them. They are never edited, since programs like them must go on working.
 const FIRST_EXAMPLES: &str = "tests/installed/first-examples";
 

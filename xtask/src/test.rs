@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::installs;
 use crate::packages::{self, BUILD, DEMO, LANGUAGES, QEMU, TEST};
 use crate::qemu::Qemu;
 use crate::workspace::Workspace;
 
-/// Run every test: the workspace's, the doc tests, the installations and a slice of the QEMU matrix
+/// Run the workspace's tests, the doc tests and a slice of the QEMU matrix
 #[derive(clap::Args)]
 pub struct Test {
     /// Arguments for `cargo test`, to run only some: `cargo xtask test --test servers nginx`
@@ -28,7 +27,7 @@ impl Test {
         let tests = cargo.args((!names_package).then_some("--workspace")).args(&self.selection).run();
         let mut outcomes = vec![tests.context("some tests failed")];
         if everything {
-            outcomes.extend([installs::run(workspace), Qemu::slice().run(workspace)]);
+            outcomes.push(Qemu::slice().run(workspace));
         }
         let failures: Vec<_> = outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
         ensure!(failures.is_empty(), "{}", failures.join("; "));

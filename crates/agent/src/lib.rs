@@ -2,7 +2,7 @@
 //!
 //! It attaches interfaces, opens lanes, moves flows out of the kernel and back, follows the host's changes, and finishes
 //! the connections of clients that die. It is never on the data path, and knows nothing of smoltcp. One thread decides
-//! everything and waits for no client; what is slow runs on helpers. `docs/agent.md` has the details.
+//! everything and waits for no client; what is slow runs on helpers. `docs/contributing/agent.md` has the details.
 
 mod attachment;
 mod checkpoints;

@@ -264,6 +264,21 @@ unsafe extern "C" fn sidelane_udp_bind(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn sidelane_udp_join(
+    stack: Option<&Stack>,
+    group: *const sockaddr,
+    source: *const sockaddr,
+    len: socklen_t,
+    port: Out<Name>,
+) -> c_int {
+    // SAFETY: the header asks for addresses of that length.
+    let (group, source) =
+        unsafe { (convert::address(group, len), (!source.is_null()).then(|| convert::address(source, len))) };
+    let sources = source.transpose().map(|source| source.map(|source| source.ip()));
+    name(stack, port, |sockets, _| sockets.join(group?, sources?.as_slice()).map(Socket::Udp))
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn sidelane_udp_send_to(
     stack: Option<&Stack>,
     port: Name,

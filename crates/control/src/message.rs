@@ -68,6 +68,7 @@ pub type Unread = Vec<(u32, Packet)>;
 
 /// What a client asks. Any request may be [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "only one at a time is held")]
 pub enum Request {
     /// Carries one end of a socket pair, on which a child about to be forked will say [`Hello`] if it ever needs
     /// the agent. The child is admitted because its parent was. There is no reply.

@@ -1,6 +1,6 @@
 //! TCP, UDP and framing over IPv4 and IPv6: frames and time in, frames out.
 //!
-//! It knows nothing of Linux, clocks or threads. `docs/stack.md` describes what its TCP does.
+//! It knows nothing of Linux, clocks or threads. `docs/contributing/stack.md` describes what its TCP does.
 
 mod checksum;
 mod expected;

@@ -33,7 +33,8 @@ pub fn build(
     };
 
     let programs = test.ancestors().nth(2).context("the test is in no target folder")?;
-    let mut executables = vec![("guest-test", test.to_owned()), ("mirror", programs.join("mirror"))];
+    let mut executables = vec![("guest-test", test.to_owned())];
+    executables.extend(["mirror", "subscriber"].map(|name| (name, programs.join(name))));
     executables.extend(PRODUCT.map(|name| (name, product.join(name))));
     for name in TOOLS {
         executables.push((name, workspace.find(name).with_context(|| format!("{name} is not installed"))?));

@@ -12,14 +12,16 @@ use crate::flows::Place;
 /// The most sources of a channel with an audience of their own. The kernel serves the members that name further ones.
 const SOURCES: usize = 256;
 
+/// What a socket wants of each group, by interface.
+pub(crate) type Joins = HashMap<IpAddr, Vec<(u32, Sources)>>;
+
 /// A socket whose lane gets copies.
 pub(crate) struct Member {
     pub client: ClientId,
     pub place: Place,
     pub reader: Reader,
     pub socket: Subscriber,
-    /// What it wants of each group, by interface.
-    pub joins: HashMap<IpAddr, Vec<(u32, Sources)>>,
+    pub joins: Joins,
     /// Whether those are all of its groups. Until then it may be owed anything.
     pub is_complete: bool,
     /// The id of its socket's cgroup, if that is known.

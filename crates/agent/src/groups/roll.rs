@@ -1,14 +1,14 @@
 //! The members and the feeds of each port.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use sidelane_linux::multicast::{Sources, Subscriber};
+use sidelane_linux::multicast::Subscriber;
 use sidelane_linux::subscribers::Subscribers;
 use sidelane_xdp::Groups;
 use sidelane_xdp::groups::Channel;
 
-use super::audience::{Member, Wish, seat};
+use super::audience::{Joins, Member, Wish, seat};
 use super::feed::{Feed, Judges};
 use crate::error::Refused;
 
@@ -60,7 +60,7 @@ impl Roll {
         &mut self,
         cookie: u64,
         (socket, cgroup): (Subscriber, Option<u64>),
-        (joins, are_all): (Vec<(IpAddr, Vec<(u32, Sources)>)>, bool),
+        (joins, are_all): (Joins, bool),
         groups: &Groups,
     ) {
         let Some((&number, port)) = self.members.get(&cookie).and_then(|it| Some((it, self.ports.get_mut(it)?))) else {

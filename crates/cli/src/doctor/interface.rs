@@ -31,7 +31,7 @@ const COALESCING: Check = Check {
     why: "a frame reaches its ring only after the NIC's interrupt, which coalescing holds back",
 };
 
-/// Beyond this the rings of native XDP shrink: see `docs/driver.md`.
+/// Beyond this the rings of native XDP shrink: see `docs/contributing/driver.md`.
 const FEW_QUEUES: u32 = 4;
 const USUAL_MTU: u32 = 1500;
 

@@ -11,7 +11,9 @@ const SOURCES: usize = 4096;
 
 /// The kernel's answers by source and interface, and the host's count of changes for which they hold.
 #[derive(Default)]
-pub(crate) struct Replies(RefCell<(HashMap<(IpAddr, u32), IpAddr>, u32)>);
+pub(crate) struct Replies(RefCell<(BySource, u32)>);
+
+type BySource = HashMap<(IpAddr, u32), IpAddr>;
 
 impl Replies {
     #[inline(never)]

@@ -84,7 +84,7 @@ impl Groups {
         let mut take = |name| object.take_map(name).expect("the programs define the map");
         let posts = [descriptor(take("rings"))?, descriptor(take("bells"))?, descriptor(take("boards"))?];
         let targets = take("targets").try_into().doing(LOADING)?;
-        let (hooks, tenants) = (HashMap::new(), vec![Weak::new(); POSTS]);
+        let (hooks, tenants) = (HashMap::new(), std::iter::repeat_with(Weak::new).take(POSTS).collect());
         Ok(Self { hooks, tables, watch, object, posts: Arrays(Arc::new(posts)), tenants, targets })
     }
 
