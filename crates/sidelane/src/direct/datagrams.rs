@@ -2,15 +2,16 @@
 
 use std::io::{self, IoSliceMut};
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use sidelane_control::Request;
 use sidelane_flow::{Flow, Options, Protocol, Reason, Time};
 use sidelane_lane::{Kind, Peer, SlotKey, Udp};
+use sidelane_linux::multicast;
 use sidelane_runtime::now;
 use sidelane_stack::{Datagrams, Sum};
 
-use super::groups;
 use super::record::{self, Binding, Lane, Origin, Record, Slot};
 use crate::lease::{Lease, fault, reason_of};
 
@@ -19,6 +20,8 @@ const PEERS: usize = 1024;
 /// How long the kernel sends to a peer whose next hop is being sought, and to one that the lane cannot reach.
 const RESOLVING: Duration = Duration::from_millis(1);
 const UNREACHABLE: Duration = Duration::from_secs(1);
+/// What is sent to a group stays on the link unless the program says otherwise, as on any socket.
+const GROUP_HOP_LIMIT: u8 = 1;
 const MAX_DATAGRAM: usize = u16::MAX as usize;
 /// Room for the datagrams that come by the rings while the kernel's are read.
 pub(super) const QUEUE_BYTES: u32 = 4 << 20;
@@ -73,7 +76,7 @@ pub(super) fn send(
             doubt_peer(slot, to);
         }
         if to.ip().is_multicast() && slot.socket.binding().hop_limit.is_none() {
-            groups::prepare_to_send(slot.socket.binding(), lease.lane.interface, groups::HOP_LIMIT)?;
+            prepare_for_groups(slot.socket.binding(), lease.lane.interface, GROUP_HOP_LIMIT)?;
         }
         if find_peer(slot, lease, local, to) {
             continue;
@@ -171,4 +174,11 @@ fn read_kernel(lane: &mut Lane, key: SlotKey, buffer: &mut [u8]) -> Option<(usiz
         lane.touch(key);
     }
     datagram
+}
+
+/// Has what the kernel sends to groups for a port leave as the lane's does.
+pub(super) fn prepare_for_groups(binding: &mut Binding, interface: u32, hop_limit: u8) -> io::Result<()> {
+    multicast::send_by(binding.socket.as_fd(), binding.socket.local_addr()?.is_ipv6(), interface, hop_limit)?;
+    binding.hop_limit = Some(hop_limit);
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Joining groups, and sending to them. The kernel keeps the memberships, and speaks IGMP and MLD.
+//! Joining groups. The kernel keeps the memberships, and speaks IGMP and MLD.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
@@ -14,11 +14,9 @@ use sidelane_linux::multicast;
 use sidelane_linux::socket::namespace;
 
 use super::datagrams::{self, QUEUE_BYTES};
-use super::record::{Binding, Lane};
+use super::record::Lane;
 use crate::lease::{Lease, failed, fault, reason_of, refused};
 
-/// What is sent to a group stays on the link unless the program says otherwise, as on any socket.
-pub(super) const HOP_LIMIT: u8 = 1;
 /// How long the agent gets to load its programs for groups, and how often it is asked.
 const LOADING: (Duration, Duration) = (Duration::from_secs(10), Duration::from_millis(2));
 
@@ -64,11 +62,4 @@ fn open(group: SocketAddr, lease: &mut Lease, sources: &[IpAddr]) -> io::Result<
     rustix::net::bind(&socket, &bound)?;
     multicast::join(socket.as_fd(), interface, group.ip(), sources)?;
     Ok(socket.into())
-}
-
-/// Has what the kernel sends to groups for a port leave as the lane's does.
-pub(super) fn prepare_to_send(binding: &mut Binding, interface: u32, hop_limit: u8) -> io::Result<()> {
-    multicast::send_by(binding.socket.as_fd(), binding.socket.local_addr()?.is_ipv6(), interface, hop_limit)?;
-    binding.hop_limit = Some(hop_limit);
-    Ok(())
 }

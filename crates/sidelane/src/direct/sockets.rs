@@ -267,7 +267,7 @@ impl Sockets {
         let Driver { lane, lease, ports, .. } = &mut self.driver;
         let slot = &mut lane.slots[*ports.find(socket.0).ok_or(io::ErrorKind::NotConnected)?];
         datagrams::forget_peers(slot, lease, socket.0);
-        groups::prepare_to_send(slot.socket.binding(), lease.lane.interface, hops)
+        datagrams::prepare_for_groups(slot.socket.binding(), lease.lane.interface, hops)
     }
 
     /// Gives a UDP port up, or leaves a group.
