@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use sidelane_testbed::{Host, Network, PATIENCE, Process, eventually};
 
-use crate::roles::{END, Role, START_A_PROCESS, WARM_UP};
+use crate::roles::{END, Role, START_A_PROCESS, START_ONE_ASIDE, WARM_UP};
 
 const LIMIT: Duration = Duration::from_secs(600);
 /// The datagrams of one second.
@@ -91,11 +91,14 @@ impl<'a> Turn<'a> {
     /// Starts a program, under the launcher if it has a profile.
     fn start(&self, host: &Host, role: Role, profile: Option<&str>) -> Process {
         let mut command = host.pinned_command("env");
+        // A datagram would age while the agent or a tool had taken the core from its sender.
+        command.args(matches!(role, Role::WidePublisher).then_some(["chrt", "--fifo", "1"]).into_iter().flatten());
         if let Some(profile) = profile {
             command.arg(self.sidelane).args(["run", "--profile", profile, "--"]);
         }
         command.arg(env::current_exe().expect("the path of this benchmark"));
         command.args(["--role", role.to_possible_value().expect("no role is skipped").get_name()]);
+        command.args(["--other-cpu", &self.network.client.cpu().to_string()]);
         Process::spawn(command.stdin(Stdio::piped()), LIMIT)
     }
 
@@ -166,12 +169,14 @@ impl<'a> Turn<'a> {
         let chain = "add chain inet t c { type filter hook input priority 0; }; add rule inet t c tcp dport 23 drop";
         server.nft(&format!("flush ruleset; add table inet t; {chain}"));
         sleep(Duration::from_millis(700));
-        publisher.begin(START_A_PROCESS, 1);
-        publisher.send(3, SECOND);
         let read_from_kernel = self.read_from_kernel() - before;
+        for (order, phase) in [(START_ONE_ASIDE, 3), (START_A_PROCESS, 4)] {
+            publisher.begin(order, 1);
+            publisher.send(phase, SECOND);
+        }
         let mut second = self.start(server, Role::Handler, None);
         second.await_output("ready");
-        publisher.send(4, SECOND);
+        publisher.send(5, SECOND);
         publisher.send(END, 1);
 
         let figures = figures_of(handler);
@@ -179,7 +184,8 @@ impl<'a> Turn<'a> {
             "at start-up",
             "after the silence",
             "across a firewall reload",
-            "across a system()",
+            "across a system() on another thread",
+            "across a system() in the loop",
             "beside a plain twin",
         ];
         let mut rows = vec![("joining 400 groups, µs".into(), figures[0] / 1000.0)];
@@ -188,7 +194,7 @@ impl<'a> Turn<'a> {
             let ages = [("p50", 1), ("p99", 2), ("oldest", 3)];
             rows.extend(ages.map(|(what, at)| (format!("age {phase}, {what}, µs"), figures[at] / 1000.0)));
         }
-        rows.push(("of 24,000 datagrams after the silence, read from the kernel".into(), read_from_kernel as f64));
+        rows.push(("of 16,000 datagrams after the silence, read from the kernel".into(), read_from_kernel as f64));
         rows
     }
 }

@@ -28,12 +28,14 @@ struct Arguments {
     /// Be one of the programs that are measured
     #[arg(long, hide = true)]
     role: Option<Role>,
+    #[arg(long, hide = true, default_value_t = 0)]
+    other_cpu: usize,
 }
 
 fn main() -> std::io::Result<()> {
-    let Arguments { cases, rounds, silence, role, .. } = Arguments::parse();
+    let Arguments { cases, rounds, silence, role, other_cpu, .. } = Arguments::parse();
     if let Some(role) = role {
-        return role.play();
+        return role.play(other_cpu);
     }
     let sidelane = sidelane_benches::prepare();
     sidelane_benches::print_heading();

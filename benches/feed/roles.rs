@@ -2,10 +2,12 @@
 
 use std::io::{self, BufRead};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use mio::{Events, Interest, Poll, Token};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
 
@@ -18,13 +20,14 @@ const SIZE: usize = 64;
 /// What a datagram's ninth byte says, beside the number of the phase that it counts for.
 pub const WARM_UP: u8 = 100;
 pub const START_A_PROCESS: u8 = 101;
-pub const END: u8 = 102;
+pub const START_ONE_ASIDE: u8 = 102;
+pub const END: u8 = 103;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Role {
     /// Sends to one group. Each line of input is a phase and a count, and is answered with the median time of a send
     Publisher,
-    /// The same, to every group of both lines in turn
+    /// The same, to every group of both lines in turn. It sleeps between datagrams
     WidePublisher,
     /// Spins on one group
     Subscriber,
@@ -54,6 +57,8 @@ fn subscribe((line, group): (u8, SocketAddr)) -> io::Result<UdpSocket> {
     };
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
+    // As a C program has it, so a new process inherits it.
+    socket.set_cloexec(false)?;
     socket.bind(&group.into())?;
     socket.join_multicast_v4(group.ip(), &Ipv4Addr::new(198, 18, line, 2))?;
     Ok(socket.into())
@@ -64,18 +69,18 @@ fn age(datagram: &[u8; SIZE], at: u64) -> u64 {
 }
 
 impl Role {
-    pub fn play(self) -> io::Result<()> {
+    pub fn play(self, other_cpu: usize) -> io::Result<()> {
         match self {
-            Self::Publisher => publish(1),
-            Self::WidePublisher => publish(2 * usize::from(GROUPS)),
+            Self::Publisher => publish(1, |_| {}),
+            Self::WidePublisher => publish(2 * usize::from(GROUPS), |nanos| thread::sleep(Duration::from_nanos(nanos))),
             Self::Subscriber => spin(|| {}),
             Self::Yielder => spin(thread::yield_now),
-            Self::Handler => handle(),
+            Self::Handler => handle(other_cpu),
         }
     }
 }
 
-fn publish(width: usize) -> io::Result<()> {
+fn publish(width: usize, pause: fn(u64)) -> io::Result<()> {
     let lines = [UdpSocket::bind("198.18.0.1:0")?, UdpSocket::bind("198.18.1.1:0")?];
     let mut groups = groups().take(width).cycle();
     for (serial, order) in io::stdin().lock().lines().enumerate() {
@@ -83,6 +88,7 @@ fn publish(width: usize) -> io::Result<()> {
         let (mut datagram, mut times, mut due) = ([order[0] as u8; SIZE], Vec::with_capacity(order[1]), now());
         for (line, group) in groups.by_ref().take(order[1]) {
             due = now().max(due + INTERVAL);
+            pause(due.saturating_sub(now()));
             while now() < due {}
             let start = now();
             datagram[..8].copy_from_slice(&start.to_ne_bytes());
@@ -113,16 +119,27 @@ fn spin(pause: fn()) -> io::Result<()> {
     Ok(())
 }
 
+fn start_a_process() {
+    // SAFETY: it is a C string.
+    unsafe { libc::system(c"true".as_ptr()) };
+}
+
 /// Prints how long it took to join, and then for each phase the count of datagrams, their median, 99th percentile and
 /// greatest age. Those that were sent before it had joined all groups do not count.
-fn handle() -> io::Result<()> {
+fn handle(other_cpu: usize) -> io::Result<()> {
+    let (orders, ordered) = mpsc::channel();
+    thread::spawn(move || {
+        let mut cpus = CpuSet::new();
+        cpus.set(other_cpu);
+        sched_setaffinity(None, &cpus).map(|()| ordered.into_iter().for_each(|()| start_a_process()))
+    });
     let (mut poll, mut events, start) = (Poll::new()?, Events::with_capacity(64), now());
     let open = |(index, group)| {
         let mut socket = mio::net::UdpSocket::from_std(subscribe(group)?);
         poll.registry().register(&mut socket, Token(index), Interest::READABLE).map(|()| socket)
     };
     let sockets = groups().enumerate().map(open).collect::<io::Result<Vec<_>>>()?;
-    let (mut phases, mut datagram, ready) = ([0; 5].map(|_| Vec::with_capacity(1 << 20)), [0; SIZE], now());
+    let (mut phases, mut datagram, ready) = ([0; 6].map(|_| Vec::with_capacity(1 << 20)), [0; SIZE], now());
     println!("ready");
     while datagram[8] != END {
         poll.poll(&mut events, None)?;
@@ -130,8 +147,9 @@ fn handle() -> io::Result<()> {
             while datagram[8] != END && sockets[event.token().0].recv(&mut datagram).is_ok() {
                 let (now, phase) = (now(), datagram[8]);
                 if phase == START_A_PROCESS {
-                    // SAFETY: it is a C string.
-                    unsafe { libc::system(c"true".as_ptr()) };
+                    start_a_process();
+                } else if phase == START_ONE_ASIDE {
+                    orders.send(()).expect("the other thread waits");
                 } else if let Some(ages) = phases.get_mut(usize::from(phase)) {
                     ages.extend(Some(age(&datagram, now)).filter(|age| now - age > ready));
                 }

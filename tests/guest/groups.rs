@@ -36,7 +36,8 @@ fn the_kernel_is_spared_until_a_plain_subscriber_comes() {
         sleep(Duration::from_millis(100));
         rig.server.counters().get(name) - before
     };
-    assert!(eventually(Duration::from_secs(90), || seen_of_a_burst("IpExtInMcastPkts") == 0));
+    let is_spared = eventually(Duration::from_secs(60), || seen_of_a_burst("IpExtInMcastPkts") == 0);
+    assert!(is_spared, "{}", rig.status(""));
     let plain = rig.server.run(|| {
         let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).unwrap();
         let any = std::net::SocketAddr::from(([0; 4], PORT));

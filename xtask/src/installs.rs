@@ -24,12 +24,11 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
     let url = publish(workspace, &cache.join("sidelane.git"))?;
     let target = cache.join("target");
-    for (name, source) in [("path", &["--path", "crates/cli"][..]), ("git", &["--git", &url, "sidelane-cli"])] {
-        let cargo = workspace.cargo().args(["install", "--locked"]).args(source);
-        // The packages have the optimised build, and these would spend minutes on making it again.
-        let cargo = cargo.envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")]);
-        cargo.arg("--root").arg(home.join(name)).arg("--target-dir").arg(&target).run()?;
-    }
+    // One from a path differs only in where cargo finds the source.
+    let cargo = workspace.cargo().args(["install", "--locked", "--git", &url, "sidelane-cli"]);
+    // The packages have the optimised build, and this would spend minutes on making it again.
+    let cargo = cargo.envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")]);
+    cargo.arg("--root").arg(home.join("git")).arg("--target-dir").arg(&target).run()?;
     build_outside(workspace, &url, &home.join("outside"), &target)?;
 
     let runner = [workspace.root_prefix()?, vec![format!("INSTALLED={}", home.display())]].concat();

@@ -36,10 +36,10 @@ struct {
     MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, struct audience);
 } audiences SECTION(".maps");
 
-// The audience that a CPU is serving, and the state in which it found each reader's ring.
+// The audience that a CPU is serving. Which readers have room set aside, which get a copy, and their rings' states.
 struct draft {
     struct audience audience;
-    u64 states[READERS];
+    u64 reserved, served, states[READERS];
 };
 
 struct {
@@ -133,12 +133,12 @@ __attribute__((noinline)) int book(struct __sk_buff *skb, struct reader *reader,
     return is_reserved;
 }
 
-__attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index, u64 served) {
-    if (!draft || !parcel) return 0;
+__attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
     index %= READERS;
+    if (!draft || !parcel || !(draft->reserved >> index & 1)) return 0;
     struct reader *reader = &draft->audience.readers[index];
     struct ring *ring = inner(&rings, reader->post);
-    parcel->note.latch = served >> index & 1 ? reader->latch : NOBODY;
+    parcel->note.latch = draft->served >> index & 1 ? reader->latch : NOBODY;
     if (ring) fill(skb, ring, reader->post, parcel, draft->states[index]);
     return 0;
 }
@@ -164,28 +164,44 @@ __attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audien
     return 0;
 }
 
+// Each loop over the readers has a function of its own. The verifier would go through a second for each end of the first.
+__attribute__((noinline)) int book_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel) {
+    if (!draft) return 0;
+    draft->reserved = draft->served = 0;
+    for (u32 i = 0; i < READERS && i < READ_ONCE(draft->audience.count); i++) {
+        u64 booking = book(skb, &draft->audience.readers[i], parcel, &draft->states[i]);
+        draft->reserved |= (booking & RESERVED) << i;
+        draft->served |= (booking / TAKEN & 1) << i;
+    }
+    return 0;
+}
+
+// An atomic operation would wait for the stores before it. With none between them, the rings' lines are fetched together.
+__attribute__((noinline)) int fill_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel) {
+    for (u32 i = 0; draft && i < READERS && i < READ_ONCE(draft->audience.count); i++) serve(skb, draft, parcel, i);
+    return 0;
+}
+
+__attribute__((noinline)) int settle_all(struct audience *audience, u32 count) {
+    for (u32 i = 0; audience && i < READERS && i < READ_ONCE(audience->count); i++) settle(&audience->readers[i], count);
+    return 0;
+}
+
 // A parcel without a note is only counted.
 __attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 port) {
     if (!draft || !parcel) return TCX_NEXT;
     struct audience *audience = &draft->audience;
-    u64 reserved = 0, served = 0, count = audience->count;
-    for (u32 i = 0; i < READERS && i < count; i++) {
-        u64 booking = book(skb, &audience->readers[i], parcel, &draft->states[i]);
-        reserved |= (booking & RESERVED) << i;
-        served |= (booking / TAKEN & 1) << i;
-    }
-    // An atomic operation would wait for the stores before it. With none between them, the rings' lines are fetched together.
-    for (u32 i = 0; i < READERS && i < count; i++)
-        if (reserved >> i & 1) serve(skb, draft, parcel, i, served);
+    book_all(skb, draft, parcel);
+    fill_all(skb, draft, parcel);
     if (!parcel->is_noted) {
         skb->priority = COUNTED;
         return TCX_NEXT;
     }
-    if (may_be_owed(skb, port) || audience->flags & HAS_OUTSIDER || served != ~0ull >> (64 - count)) {
-        write_receipt(skb, audience, served);
+    if (may_be_owed(skb, port) || audience->flags & HAS_OUTSIDER || draft->served != ~0ull >> (64 - audience->count)) {
+        write_receipt(skb, audience, draft->served);
         return TCX_NEXT;
     }
-    for (u32 i = 0; i < READERS && i < count; i++) settle(&audience->readers[i], parcel->datagrams ?: 1);
+    settle_all(audience, parcel->datagrams ?: 1);
     return TCX_DROP;
 }
 

@@ -126,10 +126,11 @@ INLINE u64 bucket_of(struct __sk_buff *context, u16 port) {
     return (u64)READ(table->hash) + index * __builtin_preserve_type_info(*(struct udp_hslot *)0, 1);
 }
 
-INLINE bool may_be_owed(struct __sk_buff *skb, u16 number) {
+// Not inlined, or its room on the stack would count against what its caller calls.
+__attribute__((noinline)) int may_be_owed(struct __sk_buff *skb, u32 number) {
     struct watch *watch = entry(&watches, 0);
     if (!watch) return 1;
-    struct port *port = &watch->ports[number];
+    struct port *port = &watch->ports[(u16)number];
     u64 known = READ_ONCE(port->signature);
     if (!known) return 1;
     if (signature(port) != known) {

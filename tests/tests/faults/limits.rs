@@ -30,8 +30,16 @@ fn a_program_beyond_the_last_lane_stays_in_the_kernel_until_one_is_free() {
     let rig = rig().with_limit(5 * LIMIT);
     let lanes = if MODE == Mode::Tc { LANES } else { XDP_LANES };
     allow_files(10 * lanes as usize);
-    let serve = |port| (rig.mirror(EAGER, port, "--epoll"), rig.bypassing(port));
+    let serve = |port| {
+        let (server, mut pair) = (rig.mirror(EAGER, port, "--epoll"), Pair::new(&rig.client, rig.server.address(port)));
+        pair.echo(2);
+        (server, pair)
+    };
     let mut holders: Vec<_> = (PORT + 1..).take(lanes as usize).map(serve).collect();
+    assert!(eventually(PATIENCE, || {
+        holders.iter_mut().for_each(|(_, pair)| pair.echo(1));
+        serde_json::from_str::<serde_json::Value>(&rig.status("--json")).unwrap()["interfaces"][0]["lanes"] == lanes
+    }));
     let last = rig.mirror(EAGER, PORT, "--epoll");
     let mut pair = Pair::new(&rig.client, rig.server.address(PORT));
     pair.assert_in_kernel(&rig.server);

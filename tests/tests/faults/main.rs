@@ -8,6 +8,7 @@ mod rig;
 mod succession;
 mod survival;
 mod switching;
+mod unseen;
 
 use sidelane::Mode;
 

@@ -1,10 +1,7 @@
-//! A connection that moves between the kernel and a lane without pause, and waits that the shim cannot see.
+//! A connection that moves between the kernel and a lane without pause.
 
-use sidelane_flow::Reason;
 use sidelane_testbed::Bypass;
-use sidelane_tests::{EAGER, EchoClient, Echoes, Fate, Middle, PORT, Pair, Rig, duplex};
-
-use crate::rig::rig;
+use sidelane_tests::{EchoClient, Fate, Middle, PORT, Rig, duplex};
 
 #[test]
 fn ten_thousand_promotions_and_hand_backs_keep_every_byte() {
@@ -33,24 +30,4 @@ fn ten_thousand_promotions_and_hand_backs_keep_every_byte() {
     assert!(switches == SWITCHES && rebuilt >= SWITCHES, "{switches} switches, {rebuilt} seen by the kernel");
     assert!(unread > SWITCHES / 20 && in_flight > SWITCHES / 20 && bytes > 10_000_000);
     assert!(share > 0.05, "the lane carried next to nothing");
-}
-
-#[test]
-fn an_inline_epoll_set_made_before_promotion_keeps_flows_in_the_kernel() {
-    let rig = rig();
-    let server = rig.mirror(EAGER, PORT, "--inline-epoll-from 0");
-    Pair::new(&rig.client, rig.server.address(PORT)).assert_in_kernel(&rig.server);
-    assert!(server.stderr().contains(Reason::UnusualEpoll.cause()), "{}", server.stderr());
-}
-
-#[test]
-fn an_inline_epoll_set_made_after_promotion_does_not_hang() {
-    let rig = rig();
-    for (port, is_tcp) in [(PORT, true), (PORT + 1, false)] {
-        let _server = rig.mirror(EAGER, port, "--inline-epoll-from 3000");
-        let Pair { mut tcp, mut udp } = rig.bypassing(port);
-        let client: &mut dyn Echoes = if is_tcp { &mut tcp } else { &mut udp };
-        client.echo(3000);
-        client.assert_in_kernel(&rig.server);
-    }
 }

@@ -9,7 +9,7 @@ mod suite {
     pub mod rig;
     pub mod succession;
     pub mod survival;
-    pub mod switching;
+    pub mod unseen;
 }
 
 use sidelane::Mode;

@@ -89,16 +89,12 @@ pub struct Selection {
     /// Only these cases, as `--list` names them
     #[arg(long, value_delimiter = ',')]
     case: Vec<String>,
-    /// Only the cells that `cargo xtask test` runs
+    /// Only the cells that every change must pass
     #[arg(long)]
     slice: bool,
 }
 
 impl Selection {
-    pub fn slice() -> Self {
-        Self { slice: true, ..Self::default() }
-    }
-
     /// The cells, with those of one kernel and NIC together.
     pub fn cells(&self) -> Result<Vec<Cell>> {
         let usual = &[Release::Backports, Release::Stable][..];

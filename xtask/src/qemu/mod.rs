@@ -41,11 +41,6 @@ pub struct Qemu {
 }
 
 impl Qemu {
-    /// The cells that every change must pass.
-    pub fn slice() -> Self {
-        Self { selection: Selection::slice(), list: false }
-    }
-
     pub fn run(self, workspace: &Workspace) -> Result<()> {
         let cells = self.selection.cells()?;
         if self.list {

@@ -353,9 +353,12 @@ fn damage_shared_memory(rig: &Rig) {
     let mut random = fastrand::Rng::with_seed(4);
     let rings = [libc::XDP_PGOFF_TX_RING as u64, libc::XDP_UMEM_PGOFF_FILL_RING, libc::XDP_UMEM_PGOFF_COMPLETION_RING];
     scribble(fds[0].as_fd(), 0, size_of::<Board>(), &mut random);
-    // The ledgers, and then the mapped ring or the gauges.
+    // The ledgers, the mapped ring, and the gauges of a lane that has sockets.
     scribble(fds[1].as_fd(), 0, size_of::<Ledger>(), &mut random);
     scribble(fds[2].as_fd(), 0, size_of::<Gauges>(), &mut random);
+    if let [_, _, _, _, gauges, _, _, _, _] = &fds[..] {
+        scribble(gauges.as_fd(), 0, size_of::<Gauges>(), &mut random);
+    }
     let [.., umem, socket, _checkpoints, _standby] = &fds[..] else { panic!("{fds:?}") };
     rings.into_iter().for_each(|offset| scribble(socket.as_fd(), offset, 4096, &mut random));
     let umem = File::from(umem.try_clone().unwrap());
@@ -396,8 +399,8 @@ fn an_interface_whose_frames_are_lost_is_attached_anew() {
     let Ok(Reply::Steered { latch, .. }) = steered else { panic!("{steered:?}") };
 
     // Lose the reserve, and then every frame that arrives.
-    let gauges = Shared::<Gauges>::map(fds[2].as_fd(), grant.lane, "the gauges").unwrap();
-    let rx = Ring::rx(fds[4].as_fd(), grant.ring).unwrap();
+    let gauges = Shared::<Gauges>::map(fds[4].as_fd(), grant.lane, "the gauges").unwrap();
+    let rx = Ring::rx(fds[6].as_fd(), grant.ring).unwrap();
     File::from(fds[1].try_clone().unwrap()).write_all_at(&[0; size_of::<Ledger>()], 0).unwrap();
     gauges.0[0].limit.store(1 << 20, SeqCst);
     rearm(&client, latch);

@@ -27,7 +27,7 @@ const BATCH: usize = 32;
 const ATTEMPTS: u8 = 3;
 /// The time that such a call gets to end.
 const RETRY: Duration = Duration::from_micros(200);
-/// How long a flow waits for its interface, and how often it asks. Some drivers reset the link, which takes seconds.
+/// How long a flow waits for its interface, and how often it asks at first. Some drivers reset the link, which takes seconds.
 pub(crate) const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 const ATTACH_RETRY: Duration = Duration::from_millis(10);
 /// How often a flow whose lane nobody collects is looked at, in case it has been closed.
@@ -143,8 +143,9 @@ impl Queue {
             }
             Reason::InUse => socket.leave_promotion_to_caller(peer),
             Reason::Attaching if now().since(entry.queued_at) < ATTACH_PATIENCE => {
-                socket.has_joined().then(|| self.attaching_until.store((now() + ATTACH_RETRY).0, Relaxed));
-                requeue(Entry { not_before: now() + ATTACH_RETRY, ..entry });
+                let not_before = now() + ATTACH_RETRY.max(now().since(entry.queued_at) / 16);
+                socket.has_joined().then(|| self.attaching_until.store(not_before.0, Relaxed));
+                requeue(Entry { not_before, ..entry });
             }
             _ => note_refusal(&mut link, socket, peer, &refusal),
         }

@@ -66,7 +66,7 @@ fn a_spin_looks_only_at_the_queues_that_have_lately_had_frames() {
 fn a_queue_whose_redirects_never_arrive_is_found() {
     let mut rig = Rig::new(Mode::Copy);
     let (grant, fds) = rig.network.server.run(|| rig.interface.open_lane()).unwrap();
-    let gauges = Shared::<Gauges>::map(fds[2].as_fd(), grant.lane, "the gauges").unwrap();
+    let gauges = Shared::<Gauges>::map(fds[4].as_fd(), grant.lane, "the gauges").unwrap();
     let mut lane = Lane::map(grant, fds);
     let udp = rig.udp(V4, &lane);
     // No driver here drops a redirect, so the count is moved as if one had. A few lost among many that come are no fault.
