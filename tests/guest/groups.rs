@@ -42,6 +42,8 @@ fn the_kernel_is_spared_until_a_plain_subscriber_comes() {
         let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).unwrap();
         let any = std::net::SocketAddr::from(([0; 4], PORT));
         socket.set_reuse_address(true).and(socket.set_nonblocking(true)).and(socket.bind(&any.into())).unwrap();
+        // Under XDP each datagram is charged a page.
+        socket.set_recv_buffer_size(1 << 20).unwrap();
         UdpSocket::from(socket)
     });
     assert_eq!(seen_of_a_burst("UdpInDatagrams"), 0);

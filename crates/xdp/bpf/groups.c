@@ -39,7 +39,7 @@ struct {
 // The audience that a CPU is serving. Which readers have room set aside, which get a copy, and their rings' states.
 struct draft {
     struct audience audience;
-    u64 reserved, served, states[READERS];
+    u64 reserved, served, states[READERS], vouched;
 };
 
 struct {
@@ -197,7 +197,8 @@ __attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct draft *dra
         skb->priority = COUNTED;
         return TCX_NEXT;
     }
-    if (may_be_owed(skb, port) || audience->flags & HAS_OUTSIDER || draft->served != ~0ull >> (64 - audience->count)) {
+    if (may_be_owed(skb, port, draft->vouched) || audience->flags & HAS_OUTSIDER ||
+        draft->served != ~0ull >> (64 - audience->count)) {
         write_receipt(skb, audience, draft->served);
         return TCX_NEXT;
     }
@@ -264,7 +265,9 @@ int sidelane_groups(struct __sk_buff *skb) {
     key = (struct channel){flow.group, {}, flow.interface, flow.port};
     struct draft *draft = entry(&drafts, 0);
     struct audience *audience = (void *)draft;
-    if (!draft || find_audience(&key, audience) <= 0) return TCX_NEXT;
+    if (!draft) return TCX_NEXT;
+    draft->vouched = vouched(net16(flow.port));
+    if (find_audience(&key, audience) <= 0) return TCX_NEXT;
     key.source = flow.source;
     if (unlikely(audience->flags & HAS_SOURCES) && find_audience(&key, audience) < 0) return TCX_NEXT;
     if (!audience->count) return TCX_NEXT;

@@ -25,6 +25,14 @@ struct {
     MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct watch);
 } watches SECTION(".maps");
 
+// The signature for which a port's audiences are complete. It is to be read before them.
+INLINE u64 vouched(u64 number) {
+    struct watch *watch = entry(&watches, 0);
+    // Linux 6.12 knows no bounds of a swapped number.
+    OPAQUE(number);
+    return watch ? READ_ONCE(watch->ports[number & 0xffff].signature) : 0;
+}
+
 INLINE u64 mix(u64 sum, u64 word) { return (sum ^ sum >> 29 ^ word) * 0x9e3779b97f4a7c15; }
 
 #ifdef SEES_KERNEL
@@ -127,12 +135,11 @@ INLINE u64 bucket_of(struct __sk_buff *context, u16 port) {
 }
 
 // Not inlined, or its room on the stack would count against what its caller calls.
-__attribute__((noinline)) int may_be_owed(struct __sk_buff *skb, u32 number) {
+__attribute__((noinline)) int may_be_owed(struct __sk_buff *skb, u32 number, u64 known) {
     struct watch *watch = entry(&watches, 0);
     if (!watch) return 1;
     struct port *port = &watch->ports[(u16)number];
-    u64 known = READ_ONCE(port->signature);
-    if (!known) return 1;
+    if (!known || READ_ONCE(port->signature) != known) return 1;
     if (signature(port) != known) {
         // A socket may go and another take its address, so a change is not forgotten.
         __sync_val_compare_and_swap(&port->signature, known, 0);
@@ -146,7 +153,7 @@ __attribute__((noinline)) int may_be_owed(struct __sk_buff *skb, u32 number) {
 INLINE u64 signature(struct port *port) { return 0; }
 INLINE u64 after(u64 place) { return 0; }
 INLINE u64 bucket_of(struct __sk_buff *context, u16 port) { return 0; }
-INLINE bool may_be_owed(struct __sk_buff *skb, u16 number) { return 1; }
+INLINE bool may_be_owed(struct __sk_buff *skb, u16 number, u64 known) { return 1; }
 #endif
 
 // It is attached nowhere. The agent runs it before it lists a port's sockets, and again until it has got to the last node.
