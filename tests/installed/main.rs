@@ -60,15 +60,15 @@ fn the_tarball_accelerates_sockperf() {
 }
 
 #[test]
-fn cargo_install_from_git_accelerates_sockperf() {
-    assert_accelerates_sockperf("git");
+fn cargo_install_accelerates_sockperf() {
+    assert_accelerates_sockperf("path");
 }
 
 #[test]
 fn the_unpacked_library_loads_after_setuid_whatever_the_umask() {
     let rig = Rig::new();
     let line = format!("env SIDELANE_STRICT=0 {AS_NOBODY} cat /proc/self/maps");
-    let run = start(&rig, &launcher("git", "umask 077"), &line).wait().success();
+    let run = start(&rig, &launcher("path", "umask 077"), &line).wait().success();
     assert!(run.stdout.contains(" /var/cache/sidelane/") && !run.stderr.contains("ld.so"), "{run}");
 }
 
@@ -77,7 +77,7 @@ fn the_library_is_not_unpacked_where_another_user_could_change_it() {
     let rig = Rig::new();
     for plant in ["install -d -o 65534 /var/cache/sidelane", "install -d -m 777 /var/cache/sidelane"] {
         let script = format!("{plant} && mount -t tmpfs run /run");
-        let run = start(&rig, &launcher("git", &script), "printenv LD_PRELOAD").wait().success();
+        let run = start(&rig, &launcher("path", &script), "printenv LD_PRELOAD").wait().success();
         assert!(run.stdout.starts_with("/run/sidelane/"), "{run}");
     }
 }
@@ -85,7 +85,7 @@ fn the_library_is_not_unpacked_where_another_user_could_change_it() {
 #[test]
 fn an_unprivileged_user_unpacks_the_library_at_home() {
     let rig = Rig::new();
-    fs::copy(installed("git/bin/sidelane"), rig.path("alone")).unwrap();
+    fs::copy(installed("path/bin/sidelane"), rig.path("alone")).unwrap();
     fs::set_permissions(rig.path("alone"), fs::Permissions::from_mode(0o755)).unwrap();
     fs::remove_file(rig.path("libsidelane_preload.so")).unwrap();
     fs::create_dir(rig.path("home")).unwrap();

@@ -24,11 +24,11 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
     let url = publish(workspace, &cache.join("sidelane.git"))?;
     let target = cache.join("target");
-    // One from a path differs only in where cargo finds the source.
-    let cargo = workspace.cargo().args(["install", "--locked", "--git", &url, "sidelane-cli"]);
+    // With `--git` cargo builds the same, but takes what a kept folder has of an earlier revision to be up to date.
+    let cargo = workspace.cargo().args(["install", "--locked", "--path", "crates/cli"]);
     // The packages have the optimised build, and this would spend minutes on making it again.
     let cargo = cargo.envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")]);
-    cargo.arg("--root").arg(home.join("git")).arg("--target-dir").arg(&target).run()?;
+    cargo.arg("--root").arg(home.join("path")).arg("--target-dir").arg(&target).run()?;
     build_outside(workspace, &url, &home.join("outside"), &target)?;
 
     let runner = [workspace.root_prefix()?, vec![format!("INSTALLED={}", home.display())]].concat();
