@@ -142,7 +142,9 @@ fn handle(other_cpu: usize) -> io::Result<()> {
     let (mut phases, mut datagram, ready) = ([0; 6].map(|_| Vec::with_capacity(1 << 20)), [0; SIZE], now());
     println!("ready");
     while datagram[8] != END {
-        poll.poll(&mut events, None)?;
+        // The end of the other thread's child may interrupt it.
+        poll.poll(&mut events, None)
+            .or_else(|error| (error.kind() == io::ErrorKind::Interrupted).then_some(()).ok_or(error))?;
         for event in &events {
             while datagram[8] != END && sockets[event.token().0].recv(&mut datagram).is_ok() {
                 let (now, phase) = (now(), datagram[8]);
