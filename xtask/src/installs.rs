@@ -1,4 +1,4 @@
-//! `cargo xtask installs`: installs sidelane in each of the documented ways, outside the checkout, and tests each.
+//! `cargo xtask installs`: installs sidelane from its packages and by cargo, outside the checkout, and tests each.
 
 use std::path::Path;
 
