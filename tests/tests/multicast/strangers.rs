@@ -115,7 +115,8 @@ fn a_container_on_a_macvlan_misses_nothing_of_the_interface_below() {
 
         let (container, index, namespace) = (&spare.client, 31, spare.client.namespace_path());
         rig.server.ip(&format!("link add name inner index {index} link server0 netns {namespace} type macvlan"));
-        container.ip("link set inner up");
+        // A join reaches a macvlan's own filter only after it has returned, so the kernel by itself could miss the first.
+        container.ip("link set inner up allmulticast on");
         container.ip("address add 198.18.0.9/24 dev inner");
         container.ip("address flush dev client0");
         let theirs = container.run(|| UdpSocket::bind(feed.group)).unwrap();
