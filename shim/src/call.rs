@@ -162,7 +162,7 @@ pub fn by_hint(fd: c_int, attempt: impl FnOnce(&Hint) -> Option<Result<usize, St
     }
 }
 
-/// The short way for a connection that is in the kernel. On a crowded core each line of code is a cache miss.
+/// The short way for a connection that is in the kernel.
 #[inline(never)]
 pub fn in_kernel(fd: c_int, flags: c_int) -> Option<Trip> {
     if CANCELS.load(Relaxed) {
@@ -170,7 +170,10 @@ pub fn in_kernel(fd: c_int, flags: c_int) -> Option<Trip> {
     }
     inside::run(|| match table::socket(fd)? {
         socket if socket.is_pinned() => Some(Trip::UNFOLLOWED),
-        socket => calls::visit_stream(socket, flags).map(Trip::new),
+        socket => {
+            table::review_passthrough(fd, &socket);
+            calls::visit_stream(socket, flags).map(Trip::new)
+        }
     })?
 }
 

@@ -22,6 +22,7 @@ mod inside;
 mod life;
 mod message;
 mod notice;
+mod passthrough;
 mod real;
 mod signals;
 mod start;

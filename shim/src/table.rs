@@ -1,8 +1,9 @@
 //! What each of the program's descriptors stands for.
 //!
 //! An entry is one word: zero, or a counted pointer with a bit for its kind and a bit that locks it while the count
-//! is raised. All but [`is_followed`] and [`hint`] is for use inside.
+//! is raised. All but [`is_followed`], [`hint`] and [`pass`] is for use inside.
 
+use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -11,6 +12,8 @@ use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 use sidelane_flow::Reason;
 use sidelane_runtime::{Epoll, Hint, Pollable, Socket, calls, epoll, process};
 
+use crate::passthrough::{Cell, Pass};
+
 /// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
 pub const ENTRIES: usize = 1 << 20;
 const LOCKED: usize = 1;
@@ -18,8 +21,8 @@ const EPOLL: usize = 2;
 
 /// The gate for inline calls reads it too, as [`is_followed`] does.
 pub static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
-/// Where each descriptor's socket was last seen.
-static HINTS: [Hint; ENTRIES] = [const { Hint::new() }; ENTRIES];
+/// Where each descriptor's socket was last seen, and its cell. Each call reads both.
+static HINTS: [(Hint, Cell); ENTRIES] = [const { (Hint::new(), Cell::new()) }; ENTRIES];
 /// The low half of each descriptor's inode, or zero until that is needed.
 static INODES: [AtomicU32; ENTRIES] = [const { AtomicU32::new(0) }; ENTRIES];
 /// One more than the highest descriptor that was ever followed.
@@ -33,7 +36,39 @@ pub fn is_followed(fd: RawFd) -> bool {
 /// Where [`socket`] last saw the descriptor's socket, if that was in a lane.
 #[inline(always)]
 pub fn hint(fd: RawFd) -> Option<&'static Hint> {
-    HINTS.get(fd as usize).filter(|hint| hint.leads_to_lane())
+    HINTS.get(fd as usize).map(|(hint, _)| hint).filter(|hint| hint.leads_to_lane())
+}
+
+/// Admits a call with these flags to go [straight to the C library](crate::passthrough), if it may.
+#[inline(always)]
+pub fn pass(fd: RawFd, flags: c_int) -> Option<Pass> {
+    HINTS.get(fd as usize)?.1.pass(flags)
+}
+
+/// Opens the cell of a connection's descriptor for more calls while its core is crowded, and otherwise shuts it.
+#[inline]
+pub fn review_passthrough(fd: RawFd, socket: &Arc<Socket>) {
+    end_passthrough(fd, socket);
+    if calls::begin_passthrough(socket) && with_cell(fd, socket, Cell::open) != Some(true) {
+        calls::end_passthrough(socket, [0; 2]);
+    }
+}
+
+#[inline]
+pub fn end_passthrough(fd: RawFd, socket: &Arc<Socket>) {
+    if HINTS[fd as usize].1.is_open() {
+        with_cell(fd, socket, Cell::shut).flatten().inspect(|moved| calls::end_passthrough(socket, *moved));
+    }
+}
+
+/// Does `work`, which takes no lock, unless `fd` has ceased to stand for `socket`.
+#[cold]
+fn with_cell<R>(fd: RawFd, socket: &Arc<Socket>, work: impl FnOnce(&Cell) -> R) -> Option<R> {
+    let entry = &TABLE[fd as usize];
+    let word = lock(entry)?;
+    let outcome = stands_for(fd, socket).then(|| work(&HINTS[fd as usize].1));
+    entry.store(word, Release);
+    outcome
 }
 
 pub fn end() -> RawFd {
@@ -85,7 +120,7 @@ pub fn get(fd: RawFd) -> Option<Pollable> {
 #[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
     let Pollable::Socket(socket) = get(fd)? else { return None };
-    HINTS[fd as usize].follow(&socket);
+    HINTS[fd as usize].0.follow(&socket);
     Some(socket)
 }
 
@@ -157,7 +192,11 @@ pub fn remove(fd: RawFd) {
     }
     if lock(entry).is_some() {
         // SAFETY: the entry's count is taken out with its word.
-        drop(unsafe { decode(entry.swap(0, AcqRel)) });
+        if let (Pollable::Socket(socket), cell) = (unsafe { decode(entry.swap(0, AcqRel)) }, &HINTS[fd as usize].1)
+            && cell.is_open()
+        {
+            cell.abandon(&socket);
+        }
     }
 }
 
@@ -176,8 +215,9 @@ pub fn all() -> impl Iterator<Item = Pollable> {
 
 /// Stops following every descriptor, once all are in the kernel for good.
 pub fn forget_all() {
-    for entry in TABLE[..end() as usize].iter().filter(|entry| lock(entry).is_some()) {
+    for (entry, (_, cell)) in TABLE[..end() as usize].iter().zip(&HINTS).filter(|(entry, _)| lock(entry).is_some()) {
         // The count is leaked: a thread may still be on its way through the runtime.
+        cell.is_open().then(|| cell.shut());
         entry.store(0, Release);
     }
 }
@@ -186,5 +226,13 @@ pub fn forget_all() {
 pub fn forked() {
     for entry in TABLE[..end() as usize].iter().filter(|entry| entry.load(Relaxed) & LOCKED != 0) {
         entry.fetch_and(!LOCKED, Relaxed);
+    }
+}
+
+/// Shuts every cell, in the child of a fork, once the runtime has forgotten the visits.
+pub fn end_inherited_passthrough() {
+    for fd in (0..end()).filter(|fd| HINTS[*fd as usize].1.is_open()) {
+        HINTS[fd as usize].1.forked();
+        socket(fd).inspect(|socket| end_passthrough(fd, socket));
     }
 }

@@ -121,11 +121,31 @@ pub fn visit(socket: &Arc<Socket>) -> Option<Visit> {
 /// As [`visit`], for a send or a receive with these `flags` on a connection, if it needs no more than counting.
 #[inline(always)]
 pub fn visit_stream(socket: Arc<Socket>, flags: i32) -> Option<Visit> {
-    let is_plain = socket.protocol() == Protocol::Tcp && flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) == 0;
-    (is_plain && !socket.is_queued() && socket.place.arrive()).then(|| {
+    (socket.protocol() == Protocol::Tcp && is_plain(flags) && !socket.is_queued() && socket.place.arrive()).then(|| {
         runtime::current().collect_lane();
         Visit::counted(socket)
     })
+}
+
+/// Whether a send or a receive with these flags does nothing but move bytes.
+#[inline(always)]
+pub fn is_plain(flags: i32) -> bool {
+    flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) == 0
+}
+
+/// Begins a visit for any number of plain calls, if the socket is a connection that is in the kernel for a crowded core and
+/// will not be tried just yet. Returns whether it did.
+#[inline]
+pub fn begin_passthrough(socket: &Socket) -> bool {
+    socket.protocol() == Protocol::Tcp && socket.record.lock().is_crowded_out() && socket.place.arrive()
+}
+
+/// Ends that visit, whose calls have sent and received so many bytes.
+pub fn end_passthrough(socket: &Socket, [sent, received]: [u64; 2]) {
+    if let Some(counts) = &mut socket.record.lock().counts {
+        (counts.written, counts.read) = (counts.written + sent, counts.read + received);
+    }
+    socket.place.depart();
 }
 
 /// Makes a system call that does not wait and that a frozen socket answers rightly, but one in mid-switch not.

@@ -124,7 +124,11 @@ fn set_non_blocking(fd: c_int, result: c_int, on: impl FnOnce() -> bool) -> c_in
 fn duplicated(fd: c_int, copy: c_int) -> c_int {
     if copy >= 0 && table::is_followed(fd) {
         call::borrow(fd);
-        inside::run(|| table::get(fd).into_iter().for_each(|object| table::insert_duplicate(copy, object)));
+        inside::run(|| {
+            // The program may go on with the copy alone.
+            table::socket(fd).inspect(|socket| table::end_passthrough(fd, socket));
+            table::get(fd).into_iter().for_each(|object| table::insert_duplicate(copy, object));
+        });
     }
     copy
 }

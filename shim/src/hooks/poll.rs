@@ -13,11 +13,11 @@ use crate::{real, table};
 
 hooks! {
     fn poll | __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
-        wait(entries, count, || Some(after_millis(timeout))).unwrap_or_else(|| real::poll(entries, count, timeout))
+        wait(entries, count, || Some(after_millis(timeout)), || real::poll(entries, count, timeout))
     }
 
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        wait(entries, count, || limit(timeout, mask)).unwrap_or_else(|| real::ppoll(entries, count, timeout, mask))
+        wait(entries, count, || limit(timeout, mask), || real::ppoll(entries, count, timeout, mask))
     }
 
     fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int {
@@ -73,16 +73,28 @@ pub fn wait_inside(entries: &mut [pollfd], limit: Limit) -> Option<Result<usize,
 
 /// # Safety
 /// `entries` is null or points to `count` entries.
-unsafe fn wait(entries: *mut pollfd, count: nfds_t, limit: impl FnOnce() -> Option<Limit>) -> Option<c_int> {
+#[inline(always)]
+unsafe fn wait(
+    entries: *mut pollfd,
+    count: nfds_t,
+    limit: impl FnOnce() -> Option<Limit>,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
     // The kernel refuses a count above the limit on open files, without reading the array.
     if entries.is_null() || count > 1 << 20 {
-        return None;
+        return call();
     }
     // SAFETY: the caller vouches for them.
     let entries = unsafe { slice::from_raw_parts_mut(entries, count as usize) };
-    let limit = entries.iter().any(|entry| table::is_followed(entry.fd)).then(limit)??;
-    match serve(limit.mask, || wait_inside(entries, limit)) {
-        Served::Returned(result) => Some(result as c_int),
-        Served::Kernel(_) => None,
+    let mut followed = entries.iter().map(|entry| entry.fd).filter(|fd| table::is_followed(*fd));
+    let Some(first) = followed.next() else { return call() };
+    if let Some(pass) = followed.next().is_none().then(|| table::pass(first, 0)).flatten() {
+        let result = call();
+        pass.end();
+        return result;
+    }
+    match limit().map(|limit| serve(limit.mask, || wait_inside(entries, limit))) {
+        Some(Served::Returned(result)) => result as c_int,
+        _ => call(),
     }
 }

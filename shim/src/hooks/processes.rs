@@ -194,6 +194,7 @@ fn after_fork(is_child: bool) {
             if is_child {
                 table::forked();
                 process::after_fork_in_child(table::all());
+                table::end_inherited_passthrough();
             } else {
                 process::after_fork_in_parent();
             }

@@ -64,6 +64,9 @@ hooks! {
             }
             return result;
         }
+        if let Some(pass) = table::pass(fd, flags) {
+            return pass.moved(Direction::Receive, real::recvmsg(fd, message, flags));
+        }
         let served = receive(fd, (*message).msg_iov, (*message).msg_iovlen, flags, #[inline(always)] move |socket, received| {
             let header = &mut *message;
             address::write(received.from, header.msg_name.cast(), &raw mut header.msg_namelen);
@@ -189,6 +192,9 @@ unsafe fn receive_parts(
     flags: c_int,
     call: impl FnOnce() -> isize,
 ) -> isize {
+    if let Some(pass) = table::pass(fd, flags) {
+        return pass.moved(Direction::Receive, call());
+    }
     // SAFETY: the caller vouches for them.
     unsafe {
         match receive(fd, parts, count, flags, |_, received| received.len) {

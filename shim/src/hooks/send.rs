@@ -94,6 +94,10 @@ unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnO
         call::touch_kernel();
         return call();
     }
+    if let Some(pass) = (message.msg_controllen == 0).then(|| table::pass(fd, flags)).flatten() {
+        call::touch_kernel();
+        return pass.moved(Direction::Send, call());
+    }
     // SAFETY: the caller vouches for the header.
     unsafe {
         let served = match send_by_hint(fd, message, flags) {

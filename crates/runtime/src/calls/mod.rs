@@ -26,5 +26,7 @@ pub use many::{MOST_MESSAGES, receive_many, send_many};
 pub use options::{QueueLength, inherit_options, option, queue_length, set_option, take_stream_error};
 pub use transfer::MSG_WARM;
 
-pub use crate::entry::{detour, hand_back, hand_back_for, steadily, visit, visit_stream};
+pub use crate::entry::{
+    begin_passthrough, detour, end_passthrough, hand_back, hand_back_for, is_plain, steadily, visit, visit_stream,
+};
 pub use crate::promotion::{established, promote};

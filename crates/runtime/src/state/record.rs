@@ -198,6 +198,11 @@ impl<S: Member> Record<S> {
         self.fds.is_empty()
     }
 
+    #[inline]
+    pub(crate) fn is_crowded_out(&self) -> bool {
+        self.listing.reason() == Reason::Crowded && !self.backoff.allows(now())
+    }
+
     /// Whether an attempt at promotion is worth its cost.
     pub(crate) fn may_try(&mut self) -> bool {
         // A program that goes on without arming its one-shot again may never do so.
