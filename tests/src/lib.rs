@@ -3,6 +3,7 @@
 //! `cargo xtask test` builds it and runs them as root. `PRODUCT_DIR` names another folder to take it from.
 
 mod agent;
+mod cgroup;
 mod duplex;
 mod echo;
 mod footprint;
@@ -15,6 +16,7 @@ mod tools;
 mod tracer;
 
 pub use agent::{agent_pid, standby_pids, start_agent};
+pub use cgroup::Cgroup;
 pub use duplex::duplex;
 pub use echo::{EchoClient, connect, random_bytes};
 pub use footprint::{Footprint, Frames};

@@ -6,6 +6,7 @@
 pub mod backlog;
 mod bpf;
 pub mod candidate;
+pub mod cgroup;
 pub mod conntrack;
 mod diag;
 mod ethtool;

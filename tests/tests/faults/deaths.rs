@@ -4,8 +4,8 @@ use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 
-use sidelane_testbed::{Signal, eventually, patient};
-use sidelane_tests::{AUTO, EAGER, PATIENCE, PORT, Rig, Share, agent_pid, connect, start_agent};
+use sidelane_testbed::{Process, Signal, eventually, patient};
+use sidelane_tests::{AUTO, Cgroup, EAGER, PATIENCE, PORT, Rig, Share, agent_pid, connect, start_agent};
 
 /// What the program does last, what its peer sends last, and how many bytes and what ending the peer then gets.
 type Case = (&'static str, &'static str, (usize, Option<ErrorKind>));
@@ -78,23 +78,46 @@ fn a_program_that_dies_after_its_agent_loses_nothing() {
     for (port, (signal, address)) in (PORT..).zip([Signal::KILL, Signal::TERM].into_iter().zip(addresses)) {
         let agent = start_agent(&rig, &rig.server, "");
         let program = rig.launch(&rig.server, EAGER, &format!("./last-words std {port} backlog stop"));
-        rig.server.await_port(port);
-        let mut peer = &patient(connect(&rig.client, SocketAddr::new(address, port)));
-        let mut exchange = |_| peer.write_all(b"x").and_then(|()| peer.read_exact(&mut [0])).unwrap();
-        let chat = || Share::during(&rig.server, &rig.client, || (0..300).for_each(&mut exchange)).is_bypassed();
-        assert!(eventually(PATIENCE, chat));
-        peer.write_all(b".").unwrap();
-        let status = format!("/proc/{}/status", program.id());
-        assert!(eventually(PATIENCE, || fs::read_to_string(&status).unwrap().contains("(stopped)")));
-        agent.signal(signal);
-        agent.wait();
-        drop(program);
-
-        let mut words = Vec::new();
-        peer.read_to_end(&mut words).unwrap();
-        assert!(words.iter().copied().eq((0..400_000).map(|at| (at % 251) as u8)), "{} bytes came", words.len());
-        assert!(eventually(PATIENCE, || rig.server.pids().is_empty()) && !rig.server.is_attached());
+        dies_with_a_backlog(&rig, program, SocketAddr::new(address, port), || {
+            agent.signal(signal);
+            agent.wait();
+        });
     }
+}
+
+/// As when a service manager loses patience with a service, which has started its own agent.
+#[test]
+fn killing_the_whole_cgroup_of_a_program_and_its_agent_loses_nothing() {
+    let (cgroup, rig) = (Cgroup::new(), crate::rig::rig().with_program("last-words"));
+    // To the program, the test's cgroup is the topmost.
+    let (outer, inner) = (cgroup.entry("."), "echo $$ >/sys/fs/cgroup/inner/cgroup.procs");
+    let program = format!("./sidelane run {EAGER} -- ./last-words std {PORT} backlog stop");
+    rig.write("service", &format!("set -e; mount -t cgroup2 none /sys/fs/cgroup; {inner}; exec {program}"));
+    rig.write("manager", &format!("set -e; {outer}; exec unshare --cgroup --mount sh service"));
+    dies_with_a_backlog(&rig, rig.start(&rig.server, "sh manager"), rig.server.address(PORT), || {
+        let members = fs::read_to_string(cgroup.0.join("inner/cgroup.procs")).unwrap();
+        assert!(members.lines().any(|pid| pid == agent_pid(&rig.server).unwrap().to_string()));
+        fs::write(cgroup.0.join("inner/cgroup.kill"), "1").unwrap();
+    });
+}
+
+/// Has a program that is about to listen at `address` queue its backlog and stop. It is killed after `meanwhile`.
+fn dies_with_a_backlog(rig: &Rig, program: Process, address: SocketAddr, meanwhile: impl FnOnce()) {
+    rig.server.await_port(address.port());
+    let mut peer = &patient(connect(&rig.client, address));
+    let mut exchange = |_| peer.write_all(b"x").and_then(|()| peer.read_exact(&mut [0])).unwrap();
+    let chat = || Share::during(&rig.server, &rig.client, || (0..300).for_each(&mut exchange)).is_bypassed();
+    assert!(eventually(PATIENCE, chat));
+    peer.write_all(b".").unwrap();
+    let status = format!("/proc/{}/status", program.id());
+    assert!(eventually(PATIENCE, || fs::read_to_string(&status).unwrap().contains("(stopped)")));
+    meanwhile();
+    drop(program);
+
+    let mut words = Vec::new();
+    peer.read_to_end(&mut words).unwrap();
+    assert!(words.iter().copied().eq((0..400_000).map(|at| (at % 251) as u8)), "{} bytes came", words.len());
+    assert!(eventually(PATIENCE, || rig.server.pids().is_empty()) && !rig.server.is_attached());
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use sidelane_testbed::{Process, eventually};
-use sidelane_tests::{EAGER, Echoes, PATIENCE, PORT, Pair, Rig, start_agent};
+use sidelane_tests::{Cgroup, EAGER, Echoes, PATIENCE, PORT, Pair, Rig, start_agent};
 
 use crate::serve;
 
@@ -206,26 +206,6 @@ fn only_the_agents_own_setting_skips_the_policy() {
     }
 }
 
-/// A cgroup that is removed when it is dropped.
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn new() -> Self {
-        let mounts = fs::read_to_string("/proc/mounts").unwrap();
-        let mount = mounts.lines().find(|line| line.contains(" cgroup2 ")).expect("cgroup v2 is not mounted");
-        let path = format!("{}/sidelane-test-{}", mount.split(' ').nth(1).unwrap(), std::process::id());
-        fs::create_dir_all(format!("{path}/inner")).unwrap();
-        Self(path.into())
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = eventually(PATIENCE, || fs::remove_dir(self.0.join("inner")).is_ok());
-        let _ = fs::remove_dir(&self.0);
-    }
-}
-
 /// Attaches a program of this type that only returns `verdict`, for as long as the result lives.
 fn attach(kind: u32, verdict: i32, target: u32, attach_type: u32, place: &[u32]) -> OwnedFd {
     let bpf = |command: i32, attributes: &[u32]| {
@@ -249,8 +229,7 @@ fn a_bpf_program_at_the_cgroup_or_the_interface_gets_every_packet() {
     // As the service runs, which cannot read the names of programs.
     let mut agent = rig.start(&rig.server, "setpriv --bounding-set=-sys_admin ./sidelane agent --interface server0");
     assert!(eventually(PATIENCE, || agent.stderr().contains("attached") || !agent.is_running()));
-    // A host's `/sys` has no cgroups.
-    let enter = format!("echo $$ >/proc/{}/root{}/inner/cgroup.procs", std::process::id(), cgroup.0.display());
+    let enter = cgroup.entry("inner");
     rig.write("enter", format!("{enter} && exec ./sidelane run {EAGER} -- ./mirror {PORT}"));
     let mut inside = rig.start(&rig.server, "sh enter");
     inside.await_output("ready");

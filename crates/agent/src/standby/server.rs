@@ -29,6 +29,8 @@ struct Client {
 pub(super) fn stand_by(mut agent: Channel) -> Result<(), Error> {
     raise_limits();
     agent.send(&(), &[])?;
+    // A service manager or the OOM killer may end a whole cgroup at once, with the program and its agent in it.
+    sidelane_linux::cgroup::move_to_top();
     let (mut agent, mut entrusted, mut silent) = (Some(agent), HashMap::new(), Vec::<Client>::new());
     let legacy = &Mutex::new(Legacy::default());
     thread::scope(|scope| {

@@ -15,11 +15,9 @@ use sidelane_flow::Flow;
 use sidelane_policy::{Cgroup, Direction};
 
 use crate::bpf::{self, CGROUP_EGRESS, CGROUP_INGRESS};
+use crate::cgroup::MOUNTS;
 use crate::diag;
 use crate::netlink::Netlink;
-
-/// Where cgroup v2 is mounted, alone or beside v1.
-const MOUNTS: [&str; 2] = ["sys/fs/cgroup", "sys/fs/cgroup/unified"];
 
 /// The most cgroups that are remembered beside one for each flow.
 const SPARE: usize = 64;
