@@ -1,12 +1,13 @@
 //! Examines a socket that is offered for promotion. Nothing here changes it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use linux_raw_sys::net::{self, tcp_info};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, fcntl_getfl, fstat};
-use rustix::net::{getpeername, getsockname};
+use rustix::net::sockopt::{socket_domain, socket_type};
+use rustix::net::{SocketFlags, getpeername, getsockname, socket_with};
 use sidelane_flow::{Flow, Options, Protocol, Reason, Timestamps};
 
 use crate::routing::Query;
@@ -51,6 +52,22 @@ const UDP_IPV6: &[Opt] = &[
     IPV6_RECVPATHMTU,
     IPV6_RECVRTHDR,
     IPV6_UNICAST_IF,
+];
+/// Options that keep a socket in the kernel when they are seen to be set, for a socket that was out of sight. Their
+/// defaults are the host's to choose, or zero.
+const UNSEEN: &[Opt] = &[
+    SO_NO_CHECK,
+    SO_NOFCS,
+    SO_RESERVE_MEM,
+    SO_SELECT_ERR_QUEUE,
+    SO_TXREHASH,
+    IP_RECVERR_RFC4884,
+    IPV6_AUTOFLOWLABEL,
+    IPV6_RECVERR_RFC4884,
+    TCP_DELACK_MAX_US,
+    TCP_RTO_MAX_MS,
+    TCP_RTO_MIN_US,
+    TCP_THIN_LINEAR_TIMEOUTS,
 ];
 
 // Values of `tcpi_state` and `tcpi_ca_state`.
@@ -248,6 +265,7 @@ fn check_options(fd: BorrowedFd<'_>, of_protocol: &[Opt], of_family: &[Opt]) -> 
     if let Some((option, _)) = defaults.find(|&(option, usual)| differs(option, usual)) {
         return Err(unusual(option.name));
     }
+    check_unseen_options(fd)?;
     if is_given(fd, IP_OPTIONS) {
         return Err(unusual(IP_OPTIONS.name));
     }
@@ -255,6 +273,18 @@ fn check_options(fd: BorrowedFd<'_>, of_protocol: &[Opt], of_family: &[Opt]) -> 
         return Err(unusual("O_ASYNC"));
     }
     Ok(())
+}
+
+/// Compares a socket with a new one of its kind.
+fn check_unseen_options(fd: BorrowedFd<'_>) -> Result<(), Error> {
+    let (family, kind) = socket_domain(fd).and_then(|family| Ok((family, socket_type(fd)?))).step("SO_DOMAIN")?;
+    let new = socket_with(family, kind, SocketFlags::CLOEXEC, None).map_err(|_| Reason::NoDescriptors)?;
+    let congestion = TCP_CONGESTION.read(fd);
+    if congestion != TCP_CONGESTION.read(new.as_fd()) && !congestion.is_ok_and(|name| name.starts_with(b"cubic\0")) {
+        return Err(unusual(TCP_CONGESTION.name));
+    }
+    let differs = |option: &&Opt| option.read(fd).is_ok_and(|value| option.read(new.as_fd()) != Ok(value));
+    UNSEEN.iter().find(differs).map_or(Ok(()), |option| Err(unusual(option.name)))
 }
 
 /// An eBPF filter cannot be read back, and gives an error.

@@ -100,7 +100,7 @@ impl SocketBuilder {
         self.with("SO_LINGER", SOL_SOCKET, libc::SO_LINGER, options::linger(Some(span)))
     }
 
-    /// `SO_BINDTODEVICE`: the socket keeps to the interface of this name, and stays in the kernel.
+    /// `SO_BINDTODEVICE`: the socket keeps to the interface of this name. A connection then stays in the kernel.
     pub fn device(self, interface: &str) -> Self {
         self.with("SO_BINDTODEVICE", SOL_SOCKET, libc::SO_BINDTODEVICE, interface.into())
     }

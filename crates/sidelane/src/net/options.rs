@@ -42,7 +42,8 @@ macro_rules! socket_options {
             self.handle().int_option(level, name)
         }
 
-        /// Sets `SO_BINDTODEVICE`, which keeps the socket to the interface of this name, and in the kernel. `None` frees it.
+        /// Sets `SO_BINDTODEVICE`, which keeps the socket to the interface of this name, and a connection in the kernel.
+        /// `None` frees it.
         pub fn bind_device(&self, interface: Option<&[u8]>) -> io::Result<()> {
             self.handle().set_option(libc::SOL_SOCKET, libc::SO_BINDTODEVICE, interface.unwrap_or_default())
         }

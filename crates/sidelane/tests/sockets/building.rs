@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 use sidelane::net::{Datagram, SocketBuilder, TcpStream, UdpSocket};
@@ -146,6 +146,15 @@ fn a_descriptor_is_lent_and_taken_back() {
     stream.read_exact(&mut word).unwrap();
     assert_eq!(&word, b"unseen");
     chat(&clone);
+
+    for (name, value) in [(libc::TCP_CONGESTION, *b"reno"), (libc::TCP_THIN_LINEAR_TIMEOUTS, 1i32.to_ne_bytes())] {
+        let stream = TcpStream::connect(ECHO).unwrap();
+        stream.accelerate().unwrap();
+        // SAFETY: the kernel reads four bytes.
+        let set = |fd: RawFd| unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, name, value.as_ptr().cast(), 4) };
+        assert_eq!(stream.with_fd(|fd| set(fd.as_raw_fd())), 0);
+        assert_eq!(reason(stream.accelerate()), Some(Reason::UnusualOption));
+    }
 
     let socket = UdpSocket::bind(any(0)).unwrap();
     let exchange = || socket.send(b"x").and_then(|_| socket.recv(&mut [0])).is_ok();
