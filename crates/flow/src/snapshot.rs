@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Options;
+
 /// All that the next owner of a connection needs. Sequence numbers are those on the wire, named as in RFC 9293.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -45,8 +47,11 @@ pub struct Snapshot {
 impl Snapshot {
     /// How many bytes a thaw puts before `snd_una` and acknowledges by itself, which tells the kernel the round trip.
     /// They show in the socket's counts, and so does one segment if there are any.
-    pub fn lead(&self) -> u32 {
-        (self.timestamp.is_some() && !matches!(self.ending, Ending::Reset { .. })).into()
+    ///
+    /// Without timestamps the kernel learns too short a round trip from that, which only a user timeout is worth.
+    pub fn lead(&self, options: &Options) -> u32 {
+        let is_wanted = self.timestamp.is_some() || options.user_timeout.is_some();
+        (is_wanted && !matches!(self.ending, Ending::Reset { .. })).into()
     }
 
     /// The least and the greatest sequence number that the peer may expect next.

@@ -107,6 +107,11 @@ pub fn is_on(fd: BorrowedFd<'_>) -> bool {
     TCP_REPAIR.read(fd).is_ok_and(|mode| mode != 0)
 }
 
+/// Whether a connection that was frozen has yet to be thawed. A thaw may leave repair mode for a moment before its end.
+pub fn is_unfinished(fd: BorrowedFd<'_>) -> bool {
+    is_filtered(fd) || is_on(fd)
+}
+
 /// Ends a connection at any stage of a freeze or a thaw, without a word to the peer. Only leaving repair mode needs
 /// privilege, and reads and writes fail either way.
 ///

@@ -36,17 +36,18 @@ impl Repair {
         let frozen = Frozen { socket, saved };
         let fd = frozen.socket.as_fd();
         settings.write(fd)?;
-        if is_on(fd) {
+        if is_unfinished(fd) {
             mute(true);
             return self.thaw(frozen, snapshot, options, || mute(false));
         }
         mute(false);
-        settings.unfilter(fd)?;
         // The kernel has had the connection since, and it may have ended there.
         if connection(fd) != Some(saved.flow()) {
             return Ok(());
         }
-        self.complete(&frozen, snapshot).and_then(|()| finish(&frozen, options)).inspect_err(|_| frozen.abort())
+        self.complete(&frozen, snapshot, options)
+            .and_then(|()| finish(&frozen, options))
+            .inspect_err(|_| frozen.abort())
     }
 
     /// As [`Repair::rescue`], for a connection whose socket has gone with its program. It gets a new one, which is
@@ -71,10 +72,10 @@ impl Repair {
     }
 
     /// Does what a thaw does after it has left repair mode, but for the bytes that it had written.
-    fn complete(&self, frozen: &Frozen, snapshot: &Snapshot) -> Result<(), Error> {
+    fn complete(&self, frozen: &Frozen, snapshot: &Snapshot, options: &Options) -> Result<(), Error> {
         let fd = frozen.socket.as_fd();
         let written = progress(fd).map_err(|_| Errno::INVAL).step("counting the bytes")?.written;
-        let written = written.saturating_sub(snapshot.lead().into());
+        let written = written.saturating_sub(snapshot.lead(options).into());
         let queued = [&snapshot.unacknowledged[..], &snapshot.unsent].concat();
         let is_reset = matches!(snapshot.ending, Ending::Reset { .. });
         let rest = queued.get(written as usize..).filter(|_| !is_reset).unwrap_or_default();

@@ -49,7 +49,8 @@ impl Repair {
     ) -> Result<(), Error> {
         let fd = frozen.socket.as_fd();
         let reuse = SO_REUSEADDR.get(fd)?;
-        rebuild(frozen, room, snapshot)?;
+        let lead = snapshot.lead(options);
+        rebuild(frozen, room, snapshot, lead)?;
         TCP_CORK.set(fd, 0)?;
         TCP_NODELAY.set(fd, options.no_delay.into())?;
 
@@ -63,14 +64,28 @@ impl Repair {
         let window = usize::from(scaled_window(snapshot)) << snapshot.scales.send;
         let fits = unacknowledged.len() <= window.min(TCP_INFO.get(fd)?.tcpi_snd_mss as usize);
         let (in_flight, resent): (&[u8], &[u8]) = if fits { (&[], unacknowledged) } else { (unacknowledged, &[]) };
+        let mut unmute = Some(unmute);
+        let mut unmute = || unmute.take().map(|unmute| unmute());
+        // The flag keeps the byte in a segment of its own.
+        let write_lead = || send(fd, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL | SendFlags::EOR).step("the lead");
+        let is_lead_sent = lead > 0 && snapshot.timestamp.is_none();
+        if is_lead_sent {
+            // The kernel times only what it has sent itself. The peer has had this byte, and takes it for a keep-alive.
+            unmute();
+            TCP_REPAIR.set(fd, OFF)?;
+            write_lead()?;
+            TCP_REPAIR.set(fd, ON)?;
+        }
         TCP_REPAIR_QUEUE.set(fd, SEND_QUEUE)?;
-        if snapshot.lead() > 0 {
-            // The flag keeps the byte in a segment of its own.
-            send(fd, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL | SendFlags::EOR).step("queueing the lead")?;
+        if is_lead_sent {
+            // If it could not leave, this has it count as sent.
+            TCP_CORK.set(fd, 0)?;
+        } else if lead > 0 {
+            write_lead()?;
         }
         room.write(in_flight)?;
         TCP_REPAIR_QUEUE.set(fd, NO_QUEUE)?;
-        let has_lead = snapshot.lead() > 0 && !self.acknowledge_lead(frozen, snapshot)?;
+        let has_lead = lead > 0 && !self.acknowledge_lead(frozen, snapshot)?;
 
         unmute();
         // A peer answers two probes a second, so one is spent only when we wait on its ACK.
@@ -84,8 +99,8 @@ impl Repair {
         }
     }
 
-    /// A rebuilt socket knows no round trip, and would wait 3 s before it sent anything again. It takes one from the
-    /// timestamp that an ACK echoes. Returns false if the firewall has dropped that, so that the peer must be asked.
+    /// A rebuilt socket knows no round trip, and would wait 3 s before it sent anything again. It takes one from an
+    /// ACK, or the timestamp that it echoes. Returns false if the firewall has dropped that, so that the peer must be asked.
     fn acknowledge_lead(&self, frozen: &Frozen, snapshot: &Snapshot) -> Result<bool, Error> {
         let round_trip = snapshot.round_trip.as_millis() as u32;
         let echo = snapshot.timestamp.map(|now| now.wrapping_sub(round_trip));
@@ -127,14 +142,14 @@ impl Repair {
             Snapshot { ending: Ending::Reset { closed: snapshot.ending == Ending::Closed }, ..snapshot.clone() };
         let reuse = SO_REUSEADDR.get(fd)?;
         SO_ATTACH_BPF.set(fd, self.drop_all.as_raw_fd())?;
-        rebuild(frozen, room, &snapshot)?;
+        rebuild(frozen, room, &snapshot, 0)?;
         leave_repair(fd, OFF, reuse)?;
         self.replay_ending(frozen, room, &snapshot)
     }
 }
 
 /// Establishes the connection at the snapshot's sequence numbers, with the unread bytes and an empty send queue.
-fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<(), Error> {
+fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot, lead: u32) -> Result<(), Error> {
     const MSS: u32 = 2;
     const WINDOW_SCALE: u32 = 3;
     const SACK_PERMITTED: u32 = 4;
@@ -144,7 +159,7 @@ fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<
     TCP_REPAIR.set(fd, ON)?;
     frozen.reconnect(|| {
         TCP_REPAIR_QUEUE.set(fd, SEND_QUEUE)?;
-        TCP_QUEUE_SEQ.set(fd, snapshot.snd_una.wrapping_sub(snapshot.lead()))?;
+        TCP_QUEUE_SEQ.set(fd, snapshot.snd_una.wrapping_sub(lead))?;
         TCP_REPAIR_QUEUE.set(fd, RECEIVE_QUEUE)?;
         TCP_QUEUE_SEQ.set(fd, snapshot.rcv_nxt.wrapping_sub(snapshot.unread.len() as u32))?;
         // The size in use is worked out while connecting, before the options below can be set.
@@ -164,8 +179,8 @@ fn rebuild(frozen: &Frozen, room: &mut Room<'_>, snapshot: &Snapshot) -> Result<
     room.write(&snapshot.unread)?;
     let window = tcp_repair_window {
         snd_wl1: snapshot.rcv_nxt,
-        snd_wnd: snapshot.snd_wnd,
-        max_window: frozen.saved.max_window.max(snapshot.snd_wnd),
+        snd_wnd: snapshot.snd_wnd.saturating_add(lead),
+        max_window: frozen.saved.max_window.max(snapshot.snd_wnd.saturating_add(lead)),
         // Older kernels take no FIN into a closed window.
         rcv_wnd: snapshot.rcv_wnd.max((snapshot.ending != Ending::Open).into()),
         rcv_wup: snapshot.rcv_nxt,

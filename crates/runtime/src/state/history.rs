@@ -30,9 +30,9 @@ impl History {
         Self { info: earlier.map_or(info, |earlier| earlier.add_to(info, at)), at, in_flight, lead: 0 }
     }
 
-    /// Follows the export of `connection`.
-    pub(crate) fn note_thaw(&mut self, connection: &Connection, snapshot: &Snapshot, now: Time) {
-        *self = Self { info: self.in_lane(connection, now), at: now, in_flight: 0, lead: snapshot.lead() };
+    /// Follows the export of `connection`, to a thaw with this [`lead`](Snapshot::lead).
+    pub(crate) fn note_thaw(&mut self, connection: &Connection, lead: u32, now: Time) {
+        *self = Self { info: self.in_lane(connection, now), at: now, in_flight: 0, lead };
         // The kernel counts these as they are written back.
         self.info.tcpi_bytes_received = self.info.tcpi_bytes_received.saturating_sub(connection.unread() as u64);
     }

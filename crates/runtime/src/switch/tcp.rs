@@ -92,8 +92,8 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
     }
     let (is_timing, waited) = (connection.is_timing(now) && reason != Reason::Closing, connection.waited(now));
     let snapshot = connection.export(now, &mut engine.wire);
-    let (silence, lead) = (snapshot.silence, snapshot.lead());
-    socket.record.lock().history.iter_mut().for_each(|history| history.note_thaw(&connection, &snapshot, now));
+    let (silence, lead) = (snapshot.silence, snapshot.lead(&options));
+    socket.record.lock().history.iter_mut().for_each(|history| history.note_thaw(&connection, lead, now));
     engine.kick();
     let lane = engine.lane();
     drop(engine);

@@ -27,6 +27,7 @@ cases![
     counts_go_on_across_switches,
     user_timeout,
     timers_run_on_across_a_hand_back,
+    user_timeout_without_timestamps,
 ];
 
 /// Each with a value that is not its default.
@@ -248,6 +249,27 @@ fn user_timeout() {
     let start = Instant::now();
     see!(s.write(b"unheard"), s.read(9), (TIMEOUT..2 * TIMEOUT).contains(&start.elapsed()), s.ready());
     peer.reset();
+}
+
+/// As with a Windows peer. Of three connections that are handed back, one waits for an ACK and one begins to afterwards.
+fn user_timeout_without_timestamps() {
+    const TIMEOUT: Duration = Duration::from_millis(1200);
+    let set_timestamps = |value| std::fs::write("/proc/sys/net/ipv4/tcp_timestamps", value).unwrap();
+    set_timestamps("0");
+    let flows = [(); 3].map(|()| accepted());
+    set_timestamps("1");
+    let [(early, _), (late, _), (heard, peer)] = &flows;
+    see!([early, late, heard].map(|s| s.set(SOL_TCP, TCP_USER_TIMEOUT, TIMEOUT.as_millis() as c_int)));
+    promoted_by(|| flows.iter().for_each(|(s, peer)| ping_pong(*s, peer)));
+    flows.iter().for_each(|(_, peer)| peer.set_silent(true));
+    let start = Instant::now();
+    see!(early.write(b"unheard"), heard.write(&noise(5000)));
+    see!([early, late, heard].map(|s| s.set(SOL_TCP, TCP_THIN_DUPACK, 0)), late.write(b"unheard"));
+    peer.set_silent(false);
+    see!(heard.write(b"more"), peer.recv(5004));
+    // A socket that knew no round trip would take 4 s.
+    see!([early, late].map(|s| (s.read(9), (TIMEOUT / 2..2 * TIMEOUT).contains(&start.elapsed()))));
+    flows.into_iter().for_each(|(_, peer)| peer.reset());
 }
 
 /// Two connections wait for an ACK, and two are idle. They are handed back 2.1 s into that, and one of each then hears
