@@ -97,7 +97,7 @@ impl Wire for Nowhere {
 /// Gives a request's contents to all that reads them without a system call.
 fn handle(request: Request) {
     match request {
-        Request::Prepend(unread) => handle(Request::Reinject(unread.into_iter().map(|(_, packet)| packet).collect())),
+        Request::Prepend(unread) => handle(Request::Reinject(unread.into_iter().map(|(.., packet)| packet).collect())),
         Request::Reinject(packets) => {
             for mut bytes in packets.into_iter().map(|packet| packet.into_vec()) {
                 let Some(flow) = packet::prepare(&mut bytes) else { continue };

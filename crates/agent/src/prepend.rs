@@ -30,7 +30,7 @@ pub(crate) struct Courier<'a> {
 
 impl Courier<'_> {
     /// By its own interface, if that can be done.
-    pub fn deliver(&mut self, &Arrived { to, interface, ref packet }: &Arrived) {
+    pub fn deliver(&mut self, &Arrived { to, interface, ref packet, .. }: &Arrived) {
         let is_local = interface != 0 && !to.is_multicast() && self.routing.stays_local(to, interface);
         if !(is_local && self.injector.deliver_by(interface, packet, to).is_ok()) {
             let _ = self.injector.deliver(packet, to);
@@ -55,9 +55,9 @@ impl<'a> Aim<'a> {
     }
 
     /// By its own interface, if that can be done.
-    fn deliver(&mut self, &Arrived { to, interface, ref packet }: &Arrived, injector: &Injector) {
+    fn deliver(&mut self, &Arrived { to, interface, time, ref packet }: &Arrived, injector: &Injector) {
         let is_looped = interface != LOOPBACK && !self.astray.contains_key(&(interface, to));
-        if !(is_looped && self.hits(interface, || inject::loop_back(interface, packet, to))) {
+        if !(is_looped && self.hits(interface, || inject::loop_back(interface, packet, to, time))) {
             let join = || {
                 let socket = UdpSocket::bind((Ipv6Addr::LOCALHOST, 0)).ok().filter(|_| to.is_ipv6())?;
                 multicast::join(socket.as_fd(), LOOPBACK, to, &[]).ok().map(|()| socket)
@@ -111,12 +111,13 @@ impl Prepender {
         groups: Option<&mut Groups>,
     ) -> Result<u32, Refused> {
         let bound = identify(socket, Protocol::Udp, namespace)?;
-        let checked = |(interface, packet): (u32, Packet)| {
+        let checked = |(interface, time, packet): (_, _, Packet)| {
             let mut packet = packet.into_vec();
             let flow = packet::prepare(&mut packet).filter(|flow| is_for(bound, flow))?;
-            Some(Arrived { to: flow.local().ip(), interface, packet })
+            Some(Arrived { to: flow.local().ip(), interface, time, packet })
         };
         let mut waiting: VecDeque<_> = unread.into_iter().filter_map(checked).collect();
+        let is_timed = waiting.iter().any(|datagram| datagram.time.is_some());
         if groups.is_none() && self.groups.is_none() && sidelane_linux::socket::may_be_member(socket) {
             self.groups = Groups::load_blind().ok();
         }
@@ -135,23 +136,25 @@ impl Prepender {
             waiting.into_iter().for_each(deliver);
             return Ok(0);
         };
+        let mut deliver =
+            |hold: &mut Hold, datagram: Arrived| hold.backdated(LOOPBACK, datagram.time, || deliver(datagram));
         waiting.extend(backlog::take(socket, bound, injector).unwrap_or_default());
         // If they come faster than they can be put in, this ends when the socket would drop them in any case.
         let (mut room, give_up) = (backlog::capacity(socket) + waiting.len(), Instant::now() + LONGEST_HOLD);
         while room > 0 && Instant::now() < give_up {
             // The filter has room for only so many.
             while let Some(held) = (waiting.len() < room).then(|| hold.take()).flatten() {
-                waiting.extend(unpack(&held));
+                waiting.extend(unpack(&held, is_timed));
             }
             if let Some(oldest) = waiting.pop_front() {
-                deliver(oldest);
+                deliver(hold, oldest);
                 room -= 1;
             } else if hold.try_to_open() {
                 break;
             }
         }
         backlog::unfilter(socket);
-        waiting.into_iter().take(room).for_each(deliver);
+        waiting.into_iter().take(room).for_each(|datagram| deliver(hold, datagram));
         Ok(hold.taken() as u32)
     }
 }
@@ -173,7 +176,8 @@ fn is_for(bound: SocketAddr, flow: &Flow) -> bool {
         && (own.is_unspecified() || own == flow.local().ip())
 }
 
-fn unpack(Held { interface, segment_size, ip, datagram }: &Held) -> Vec<Arrived> {
-    let split = |(flow, class, payload)| Arrived::split(flow, *interface, class, payload, *segment_size);
+fn unpack(Held { time, interface, segment_size, ip, datagram }: &Held, is_timed: bool) -> Vec<Arrived> {
+    let arrival = (*interface, time.filter(|_| is_timed));
+    let split = |(flow, class, payload)| Arrived::split(flow, arrival, class, payload, *segment_size);
     packet::open_datagram(ip, datagram).map(split).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use sidelane_checkpoint::Ticket;
-use sidelane_flow::{Flow, Mode, ModeReason, Options, Path, Protocol, Reason, Snapshot};
+use sidelane_flow::{Flow, Mode, ModeReason, Options, Path, Protocol, Reason, Snapshot, Stamp};
 use sidelane_linux::repair::{SavedOptions, SavedSocket};
 use sidelane_ring::{Class, Grant};
 
@@ -19,7 +19,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 9;
+pub const VERSION: u32 = 10;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,8 +63,9 @@ pub struct LaneId {
 /// An IP packet, without an Ethernet header.
 pub type Packet = serde_bytes::ByteBuf;
 
-/// Datagrams that the application has yet to read, each with the index of the interface that it came by.
-pub type Unread = Vec<(u32, Packet)>;
+/// Datagrams that the application has yet to read, each with the index of the interface that it came by, and its time
+/// if the socket asks for that.
+pub type Unread = Vec<(u32, Option<Stamp>, Packet)>;
 
 /// What a client asks. Any request may be [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]

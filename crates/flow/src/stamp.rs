@@ -3,10 +3,12 @@
 use std::num::NonZeroU64;
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+
 const SECOND: i64 = 1_000_000_000;
 
 /// When something arrived, in nanoseconds since 1970.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp(NonZeroU64);
 
 impl Stamp {

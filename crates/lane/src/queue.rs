@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 
-use sidelane_flow::Flow;
+use sidelane_flow::{Flow, Stamp};
 use sidelane_stack::udp_packet;
 
 use crate::arrivals::Times;
@@ -92,12 +92,13 @@ impl Queue {
         Some((len, flow, marks))
     }
 
-    /// Takes out each datagram, as the packet that brought it and its interface. That of a unicast one is the lane's `own`.
-    pub fn take_packets<T: From<Vec<u8>>>(&mut self, own: u32) -> Vec<(u32, T)> {
+    /// Takes out each datagram, as its interface, its time and its packet. A unicast one came by the lane's `own`.
+    pub fn take_packets<T: From<Vec<u8>>>(&mut self, own: u32) -> Vec<(u32, Option<Stamp>, T)> {
         let mut bytes = self.bytes.drain(..);
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
         let packet = |(flow, len, marks): (_, _, Marks)| {
-            (marks.interface_of(&flow, own), udp_packet(flow, marks.traffic_class, &payload(len)).into())
+            let packet = udp_packet(flow, marks.traffic_class, &payload(len));
+            (marks.interface_of(&flow, own), marks.times.software, packet.into())
         };
         self.headers.drain(..).map(packet).collect()
     }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Protocol};
+use sidelane_flow::{Flow, Protocol, Stamp};
 
 use crate::candidate::peer;
 use crate::inject::Injector;
@@ -18,14 +18,23 @@ pub struct Arrived {
     pub to: IpAddr,
     /// The index of the interface that it came by, or zero.
     pub interface: u32,
+    /// When it came, if its socket asks for that.
+    pub time: Option<Stamp>,
     /// Its IP packet.
     pub packet: Vec<u8>,
 }
 
 impl Arrived {
     /// Each datagram of a `payload` that came on the sender's `flow`, merged from pieces of `segment_size` or not.
-    pub fn split(flow: Flow, interface: u32, class: u8, payload: &[u8], segment_size: usize) -> Vec<Self> {
-        let one = |piece| Self { to: flow.remote().ip(), interface, packet: packet::datagram(&flow, class, piece) };
+    pub fn split(
+        flow: Flow,
+        (interface, time): (u32, Option<Stamp>),
+        class: u8,
+        payload: &[u8],
+        segment_size: usize,
+    ) -> Vec<Self> {
+        let one =
+            |piece| Self { to: flow.remote().ip(), interface, time, packet: packet::datagram(&flow, class, piece) };
         if segment_size == 0 { vec![one(payload)] } else { payload.chunks(segment_size).map(one).collect() }
     }
 }
@@ -43,7 +52,8 @@ pub fn take(fd: BorrowedFd<'_>, bound: SocketAddr, injector: &Injector) -> Resul
             Ok(received @ Received { from: Some(from), arrival: Some(arrival), .. }) => {
                 let flow = Flow::new(Protocol::Udp, from, (arrival.to, bound.port()).into());
                 let (payload, segment_size) = (&buffer[..received.len], received.segment_size.into());
-                all.extend(Arrived::split(flow, arrival.interface, received.traffic_class, payload, segment_size));
+                let arrival = (arrival.interface, received.time);
+                all.extend(Arrived::split(flow, arrival, received.traffic_class, payload, segment_size));
             }
             Err(errno) if errno != Errno::AGAIN && errors.len() < ERRORS => errors.push(errno),
             // After a shutdown a receive gives nothing, from nobody.

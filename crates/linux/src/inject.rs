@@ -1,11 +1,18 @@
 //! Raw sockets: packets for this host's kernel, and resets for a peer.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
+use rustix::net::sockopt::set_txtime;
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType, TxTimeFlags, ipproto,
+    sendmsg_addr,
+};
+use rustix::time::ClockId;
+use sidelane_flow::Stamp;
 
 use crate::packet::{RST, Segment};
 use crate::routing::{LOOPBACK, Query};
@@ -71,7 +78,7 @@ fn loopback(local: IpAddr) -> IpAddr {
 ///
 /// The interface must have our programs for groups, which know both by their priority. A hop limit of
 /// zero would keep it off the link only while this host is a member.
-pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Error> {
+pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr, time: Option<Stamp>) -> Result<(), Error> {
     let socket = match group {
         // For any other protocol, the route asks the source filters about our own address, and then makes no copy.
         IpAddr::V4(_) => {
@@ -86,9 +93,19 @@ pub fn loop_back(interface: u32, packet: &[u8], group: IpAddr) -> Result<(), Err
     }
     SO_PRIORITY.set(socket.as_fd(), AIMED)?;
     SO_BINDTOIFINDEX.set(socket.as_fd(), interface as i32)?;
-    // The original is dropped, so any other failure says nothing of the copy.
-    send(&socket, packet, group)
-        .or_else(|error| if matches!(error, Error::Fault(_, Errno::MSGSIZE)) { Err(error) } else { Ok(()) })
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(TxTime(1))];
+    let mut controls = SendAncillaryBuffer::new(&mut room);
+    if let Some(time) = time {
+        // The copy keeps a time of departure by this clock, and its reader takes that for the time of arrival.
+        set_txtime(&socket, ClockId::Realtime, TxTimeFlags::empty()).step("SO_TXTIME")?;
+        controls.push(SendAncillaryMessage::TxTime(time.since_epoch().as_nanos() as u64));
+    }
+    match sendmsg_addr(&socket, &SocketAddr::new(group, 0), &[IoSlice::new(packet)], &mut controls, SendFlags::empty())
+    {
+        Err(errno @ Errno::MSGSIZE) => Err(errno).step("sending a raw packet"),
+        // The original is dropped, so any other failure says nothing of the copy.
+        _ => Ok(()),
+    }
 }
 
 /// Resets the peer of a connection that this host no longer has, by the route for the flow's addresses and mark.

@@ -143,6 +143,7 @@ impl Service {
             Courier { injector: self.host.repair.injector(), routing: &mut self.host.routing }.deliver(&Arrived {
                 to: flow.local().ip(),
                 interface,
+                time: None,
                 packet,
             });
         }

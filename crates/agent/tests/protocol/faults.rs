@@ -301,7 +301,7 @@ fn malformed_messages_and_odd_descriptors_get_a_refusal_or_a_hang_up() {
             4 => Request::Abandon(flow),
             5 => Request::Steer { remote, inbound: true, latch: random.bool().then_some(0), lanes: vec![lane] },
             6 => Request::Unsteer(vec![flow]),
-            8 => Request::Prepend(vec![(interface, packet)]),
+            8 => Request::Prepend(vec![(interface, None, packet)]),
             7 => Request::Reinject(vec![packet]),
             _ => Request::Watch { ticket: random.u64(..), was_passed: false },
         };

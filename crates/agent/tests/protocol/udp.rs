@@ -48,7 +48,7 @@ fn a_flow_is_steered_in_steps_and_its_unread_datagrams_go_back() {
         let late = catch(&mut client, &peer, b"late");
         client.order(&Request::Unsteer(vec![both.flow]));
         peer.send(b"third").unwrap();
-        let unread = unread.into_iter().map(|packet| (client.lanes[0].0.interface, packet)).collect();
+        let unread = unread.into_iter().map(|packet| (client.lanes[0].0.interface, None, packet)).collect();
         client.ask(&Request::Prepend(unread), &[ours.as_fd()]).unwrap();
         client.order(&Request::Reinject(late));
         assert_eq!(ours.peek_from(&mut [0]).unwrap().1, remote);
@@ -110,7 +110,7 @@ fn a_client_reinjects_only_for_its_own_flows() {
     let stranger = Flow::new(Protocol::Udp, flow.local(), SocketAddr::from((Ipv4Addr::new(198, 18, 0, 7), 7)));
     let forged = || vec![udp_packet(flow, 0, b"forged").into()];
     other.order(&Request::Reinject(forged()));
-    other.ask(&Request::Prepend(vec![(1, forged().remove(0))]), &[rig.udp(V4).0.as_fd()]).unwrap();
+    other.ask(&Request::Prepend(vec![(1, None, forged().remove(0))]), &[rig.udp(V4).0.as_fd()]).unwrap();
     owner
         .order(&Request::Reinject(vec![udp_packet(stranger, 0, b"forged").into(), udp_packet(flow, 0, b"own").into()]));
     assert_eq!(datagram(&ours), b"own");

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use rustix::net::{AddressFamily, SocketType, netdevice};
 
 use super::prelude::*;
+use super::timestamps::{stamps, timed};
 use crate::transcript::{Address, Outcome};
 
 cases![
@@ -24,6 +25,7 @@ cases![
     counted_drops,
     unread_on_a_shared_port,
     unread_after_leaving,
+    unread_with_timestamps,
     unread_at_a_fork,
     waiting_for_the_first,
     sending,
@@ -314,6 +316,16 @@ fn unread_after_leaving() {
     (0..3).for_each(|number| publish(&peer, group(1), &[number]));
     see!(request(s, MCAST_LEAVE_GROUP, &[group(1)]), fork(|| see!(s.recv_from(9, MSG_DONTWAIT))).wait());
     see!(s.recvmmsg(&[9; 9], MSG_DONTWAIT));
+}
+
+fn unread_with_timestamps() {
+    let s = joined(wildcard(), group(1));
+    see!(s.set(SOL_SOCKET, SO_TIMESTAMPNS, 1));
+    let peer = fed(&[(s, group(1))]);
+    pause();
+    let sent = [1, 2, 3000].map(|len| timed(|| publish(&peer, group(1), &noise(len))));
+    pause();
+    see!(s.set(SOL_SOCKET, SO_NO_CHECK, 0), sent.each_ref().map(|sent| stamps(s, 3000, 0, sent)));
 }
 
 fn unread_at_a_fork() {

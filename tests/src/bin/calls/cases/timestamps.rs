@@ -6,7 +6,16 @@ use std::time::{Duration, SystemTime};
 
 use super::prelude::*;
 
-cases![of_datagrams, of_a_stream, beside_packet_info, turned_off, by_ioctl, of_hardware, of_sending];
+cases![
+    of_datagrams,
+    of_unread_datagrams,
+    of_a_stream,
+    beside_packet_info,
+    turned_off,
+    by_ioctl,
+    of_hardware,
+    of_sending
+];
 
 const SO_TIMESTAMP_NEW: c_int = 63;
 const SO_TIMESTAMPNS_NEW: c_int = 64;
@@ -23,15 +32,19 @@ const OPTIONS: [(c_int, c_int); 6] = [
 ];
 
 /// Sends, and returns the microseconds within which the bytes arrived.
-fn timed_send(peer: &Peer, bytes: &[u8]) -> RangeInclusive<u64> {
+pub fn timed(send: impl FnOnce()) -> RangeInclusive<u64> {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64;
     let before = now();
-    peer.send(bytes);
+    send();
     before..=now()
 }
 
+fn timed_send(peer: &Peer, bytes: &[u8]) -> RangeInclusive<u64> {
+    timed(|| peer.send(bytes))
+}
+
 /// Reads, and gives each control message's type and length, and whether it has a time within `sent`.
-fn stamps(socket: Fd, len: usize, flags: c_int, sent: &RangeInclusive<u64>) -> Vec<(c_int, usize, bool)> {
+pub fn stamps(socket: Fd, len: usize, flags: c_int, sent: &RangeInclusive<u64>) -> Vec<(c_int, usize, bool)> {
     let judge = |(level, kind, Bytes(data)): (c_int, c_int, Bytes)| {
         let word = |at: usize| u64::from_ne_bytes(data[at..at + 8].try_into().unwrap());
         let unit = if [SO_TIMESTAMP, SO_TIMESTAMP_NEW].contains(&kind) { 1 } else { 1000 };
@@ -58,6 +71,17 @@ fn of_datagrams() {
         let prompt = timed_send(&peer, b"three");
         see!(stamps(s, 9, 0, &prompt));
         in_lane(s, &peer);
+    }
+}
+
+/// The third is fragmented, and so waits in the kernel's half of the socket.
+fn of_unread_datagrams() {
+    for option in OPTIONS {
+        let (s, peer) = udp();
+        ask(s, &peer, option);
+        let sent = [3, 3, 4000].map(|len| timed_send(&peer, &noise(len)));
+        pause();
+        see!(s.set(SOL_SOCKET, SO_NO_CHECK, 0), sent.each_ref().map(|sent| stamps(s, 4000, 0, sent)));
     }
 }
 
