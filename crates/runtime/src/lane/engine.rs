@@ -24,7 +24,7 @@ use super::requests::Requests;
 use super::side::Side;
 use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
-use crate::policy;
+use crate::policy::{self, NeedlessSleeps};
 use crate::setup::settings;
 use crate::state::socket::Socket;
 
@@ -57,6 +57,7 @@ pub(crate) struct Engine {
     pub(crate) orphaned: bool,
     pub(super) rx: Receiver<PrivateFd>,
     batch: Batch,
+    pub(super) needless_sleeps: NeedlessSleeps,
     side: Side,
     pub(crate) replies: Replies,
     /// By slot.
@@ -108,6 +109,7 @@ impl Engine {
             orphaned: false,
             rx: rings.rx,
             batch: Batch::new(now),
+            needless_sleeps: NeedlessSleeps::default(),
             side,
             replies: Replies::default(),
             notes: Vec::new(),
@@ -403,9 +405,11 @@ impl Engine {
         self.core.settle(now, |handle, slot, transfers, _| {
             self.notes[handle.key()].report(slot);
             self.transfers.inspect(|count| count.store(count.load(Relaxed) + u64::from(transfers), Relaxed));
+            self.needless_sleeps.note_transfers(transfers);
             let Kind::Tcp(tcp) = &mut slot.kind else { return None };
             policy::judge_in_lane(settings(), &mut tcp.tally, now, || {
-                crate::thread::current().spinning.borrow().is_crowded()
+                let crowded = crate::thread::current().spinning.borrow().is_crowded().then_some(Reason::Crowded);
+                crowded.or(self.needless_sleeps.outweigh_the_lane().then_some(Reason::OtherEvents))
             })
         });
         self.batch.end(now);

@@ -14,6 +14,7 @@ use super::requests::Requests;
 use super::watchdog::Watchdog;
 use crate::os::lock::{Guard, Mutex};
 use crate::os::sys;
+use crate::setup::settings;
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
 use crate::thread;
@@ -268,12 +269,16 @@ impl Lane {
         }
     }
 
-    /// Follows a sleep on `fds`.
-    pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], now: Time) {
+    /// Follows a sleep on `fds`, which the program's descriptors in the kernel may have ended.
+    pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], is_kernels: bool, now: Time) {
         self.sleepers.fetch_sub(1, Relaxed);
         let Some(mut engine) = self.lock() else { return };
-        if !thread::current().is_background.get() {
+        let thread = thread::current();
+        if !thread.is_background.get() {
             self.watchdog.feed(now);
+        }
+        if is_kernels && thread.spinning.borrow().is_judged(settings()) {
+            engine.needless_sleeps.note_sleep();
         }
         engine.wire.follow_capture(self.index, now);
         if let Some(side) = engine.side()

@@ -12,6 +12,7 @@ pub fn now() -> Time {
 }
 
 /// How long it is until `deadline`, as the kernel takes it.
+#[inline]
 pub(crate) fn until(deadline: Time) -> libc::timespec {
     const A_YEAR: libc::timespec = libc::timespec { tv_sec: 365 * 86_400, tv_nsec: 0 };
     if deadline == Time::NEVER {

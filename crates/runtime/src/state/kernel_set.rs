@@ -145,6 +145,7 @@ pub(crate) fn knocker_of(knocker: &mut Option<PrivateFd>) -> Option<RawFd> {
 }
 
 /// Takes the knocker's events out of the first `count`, and returns how many are left.
+#[inline]
 pub(crate) fn without_knocks(mut count: usize, events: &mut [MaybeUninit<Event>]) -> usize {
     // SAFETY: the kernel has written the first `count` events.
     while let Some(at) = events[..count].iter().position(|event| unsafe { event.assume_init() }.data == KNOCK) {

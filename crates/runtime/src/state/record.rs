@@ -200,7 +200,7 @@ impl<S: Member> Record<S> {
 
     #[inline]
     pub(crate) fn is_crowded_out(&self) -> bool {
-        self.listing.reason() == Reason::Crowded && !self.backoff.allows(now())
+        matches!(self.listing.reason(), Reason::Crowded | Reason::OtherEvents) && !self.backoff.allows(now())
     }
 
     /// Whether an attempt at promotion is worth its cost.

@@ -9,17 +9,18 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::io::Errno;
 use sidelane_flow::{Reason, Time};
 
-use super::pause::{Awaited, Limit, Wait, Woken};
+use super::pause::{Awaited, Limit, Wait, Woken, block};
 use crate::entry::{Interrupted, Stop, hand_back};
 use crate::os::bell::Signal;
 use crate::os::clock::now;
 use crate::os::sys::{self, Event};
 use crate::policy::Batching;
+use crate::runtime;
 use crate::state::kernel_set::{Operation, without_knocks};
 use crate::state::place::Place;
 use crate::state::socket::Epoll;
 use crate::switch::lending;
-use crate::{runtime, thread};
+use crate::thread::{self, Thread};
 
 /// Set where a seccomp filter forbids `epoll_pwait2`.
 static NO_PWAIT2: AtomicBool = AtomicBool::new(false);
@@ -54,9 +55,28 @@ impl Awaited for Waiting<'_> {
 }
 
 /// Waits as `epoll_pwait2` does on `fd`, a descriptor of this set. It never answers [`Stop::Kernel`].
+#[inline(always)]
 pub fn wait(epoll: &Epoll, fd: RawFd, events: &mut [MaybeUninit<Event>], limit: Limit) -> Result<usize, Stop> {
-    recall(epoll);
     let thread = thread::current();
+    // This much is all that a process in the kernel runs, and on a crowded core each line of it is a cache miss.
+    match sleep_in_kernel(epoll, fd, events, thread, limit).transpose()? {
+        Some(count) if count > 0 || now() >= limit.deadline => {
+            thread.batching.set(Batching::after_wait(count));
+            Ok(count)
+        }
+        _ => wait_anyhow(epoll, fd, events, thread, limit),
+    }
+}
+
+#[inline(never)]
+fn wait_anyhow(
+    epoll: &Epoll,
+    fd: RawFd,
+    events: &mut [MaybeUninit<Event>],
+    thread: &Thread,
+    limit: Limit,
+) -> Result<usize, Stop> {
+    recall(epoll);
     let mut wait = Wait::new(limit, now());
     let mut waiting = Waiting { epoll, seen: 0, kernel: Some(sys::readable(fd)) };
     let mut asks_kernel = thread.touched_kernel.take() || wait.now.0 >= epoll.kernel.due.load(Relaxed);
@@ -64,7 +84,10 @@ pub fn wait(epoll: &Epoll, fd: RawFd, events: &mut [MaybeUninit<Event>], limit: 
         let lanes = epoll.lanes();
         wait.drive(lanes);
         waiting.seen = epoll.signal.count();
-        let count = match sleep_in_kernel(epoll, fd, events, &mut wait) {
+        if lanes.is_empty() {
+            wait.forget_lanes();
+        }
+        let count = match sleep_in_kernel(epoll, fd, events, thread, limit) {
             Some(count) => count?,
             None => gather(epoll, fd, events, asks_kernel, wait.now)?,
         };
@@ -124,24 +147,23 @@ fn gather(
 }
 
 /// Leaves the wait to the kernel if it holds the whole set, so that such a wait costs one system call as ever.
-#[inline]
+#[inline(always)]
 fn sleep_in_kernel(
     epoll: &Epoll,
     fd: RawFd,
     events: &mut [MaybeUninit<Event>],
-    wait: &mut Wait,
+    thread: &Thread,
+    limit: Limit,
 ) -> Option<Result<usize, Errno>> {
     let side = &epoll.kernel;
     let is_plain = || !epoll.mixed.load(SeqCst) && !side.knocking.load(SeqCst);
-    if !is_plain() || NO_PWAIT2.load(Relaxed) || wait.limit.deadline == Time(0) {
+    if !is_plain() || NO_PWAIT2.load(Relaxed) || limit.deadline == Time(0) {
         return None;
     }
-    wait.forget_lanes();
     runtime::current().collect_lane();
     side.waiters.fetch_add(1, SeqCst);
-    let result = is_plain().then(|| {
-        wait.block(wait.limit.deadline, |timeout, mask| side.ask(|| sys::epoll_wait(fd, events, Some((timeout, mask)))))
-    });
+    let result = is_plain()
+        .then(|| block(thread, limit, |timeout, mask| side.ask(|| sys::epoll_wait(fd, events, Some((timeout, mask))))));
     if side.waiters.fetch_sub(1, SeqCst) == 1 && side.knocking.load(SeqCst) {
         side.stop_knocking();
     }

@@ -231,10 +231,11 @@ impl Wait {
             }
             None => alarm = alarm.min(self.now + NAP),
         }
-        let slept = self.block(alarm, |timeout, mask| match awaited.has_changed() {
-            true => Ok(0),
-            false => sys::ppoll(&mut fds, timeout, mask),
-        });
+        let slept =
+            block(self.thread, Limit { deadline: alarm, ..self.limit }, |timeout, mask| match awaited.has_changed() {
+                true => Ok(0),
+                false => sys::ppoll(&mut fds, timeout, mask),
+            });
         if let Some((bell, _)) = &bell {
             awaited.each_signal(&mut |signal| signal.delist(bell));
             if fds.last().is_some_and(|fd| fd.revents != 0) {
@@ -242,26 +243,28 @@ impl Wait {
             }
         }
         self.now = now();
+        let is_kernels = fds[..kernel].iter().any(|fd| fd.revents != 0);
         for Watched { lane, .. } in &self.watches {
-            lane.after_sleep(&fds[kernel..], self.now);
+            lane.after_sleep(&fds[kernel..], is_kernels, self.now);
         }
         self.forget_departed();
         // A failed `ppoll` is the caller's to report, from its own look at the kernel.
         let failed = slept.is_err_and(|errno| errno != Errno::INTR);
-        if failed || fds[..kernel].iter().any(|fd| fd.revents != 0) { Woken::Kernel } else { Woken::Lane }
+        if failed || is_kernels { Woken::Kernel } else { Woken::Lane }
     }
+}
 
-    /// Makes a blocking system call that a signal ends, however shortly before the call it comes.
-    pub(crate) fn block(
-        &self,
-        until: Time,
-        call: impl FnOnce(&std::cell::Cell<libc::timespec>, Option<&Signals>) -> Result<usize, Errno>,
-    ) -> Result<usize, Errno> {
-        self.thread.timeout.set(clock::until(until));
-        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-        if self.thread.is_interrupted(self.limit.mask.unwrap_or(0)) {
-            return Err(Errno::INTR);
-        }
-        call(&self.thread.timeout, self.limit.mask.as_ref())
+/// Makes a blocking system call that a signal ends, however shortly before the call it comes.
+#[inline(always)]
+pub(crate) fn block(
+    thread: &Thread,
+    limit: Limit,
+    call: impl FnOnce(&std::cell::Cell<libc::timespec>, Option<&Signals>) -> Result<usize, Errno>,
+) -> Result<usize, Errno> {
+    thread.timeout.set(clock::until(limit.deadline));
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+    if thread.is_interrupted(limit.mask.unwrap_or(0)) {
+        return Err(Errno::INTR);
     }
+    call(&thread.timeout, limit.mask.as_ref())
 }

@@ -6,7 +6,7 @@ use libc::pollfd;
 use sidelane_lane::ready;
 
 use super::epoll;
-use super::pause::{Awaited, Limit, Wait, Woken};
+use super::pause::{Awaited, Limit, Wait, Woken, block};
 use crate::entry::{Interrupted, Stop, visit_or_lanes};
 use crate::os::bell::{Bell, Signal};
 use crate::os::clock::now;
@@ -142,7 +142,7 @@ pub fn poll(
             // The visits keep every socket in the kernel, so one system call does. The bell is for cancellation.
             polling.kernel.push(sys::readable(fd));
             wait.forget_lanes();
-            let asked = wait.block(limit.deadline, |timeout, mask| sys::ppoll(&mut polling.kernel, timeout, mask));
+            let asked = block(thread::current(), limit, |timeout, mask| sys::ppoll(&mut polling.kernel, timeout, mask));
             if polling.kernel.pop().is_some_and(|fd| fd.revents != 0) {
                 bell.silence();
             }
