@@ -196,7 +196,7 @@ pub fn with_any_socket<R>(fd: c_int, work: impl FnOnce(&Arc<Socket>) -> R) -> Op
 /// In the child of a `vfork`, puts the socket at `fd` in the kernel: the child is about to use it, or to keep it.
 #[inline]
 pub fn borrow(fd: c_int) {
-    if table::is_followed(fd) && inside::border().side.get() == Side::Borrowed {
+    if table::is_followed(fd) && inside::border().side.get() == Side::Borrowed && !table::is_inherited(fd) {
         table::socket(fd).inspect(|socket| process::borrow(socket));
     }
 }

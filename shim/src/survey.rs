@@ -1,11 +1,14 @@
 //! Looks for what no hook would see: descriptors that none saw made, and system calls that pass through none.
 
-use std::os::fd::RawFd;
+use std::collections::BTreeMap;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::fs::{readlink, stat};
+use rustix::fs::{FileType, fstat, readlink, stat};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::socket_domain;
 use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
 use sidelane_runtime::process::{self, Refusal};
@@ -13,25 +16,44 @@ use sidelane_runtime::{Epoll, Pollable, Socket, calls, private};
 
 use crate::{inline, notice, table, uring};
 
-const EPOLL: &[u8] = b"anon_inode:[eventpoll]";
-const IO_URING: &[u8] = b"anon_inode:[io_uring]";
-
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 
-/// Each descriptor below `end` that is neither followed nor the runtime's, with what `/proc` calls it.
+/// A descriptor that is neither followed nor the runtime's.
+enum Stranger {
+    /// A socket, by its inode.
+    Socket(u64),
+    Epoll,
+    IoUring,
+    Other,
+}
+
+impl Stranger {
+    fn at(fd: RawFd) -> Option<Self> {
+        // SAFETY: the number is only lent for the call, which fails if it is not open.
+        let status = fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;
+        // A name takes ten times as long to read.
+        Some(match FileType::from_raw_mode(status.st_mode) {
+            FileType::Socket => Self::Socket(status.st_ino),
+            _ => match readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?.as_bytes() {
+                b"anon_inode:[eventpoll]" => Self::Epoll,
+                b"anon_inode:[io_uring]" => Self::IoUring,
+                _ => Self::Other,
+            },
+        })
+    }
+}
+
+/// Those below `end`.
 ///
 /// The folder is not opened. From the background thread, that would take a number that the program has just closed.
-fn strangers(end: RawFd) -> Option<Vec<(RawFd, Vec<u8>)>> {
+fn strangers(end: RawFd) -> Option<Vec<(RawFd, Stranger)>> {
     let ours = private::within(0, RawFd::MAX);
     // The folder's size is the count of open descriptors, on a kernel that gives it one.
     let (end, theirs) = match stat(c"/proc/self/fd").ok()?.st_size as usize {
         0 => (getrlimit(Resource::Nofile).current.map_or(end, |limit| limit.min(end as u64) as RawFd), usize::MAX),
         count => (end, count.saturating_sub(ours.len())),
     };
-    let look = |fd| match table::is_followed(fd) {
-        true => Some(None),
-        false => Some(Some((fd, readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?.into_bytes()))),
-    };
+    let look = |fd| if table::is_followed(fd) { Some(None) } else { Some(Some((fd, Stranger::at(fd)?))) };
     Some((0..end).filter(|fd| ours.binary_search(fd).is_err()).filter_map(look).take(theirs).flatten().collect())
 }
 
@@ -41,19 +63,37 @@ pub fn adopt_inherited() {
     if inline::paths().iter().any(|path| path.contains("/liburing")) {
         catch_inline_calls();
     }
-    let mut sockets: Vec<(Vec<u8>, Pollable)> = Vec::new();
-    for (fd, name) in strangers(1 << 16).unwrap_or_default() {
-        if name == EPOLL {
-            let epoll = Epoll::new(fd);
-            sidelane_runtime::epoll::escape(&epoll);
-            table::insert(fd, Pollable::Epoll(epoll));
-        } else if let Some((_, socket)) = sockets.iter().find(|(other, _)| *other == name) {
-            table::insert_duplicate(fd, socket.clone());
-        } else if let Some(socket) = name.starts_with(b"socket:").then(|| calls::adopt(fd)).flatten() {
-            follow(fd, socket.clone());
-            sockets.push((name, Pollable::Socket(socket)));
+    let mut sockets = BTreeMap::<u64, Vec<RawFd>>::new();
+    for (fd, stranger) in strangers(1 << 16).unwrap_or_default() {
+        match stranger {
+            Stranger::Epoll => {
+                let epoll = Epoll::new(fd);
+                sidelane_runtime::epoll::escape(&epoll);
+                table::insert(fd, Pollable::Epoll(epoll));
+            }
+            Stranger::Socket(inode) if is_of_ip(fd) => sockets.entry(inode).or_default().push(fd),
+            _ => {}
         }
     }
+    if !sockets.is_empty() && !inline::has_begun() {
+        catch_inline_calls();
+    }
+    for fds in sockets.into_values() {
+        // A server's helper may get thousands, and use none.
+        if let [fd] = fds[..]
+            && fd > libc::STDERR_FILENO
+        {
+            table::insert_inherited(fd);
+        } else if let Some(socket) = calls::adopt(fds[0]).map(Pollable::Socket) {
+            table::insert(fds[0], socket.clone());
+            fds[1..].iter().for_each(|copy| table::insert_duplicate(*copy, socket.clone()));
+        }
+    }
+}
+
+fn is_of_ip(fd: RawFd) -> bool {
+    // SAFETY: the number is only lent for the call.
+    matches!(socket_domain(unsafe { BorrowedFd::borrow_raw(fd) }), Ok(AddressFamily::INET | AddressFamily::INET6))
 }
 
 /// Follows a descriptor that has come over a Unix socket. It may be a second one of a socket that is followed already.
@@ -130,9 +170,9 @@ pub fn find_unseen_use() -> Option<Reason> {
 /// Whether the process has an epoll set or an io_uring that it made without the C library.
 fn find_strange_descriptor() -> Option<Reason> {
     let look = || {
-        strangers(table::end() + 1024)?.into_iter().find_map(|(fd, name)| match &name[..] {
-            EPOLL if !private::is_lane_epoll(fd) => Some((fd, Reason::UnusualEpoll)),
-            IO_URING if !uring::is_watched(fd) => Some((fd, Reason::UnseenUse)),
+        strangers(table::end() + 1024)?.into_iter().find_map(|(fd, stranger)| match stranger {
+            Stranger::Epoll if !private::is_lane_epoll(fd) => Some((fd, Reason::UnusualEpoll)),
+            Stranger::IoUring if !uring::is_watched(fd) => Some((fd, Reason::UnseenUse)),
             _ => None,
         })
     };

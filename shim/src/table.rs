@@ -1,6 +1,6 @@
 //! What each of the program's descriptors stands for.
 //!
-//! An entry is one word: zero, or a counted pointer with a bit for its kind and a bit that locks it while the count
+//! An entry is one word: zero, [`INHERITED`], or a counted pointer with a bit for its kind and a bit that locks it while the count
 //! is raised. All but [`is_followed`], [`hint`] and [`pass`] is for use inside.
 
 use std::ffi::c_int;
@@ -18,6 +18,8 @@ use crate::passthrough::{Cell, Pass};
 pub const ENTRIES: usize = 1 << 20;
 const LOCKED: usize = 1;
 const EPOLL: usize = 2;
+/// The only descriptor of a socket that the process was started with. It is looked at when it is first used.
+const INHERITED: usize = 4;
 
 /// The gate for inline calls reads it too, as [`is_followed`] does.
 pub static TABLE: [AtomicUsize; ENTRIES] = [const { AtomicUsize::new(0) }; ENTRIES];
@@ -107,9 +109,35 @@ unsafe fn decode(word: usize) -> Pollable {
     }
 }
 
+/// Whether it is an inherited socket that has yet to be used, and so is in the kernel.
+#[inline(always)]
+pub fn is_inherited(fd: RawFd) -> bool {
+    TABLE.get(fd as usize).is_some_and(|entry| entry.load(Relaxed) == INHERITED)
+}
+
+/// For the start of a process.
+pub fn insert_inherited(fd: RawFd) {
+    END.fetch_max(fd + 1, Relaxed);
+    TABLE[fd as usize].store(INHERITED, Relaxed);
+}
+
+#[cold]
+fn adopt(fd: RawFd, entry: &AtomicUsize) {
+    let socket = calls::adopt(fd);
+    let word = socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).expose_provenance());
+    match entry.compare_exchange(INHERITED, word, AcqRel, Relaxed) {
+        Ok(_) => std::mem::forget(socket),
+        // Another thread has used the descriptor, or closed it.
+        Err(_) => socket.iter().for_each(|socket| calls::closing(socket, fd)),
+    }
+}
+
 #[inline(always)]
 pub fn get(fd: RawFd) -> Option<Pollable> {
     let entry = TABLE.get(fd as usize)?;
+    if is_inherited(fd) {
+        adopt(fd, entry);
+    }
     let word = lock(entry)?;
     // SAFETY: the lock keeps the entry's count alive, and that count is only borrowed.
     let object = Pollable::clone(&std::mem::ManuallyDrop::new(unsafe { decode(word) }));
@@ -184,6 +212,9 @@ pub fn twin_of(fd: RawFd) -> Option<Pollable> {
 /// Stops following `fd`, which is about to be closed.
 pub fn remove(fd: RawFd) {
     let Some(entry) = TABLE.get(fd as usize) else { return };
+    if is_inherited(fd) && entry.compare_exchange(INHERITED, 0, Relaxed, Relaxed).is_ok() {
+        return;
+    }
     // Other threads must find the socket until it is in the kernel, or they would call on a frozen one.
     match get(fd) {
         Some(Pollable::Socket(socket)) => calls::closing(&socket, fd),
@@ -209,8 +240,9 @@ pub fn give_up(object: &Pollable, reason: Reason) {
     }
 }
 
+/// All but the inherited sockets that have yet to be used.
 pub fn all() -> impl Iterator<Item = Pollable> {
-    (0..end()).filter_map(get)
+    (0..end()).filter(|fd| !is_inherited(*fd)).filter_map(get)
 }
 
 /// Stops following every descriptor, once all are in the kernel for good.
