@@ -157,7 +157,7 @@ pub fn send(
             let to = to.or(udp.connected).filter(|_| udp.segment_size == 0 || bytes.len() <= udp.segment_size.into());
             let headers = to.and_then(|to| udp.headers(socket, &lane.watch, to, bytes.len(), lane.now));
             let is_sent = headers.is_some_and(|(_, headers)| headers.send(&[IoSlice::new(bytes)], wire));
-            (is_sent && !wire.is_rehearsal()).then(|| udp.count_out(bytes.len()));
+            (is_sent && !wire.is_rehearsal()).then(|| udp.count_out(1, bytes.len()));
             is_sent
         }
         Kind::Opening(_) | Kind::TimeWait(_) => false,

@@ -302,11 +302,11 @@ impl Udp {
         }
     }
 
-    /// Counts a datagram that was sent.
+    /// Counts so many datagrams that were sent, with `len` bytes in all.
     #[inline(always)]
-    pub fn count_out(&mut self, len: usize) {
-        self.transfers = self.transfers.wrapping_add(1);
-        self.counters.packets_out += 1;
+    pub fn count_out(&mut self, count: u32, len: usize) {
+        self.transfers = self.transfers.wrapping_add(count);
+        self.counters.packets_out += u64::from(count);
         self.counters.bytes_out += len as u64;
     }
 

@@ -98,7 +98,7 @@ impl Program {
         let udp = slot.kind.udp();
         let Some((_, headers)) = udp.headers(&slot.socket, &lane.watch, to, bytes.len(), lane.now) else { return 0 };
         assert!(headers.send(&[IoSlice::new(bytes)], &mut lane.wire));
-        udp.count_out(bytes.len());
+        udp.count_out(1, bytes.len());
         bytes.len()
     }
 }

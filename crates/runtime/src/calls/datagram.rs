@@ -88,7 +88,7 @@ pub(super) fn send_datagram(
         (destination.to.map(canonical).or(udp.connected), destination.segment_size.unwrap_or(udp.segment_size));
     let is_sent = to.is_some_and(|to| match usize::from(size) {
         size @ 1.. if len > size => send_segments(&mut driver, key, parts, (to, destination), (len, size)),
-        _ => send_one(&mut driver, key, parts, (to, destination), len),
+        _ => send_each(&mut driver, key, (to, destination), len, [(parts, len)]),
     });
     if is_sent && more {
         driver.touch(key);
@@ -105,29 +105,32 @@ pub(super) fn send_datagram(
     Ok(len)
 }
 
-/// Queues a datagram of `len` bytes, unless only the kernel can send it.
-fn send_one(
+/// Queues datagrams, each as its parts and its length, of which none is beyond `longest`. Returns false if only the kernel
+/// can send them.
+fn send_each<'a>(
     engine: &mut Engine,
     key: SlotKey,
-    parts: &[IoSlice<'_>],
-    way: (SocketAddr, &Destination),
-    len: usize,
+    (to, destination): (SocketAddr, &Destination),
+    longest: usize,
+    datagrams: impl IntoIterator<Item = (impl AsRef<[IoSlice<'a>]>, usize)>,
 ) -> bool {
-    let ((to, destination), core) = (way, &mut engine.core);
+    let (core, is_our_interface) = (&mut engine.core, [0, engine.id.interface].contains(&destination.interface));
     let slot = &mut core.slots[key];
     let udp = slot.kind.udp();
-    let is_sent = [0, engine.id.interface].contains(&destination.interface)
-        && udp.headers(&slot.socket, &core.watch, to, len, core.now).is_some_and(|(flow, headers)| {
-            destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
-                && match destination.traffic_class {
-                    Some(class) => headers.send_in_class(class, parts, &mut core.wire),
-                    None => headers.send(parts, &mut core.wire),
-                }
-        });
-    is_sent.then(|| udp.count_out(len)).is_some()
+    let is_our_source =
+        |flow: &Flow| destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip());
+    let way = is_our_interface.then(|| udp.headers(&slot.socket, &core.watch, to, longest, core.now)).flatten();
+    let Some((_, headers)) = way.filter(|(flow, _)| is_our_source(flow)) else { return false };
+    let sent = datagrams.into_iter().take_while(|(parts, _)| match destination.traffic_class {
+        Some(class) => headers.send_in_class(class, parts.as_ref(), &mut core.wire),
+        None => headers.send(parts.as_ref(), &mut core.wire),
+    });
+    let (count, bytes) = sent.fold((0, 0), |(count, bytes), (_, len)| (count + 1, bytes + len));
+    udp.count_out(count, bytes);
+    count > 0
 }
 
-/// The same, as datagrams of `size` bytes each. It queues all or none.
+/// The same for one send of `len` bytes that is split into datagrams of `size`. It queues all or none.
 fn send_segments(
     engine: &mut Engine,
     key: SlotKey,
@@ -145,13 +148,7 @@ fn send_segments(
         [bytes] => Cow::Borrowed(bytes),
         _ => parts.iter().flat_map(|part| part.iter().copied()).collect(),
     };
-    let (first, rest) = bytes.split_at(size);
-    // What admits the first admits the others, but for a join that comes meanwhile. That one comes after this call.
-    send_one(engine, key, &[IoSlice::new(first)], way, size) && {
-        let guard = engine.slots[key].kind.udp().peers.find(way.0).and_then(|peer| peer.guard.take());
-        rest.chunks(size).for_each(|segment| _ = send_one(engine, key, &[IoSlice::new(segment)], way, segment.len()));
-        engine.slots[key].kind.udp().peers.find(way.0).map(|peer| peer.guard = guard).is_some()
-    }
+    send_each(engine, key, way, size, bytes.chunks(size).map(|segment| ([IoSlice::new(segment)], segment.len())))
 }
 
 /// Prepares for a datagram that the kernel sends, after those that the lane has.

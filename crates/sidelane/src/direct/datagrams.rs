@@ -67,7 +67,7 @@ pub(super) fn send(
             let is_sent = headers.send_in_place(len, fill, &mut lane.wire);
             lane.wire.kick();
             if is_sent {
-                udp.count_out(len);
+                udp.count_out(1, len);
             }
             lane.touch(key);
             return if is_sent { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };

@@ -233,7 +233,8 @@ fn std_sockets_convert_both_ways() {
 }
 
 fn acceleration_is_demanded_under_auto() {
-    Config::new().profile(Profile::Auto).interface("client0").start().unwrap();
+    // A spin that is set keeps a busy machine from sending the connection back.
+    Config::new().profile(Profile::Auto).spin(Duration::from_micros(100)).interface("client0").start().unwrap();
     assert!(Config::new().start().unwrap_err().to_string().contains("already started"));
     let stream = TcpStream::connect(ECHO).unwrap();
     assert!(stream.acceleration().is_err());
