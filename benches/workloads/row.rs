@@ -2,7 +2,7 @@
 
 use sidelane_benches::median;
 
-use crate::rig::Setup;
+use crate::rig::{Rig, Setup};
 
 /// Takes one turn at each call.
 pub type Player = Box<dyn FnMut() -> Turn>;
@@ -50,6 +50,21 @@ pub struct Turn {
 impl Turn {
     pub fn of_requests(rate: f64, p99_micros: f64, bypassed: f64) -> Self {
         Self { figures: vec![("requests/s", rate), ("p99 µs", p99_micros)], bypassed }
+    }
+
+    /// Takes a `turn`, and adds how busy the client's core was meanwhile. Near 100% a plain client is the limit.
+    pub fn with_client_load(rig: &Rig, turn: impl FnOnce(&Rig) -> Self) -> Self {
+        let ticks = || {
+            let (all, label) = (std::fs::read_to_string("/proc/stat"), format!("cpu{} ", rig.network.client.cpu()));
+            let line =
+                all.expect("reading /proc/stat").lines().find_map(|line| Some(line.strip_prefix(&label)?.to_owned()));
+            let ticks = Vec::from_iter(line.expect("the core is listed").split(' ').flat_map(str::parse::<f64>));
+            // The fourth is idle, and the eighth was stolen from a virtual machine.
+            (ticks[3], ticks[..7].iter().sum::<f64>())
+        };
+        let (before, mut turn, after) = (ticks(), turn(rig), ticks());
+        turn.figures.push(("client busy, %", 100.0 - 100.0 * (after.0 - before.0) / (after.1 - before.1)));
+        turn
     }
 
     fn figure(&self, heading: &str) -> Option<f64> {

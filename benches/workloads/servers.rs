@@ -33,7 +33,7 @@ fn redis(mut rig: Rig, connections: u32) -> Player {
     // This also gets the interface attached.
     rig.ask(&format!("{benchmark} -t set -c 1 -n 20000"));
     let line = format!("{benchmark} -t get -c {connections} -n {}", rig.turn().as_millis() * REQUESTS_PER_MILLISECOND);
-    Box::new(move || {
+    let turn = move |rig: &Rig| {
         let (output, bypassed) = rig.ask(&line);
         let column = |heading: &str| -> Option<f64> {
             let mut lines = output.lines().rev().map(|line| line.split(',').map(|cell| cell.trim_matches('"')));
@@ -41,12 +41,13 @@ fn redis(mut rig: Rig, connections: u32) -> Player {
         };
         let column = |heading| column(heading).unwrap_or_else(|| panic!("redis-benchmark gave no {heading}: {output}"));
         Turn::of_requests(column("rps"), column("p99_latency_ms") * 1000.0, bypassed)
-    })
+    };
+    Box::new(move || Turn::with_client_load(&rig, &turn))
 }
 
 fn memcached(mut rig: Rig) -> Player {
     rig.serve(&format!("memcached -u nobody -t 1 -l {} -p {PORT}", rig.network.server.ipv4()));
-    Box::new(move || requests(&rig, "load", "--connections 50 --memcached", 1))
+    Box::new(move || Turn::with_client_load(&rig, |rig| requests(rig, "load", "--connections 50 --memcached", 1)))
 }
 
 fn mosquitto(mut rig: Rig) -> Player {

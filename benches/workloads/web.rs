@@ -55,7 +55,7 @@ fn uvicorn(mut rig: Rig) -> Player {
 
 fn wrk(rig: Rig, connections: u32) -> Player {
     let line = format!("wrk --latency -t 1 -c {connections} -d {} http://{}/page", rig.seconds(), rig.server_address());
-    let turn = move || {
+    let turn = move |rig: &Rig| {
         let (output, bypassed) = rig.ask(&line);
         assert!(!output.contains("Socket errors") && !output.contains("Non-2xx"), "requests failed: {output}");
         let p99 = output.lines().find(|line| line.trim().starts_with("99%")).expect("wrk gives percentiles");
@@ -64,8 +64,8 @@ fn wrk(rig: Rig, connections: u32) -> Player {
         Turn::of_requests(number_after(&output, "Requests/sec:"), micros, bypassed)
     };
     // This gets the interface attached.
-    turn();
-    Box::new(turn)
+    turn(&rig);
+    Box::new(move || Turn::with_client_load(&rig, &turn))
 }
 
 fn grpc(mut rig: Rig) -> Player {
