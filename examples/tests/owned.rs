@@ -1,11 +1,10 @@
 //! The examples of `sidelane::direct` and `sidelane::frames`, with the bypass proved by the kernel's counters.
 
-use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use sidelane::frames::{Filter, Port};
-use sidelane_testbed::{Bypass, Host, Network, Process};
+use sidelane_testbed::{Host, Network, Process, market};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -20,29 +19,11 @@ fn so_it_does_on_a_multicast_feed() {
 }
 
 fn trade(ticks_to: fn(&Host) -> SocketAddr) {
-    let Network { client: market, server: trader } = &Network::new();
-    let exchange = market.run(|| TcpListener::bind(market.address(7000)).unwrap());
-    let feed = market.run(|| UdpSocket::bind(market.address(0)).unwrap());
-    let bypass = Bypass::start(trader, market);
-    let words = format!("{} {} {} 100", trader.interface(), ticks_to(trader), market.address(7000));
-    let mut gateway = Process::spawn(trader.command(env!("CARGO_BIN_EXE_order-gateway")).args(words.split(' ')), LIMIT);
-    gateway.await_output("trading");
-    let mut session = exchange.accept().unwrap().0;
-    session.set_read_timeout(Some(LIMIT)).unwrap();
-    for sequence in 0..400u32 {
-        let price = 99 + sequence % 4;
-        let tick = [sequence.to_be_bytes(), price.to_be_bytes()].concat();
-        feed.send_to(&tick, ticks_to(trader)).unwrap();
-        if price <= 100 {
-            let mut order = [0; 13];
-            session.read_exact(&mut order).unwrap();
-            assert_eq!(order[..], [&b"B"[..], &tick, &[0, 0, 0, 10]].concat());
-            session.write_all(b"A").unwrap();
-        }
-    }
-    session.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(session.read(&mut [0]).unwrap(), 0, "warming sends nothing, and the gateway closes in order");
-    assert!(gateway.wait().success().stdout.ends_with("200 orders sent, 200 acknowledged\n"));
+    let Network { client, server } = &Network::new();
+    let bypass = market::trade((client, server), ticks_to(server), 400, |words| {
+        let mut gateway = server.command(env!("CARGO_BIN_EXE_order-gateway"));
+        Process::spawn(gateway.arg(server.interface()).args(words.split(' ')), LIMIT)
+    });
     assert!(bypass.frames() >= 600 && bypass.kernel_packets() == 0);
 }
 

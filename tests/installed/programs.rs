@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::process::Command;
 use std::thread;
 
-use sidelane_testbed::{Bypass, PATIENCE, Process, eventually, patient};
+use sidelane_testbed::{Bypass, PATIENCE, Process, eventually, market, patient};
 use sidelane_tests::{AS_NOBODY, LIMIT, NOBODY, PORT, Rig, Share, start_agent};
 
 use crate::installed;
@@ -23,28 +23,8 @@ fn compile(rig: &Rig, prefix: &str, name: &str, line: &str) {
 /// Plays the market for the gateway that `line` starts, with its addresses and its limit added. Returns the share of
 /// the market's frames that bypassed the trader's kernel.
 fn trade(rig: &Rig, line: &str) -> f64 {
-    let (market, trader) = (&rig.client, &rig.server);
-    let exchange = market.run(|| TcpListener::bind(market.address(PORT)).unwrap());
-    let feed = market.run(|| UdpSocket::bind(market.address(0)).unwrap());
-    let bypass = Bypass::start(trader, market);
-    let mut gateway = rig.start(trader, &format!("{line} {} {} 100", trader.address(FEED), market.address(PORT)));
-    gateway.await_output("trading");
-    let mut session = patient(exchange.accept().unwrap().0);
-    for sequence in 0..4000_u32 {
-        let price = 99 + sequence % 4;
-        let tick = [sequence.to_be_bytes(), price.to_be_bytes()].concat();
-        feed.send_to(&tick, trader.address(FEED)).unwrap();
-        if price <= 100 {
-            let mut order = [0; 13];
-            session.read_exact(&mut order).unwrap();
-            assert_eq!(order[..], [&b"B"[..], &tick, &[0, 0, 0, 10]].concat());
-            session.write_all(b"A").unwrap();
-        }
-    }
-    session.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(session.read(&mut [0]).unwrap(), 0);
-    assert!(gateway.wait().success().stdout.ends_with("2000 orders sent, 2000 acknowledged\n"));
-    bypass.share()
+    let start = |words: &str| rig.start(&rig.server, &format!("{line} {words}"));
+    market::trade((&rig.client, &rig.server), rig.server.address(FEED), 4000, start).share()
 }
 
 /// The path of a program of the crate that was made outside the checkout.

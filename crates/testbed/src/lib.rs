@@ -24,6 +24,7 @@
 mod bypass;
 mod counters;
 mod host;
+pub mod market;
 mod middle;
 mod namespace;
 mod network;
