@@ -8,7 +8,7 @@
 //!   set-up.
 //! - `DIFFERENTIAL_FAMILIES=all` runs each case in every family under every set-up.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::process::{Command, ExitCode};
 use std::sync::Mutex;
@@ -33,7 +33,8 @@ const FAMILIES: [(&str, Family); 3] = [
     ("mapped", |host| host.ipv4().to_ipv6_mapped().into()),
 ];
 
-const SETUPS: [(Mode, &str); 3] = [(Mode::Tc, "latency"), (Mode::Tc, "auto"), (Mode::Copy, "latency")];
+const SETUPS: [(Mode, &str); 4] =
+    [(Mode::Tc, "latency"), (Mode::Tc, "auto"), (Mode::Copy, "latency"), (Mode::Pipe, "latency")];
 
 /// The cases share a network and its agent, until one fails and may have spoilt them.
 static RIG: Mutex<Option<(Mode, Rig)>> = Mutex::new(None);
@@ -56,10 +57,21 @@ struct Case {
 
 impl Case {
     fn run(&self, rig: &Rig, side: Side) -> Result<Transcript, Failed> {
-        let (local, peer) = ((self.family)(&rig.server), (self.family)(&rig.client));
+        let (mut local, mut peer) = ((self.family)(&rig.server), (self.family)(&rig.client));
+        let is_piped = self.mode == Mode::Pipe;
+        if is_piped {
+            // The mapped family keeps the host's own address.
+            local = match local {
+                IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+                IpAddr::V6(ip) if ip.to_ipv4_mapped().is_none() => Ipv6Addr::LOCALHOST.into(),
+                own => own,
+            };
+            peer = local;
+        }
         let (interface, namespace) = (rig.server.interface(), rig.client.namespace_path());
         let mut line = format!("./calls run {} --seed {} --local {local} --peer {peer}", self.name, self.seed);
         line += &format!(" --interface {interface} --peer-namespace {namespace}");
+        line += if is_piped { " --piped" } else { "" };
         if side == Side::Sidelane {
             let bulk = if self.profile == "latency" { "--keep-bulk" } else { "" };
             line = format!("./sidelane run --profile {} {bulk} -- {line} --accelerated", self.profile);
@@ -97,7 +109,7 @@ impl Case {
         if !faults.is_empty() {
             return Err(format!("{}\n{}", faults.join("\n"), actual.stderr).into());
         }
-        if side == Side::Sidelane {
+        if side == Side::Sidelane && self.mode != Mode::Pipe {
             rig.assert_mode();
         }
         *RIG.lock().unwrap() = Some((self.mode, rig));
@@ -149,7 +161,7 @@ fn is_quiet(rig: &Rig) -> bool {
 }
 
 fn new_rig(mode: Mode) -> Rig {
-    let rig = Rig::new().in_mode(mode).with_program("calls");
+    let rig = Rig::new().in_mode(if mode == Mode::Pipe { Mode::Tc } else { mode }).with_program("calls");
     rig.write("unsound.c", include_str!("../programs/unsound.c"));
     rig.start(&rig.server, "cc -Wall -Wextra -Werror -shared -fPIC -pthread -o unsound.so unsound.c").wait().success();
     // The errors that one case provokes must not use up those of the next.

@@ -37,6 +37,8 @@ pub(crate) enum Kind {
         inode: u64,
         inbound: bool,
     },
+    /// It is one end of a [pair](crate::pairs), and has no place.
+    Piped,
     /// It is from a reserved port, and only its path is followed.
     Routed,
 }

@@ -63,6 +63,18 @@ impl Host {
         self.ipsec.check(&route.flow)?;
         Ok((route, path))
     }
+
+    /// The same for a flow that a pipe may take.
+    pub fn local_path(&mut self, query: &Query) -> Result<Path, Refused> {
+        match self.routing.route(query) {
+            Err(sidelane_linux::Error::Stay(Reason::Loopback, _)) => {}
+            Ok(_) => return Err(Reason::PathChanged.into()),
+            Err(error) => return Err(error.into()),
+        }
+        self.check_loopback()?;
+        self.ipsec.check(&query.flow)?;
+        Ok(Path { interface: LOOPBACK, source: [0; 6], next_hop: [0; 6], mtu: u16::MAX })
+    }
 }
 
 fn check_capabilities() -> Result<(), Error> {

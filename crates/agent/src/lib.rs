@@ -22,6 +22,7 @@ pub mod modes;
 pub mod needs;
 mod news;
 mod oversight;
+mod pairs;
 mod prepend;
 mod private;
 mod process;

@@ -94,7 +94,7 @@ pub(crate) fn fall_back(wish: Wish, mode: Mode) -> Option<Choice> {
     match mode {
         Mode::ZeroCopy if wish.mode.is_none() => Some((Mode::Copy, Some(ModeReason::Refused))),
         Mode::ZeroCopy | Mode::Copy => Some((Mode::Tc, Some(ModeReason::Refused))),
-        Mode::Tc => None,
+        Mode::Tc | Mode::Pipe => None,
     }
 }
 

@@ -91,6 +91,7 @@ extern "C" fn sidelane_stack_mode(stack: Option<&Stack>) -> *const c_char {
         Ok(Mode::ZeroCopy) => c"zero-copy".as_ptr(),
         Ok(Mode::Copy) => c"copy".as_ptr(),
         Ok(Mode::Tc) => c"tc".as_ptr(),
+        Ok(Mode::Pipe) => c"pipe".as_ptr(),
         Err(error) => {
             failure::note(&error);
             std::ptr::null()

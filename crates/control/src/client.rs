@@ -132,6 +132,8 @@ pub struct Client<O: Owner> {
     stores: Vec<(LaneId, Store)>,
     /// The connections that it has frozen.
     frozen: HashMap<Flow, SavedSocket>,
+    /// How many of its connections are in pipes, as its owner counts them.
+    pub pipes: usize,
     search: Search<O::Fd>,
     /// When the wait for a standby ends, once one has begun.
     rescue_by: Option<Instant>,
@@ -147,8 +149,11 @@ impl<O: Owner> Client<O> {
         match await_reply(&mut requests, &mut owner, Some(O::GREETING_PATIENCE)) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 let notices = Channel::new(O::keep(fds.pop().ok_or(Reason::AgentVersion)?));
-                let ((stores, frozen, rescue_by), search) = (Default::default(), Search::new());
-                Ok((Self { owner, requests, notices, stores, frozen, search, rescue_by, is_lost: false }, obstacle))
+                let ((stores, frozen, pipes, rescue_by), search) = (Default::default(), Search::new());
+                Ok((
+                    Self { owner, requests, notices, stores, frozen, pipes, search, rescue_by, is_lost: false },
+                    obstacle,
+                ))
             }
             Ok((Reply::Refused(refusal), _)) => Err(refusal),
             Ok(_) | Err(Error::Malformed) => Err(Reason::AgentVersion.into()),
@@ -160,7 +165,9 @@ impl<O: Owner> Client<O> {
     /// Asks the agent. One that has stalled is waited for if it has a connection in hand, or may be taking one. Otherwise
     /// it is hung up on, since its late answer would pass for the next.
     pub fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Answer, Failure> {
-        let is_needed = !self.frozen.is_empty() || matches!(request, Request::Freeze { lanes } if !lanes.is_empty());
+        let is_needed = !self.frozen.is_empty()
+            || self.pipes > 0
+            || matches!(request, Request::Freeze { lanes } if !lanes.is_empty());
         match request {
             Request::Abandon(flow) => drop(self.frozen.remove(flow)),
             Request::CloseLane(closed) => {

@@ -103,6 +103,12 @@ pub enum Request {
     /// Ends a frozen connection that the lane has given up: the agent ends its steering, leaves the socket
     /// disconnected and drops its descriptor. Answered by [`Reply::Done`].
     Abandon(Flow),
+    /// Carries an established TCP socket whose peer is on this host, and asks for the pipe between the two. The agent
+    /// keeps the descriptor for as long as that lasts. Answered by [`Reply::Piped`] once both ends have asked.
+    Pipe,
+    /// Carries a socket, and ends its pipe if it has one. Answered by [`Reply::Done`] once the kernel has been given what
+    /// was unread in both ways, and the agent has dropped both descriptors.
+    Unpipe,
     /// Carries a UDP socket, and asks the way to one of its peers. The agent notes the flow, so that it can tell of
     /// changes, but keeps no descriptor. Answered by [`Reply::Steered`] or [`Reply::NeedLane`].
     Steer {
@@ -252,6 +258,17 @@ pub enum Reply {
         /// Its state.
         snapshot: Snapshot,
         /// The options that the socket had.
+        options: Options,
+    },
+    /// The socket has a pipe. Carries that, and a Unix stream socket that leads to the other end.
+    Piped {
+        /// The connection.
+        flow: Flow,
+        /// Which way of the pipe it writes.
+        is_second: bool,
+        /// What the kernel counts as written beside the application's bytes.
+        syn: u64,
+        /// The options that the socket has.
         options: Options,
     },
     /// The UDP flow may use the lane.

@@ -13,10 +13,12 @@ pub enum Mode {
     Copy,
     /// A tcx ingress program copies them into the lane's own ring. It touches no driver.
     Tc,
+    /// No frames at all: both ends are on this host, and share memory. It is no interface's mode.
+    Pipe,
 }
 
 impl Mode {
-    /// Every mode, the fastest first.
+    /// Every mode that an interface can have, the fastest first.
     pub const ALL: [Self; 3] = [Self::ZeroCopy, Self::Copy, Self::Tc];
 
     /// Its name in settings and reports.
@@ -25,6 +27,7 @@ impl Mode {
             Self::ZeroCopy => "zero-copy",
             Self::Copy => "copy",
             Self::Tc => "tc",
+            Self::Pipe => "pipe",
         }
     }
 }

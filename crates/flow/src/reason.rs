@@ -82,7 +82,10 @@ reasons! {
         "run `sidelane agent` in a terminal to see its error";
 
     // The path.
-    Loopback lasting "the peer is on this host";
+    Loopback lasting "the peer is on this host, where only TCP sockets have pipes";
+    PlainPeer passing "the peer is on this host, and has not asked for a pipe" "run it under sidelane too";
+    TooManyPipes passing "the process has as many pipes as it may" "raise `ulimit -n` to 4,096";
+    Unpiped passing "the other end has left the pipe" "look at that end's reason";
     NoRoute passing "there is no route to the peer";
     NoNeighbour passing "the next hop's Ethernet address is not resolved yet";
     NotUnicast lasting "the traffic is broadcast, or multicast of a kind that only the kernel serves";

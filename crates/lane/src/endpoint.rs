@@ -148,7 +148,7 @@ impl<S: Socket, P: Port> Endpoint<'_, S, P> {
                 }
             },
             Kind::Tcp(tcp) => tcp.set_path(path),
-            Kind::Udp(_) | Kind::TimeWait(_) => {}
+            Kind::Udp(_) | Kind::Piped(_) | Kind::TimeWait(_) => {}
         }
         self.slots.touch(key);
     }
@@ -158,7 +158,7 @@ impl<S: Socket, P: Port> Endpoint<'_, S, P> {
         match &mut self.slots[key].kind {
             Kind::Opening(opening) => opening.is_shut = true,
             Kind::Tcp(tcp) => _ = tcp.closing.get_or_insert_default(),
-            Kind::Udp(_) | Kind::TimeWait(_) => {}
+            Kind::Udp(_) | Kind::Piped(_) | Kind::TimeWait(_) => {}
         }
         self.slots.touch(key);
     }
@@ -238,7 +238,7 @@ impl<S: Socket, P: Port> Endpoint<'_, S, P> {
                     self.answer(packet, frame);
                 }
             }
-            Kind::Udp(_) | Kind::Opening(_) => {}
+            Kind::Udp(_) | Kind::Piped(_) | Kind::Opening(_) => {}
         }
     }
 
@@ -314,7 +314,7 @@ impl<S: Socket, P: Port> Endpoint<'_, S, P> {
         let Slot { socket, kind, holder, expiry, .. } = &mut self.slots[key];
         let outcome = match kind {
             _ if *expiry <= self.now => Err(None),
-            Kind::Udp(_) | Kind::TimeWait(_) => Ok(*expiry),
+            Kind::Udp(_) | Kind::Piped(_) | Kind::TimeWait(_) => Ok(*expiry),
             Kind::Opening(opening) => match &mut opening.handshake {
                 Some((handshake, _)) => handshake.poll(self.now, self.wire).ok_or(Some(Failure::TimedOut)),
                 None => Ok(Time::NEVER),

@@ -160,7 +160,7 @@ pub fn send(
             (is_sent && !wire.is_rehearsal()).then(|| udp.count_out(1, bytes.len()));
             is_sent
         }
-        Kind::Opening(_) | Kind::TimeWait(_) => false,
+        Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => false,
     }
 }
 

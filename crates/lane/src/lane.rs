@@ -237,7 +237,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
                 self.wire.capture_received(frame.bytes);
                 udp.input(&slot.socket, &self.watch, &flow, payload, None, self.now);
             }
-            Kind::Opening(_) | Kind::TimeWait(_) => return false,
+            Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => return false,
         }
         next.take();
         self.slots.touch(key);
@@ -354,7 +354,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
                         return self.lend_datagram(key, &flow, payload, frame);
                     }
                 }
-                Kind::Opening(_) | Kind::TimeWait(_) => {}
+                Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => {}
             }
         }
         self.lend_unexpected(frame, is_reading)
@@ -443,7 +443,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
                 Kind::Tcp(tcp) if tcp.is_promoted() => {
                     (Some(tcp.poll(socket, self.now, &mut self.wire)), tcp.reason_to_leave(socket, self.now))
                 }
-                Kind::Udp(_) => (Some(Time::NEVER), None),
+                Kind::Udp(_) | Kind::Piped(_) => (Some(Time::NEVER), None),
                 _ => (self.endpoint().poll(key), None),
             };
             let Some(deadline) = deadline else { continue };

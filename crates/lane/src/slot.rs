@@ -34,6 +34,8 @@ pub enum Kind {
     Tcp(Box<Tcp>),
     /// A UDP socket.
     Udp(Box<Udp>),
+    /// A connection whose bytes the driver carries by itself, in a pipe.
+    Piped(Box<Flow>),
     /// A connection before the end of its handshake.
     Opening(Box<Opening>),
     /// A connection that both sides have ended.
@@ -94,7 +96,7 @@ impl<S> Slot<S> {
         match &mut self.kind {
             Kind::Tcp(tcp) => tcp.arrivals.get_or_insert_default().latest = marks.times,
             Kind::Udp(udp) => udp.latest = marks,
-            Kind::Opening(_) | Kind::TimeWait(_) => {}
+            Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => {}
         }
     }
 
@@ -104,7 +106,7 @@ impl<S> Slot<S> {
         let counters = match &self.kind {
             Kind::Tcp(tcp) => tcp.counters(),
             Kind::Udp(udp) => udp.counters,
-            Kind::Opening(_) => Counters::default(),
+            Kind::Piped(_) | Kind::Opening(_) => Counters::default(),
             Kind::TimeWait(remains) => remains.counters,
         };
         Counters { drops: counters.drops + self.bad_frames.total, ..counters }
@@ -116,7 +118,7 @@ impl<S> Slot<S> {
         let transfers = match &mut self.kind {
             Kind::Tcp(tcp) => std::mem::take(&mut tcp.transfers),
             Kind::Udp(udp) => std::mem::take(&mut udp.transfers),
-            Kind::Opening(_) | Kind::TimeWait(_) => 0,
+            Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => 0,
         };
         if transfers > 0 {
             self.last_used = now;
@@ -135,6 +137,7 @@ impl<S> Slot<S> {
         match &self.kind {
             Kind::Tcp(tcp) => tcp.is_promoted(),
             Kind::Udp(udp) => udp.port().is_none(),
+            Kind::Piped(_) => true,
             Kind::Opening(_) | Kind::TimeWait(_) => false,
         }
     }
@@ -154,7 +157,7 @@ impl<S> Slot<S> {
         match &self.kind {
             Kind::Tcp(tcp) => tcp.connection.unread() > 0,
             Kind::Udp(udp) => !udp.queue.is_empty(),
-            Kind::Opening(_) | Kind::TimeWait(_) => false,
+            Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => false,
         }
     }
 }
@@ -165,6 +168,7 @@ impl Kind {
         match self {
             Self::Tcp(tcp) => Some(tcp.flow),
             Self::Udp(_) => None,
+            Self::Piped(flow) => Some(**flow),
             Self::Opening(opening) => Some(opening.flow),
             Self::TimeWait(remains) => Some(remains.flow),
         }

@@ -35,6 +35,16 @@ pub struct Progress {
     pub info: tcp_info,
 }
 
+impl Progress {
+    /// What `written` has beside the application's bytes: one for an active open's SYN, or else zero. `None` if the
+    /// kernel's counts do not tell, as after a thaw or a segment that could not be sent.
+    pub fn syn(&self) -> Option<u64> {
+        let info = &self.info;
+        let bytes = (info.tcpi_bytes_sent + u64::from(info.tcpi_notsent_bytes)).checked_sub(info.tcpi_bytes_retrans)?;
+        self.written.checked_sub(bytes).filter(|syn| *syn <= 1)
+    }
+}
+
 /// How far this TCP connection has come.
 pub fn progress(fd: BorrowedFd<'_>) -> io::Result<Progress> {
     let mut info = opt::TCP_INFO.read(fd)?;

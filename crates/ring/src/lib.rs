@@ -11,6 +11,7 @@ mod grant;
 mod lane;
 mod mapped;
 mod open;
+pub mod pipe;
 mod port;
 mod queues;
 mod receive;

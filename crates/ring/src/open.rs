@@ -11,7 +11,9 @@ use crate::lane::{Lane, Source};
 use crate::mapped::MappedRing;
 use crate::queues::{Port, Queue, fill_epoll, new_epoll};
 use crate::receive::Receiver;
-use crate::shared::{Descriptor, LARGEST_PAGE, Layout, Mapping, Pool, QUEUES, Ring, Shared, TX_FRAMES};
+use crate::shared::{
+    Board, Descriptor, FRAME, LARGEST_PAGE, Layout, Mapping, Pool, QUEUES, Ring, Shared, TX_FRAMES, XDP_LANES,
+};
 use crate::transmit::Transmitter;
 use crate::watch::Watch;
 
@@ -110,9 +112,29 @@ impl<F> Rings<F> {
     ///
     /// A queue cannot be bound anew while any process has one of its sockets open or mapped.
     pub fn vacant(Watch(lane): &Watch<F>) -> Result<Self, Error> {
+        Self::nowhere(lane.board.clone(), lane.grant.clone())
+    }
+
+    /// The same for a lane that has only pipes, with what describes it.
+    pub fn for_pipes() -> Result<(Grant, Self), Error> {
+        let board = Shared::anonymous().map_err(|errno| Error::Map("the board", errno))?;
+        let grant = Grant {
+            lane: 0,
+            queues: 0,
+            mode: Mode::Pipe,
+            why: None,
+            unfinished_checksums: false,
+            busy_polls: false,
+            ring: 0,
+            layout: Layout { frame: FRAME as u32, lanes: XDP_LANES, tx_queues: 1, rx_frames: 0 },
+            tenancy: 0,
+        };
+        Self::nowhere(Arc::new(board), grant.clone()).map(|rings| (grant, rings))
+    }
+
+    fn nowhere(board: Arc<Shared<Board>>, grant: Grant) -> Result<Self, Error> {
         let tx = Ring::anonymous(1).map_err(|errno| Error::Map("a TX ring", errno))?;
-        let (ports, board, grant) = (Box::default(), lane.board.clone(), lane.grant.clone());
-        let has_read = false.into();
+        let (ports, has_read) = (Box::default(), false.into());
         Ok(Self::new(
             Lane { source: Source::Nowhere, beside: None, ports, tx_port: 0, waker: None, board, grant, has_read },
             tx,

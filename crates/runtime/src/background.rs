@@ -239,7 +239,7 @@ impl Keeper {
         let now = now();
         let (mut parked, mut alarm, mut is_attended) = (LaneSet::EMPTY, self.next_chores, false);
         let mut needs_tick = false;
-        for lane in self.runtime.lanes.each_open() {
+        for lane in self.runtime.lanes.among(self.runtime.lanes.with_rings()) {
             if !lane.is_unattended(now) || lane.has_sleepers() {
                 // A sleeper's alarm knows nothing of what other threads have sent since.
                 lane.is_unattended(now).then(|| lane.settle_if_due(now));

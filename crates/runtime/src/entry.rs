@@ -137,7 +137,7 @@ pub fn is_plain(flags: i32) -> bool {
 /// will not be tried just yet. Returns whether it did.
 #[inline]
 pub fn begin_passthrough(socket: &Socket) -> bool {
-    socket.protocol() == Protocol::Tcp && socket.record.lock().is_crowded_out() && socket.place.arrive()
+    socket.protocol() == Protocol::Tcp && socket.record.lock().is_resting() && socket.place.arrive()
 }
 
 /// Ends that visit, whose calls have sent and received so many bytes.

@@ -59,7 +59,7 @@ fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
     Err(Reason::NoThread)
 }
 
-/// A process that only talks over the loopback interface gets no thread.
+/// A process that only talks over the loopback interface gets no thread until it has a pipe.
 fn may_leave_the_host(socket: &Socket, peer: Option<SocketAddr>) -> bool {
     let remote = peer.or_else(|| socket.peer_address());
     remote.is_some_and(|remote| !remote.ip().to_canonical().is_loopback())
@@ -83,7 +83,8 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
         return;
     }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
-    let is_timed = record.deferred || record.listing.reason() == Reason::Loss;
+    // A pipe comes with descriptors.
+    let is_timed = record.deferred || record.listing.reason() == Reason::Loss || record.is_local == Some(true);
     let (start, is_paid) = (now(), is_for_groups || record.pending.is_callers || record.pending.queued.contains(&peer));
     if !(is_paid || peer.is_some() || thread::current().admits(settings(), start)) {
         return record.refuse(Reason::Crowded);

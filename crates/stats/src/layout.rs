@@ -124,7 +124,7 @@ impl Stats {
         let word = self.ports.get(lane)?.load(Relaxed);
         let place = |shift: u32| usize::from((word >> shift) as u8).checked_sub(1);
         let why = place(40).and_then(|place| ModeReason::ALL.get(place)).copied();
-        Some(Port { interface: word as u32, mode: *Mode::ALL.get(place(32)?)?, why })
+        Some(Port { interface: word as u32, mode: Mode::ALL.into_iter().chain([Mode::Pipe]).nth(place(32)?)?, why })
     }
 
     /// See [`Stats::port`].

@@ -38,7 +38,8 @@ impl Service {
         if self.chores.policy_in_doubt && self.chores.policy <= now {
             self.check_policy();
         }
-        if self.interfaces.any_attached() && self.chores.tick <= now {
+        let ticks = self.interfaces.any_attached() || self.has_flows();
+        if ticks && self.chores.tick <= now {
             self.chores.tick = now + TICK;
             self.tick(now);
         }
@@ -51,7 +52,7 @@ impl Service {
             self.chores.paths_in_doubt.then_some(self.chores.paths),
             self.chores.policy_in_doubt.then_some(self.chores.policy),
             self.has_flows().then(|| self.oversight.due()),
-            self.interfaces.any_attached().then_some(self.chores.tick),
+            ticks.then_some(self.chores.tick),
         ];
         due.into_iter().flatten().min()
     }
@@ -111,6 +112,9 @@ impl Service {
     fn check_paths(&mut self) {
         let start = Instant::now();
         self.recall(|host, _, flow, promoted| match host.way(&promoted.way.query, promoted.way.cast) {
+            _ if matches!(promoted.kind, Kind::Piped) => {
+                host.local_path(&promoted.way.query).err().map(|Refused(refusal)| refusal.reason)
+            }
             Ok((route, path)) if route.flow == *flow && path == promoted.way.path => {
                 promoted.way.neighbour = route.neighbour;
                 None
@@ -128,7 +132,7 @@ impl Service {
     fn sweep(&mut self, now: Instant) {
         let mut neighbours = HashSet::new();
         self.recall(|host, _, flow, promoted| {
-            if neighbours.insert(promoted.way.neighbour) {
+            if !matches!(promoted.kind, Kind::Piped) && neighbours.insert(promoted.way.neighbour) {
                 host.routing.use_neighbour(promoted.way.neighbour);
             }
             // It may be a whole sweep before the next look.

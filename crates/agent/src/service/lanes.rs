@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use sidelane_control::{Channel, LaneId, Reply};
-use sidelane_flow::{Flow, Reason};
+use sidelane_flow::{Flow, Mode, Reason};
 use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::{Link, Query};
 
@@ -35,19 +35,10 @@ impl Service {
         udp_inode: Option<u64>,
         offered: &[LaneId],
     ) -> Result<Clearance, Refused> {
-        if self.stopping {
-            return Err(Reason::AgentGone.into());
-        }
-        if self.flows.is_full() {
-            return Err(Reason::TooManyFlows.into());
-        }
+        self.check_capacity()?;
         let (route, path) = self.host.way(&query, cast)?;
         let link = self.link_for(id, path.interface)?;
-        if !self.has_flows() {
-            self.oversight.poll(&mut self.host, 0);
-        }
-        self.note_policy_change();
-        let tracked = self.host.conntrack.find(&route.flow)?.map(Tracked::found);
+        let tracked = self.track(&route.flow)?;
         self.interfaces.demand(&link, self.wish(Some(id), &link))?;
         // Only now can the agent's own programs on the interface be told from others'.
         let cgroup = self.host.policy.cgroup_of(&route.flow, udp_inode);
@@ -56,6 +47,23 @@ impl Service {
         // A lane that went with its interface is no fault of the client's, which may not have heard yet.
         let is_open = |lane: &&LaneId| lane.interface == path.interface && self.clients[id].lanes.contains(lane);
         Ok(Clearance { flow: route.flow, way, tracked, lane: offered.iter().find(is_open).copied() })
+    }
+
+    /// Checks that it takes one more flow.
+    pub(super) fn check_capacity(&self) -> Result<(), Refused> {
+        if self.stopping {
+            return Err(Reason::AgentGone.into());
+        }
+        if self.flows.is_full() { Err(Reason::TooManyFlows.into()) } else { Ok(()) }
+    }
+
+    /// A flow's conntrack entry, once what is known of the policy is up to date.
+    pub(super) fn track(&mut self, flow: &Flow) -> Result<Option<Tracked>, Refused> {
+        if !self.has_flows() {
+            self.oversight.poll(&mut self.host, 0);
+        }
+        self.note_policy_change();
+        Ok(self.host.conntrack.find(flow)?.map(Tracked::found))
     }
 
     pub(super) fn link_for(&mut self, id: ClientId, index: u32) -> Result<Link, Refused> {
@@ -74,7 +82,10 @@ impl Service {
     /// What has been asked for a link. The agent's own word goes before its client's.
     pub(super) fn wish(&self, client: Option<ClientId>, link: &Link) -> Wish {
         match client.map(|id| &self.clients[id]).filter(|_| !self.named.contains(&link.name)) {
-            Some(client) => Wish { mode: self.mode.or(client.mode), is_named: client.interfaces.contains(&link.name) },
+            Some(client) => Wish {
+                mode: self.mode.or(client.mode.filter(|mode| Mode::ALL.contains(mode))),
+                is_named: client.interfaces.contains(&link.name),
+            },
             None => Wish { mode: self.mode, is_named: true },
         }
     }

@@ -5,6 +5,7 @@ mod claims;
 mod greeting;
 mod groups;
 mod lanes;
+mod pipes;
 mod tcp;
 mod udp;
 
@@ -32,6 +33,7 @@ use crate::host::Host;
 use crate::interfaces::Interfaces;
 use crate::news::{Mailbox, News};
 use crate::oversight::Oversight;
+use crate::pairs::Pairs;
 use crate::prepend::Prepender;
 use crate::process::{Log, has_room_for};
 use crate::standby::Standby;
@@ -55,6 +57,7 @@ pub(crate) struct Service {
     /// Clients that may have messages which the epoll set will not report.
     unfinished: Vec<ClientId>,
     flows: Flows,
+    pairs: Pairs,
     reservations: HashMap<Flow, Reservation>,
     watcher: Watcher,
     roll: Roll,
@@ -86,6 +89,7 @@ impl Service {
             clients: SlotMap::default(),
             unfinished: Vec::new(),
             flows: Flows::default(),
+            pairs: Pairs::default(),
             reservations: HashMap::new(),
             watcher: Watcher::new(mailbox.clone()),
             roll: Roll::default(),
@@ -167,6 +171,8 @@ impl Service {
             Request::Freeze { lanes } => socket.and_then(|socket| self.freeze(id, socket, &lanes)),
             Request::Thaw { flow, snapshot, options } => self.thaw(id, &flow, &snapshot, &options),
             Request::Abandon(flow) => self.abandon(id, &flow),
+            Request::Pipe => socket.and_then(|socket| self.pipe(id, socket, &mut granted)),
+            Request::Unpipe => socket.and_then(|socket| self.unpipe(&socket)),
             Request::Steer { remote, inbound, latch, lanes } => {
                 socket.and_then(|socket| self.steer(id, &socket, remote, inbound, latch, &lanes))
             }
@@ -282,6 +288,7 @@ impl Service {
         if self.clients.get(id).is_some_and(|client| !client.is_waiting()) {
             self.finish_connections(id, usize::MAX);
         }
+        self.part_from(id);
         let mut connections = 0;
         for flow in self.flows.select(|promoted| promoted.client == id) {
             if let Ok(connection) = self.take_frozen(id, &flow) {

@@ -155,7 +155,7 @@ impl Interface {
         let (mode, why) = known.unzip();
         Some(Self {
             name: link.name.clone(),
-            xdp: mode.map(|mode| if mode == Mode::Tc { "none" } else { "native" }),
+            xdp: mode.map(|mode| if matches!(mode, Mode::Tc | Mode::Pipe) { "none" } else { "native" }),
             mode: mode.map(Mode::name),
             why: why.flatten().map(|why| why.to_string()),
             lanes: lanes.len(),

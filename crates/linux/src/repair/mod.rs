@@ -96,6 +96,13 @@ impl Frozen {
     }
 }
 
+/// Sends all of `bytes` on a live connection, however small its buffer. It needs privilege.
+pub fn force_send(fd: BorrowedFd<'_>, bytes: &[u8]) -> Result<(), Error> {
+    let mut room = room::Room::save(fd)?;
+    let outcome = room.write(bytes);
+    outcome.and(room.restore(0))
+}
+
 /// Whether a socket has a filter, which the first step of a freeze gives it.
 pub fn is_filtered(fd: BorrowedFd<'_>) -> bool {
     // An eBPF filter cannot be read back, and gives an error.

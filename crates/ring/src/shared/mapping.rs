@@ -120,6 +120,11 @@ impl<T: Atomics> Shared<T> {
         Ok(Self { value: mapping.place(0, 1)?, _mapping: mapping })
     }
 
+    /// Zeros that no other process has.
+    pub(crate) fn anonymous() -> Result<Self> {
+        Mapping::anonymous(size_of::<T>()).and_then(Self::over)
+    }
+
     #[cfg(test)]
     pub(crate) fn plain() -> Self {
         Self::over(Mapping::plain(size_of::<T>())).unwrap()
@@ -138,7 +143,7 @@ impl<T: Atomics> Deref for Shared<T> {
 
 /// Starts to load the cache line at `address`.
 #[inline]
-pub(super) fn prefetch<T>(address: *const T) {
+pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {

@@ -34,3 +34,5 @@ pub const LATCHES: u32 = 65_536;
 pub const TX_FRAMES: u32 = u128::BITS;
 /// The most frames that a UMEM may have.
 pub const MAX_FRAMES: u32 = 65_536;
+
+pub(crate) use mapping::prefetch;

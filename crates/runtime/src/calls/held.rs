@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL};
 use rustix::io::Errno;
-use sidelane_flow::Protocol;
+use sidelane_flow::{Mode, Protocol};
 
 use super::busy_wait::{BusyWait, Ended, Next};
 use super::datagram::{self, Destination, Taken};
@@ -144,6 +144,9 @@ impl Held {
             self.engine.lane().note_driven(now);
             return self.release(Ok(bytes.len()));
         }
+        if is_plain && flags & MSG_WARM == 0 && self.engine.write_pipe_at_once(self.key, bytes) {
+            return self.release(Ok(bytes.len()));
+        }
         let (socket, destination) = (self.socket().clone(), Destination { to, ..Destination::default() });
         send_anyhow(&self.release(socket), &[IoSlice::new(bytes)], &destination, flags)
     }
@@ -178,6 +181,15 @@ impl Held {
             loop {
                 let spin = Spin { looks: wait.looks, goes_on: || !lane.engine.raw.is_wanted() };
                 let miss = match protocol {
+                    Protocol::Tcp if self.engine.mode == Mode::Pipe => {
+                        match self.engine.read_pipe_at_once(key, buffer, least, spin) {
+                            Ok(len) => {
+                                let left = self.engine.pipes.get(key).map_or(0, |piped| piped.unread() as u32);
+                                return Ok(self.end(Received { len, left, ..Received::default() }, &finish));
+                            }
+                            Err(miss) => miss,
+                        }
+                    }
                     Protocol::Tcp => match self.engine.read_at_once(key, buffer, least, spin) {
                         Ok(len) => return Ok(self.end(Received { len, ..Received::default() }, &finish)),
                         Err(miss) => miss,

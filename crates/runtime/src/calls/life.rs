@@ -137,10 +137,12 @@ pub fn closing(socket: &Socket, fd: RawFd) {
     let heir = record.fds.first().copied().inspect(|heir| record.listing.set_fd(*heir));
     // Under the lock, or the heir could be closed before it has inherited.
     let was_ours = heir.is_some_and(|heir| socket.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok());
+    // Its lane watches it by that number.
+    let is_watched = socket.protocol() == Protocol::Udp || record.is_local == Some(true);
     drop(record);
     if heir.is_none() {
         close(socket, fd);
-    } else if was_ours && socket.protocol() == Protocol::Udp && !matches!(socket.place.get(), Place::Lent(..)) {
+    } else if was_ours && is_watched && !matches!(socket.place.get(), Place::Lent(..)) {
         hand_back(socket, Reason::InUse);
     } else if matches!(socket.place.get(), Place::Switching) {
         socket.place.await_end();

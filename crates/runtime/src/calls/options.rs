@@ -4,11 +4,12 @@
 //! its timers, or that servers change with every request, are kept in the lane until the thaw.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use libc::{IPPROTO_TCP, SOL_SOCKET};
+use libc::{IPPROTO_TCP, SOL_SOCKET, TCP_CORK, TCP_NODELAY, TCP_QUICKACK};
 use linux_raw_sys::net::{self, tcp_info};
 use rustix::io::Errno;
-use sidelane_flow::{Options, Protocol, Reason};
+use sidelane_flow::{Mode, Options, Protocol, Reason};
 use sidelane_linux::options::{self, Support, support};
 
 use super::datagram;
@@ -48,8 +49,8 @@ pub enum QueueLength {
 /// The switch in `options` that the lane keeps for this option.
 fn kept(options: &mut Options, level: i32, name: i32) -> Option<&mut bool> {
     match (level, name) {
-        (IPPROTO_TCP, libc::TCP_NODELAY) => Some(&mut options.no_delay),
-        (IPPROTO_TCP, libc::TCP_CORK) => Some(&mut options.cork),
+        (IPPROTO_TCP, TCP_NODELAY) => Some(&mut options.no_delay),
+        (IPPROTO_TCP, TCP_CORK) => Some(&mut options.cork),
         (SOL_SOCKET, libc::SO_KEEPALIVE) => Some(&mut options.keep_alive.enabled),
         _ => None,
     }
@@ -79,7 +80,7 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         _held => return set(),
     };
     if let Kind::Tcp(tcp) = &mut engine.slots[key].kind
-        && let is_quick_ack = (level, name) == (IPPROTO_TCP, libc::TCP_QUICKACK)
+        && let is_quick_ack = (level, name) == (IPPROTO_TCP, TCP_QUICKACK)
         && (is_quick_ack || kept(&mut tcp.options, level, name).is_some())
     {
         let on = i32::from_ne_bytes(*value.first_chunk().ok_or(Errno::INVAL)?) != 0;
@@ -91,6 +92,10 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         tcp.connection.set_options(&tcp.options);
         engine.after_send(key);
         return Ok(());
+    }
+    // A pipe holds nothing back, and servers set these with every request.
+    if engine.mode == Mode::Pipe && level == IPPROTO_TCP && [TCP_CORK, TCP_NODELAY, TCP_QUICKACK].contains(&name) {
+        return set();
     }
     if support == Support::Examined {
         drop(engine);
@@ -109,6 +114,7 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
     set()?;
     socket.read_habits();
     engine.reread_options(key);
+    engine.look_at_pipe(key, 0);
     engine.after_send(key);
     Ok(())
 }
@@ -138,7 +144,7 @@ pub fn option(socket: &Arc<Socket>, level: i32, name: i32, value: &mut [u8]) -> 
         return info(socket, entry, value);
     }
     let answer = match &mut entry {
-        Entry::Lane(engine, key) if socket.protocol() == Protocol::Tcp => {
+        Entry::Lane(engine, key) if matches!(engine.slots[*key].kind, Kind::Tcp(_)) => {
             let tcp = engine.slots[*key].kind.tcp();
             match (level, name) {
                 (SOL_SOCKET, libc::SO_ERROR) | (IPPROTO_TCP, libc::TCP_REPAIR) => Some(0),
@@ -201,6 +207,13 @@ pub fn queue_length(socket: &Arc<Socket>, which: QueueLength) -> Result<usize, V
         Entry::Wrecked if which == QueueLength::Unread => return Ok(socket.with_wreck(|wreck| wreck.unread.len())),
         Entry::Wrecked => return Ok(0),
     };
+    if let Some(piped) = engine.pipes.get(key) {
+        let fd = socket.fd();
+        return Ok(match which {
+            QueueLength::Unread => piped.unread() + rustix::io::ioctl_fionread(sys::borrow(fd)).unwrap_or(0) as usize,
+            _ => piped.unsent() + sys::output_queue(fd) as usize,
+        });
+    }
     let length = match (&engine.slots[key].kind, which) {
         (Kind::Tcp(tcp), QueueLength::Unread) => Some(tcp.connection.unread()),
         (Kind::Tcp(tcp), QueueLength::Unacknowledged) => Some(tcp.connection.queued()),
@@ -226,25 +239,40 @@ fn enter_up_to_date(socket: &Arc<Socket>) -> Entry {
 /// `TCP_INFO`, as far as the caller has room and the kernel knows its fields.
 fn info(socket: &Socket, mut entry: Entry, value: &mut [u8]) -> Result<usize, Errno> {
     let (len, now) = (sys::option(socket.fd(), IPPROTO_TCP, libc::TCP_INFO, value)?, now());
-    let connection = match &mut entry {
+    let (connection, piped) = match &mut entry {
+        Entry::Lane(engine, key) if engine.mode == Mode::Pipe => {
+            let idle = now.since(engine.slots[*key].last_used);
+            (None, engine.pipes.get(*key).map(|piped| piped.totals(idle)))
+        }
         Entry::Lane(engine, key) => {
             engine.settle(now);
-            Some(&engine.slots[*key].kind.tcp().connection)
+            (Some(&engine.slots[*key].kind.tcp().connection), None)
         }
-        _ => None,
+        _ => (None, None),
     };
-    let Some(history) = &socket.record.lock().history else { return Ok(len) };
+    let record = socket.record.lock();
+    if record.history.is_none() && piped.is_none() && record.piped == [0; 2] {
+        return Ok(len);
+    }
     type Bytes = [u8; size_of::<tcp_info>()];
-    let info = match connection {
-        Some(connection) => history.in_lane(connection, now),
-        None => {
+    let mut info = match (connection, &record.history) {
+        (Some(connection), Some(history)) => history.in_lane(connection, now),
+        (_, history) => {
             // The caller's buffer may end before the counts that the times depend on.
             let mut whole = [0; size_of::<tcp_info>()];
             sys::option(socket.fd(), IPPROTO_TCP, libc::TCP_INFO, &mut whole)?;
             // SAFETY: the structure is made of integers.
-            history.add_to(unsafe { std::mem::transmute::<Bytes, tcp_info>(whole) }, now)
+            let info = unsafe { std::mem::transmute::<Bytes, tcp_info>(whole) };
+            history.as_ref().map_or(info, |history| history.add_to(info, now))
         }
     };
+    for ([sent, received], idle) in [(record.piped, Duration::MAX)].into_iter().chain(piped) {
+        (info.tcpi_bytes_sent, info.tcpi_bytes_acked) = (info.tcpi_bytes_sent + sent, info.tcpi_bytes_acked + sent);
+        info.tcpi_bytes_received += received;
+        for age in [&mut info.tcpi_last_data_sent, &mut info.tcpi_last_data_recv, &mut info.tcpi_last_ack_recv] {
+            *age = idle.as_millis().min((*age).into()) as u32;
+        }
+    }
     // SAFETY: the structure has no padding.
     let bytes = unsafe { std::mem::transmute::<tcp_info, Bytes>(info) };
     let known = len.min(bytes.len());

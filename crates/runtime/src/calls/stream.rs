@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use libc::{MSG_MORE, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 use rustix::io::Errno;
-use sidelane_flow::{Ending, Reason};
+use sidelane_flow::{Ending, Mode, Reason};
 use sidelane_lane::{Direction, ready};
 
 use super::transfer::{Begun, Clock, Transfer, transfer};
@@ -15,6 +15,7 @@ use crate::os::sys;
 use crate::setup::settings;
 use crate::state::place::Place;
 use crate::state::record::Wreck;
+use crate::state::set::Member;
 use crate::state::socket::Socket;
 use crate::visit::Visit;
 use crate::{policy, runtime};
@@ -40,7 +41,10 @@ pub(super) fn write_stream(
     resumed: bool,
 ) -> Result<usize, Stop> {
     let wanted = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
-    if policy::is_bulk_write(settings(), wanted) && matches!(socket.place.get(), Place::Lane(..)) {
+    let has_rings = |lane| runtime::current().lanes.with_rings().iter().any(|other| other == lane);
+    if policy::is_bulk_write(settings(), wanted)
+        && matches!(socket.place.get(), Place::Lane(lane, _) if has_rings(lane))
+    {
         runtime::current().let_go(socket, Reason::Bulk);
     }
     let mut write = Write { parts, flags, wanted, done: 0, resumed };
@@ -139,6 +143,24 @@ impl Read<'_, '_> {
         }
         self.is_satisfied() || engine.slots[key].kind.tcp().connection.ending() == Ending::Closed
     }
+
+    /// Takes what a pipe has, and what the kernel has of the bytes before those. Returns whether the call is complete.
+    fn take_piped(&mut self, engine: &mut Engine, key: SlotKey) -> bool {
+        let (Some(piped), flags) = (engine.pipes.get(key), self.flags) else { return false };
+        self.done *= usize::from(flags & MSG_PEEK == 0);
+        let happened = piped.look();
+        let (mut has_any, mut reads_ring) = (false, piped.reads_ring());
+        if !reads_ring && let Some((len, is_last)) = self.with_rest(|rest| piped.read_kernel(rest, flags)) {
+            (self.done, has_any, reads_ring) = (self.done + len, true, is_last);
+        }
+        if reads_ring && piped.unread() > 0 {
+            let len = self.with_rest(|rest| piped.read(rest, flags));
+            (self.done, has_any) = (self.done + len, has_any || len > 0 || self.wanted == 0);
+        }
+        self.left = piped.unread() as u32;
+        engine.after_piping(key, happened);
+        has_any && self.is_satisfied()
+    }
 }
 
 impl Transfer for Read<'_, '_> {
@@ -146,6 +168,11 @@ impl Transfer for Read<'_, '_> {
 
     #[inline]
     fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        if engine.mode == Mode::Pipe {
+            // The other pipes' news would keep a wait from beginning.
+            engine.drive(time.now(), None);
+            return Ok(self.take_piped(engine, key));
+        }
         let is_complete = self.fetch(socket, engine, key, time);
         self.left = engine.slots[key].kind.tcp().left();
         Ok(is_complete)
@@ -229,6 +256,27 @@ impl Write<'_, '_> {
             }
         }
     }
+
+    /// Writes what a pipe has room for. Returns whether the call is complete.
+    fn put_piped(&mut self, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        engine.drive(time.now(), None);
+        while let Some(piped) = engine.pipes.get(key) {
+            let outcome = self.with_rest(|rest| piped.write(rest, self.wanted - self.done, self.flags));
+            let len = outcome.unwrap_or(0);
+            let (is_leaving, is_short) = (piped.leaves.is_some(), self.done + len < self.wanted);
+            self.with_rest(|rest| engine.capture_piped(key, rest, len));
+            // Room that has come since is news for a caller who has been refused.
+            engine.after_piping(key, u32::from(is_short) * ready::OUT);
+            self.done += outcome?;
+            if !is_short && (len > 0 || !is_leaving) {
+                return Ok(true);
+            }
+            if is_leaving || engine.slots[key].socket.readiness() & ready::OUT == 0 {
+                break;
+            }
+        }
+        Ok(false)
+    }
 }
 
 impl Transfer for Write<'_, '_> {
@@ -236,6 +284,9 @@ impl Transfer for Write<'_, '_> {
 
     #[inline]
     fn in_lane(&mut self, socket: &Socket, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
+        if engine.mode == Mode::Pipe {
+            return self.put_piped(engine, key, time);
+        }
         if engine.catch_up() && engine.slots[key].must_leave().is_some() {
             return Ok(false);
         }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use sidelane_flow::Time;
+use sidelane_flow::{Mode, Time};
 use sidelane_stats::Port;
 
 use super::engine::Engine;
@@ -25,6 +25,8 @@ pub(crate) struct Lanes {
     pub(crate) all: [Lane; MOST_LANES],
     /// Those that have an engine. It changes under the lock of the agent's link.
     open: AtomicU64,
+    /// Those of them that have pipes for rings.
+    piping: AtomicU64,
     /// Whether promotions are for the background thread: the agent is there, and has attached an interface.
     pub(crate) are_at_hand: AtomicBool,
     /// When they were last tended [meanwhile](Lanes::tend_meanwhile).
@@ -38,12 +40,20 @@ impl Lanes {
     pub(crate) fn new(purse: Purse) -> Self {
         let (requests, purse) = (&*Box::leak(Box::default()), Mutex::new(purse));
         let all = std::array::from_fn(|index| Lane::new(index, requests));
-        Self { all, open: 0.into(), are_at_hand: false.into(), tended: 0.into(), requests, purse }
+        Self { all, open: 0.into(), piping: 0.into(), are_at_hand: false.into(), tended: 0.into(), requests, purse }
     }
 
     #[inline]
     pub(crate) fn open_set(&self) -> LaneSet {
         LaneSet(self.open.load(Relaxed))
+    }
+
+    pub(crate) fn with_pipes(&self) -> LaneSet {
+        LaneSet(self.piping.load(Relaxed))
+    }
+
+    pub(crate) fn with_rings(&self) -> LaneSet {
+        LaneSet(self.open_set().0 & !self.with_pipes().0)
     }
 
     #[inline]
@@ -72,6 +82,7 @@ impl Lanes {
         (engine.index, engine.transfers) = (lane.index, Some(&lane.transfers));
         let port = Port { interface: engine.id.interface, mode: engine.mode, why: engine.why };
         stats::stats().inspect(|stats| stats.set_port(lane.index, Some(port)));
+        self.piping.fetch_or(lane.set().0 * u64::from(engine.mode == Mode::Pipe), Relaxed);
         *lane.engine.lock() = Some(Box::new(engine));
         self.open.fetch_or(lane.set().0, Relaxed);
         self.requests.signal.raise();
@@ -79,7 +90,7 @@ impl Lanes {
     }
 
     pub(crate) fn close(&self, lane: &Lane) -> Option<Box<Engine>> {
-        self.open.fetch_and(!lane.set().0, Relaxed);
+        [&self.open, &self.piping].into_iter().for_each(|lanes| _ = lanes.fetch_and(!lane.set().0, Relaxed));
         stats::stats().inspect(|stats| stats.set_port(lane.index, None));
         lane.take_engine()
     }

@@ -1,10 +1,14 @@
 //! A lane's way out, and the copies of its frames that `sidelane dump` asks for.
 
-use sidelane_flow::Time;
+use std::io::IoSlice;
+
 use sidelane_flow::note::as_on_link;
+use sidelane_flow::{Flow, Time};
 use sidelane_lane::Stamp;
+use sidelane_linux::packet::{ACK, Segment};
+use sidelane_linux::routing::LOOPBACK;
 use sidelane_ring::Transmitter;
-use sidelane_stack::Wire;
+use sidelane_stack::{Wire, framed};
 use sidelane_stats::{Mapped, Tap};
 
 use super::stamp;
@@ -38,6 +42,22 @@ impl Egress {
     #[cold]
     fn toggle_capture(&mut self, lane: usize) {
         self.tap = if self.tap.is_some() { None } else { stats::tap(lane) };
+    }
+
+    /// Captures the first `len` bytes of `parts` as the segments that would have carried them, numbered by a pipe's `positions`.
+    #[inline(always)]
+    pub(super) fn capture_piped(&self, flow: &Flow, positions: (u64, u64), parts: &[IoSlice<'_>], len: usize) {
+        #[cold]
+        fn push(tap: &Tap, flow: &Flow, (head, tail): (u64, u64), parts: &[IoSlice<'_>], len: usize) {
+            const SEGMENT: usize = 32 << 10;
+            let bytes = Vec::from_iter(parts.iter().flat_map(|part| part.iter().copied()).take(len));
+            for (payload, sequence) in bytes.chunks(SEGMENT).zip((head..).step_by(SEGMENT)) {
+                let (sequence, acknowledgement) = (sequence as u32, tail as u32);
+                let segment = Segment { sequence, acknowledgement, flags: ACK, window: u16::MAX, echo: None, payload };
+                tap.push_now(LOOPBACK, true, &framed(Default::default(), &segment.packet(flow)));
+            }
+        }
+        self.tap.as_ref().inspect(|tap| push(tap, flow, positions, parts, len));
     }
 
     #[cold]

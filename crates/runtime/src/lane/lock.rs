@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use sidelane_flow::{Reason, Time};
+use sidelane_flow::{Mode, Reason, Time};
 use sidelane_lane::SlotKey;
 
 use super::engine::{Engine, Watch};
+use super::pipes::Ends;
 use super::requests::Requests;
 use super::watchdog::Watchdog;
 use crate::os::lock::{Guard, Mutex};
@@ -195,10 +196,15 @@ impl Lane {
         }
     }
 
-    /// Its rings, which hold for as long as [`Lane::departures`] gives the same count.
-    pub(crate) fn watch(&'static self) -> Option<(Arc<Watch>, u32)> {
+    /// Its rings and its pipes, which hold for as long as [`Lane::departures`] gives the same count.
+    pub(crate) fn watch(&'static self) -> Option<(Arc<Watch>, Ends, u32)> {
         let engine = self.lock()?;
-        Some((engine.watch.clone(), self.departures()))
+        Some((engine.watch.clone(), engine.pipes.ends(), self.departures()))
+    }
+
+    /// Follows a change of its pipes, under its lock.
+    pub(crate) fn note_other_pipes(&self) {
+        self.departures.fetch_add(1, SeqCst);
     }
 
     /// Takes in the frames that have come.
@@ -261,6 +267,9 @@ impl Lane {
         self.sleepers.fetch_add(1, Relaxed);
         let Some(mut engine) = self.lock() else { return Time::NEVER };
         engine.settle(now);
+        if engine.mode == Mode::Pipe {
+            engine.look_aside(now);
+        }
         fds.extend(engine.watch.waker().into_iter().chain(engine.side()).map(|fd| sys::readable(fd.number())));
         match engine.rx.arm() {
             false => now,
@@ -274,7 +283,9 @@ impl Lane {
         self.sleepers.fetch_sub(1, Relaxed);
         let Some(mut engine) = self.lock() else { return };
         let thread = thread::current();
-        if !thread.is_background.get() {
+        // Nothing is owed to a pipe's peer while the program is away.
+        let has_pipes = engine.mode == Mode::Pipe;
+        if !(thread.is_background.get() || has_pipes) {
             self.watchdog.feed(now);
         }
         if is_kernels && thread.spinning.borrow().is_judged(settings()) {
@@ -284,8 +295,11 @@ impl Lane {
         if let Some(side) = engine.side()
             && fds.iter().any(|fd| fd.revents != 0 && fd.fd == side.number())
         {
-            engine.drive(now, None);
-            engine.look_aside(now);
+            // What a bell says shows in its pipe too. So it is answered before the next sleep, where that delays no message.
+            if !(has_pipes && engine.pipes.ends().iter().any(|end| end.has_news())) {
+                engine.drive(now, None);
+                engine.look_aside(now);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! An epoll set of a lane's UDP sockets, for what the kernel still delivers to them.
+//! An epoll set of a lane's UDP sockets, for what the kernel still delivers to them. A lane of pipes has their sockets and bells.
 
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -32,8 +32,8 @@ impl Side {
         (self.sockets > 0).then_some(&self.set)
     }
 
-    pub(super) fn add(&mut self, fd: RawFd, key: SlotKey, now: Time) -> Result<(), Errno> {
-        let event = Event { events: (libc::EPOLLIN | libc::EPOLLET) as u32, data: key as u64 };
+    pub(super) fn add(&mut self, fd: RawFd, events: u32, key: SlotKey, now: Time) -> Result<(), Errno> {
+        let event = Event { events: events | libc::EPOLLET as u32, data: key as u64 };
         sys::epoll_ctl(self.set.number(), libc::EPOLL_CTL_ADD, fd, event)?;
         (self.sockets, self.due) = (self.sockets + 1, now);
         Ok(())
@@ -50,8 +50,8 @@ impl Side {
         self.sockets > 0 && now + kernel_interval(self.heard, now) / 2 >= self.due
     }
 
-    /// Gives `each` the sockets to which the kernel has delivered something.
-    pub(super) fn look(&mut self, now: Time, mut each: impl FnMut(SlotKey)) {
+    /// The sockets to which the kernel has delivered something.
+    pub(super) fn look(&mut self, now: Time) -> impl Iterator<Item = SlotKey> + use<> {
         let mut events = [MaybeUninit::uninit(); 32];
         let count = sys::epoll_wait(self.set.number(), &mut events, None).unwrap_or(0);
         self.heard = if count > 0 { now } else { self.heard };
@@ -60,9 +60,7 @@ impl Side {
             (_, 0) => now + 2 * kernel_interval(self.heard, now),
             _ => now,
         };
-        for event in &events[..count] {
-            // SAFETY: the kernel has written the first `count` events.
-            each(unsafe { event.assume_init() }.data as SlotKey);
-        }
+        // SAFETY: the kernel has written the first `count` events.
+        events.into_iter().take(count).map(|event| unsafe { event.assume_init() }.data as SlotKey)
     }
 }

@@ -171,6 +171,10 @@ impl Backoff {
         now >= self.not_before
     }
 
+    pub(crate) fn is_long(&self) -> bool {
+        self.pause >= CALM_AFTER
+    }
+
     pub(crate) fn strike(&mut self, reason: Reason, now: Time) {
         const FORGIVEN_AFTER: Duration = Duration::from_secs(2);
         let (first, longest) = match reason {
@@ -179,6 +183,7 @@ impl Backoff {
             // It is no fault of the flow's.
             Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
             Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
+            Reason::PlainPeer => (Duration::from_micros(250), Duration::from_secs(2)),
             Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),
             // More of it while it is banned only renews the ban.
             Reason::Bulk if !self.allows(now) => return self.not_before = self.not_before.max(now + CALM_AFTER),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 use rustix::io::Errno;
-use sidelane_flow::{Profile, Protocol, Reason, Time};
+use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 use sidelane_lane::Direction;
 
 use super::candidates::{Candidate, Candidates};
@@ -20,6 +20,7 @@ use crate::gate::Epoch;
 use crate::loan::Lender;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
+use crate::os::sys;
 use crate::policy::{self, Backoff, Tally};
 use crate::setup::settings;
 use crate::stats::Listing;
@@ -65,6 +66,12 @@ pub(crate) struct Record<S> {
     pub(crate) group_interface: Option<u32>,
     /// The groups that it has joined or left, if no other process can have had it join one.
     pub(crate) groups: Option<HashSet<IpAddr>>,
+    /// Whether the connection is routed by the loopback interface, once the agent has said so.
+    pub(crate) is_local: Option<bool>,
+    /// The same by the looks of its addresses, once that has mattered.
+    looks_local: Option<bool>,
+    /// The bytes that it has sent and received through pipes that have ended.
+    pub(crate) piped: [u64; 2],
     /// Whether it came over a Unix socket.
     pub(crate) was_passed: bool,
     /// Whether it has left a lane for bulk, and has not been judged fit for one since.
@@ -115,6 +122,9 @@ impl<S: Member> Record<S> {
             lender: None,
             watched: false,
             deferred: false,
+            is_local: None,
+            looks_local: None,
+            piped: [0; 2],
             was_passed: false,
             was_bulk: false,
             asymmetries: 0,
@@ -185,7 +195,7 @@ impl<S: Member> Record<S> {
             (self.pinned, self.counts) = (false, None);
             self.listing.set_reason(Reason::NotConnected);
         }
-        (self.backoff, self.history, self.was_bulk) = Default::default();
+        (self.backoff, self.history, self.was_bulk, self.is_local, self.looks_local, self.piped) = Default::default();
     }
 
     /// Where the registration of `fd` with `epoll` is.
@@ -198,9 +208,12 @@ impl<S: Member> Record<S> {
         self.fds.is_empty()
     }
 
+    /// Whether it stays in the kernel for a good while, whatever it carries meanwhile.
     #[inline]
-    pub(crate) fn is_crowded_out(&self) -> bool {
-        matches!(self.listing.reason(), Reason::Crowded | Reason::OtherEvents) && !self.backoff.allows(now())
+    pub(crate) fn is_resting(&self) -> bool {
+        matches!(self.listing.reason(), Reason::Crowded | Reason::OtherEvents | Reason::PlainPeer)
+            && self.backoff.is_long()
+            && !self.backoff.allows(now())
     }
 
     /// Whether an attempt at promotion is worth its cost.
@@ -221,8 +234,10 @@ impl<S: Member> Record<S> {
         }
         let verdict = judge(&mut self.tally, Protocol::Tcp, (direction, bytes), self.was_bulk);
         if verdict == Some(Err(Reason::Bulk)) || policy::is_bulk_write(settings(), bytes) {
-            self.refuse(Reason::Bulk);
-            return false;
+            // A pipe wins with bulk too.
+            let is_local = self.is_local.unwrap_or_else(|| self.looks_local());
+            (!is_local).then(|| self.refuse(Reason::Bulk));
+            return is_local;
         }
         self.was_bulk &= !(verdict == Some(Ok(())) && self.backoff.allows(now()));
         let is_owed = std::mem::take(&mut self.is_owed_a_try);
@@ -234,6 +249,13 @@ impl<S: Member> Record<S> {
             && self.listing.reason() == Reason::Loss
             && !(is_owed && verdict.is_some());
         has_earned && !self.is_owed_a_try
+    }
+
+    #[cold]
+    fn looks_local(&mut self) -> bool {
+        let flow = || sidelane_linux::socket::connection(sys::borrow(*self.fds.first()?));
+        let is_local = |flow: Flow| flow.remote().ip().is_loopback() || flow.remote().ip() == flow.local().ip();
+        *self.looks_local.get_or_insert_with(|| flow().is_some_and(is_local))
     }
 
     /// Counts a datagram that the kernel carried, `to` this local address if that is known. Returns whether its flow has

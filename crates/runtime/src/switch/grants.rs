@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_control::{LaneId, Placed, Refusal, Request};
-use sidelane_flow::{Profile, Reason};
+use sidelane_flow::{Mode, Profile, Reason};
 use sidelane_ring::{Grant, Rings};
 
 use super::delivery::Order;
@@ -141,7 +141,7 @@ fn close(link: &mut Link, lane: &Lane) {
     link.shed_lost();
     link.granted.retain(|granted| granted.lane != lane.index);
     link.lanes.are_at_hand.fetch_and(settings().profile == Profile::Latency || !link.granted.is_empty(), Relaxed);
-    if let Some(engine) = link.lanes.close(lane).filter(|engine| !engine.orphaned) {
+    if let Some(engine) = link.lanes.close(lane).filter(|engine| !engine.orphaned && engine.mode != Mode::Pipe) {
         let _ = link.call(&Request::CloseLane(engine.id), &[]);
     }
     // The background thread may now end, and nobody would answer.

@@ -52,7 +52,8 @@ pub(crate) fn forgo(_: &mut Link, socket: &Socket) {
 
 /// Waits for the agent to finish what a dead lender has left.
 fn await_agent<'a>(link: &mut Link, sockets: impl Iterator<Item = &'a Socket>) {
-    for socket in sockets {
+    let sockets: Vec<_> = sockets.collect();
+    for socket in &sockets {
         let give_up = now() + PATIENCE.0;
         while repair::is_on(sys::borrow(socket.fd())) {
             if now() > give_up {
@@ -62,5 +63,8 @@ fn await_agent<'a>(link: &mut Link, sockets: impl Iterator<Item = &'a Socket>) {
         }
     }
     // A thaw goes on after the socket has left repair mode. The agent answers nothing until it is over.
-    let _ = link.connect().and_then(|()| link.call(&Request::Interfaces, &[]));
+    // It may not have seen the death yet, so a pipe is ended by name.
+    for socket in sockets {
+        let _ = link.connect().and_then(|()| link.call(&Request::Unpipe, &[sys::borrow(socket.fd())]));
+    }
 }

@@ -255,6 +255,15 @@ impl Link {
         Ok(self.ask(|agent| agent.call(request, fds)).ok_or(Reason::AgentGone)??.0)
     }
 
+    /// How many pipes the agent has made that it is in.
+    pub(super) fn pipes(&self) -> usize {
+        self.agent.as_ref().map_or(0, |agent| agent.pipes)
+    }
+
+    pub(super) fn count_pipes(&mut self, more: isize) {
+        self.agent.iter_mut().for_each(|agent| agent.pipes = agent.pipes.saturating_add_signed(more));
+    }
+
     pub(super) fn hang_up(&mut self) {
         self.admission = None;
         self.ask(Client::hang_up);
@@ -264,6 +273,9 @@ impl Link {
         self.retry_at = now() + RECONNECT_EVERY;
         for socket in self.watches.drain(..).filter_map(|watch| watch.socket.upgrade()) {
             socket.record.lock().watched = false;
+        }
+        for mut engine in self.lanes.drivers(self.lanes.with_pipes()) {
+            engine.pipes.iter_mut().for_each(|piped| piped.is_orphan = true);
         }
         let lanes = lanes_of(&std::mem::take(&mut self.granted));
         self.delivery.cancel();

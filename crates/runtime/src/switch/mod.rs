@@ -10,6 +10,7 @@ pub(crate) mod groups;
 pub(crate) mod lending;
 pub(crate) mod link;
 pub(crate) mod moves;
+mod pipes;
 pub(crate) mod queue;
 mod salvage;
 mod tcp;

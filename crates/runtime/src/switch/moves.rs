@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use sidelane_control::Refusal;
-use sidelane_flow::{Profile, Protocol, Reason};
+use sidelane_flow::{Mode, Profile, Protocol, Reason};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::{groups, lending, tcp, timers, udp};
+use super::{groups, lending, pipes, tcp, timers, udp};
 use crate::lane::Driver;
 use crate::setup::{self, settings};
 use crate::state::kernel_set::{KNOCKER, knocker_of};
@@ -45,7 +45,7 @@ pub(crate) fn promote(
         _ => {}
     }
     with_claim(link, socket, |link| match (socket.protocol(), peer) {
-        (Protocol::Tcp, _) => tcp::freeze(link, socket, sponsor),
+        (Protocol::Tcp, _) => tcp::promote(link, socket, sponsor),
         (Protocol::Udp, Some(peer)) => udp::steer(link, socket, peer, sponsor),
         (Protocol::Udp, None) => groups::subscribe(link, socket, sponsor),
     })?;
@@ -134,6 +134,7 @@ pub(crate) fn hand_back(link: &mut Link, socket: &Socket, reason: Reason) {
     let Some(engine) = link.lanes.all[lane].lock() else { return };
     socket.refuse(reason);
     match socket.protocol() {
+        Protocol::Tcp if engine.mode == Mode::Pipe => pipes::leave(link, engine, key),
         Protocol::Tcp => {
             tcp::thaw(link, engine, key, reason);
             grants::return_strays(link, LaneSet::of(lane));
@@ -147,6 +148,7 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
     let Place::Lane(lane, key) = socket.place.get() else { return };
     let can_thaw = socket.protocol() == Protocol::Udp || link.can_thaw();
     let Some(mut engine) = link.lanes.all[lane].lock() else { return };
+    let can_thaw = can_thaw || engine.mode == Mode::Pipe;
     let slot = &mut engine.slots[key];
     // The kernel has an error to report, or another process is waiting.
     let is_needed = reason.is_lasting() || matches!(reason, Reason::IcmpError | Reason::Forked);

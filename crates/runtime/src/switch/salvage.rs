@@ -17,13 +17,14 @@ use crate::state::place::Place;
 use crate::state::record::Wreck;
 use crate::state::socket::Socket;
 
-/// Leaves the application the `unread` bytes of a connection that has ended, and then `error`.
-pub(super) fn bury(socket: &Socket, unread: Vec<u8>, error: Errno, reason: Reason) {
+/// Leaves the application the `unread` bytes of a connection that has ended, and then `error`, if any.
+pub(super) fn bury(socket: &Socket, unread: Vec<u8>, error: Option<Errno>, reason: Reason) {
     socket.refuse(reason);
-    socket.record.lock().wreck = Wreck { unread: unread.into(), error: Some(error) };
+    socket.record.lock().wreck = Wreck { unread: unread.into(), error };
     membership::move_items(socket, LaneSet::EMPTY);
     socket.place.set(Place::Wrecked);
-    socket.publish(ready::BROKEN, ready::BROKEN);
+    let readiness = if error.is_some() { ready::BROKEN } else { ready::BROKEN & !ready::ALWAYS };
+    socket.publish(readiness, readiness);
 }
 
 /// Follows the loss of the agent. Datagrams go to the kernel from now on, and connections wait for a standby.

@@ -12,7 +12,7 @@ use sidelane_stack::{Connection, Trouble};
 use super::grants::{self, Sponsor};
 use super::link::Link;
 use super::salvage::{bury, take_out};
-use super::timers;
+use super::{pipes, timers};
 use crate::lane::{Driver, Kind, SlotKey, Tcp};
 use crate::os::clock::now;
 use crate::os::sys;
@@ -28,8 +28,22 @@ use crate::state::socket::Socket;
 use crate::stats;
 
 /// Promotes a connection that has been claimed.
-pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) -> Result<(), Refusal> {
+pub(crate) fn promote(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) -> Result<(), Refusal> {
     let progress = examine(socket)?;
+    if socket.record.lock().is_local != Some(true) {
+        let outcome = freeze(link, socket, &progress, sponsor);
+        let is_local = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Loopback);
+        if outcome.is_ok() || is_local {
+            socket.record.lock().is_local = Some(is_local);
+        }
+        if !is_local {
+            return outcome;
+        }
+    }
+    pipes::join(link, socket, sponsor)
+}
+
+fn freeze(link: &mut Link, socket: &Arc<Socket>, progress: &Progress, sponsor: Sponsor) -> Result<(), Refusal> {
     membership::leave_kernel_sets(socket)?;
     let (Promotion { frozen, latch, checkpoint }, offer) = grants::offer(link, sponsor, |link, lanes| {
         match link.ask(|agent| agent.freeze(sys::borrow(socket.fd()), lanes)).ok_or(Reason::AgentGone)? {
@@ -40,7 +54,7 @@ pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) ->
                 Err(failure.into())
             }
             Err(FreezeError::Ended) => {
-                bury(socket, Vec::new(), Errno::CONNRESET, Reason::AgentGone);
+                bury(socket, Vec::new(), Some(Errno::CONNRESET), Reason::AgentGone);
                 Err(Reason::AgentGone.into())
             }
         }
@@ -50,7 +64,7 @@ pub(crate) fn freeze(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) ->
     socket.habits.set_timestamps(options.timestamps);
     let now = now();
     let mut record = socket.record.lock();
-    record.history = Some(Box::new(History::at_freeze(record.history.as_deref(), &progress, snapshot, now)));
+    record.history = Some(Box::new(History::at_freeze(record.history.as_deref(), progress, snapshot, now)));
     drop(record);
     let adopted = Connection::adopt_in(checkpoint, flow, &path, snapshot, &options, now).and_then(|connection| {
         let drops = sidelane_linux::socket::drops(sys::borrow(socket.fd()));
@@ -88,7 +102,7 @@ pub(crate) fn thaw(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Re
         if !matches!(link.ask_freezer(|agent| agent.call(&Request::Abandon(flow), &[])), Some(Ok(_))) {
             end_without_agent(sys::borrow(socket.fd()), &flow);
         }
-        return bury(&socket, unread, Errno::TIMEDOUT, reason);
+        return bury(&socket, unread, Some(Errno::TIMEDOUT), reason);
     }
     let (is_timing, waited) = (connection.is_timing(now) && reason != Reason::Closing, connection.waited(now));
     let snapshot = connection.export(now, &mut engine.wire);
@@ -117,7 +131,7 @@ fn give_to_kernel(link: &mut Link, socket: &Socket, frozen: Frozen) -> Result<()
     if let Err(ThawError { failure, mut remains }) = outcome.expect("a client is kept until its last thaw") {
         let refusal = failure.into();
         setup::explain(&refusal);
-        bury(socket, std::mem::take(&mut remains.snapshot.unread), Errno::CONNRESET, refusal.reason);
+        bury(socket, std::mem::take(&mut remains.snapshot.unread), Some(Errno::CONNRESET), refusal.reason);
         return Err(remains);
     }
     socket.record.lock().counts = Some(Counts { read: 0, written });

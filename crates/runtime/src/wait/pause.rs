@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use sidelane_flow::Time;
 
-use crate::lane::{Lane, Watch};
+use crate::lane::{Ends, Lane, Watch};
 use crate::os::bell::{Bell, Signal};
 use crate::os::clock::{self, now};
 use crate::os::sys::{self, Signals};
@@ -97,7 +97,15 @@ pub(crate) struct Wait {
 struct Watched {
     lane: &'static Lane,
     rings: Arc<Watch>,
+    pipes: Ends,
     departures: u32,
+}
+
+impl Watched {
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        self.rings.pending() || self.pipes.iter().any(|end| end.has_news())
+    }
 }
 
 impl Wait {
@@ -161,7 +169,7 @@ impl Wait {
             }
             self.has_spun = true;
             for _ in 0..BURST {
-                if self.watches.iter().any(|watched| watched.rings.pending()) || awaited.has_changed() {
+                if self.watches.iter().any(Watched::has_news) || awaited.has_changed() {
                     return Woken::Lane;
                 }
             }
@@ -207,7 +215,9 @@ impl Wait {
         self.kernel_due = self.kernel_due.min(self.now + self.thread.kernel_interval(self.now));
         self.watched = lanes;
         self.watches.clear();
-        let watched = |lane: &'static Lane| lane.watch().map(|(rings, departures)| Watched { lane, rings, departures });
+        let watched = |lane: &'static Lane| {
+            lane.watch().map(|(rings, pipes, departures)| Watched { lane, rings, pipes, departures })
+        };
         self.watches.extend(self.runtime.lanes.among(lanes).filter_map(watched));
     }
 

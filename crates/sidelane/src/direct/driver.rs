@@ -317,7 +317,7 @@ fn may_have_event(slot: &Slot) -> bool {
                 tcp.connection.ending() != Ending::Open || slot.socket.is_new || slot.socket.has_room.get()
             }
             Kind::Udp(udp) => udp.kernel_readable,
-            Kind::Opening(_) | Kind::TimeWait(_) => false,
+            Kind::Piped(_) | Kind::Opening(_) | Kind::TimeWait(_) => false,
         }
 }
 

@@ -57,7 +57,7 @@ pub fn promoted_by(mut burst: impl FnMut()) {
 /// Checks that the flow is in a lane, or soon will be. Nothing may be queued on it.
 #[track_caller]
 pub fn promoted(socket: Fd, peer: &Peer) {
-    promoted_by(|| ping_pong(socket, peer));
+    if peer.has_bypass() { promoted_by(|| ping_pong(socket, peer)) } else { ping_pong(socket, peer) }
 }
 
 /// Waits, without any traffic, for a connection to be frozen since the last check, and starts to watch from there.

@@ -1,9 +1,10 @@
 //! The other end of a flow: a plain Linux socket on the other host.
 //!
 //! It lives in this process, so that a case reads as one script, but makes its sockets inline, so no shim follows them.
+//! In a piped scene it is on this host, and is followed like any other.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::thread;
 use std::time::Duration;
 
@@ -41,9 +42,16 @@ impl Peer {
         let open = |path: &str| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()).unwrap();
         let enter = |host: OwnedFd| move_into_link_name_space(host.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
         let home = open("/proc/thread-self/ns/net");
-        enter(open(&scene().peer_namespace));
-        let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None).unwrap();
-        enter(home);
+        let socket = if scene().piped {
+            let fd = Fd::socket(family.as_raw().into(), kind.as_raw() as i32 | libc::SOCK_CLOEXEC).unwrap();
+            // SAFETY: it is new.
+            unsafe { OwnedFd::from_raw_fd(fd.0) }
+        } else {
+            enter(open(&scene().peer_namespace));
+            let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None).unwrap();
+            enter(home);
+            socket
+        };
 
         net::bind(&socket, &address).unwrap();
         sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).unwrap();
@@ -51,7 +59,7 @@ impl Peer {
         if kind == SocketType::STREAM {
             // Neither Nagle's rule nor pacing may hold back what a case has sent.
             sockopt::set_tcp_nodelay(&socket, true).unwrap();
-            sockopt::set_tcp_congestion(&socket, "reno").unwrap();
+            sockopt::set_tcp_congestion(&socket, if scene().piped { "cubic" } else { "reno" }).unwrap();
         }
         let peer = Self { socket, kind, addressed: false };
         peer.address().introduce();
@@ -74,6 +82,11 @@ impl Peer {
     /// Marks it as the peer of an unconnected socket.
     pub fn addressed(self) -> Self {
         Self { addressed: true, ..self }
+    }
+
+    /// Whether its flow can leave the kernel in this scene.
+    pub fn has_bypass(&self) -> bool {
+        self.kind == SocketType::STREAM || !scene().piped
     }
 
     pub fn is_addressed(&self) -> bool {

@@ -30,6 +30,9 @@ pub struct Scene {
     /// Wait for flows to be promoted
     #[arg(long)]
     pub accelerated: bool,
+    /// The peer is on this host, and its connections are followed too
+    #[arg(long)]
+    pub piped: bool,
     /// The seed of the random cases
     #[arg(long, default_value_t = 0)]
     pub seed: u64,

@@ -1,5 +1,7 @@
 //! What is under a lane's lock: the core, and what ties it to the rings, the clock, the stats file and the process's policy.
 
+mod piping;
+
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
@@ -12,13 +14,14 @@ use rustix::io::Errno;
 use sidelane_control::{LaneId, Packet};
 use sidelane_flow::{Counters, Flow, KeepAlive, Mode, ModeReason, Options, Reason, Time};
 use sidelane_lane::express::{self, Miss, Spin};
-use sidelane_lane::{Kind, Marks, Sink, SlotKey};
+use sidelane_lane::{Kind, Marks, Sink, SlotKey, ready};
 use sidelane_ring::{Grant, Receiver, Rings};
 use sidelane_stack::Checksums;
 use sidelane_stats::Row;
 
 use super::batch::Batch;
 use super::egress::Egress;
+use super::pipes::Pipes;
 use super::replies::Replies;
 use super::requests::Requests;
 use super::side::Side;
@@ -59,6 +62,7 @@ pub(crate) struct Engine {
     batch: Batch,
     pub(super) needless_sleeps: NeedlessSleeps,
     side: Side,
+    pub(crate) pipes: Pipes,
     pub(crate) replies: Replies,
     /// By slot.
     notes: Vec<Notes>,
@@ -111,6 +115,7 @@ impl Engine {
             batch: Batch::new(now),
             needless_sleeps: NeedlessSleeps::default(),
             side,
+            pipes: Pipes::default(),
             replies: Replies::default(),
             notes: Vec::new(),
             requests,
@@ -120,7 +125,7 @@ impl Engine {
     pub(crate) fn insert(&mut self, socket: Arc<Socket>, kind: Kind, now: Time) -> Result<SlotKey, Errno> {
         let (fd, wants_marks) = (socket.fd(), socket.habits.wants_marks());
         if let Kind::Udp(_) = &kind {
-            self.side.add(fd, self.core.slots.vacant_key(), now)?;
+            self.side.add(fd, ready::IN, self.core.slots.vacant_key(), now)?;
         }
         let row = {
             let listing = &mut socket.record.lock().listing;
@@ -210,6 +215,7 @@ impl Engine {
                 tcp.connection.set_options(&tcp.options);
             }
             Kind::Udp(udp) => udp.set_options(&read(false)?, &read(socket.is_ipv6())?),
+            Kind::Piped(flow) => self.pipes.get(key)?.set_options(&read(flow.remote().is_ipv6())?),
             Kind::Opening(_) | Kind::TimeWait(_) => {}
         }
         Some(())
@@ -345,6 +351,9 @@ impl Engine {
     /// returns its length and its flow.
     #[inline]
     pub(crate) fn drive(&mut self, now: Time, sink: Option<Sink<'_>>) -> Option<(usize, Flow)> {
+        if self.mode == Mode::Pipe {
+            self.drive_pipes(now);
+        }
         let delivered = self.core.drive(&mut self.rx, now, sink);
         self.post_requests();
         if delivered.is_none() {
@@ -404,13 +413,9 @@ impl Engine {
         let now = self.core.now.max(now);
         self.core.settle(now, |handle, slot, transfers, _| {
             self.notes[handle.key()].report(slot);
-            self.transfers.inspect(|count| count.store(count.load(Relaxed) + u64::from(transfers), Relaxed));
-            self.needless_sleeps.note_transfers(transfers);
+            count_transfers(self.transfers, &mut self.needless_sleeps, transfers);
             let Kind::Tcp(tcp) = &mut slot.kind else { return None };
-            policy::judge_in_lane(settings(), &mut tcp.tally, now, || {
-                let crowded = crate::thread::current().spinning.borrow().is_crowded().then_some(Reason::Crowded);
-                crowded.or(self.needless_sleeps.outweigh_the_lane().then_some(Reason::OtherEvents))
-            })
+            policy::judge_in_lane(settings(), &mut tcp.tally, now, || judge_waiter(self.needless_sleeps))
         });
         self.batch.end(now);
         self.core.wire.tx.reap();
@@ -428,9 +433,15 @@ impl Engine {
         self.post_requests();
     }
 
-    /// Finds the UDP sockets to which the kernel has delivered something.
+    /// Finds the sockets to which the kernel has delivered something, and the pipes whose bells have been rung.
     pub(crate) fn look_aside(&mut self, now: Time) {
-        self.side.look(now, |key| self.core.ask_kernel(key, now, true));
+        for key in self.side.look(now) {
+            if self.mode == Mode::Pipe { self.hear_pipe(key) } else { self.core.ask_kernel(key, now, true) }
+        }
+        // A spin sees all that comes through a pipe.
+        if self.mode == Mode::Pipe && self.pipes.iter_mut().all(|piped| piped.is_settled()) {
+            self.side.due = Time::NEVER;
+        }
         self.post_requests();
     }
 
@@ -453,6 +464,18 @@ impl Engine {
     pub(crate) fn due(&self) -> Time {
         if self.core.unsettled_since() != Time::NEVER || self.has_unsent() { Time(0) } else { self.next_duty() }
     }
+}
+
+#[inline(always)]
+fn count_transfers(total: Option<&AtomicU64>, needless_sleeps: &mut NeedlessSleeps, count: u32) {
+    total.inspect(|total| total.store(total.load(Relaxed) + u64::from(count), Relaxed));
+    needless_sleeps.note_transfers(count);
+}
+
+/// Why a lane's connections are better off in the kernel, as the calling thread waits for them.
+fn judge_waiter(needless_sleeps: NeedlessSleeps) -> Option<Reason> {
+    let crowded = crate::thread::current().spinning.borrow().is_crowded().then_some(Reason::Crowded);
+    crowded.or(needless_sleeps.outweigh_the_lane().then_some(Reason::OtherEvents))
 }
 
 impl Deref for Engine {
