@@ -54,7 +54,7 @@ pub fn requests(rig: &Rig, program: &str, options: &str, processes: usize) -> Tu
     Turn::of_requests(outcome.rate, outcome.p99_micros, bypassed)
 }
 
-fn clients(mut rig: Rig, processes: usize) -> Player {
+pub fn clients(mut rig: Rig, processes: usize) -> Player {
     rig.serve(&format!("{OURS} echo {PORT}"));
     Box::new(move || requests(&rig, "load", "--threads", processes))
 }

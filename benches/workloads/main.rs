@@ -4,6 +4,7 @@ mod bystander;
 mod databases;
 mod exchanges;
 mod loads;
+mod local;
 mod programs;
 mod rig;
 mod row;
@@ -40,7 +41,9 @@ struct Arguments {
 }
 
 fn rows() -> impl Iterator<Item = &'static Row> {
-    [servers::ROWS, web::ROWS, databases::ROWS, loads::ROWS, exchanges::ROWS, ticks::ROWS].into_iter().flatten()
+    [servers::ROWS, web::ROWS, databases::ROWS, loads::ROWS, local::ROWS, exchanges::ROWS, ticks::ROWS]
+        .into_iter()
+        .flatten()
 }
 
 fn main() -> std::io::Result<()> {

@@ -99,7 +99,12 @@ impl Rig {
 
     /// Starts a server, and waits until it has opened [`PORT`].
     pub fn serve(&mut self, line: &str) {
-        self.start(&launch(self.profiles.server, line), PORT);
+        self.serve_beside(line, PORT);
+    }
+
+    /// The same, for a server that has another `port`.
+    pub fn serve_beside(&mut self, line: &str, port: u16) {
+        self.start(&launch(self.profiles.server, line), port);
     }
 
     /// The same, without privilege.
@@ -178,12 +183,13 @@ impl Rig {
         self.network.server.address(PORT)
     }
 
-    /// Runs `work`, and gives its result and the share bypassed meanwhile.
+    /// Runs `work`, and gives its result and the share bypassed meanwhile. On one host there are no frames to tell that by.
     pub fn share_during<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
         let Network { client, server } = &self.network;
         let (to_client, to_server) = (Bypass::start(client, server), Bypass::start(server, client));
         let outcome = work();
         let share = match (self.profiles.client, self.profiles.server) {
+            _ if server.is_local() => f64::NAN,
             (Some(_), None) => to_client.share(),
             (None, Some(_)) => to_server.share(),
             _ => to_client.share().min(to_server.share()),

@@ -95,7 +95,8 @@ impl Row {
             let cells: String =
                 headings.iter().map(|heading| format!("{:>20}", cell(&rounds, index, heading))).collect();
             let bypassed = median(rounds.iter().map(|round| round[index].bypassed)).unwrap_or_default();
-            println!("  {name:20}{cells}{:>9.1}%", bypassed * 100.0);
+            let bypassed = if bypassed.is_nan() { "-".into() } else { format!("{:.1}%", bypassed * 100.0) };
+            println!("  {name:20}{cells}{bypassed:>10}");
         }
     }
 }

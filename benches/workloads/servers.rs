@@ -23,7 +23,7 @@ pub const ROWS: &[Row] = &[
     Row { name: "bulk", about: "one iperf3 stream", contenders: either_end!(iperf3) },
 ];
 
-fn redis(mut rig: Rig, connections: u32) -> Player {
+pub fn redis(mut rig: Rig, connections: u32) -> Player {
     // redis-benchmark takes a count and not a time.
     const REQUESTS_PER_MILLISECOND: u128 = 100;
     let host = rig.network.server.ipv4();
@@ -76,7 +76,7 @@ fn bind(mut rig: Rig) -> Player {
     Box::new(move || requests(&rig, "resolve", "8", 1))
 }
 
-fn iperf3(mut rig: Rig) -> Player {
+pub fn iperf3(mut rig: Rig) -> Player {
     rig.serve(&format!("iperf3 --server --port {PORT}"));
     let line = format!("iperf3 --client {} --port {PORT} --json -t {}", rig.network.server.ipv4(), rig.seconds());
     Box::new(move || {

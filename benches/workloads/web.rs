@@ -14,6 +14,12 @@ pub const ROWS: &[Row] = &[
         about: "the same, with one connection per request",
         contenders: contenders!(|rig| nginx(rig, false)),
     },
+    Row {
+        name: "proxy-1",
+        about: "nginx in front of an upstream on its own host, on one connection",
+        contenders: contenders!(|rig| proxy(rig, 1)),
+    },
+    Row { name: "proxy-50", about: "the same on 50", contenders: contenders!(|rig| proxy(rig, 50)) },
     Row { name: "cluster", about: "two workers of Node's cluster, on 10 connections", contenders: contenders!(node) },
     Row { name: "uvicorn", about: "uvicorn on uvloop, on 10 connections", contenders: contenders!(uvicorn) },
     Row { name: "grpc", about: "unary gRPC calls, one at a time", contenders: contenders!(grpc) },
@@ -24,21 +30,45 @@ pub const ROWS: &[Row] = &[
 const PYTHON: &str = "/usr/bin/python3";
 
 fn nginx(mut rig: Rig, keep_alive: bool) -> Player {
+    let server = configure_nginx(&rig, "nginx", keep_alive, &format!("server {{ listen {PORT}; root .; }}"));
+    rig.serve(&server);
+    wrk(rig, 50)
+}
+
+/// The upstream is another nginx, on the client's core.
+fn proxy(mut rig: Rig, connections: u32) -> Player {
+    let behind = PORT + 1;
+    let upstream = configure_nginx(&rig, "upstream", true, &format!("server {{ listen {behind}; root .; }}"));
+    rig.serve_beside(&format!("taskset -c {} {upstream}", rig.network.client.cpu()), behind);
+    let site = format!(
+        "upstream behind {{ server 127.0.0.1:{behind}; keepalive 64; keepalive_requests {}; }}
+         server {{
+             listen {PORT};
+             location / {{ proxy_pass http://behind; proxy_http_version 1.1; proxy_set_header Connection ''; }}
+         }}",
+        u32::MAX
+    );
+    let server = configure_nginx(&rig, "nginx", true, &site);
+    rig.serve(&server);
+    wrk(rig, connections)
+}
+
+/// Returns its command line.
+fn configure_nginx(rig: &Rig, name: &str, keep_alive: bool, site: &str) -> String {
     let temporary =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};")).concat();
     let requests = if keep_alive { u32::MAX } else { 1 };
     let config = format!(
-        "daemon off; worker_processes 1; pid nginx.pid; error_log stderr;
+        "daemon off; worker_processes 1; pid {name}.pid; error_log stderr;
          events {{}}
          http {{
              sendfile on; tcp_nopush on; keepalive_requests {requests}; access_log off; {temporary}
-             server {{ listen {PORT}; root .; }}
+             {site}
          }}"
     );
-    rig.write("nginx.conf", config);
+    rig.write(&format!("{name}.conf"), config);
     rig.write("page", [b'x'; 600]);
-    rig.serve(&format!("nginx -p {} -c nginx.conf", rig.folder.path().display()));
-    wrk(rig, 50)
+    format!("nginx -p {} -c {name}.conf", rig.folder.path().display())
 }
 
 fn node(mut rig: Rig) -> Player {

@@ -1,5 +1,5 @@
 //! Runs each case of `src/bin/calls` on the kernel and under sidelane. The two transcripts must agree, and the kernel's
-//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP, and under both profiles. Bulk stays in lanes
+//! counters must show the bypass, with frames arriving by `tc` and by AF_XDP, through a pipe, and under both profiles. Bulk stays in lanes
 //! under `latency`, and is handed back under `auto`.
 //!
 //! - `--nocapture` prints the transcripts.
@@ -35,6 +35,39 @@ const FAMILIES: [(&str, Family); 3] = [
 
 const SETUPS: [(Mode, &str); 4] =
     [(Mode::Tc, "latency"), (Mode::Tc, "auto"), (Mode::Copy, "latency"), (Mode::Pipe, "latency")];
+
+/// The cases, by how their names begin, that cannot run with both ends in a pipe.
+const NOT_PIPED: [&str; 11] = [
+    // Datagrams have no pipes.
+    "datagrams::",
+    "ports::",
+    "groups::",
+    "random::datagrams",
+    "options::peek_offset",
+    "bystanders::order_while",
+    "bystanders::options_while",
+    "children::fork_shares_datagrams",
+    // A pipe has no segments to stamp or to count.
+    "timestamps::",
+    "options::counts_go_on",
+    // The peer is in the parent too.
+    "children::fork_and_leave_it",
+];
+/// Those in which the kernel has a part between two readings: it carries a pipe's end, or a pipe is made anew.
+const PARTLY_PIPED: [&str; 12] = [
+    "closing::peer_closes",
+    "closing::peer_half_closes",
+    "epoll::peer_hangs_up",
+    "bystanders::promoted_under_a_wait",
+    "threads::made_impatient",
+    "threads::readers_share",
+    "options::identity",
+    "signals::interrupt",
+    "signals::restart",
+    "side_doors::by_syscall",
+    "descriptors::duplicates",
+    "epoll::duplicated_socket",
+];
 
 /// The cases share a network and its agent, until one fails and may have spoilt them.
 static RIG: Mutex<Option<(Mode, Rig)>> = Mutex::new(None);
@@ -100,12 +133,10 @@ impl Case {
             new_rig(self.mode)
         };
         let actual = self.run(&rig, side)?;
-        let faults = [
-            actual.differences_from(&expected),
-            expected.wrong_readings(self.profile),
-            actual.wrong_readings(self.profile),
-        ]
-        .concat();
+        let may_leave = self.profile == "auto" || is_among(self.mode, &self.name, &PARTLY_PIPED);
+        let faults =
+            [actual.differences_from(&expected), expected.wrong_readings(false), actual.wrong_readings(may_leave)]
+                .concat();
         if !faults.is_empty() {
             return Err(format!("{}\n{}", faults.join("\n"), actual.stderr).into());
         }
@@ -134,12 +165,12 @@ impl Transcript {
 
     /// The kernel's side is the control: a check that sees nothing there would prove nothing under sidelane.
     ///
-    /// `auto` may hand a flow back when it sees fit, so one reading that shows the bypass is enough there.
-    fn wrong_readings(&self, profile: &str) -> Vec<String> {
+    /// Where a flow `may_leave`, as under `auto`, one reading that shows the bypass is enough.
+    fn wrong_readings(&self, may_leave: bool) -> Vec<String> {
         if self.readings.is_empty() {
             return vec![format!("{}: the case never checks the bypass", self.side)];
         }
-        if profile == "auto" && self.side == Side::Sidelane && self.readings.iter().any(|line| line.ends_with("[]")) {
+        if may_leave && self.side == Side::Sidelane && self.readings.iter().any(|line| line.ends_with("[]")) {
             return Vec::new();
         }
         let wrong = self.readings.iter().filter(|line| line.ends_with("[]") != (self.side == Side::Sidelane));
@@ -151,6 +182,10 @@ impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Kernel { "  kernel" } else { "sidelane" })
     }
+}
+
+fn is_among(mode: Mode, name: &str, piped_cases: &[&str]) -> bool {
+    mode == Mode::Pipe && piped_cases.iter().any(|start| name.starts_with(start))
 }
 
 /// Whether neither host has a TCP connection, those in TIME-WAIT aside.
@@ -173,7 +208,7 @@ fn new_rig(mode: Mode) -> Rig {
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(seeds) = env::var("DIFFERENTIAL_SEEDS") else { return 0..108 };
+    let Ok(seeds) = env::var("DIFFERENTIAL_SEEDS") else { return 0..144 };
     let range = seeds.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
     range.expect("DIFFERENTIAL_SEEDS must be FIRST..END")
 }
@@ -194,7 +229,7 @@ fn main() -> ExitCode {
             let name = random[seed as usize % random.len()];
             (name, format!("{name}::{seed}"), seed as usize % FAMILIES.len(), seed)
         });
-        for (name, title, family, seed) in fixed.chain(random) {
+        for (name, title, family, seed) in fixed.chain(random).filter(|case| !is_among(mode, case.0, &NOT_PIPED)) {
             let (label, family) = FAMILIES[family];
             let case = Case { name: name.to_owned(), family, seed, mode, profile, verbose: arguments.nocapture };
             let side = if arguments.ignored { Side::Kernel } else { Side::Sidelane };

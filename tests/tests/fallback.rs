@@ -36,7 +36,7 @@ fn without_an_interface() {
     const MESSAGES: usize = 1000;
     let rig = Rig::new().with_program("echo-server");
     rig.server.ip(&format!("link delete {}", rig.server.interface()));
-    let server = rig.serve(LATENCY, &format!("./echo-server {PORT}"));
+    let server = rig.serve(&format!("{LATENCY} --exclude-interface lo"), &format!("./echo-server {PORT}"));
     let mut client = EchoClient::new(&rig.server, (Ipv4Addr::LOCALHOST, PORT).into());
     client.exchange(MESSAGES);
     client.finish();

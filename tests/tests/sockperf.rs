@@ -1,7 +1,7 @@
 //! Stock sockperf under the `latency` profile, against itself and against the plain kernel.
 
-use sidelane_testbed::Link;
 use sidelane_testbed::sockperf::PingPong;
+use sidelane_testbed::{Link, Network};
 use sidelane_tests::{LATENCY, Rig};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,8 +21,9 @@ const TCP: PingPong = PingPong {
 };
 const UDP: PingPong = PingPong { tcp: false, ..TCP };
 
+/// Without `queues` there is no link, and both ends are on one host.
 fn ping_pong(run: PingPong, accelerated: Accelerated, queues: u32) {
-    let rig = Rig::with(Link { queues, ..Link::default() });
+    let rig = if queues == 0 { Rig::on(Network::local) } else { Rig::with(Link { queues, ..Link::default() }) };
     let launcher = rig.launcher(LATENCY);
     let client_launcher = if accelerated == Accelerated::Server { &[] } else { &launcher[..] };
     let server_launcher = if accelerated == Accelerated::Client { &[] } else { &launcher[..] };
@@ -59,6 +60,7 @@ cases! {
     udp_from_a_plain_client: UDP, Server, 1;
     tcp_on_non_blocking_sockets: PingPong { spin: true, ..TCP }, Both, 1;
     udp_on_non_blocking_sockets: PingPong { spin: true, ..UDP }, Both, 1;
+    tcp_on_one_host: TCP, Both, 0;
     tcp_to_sidelane_on_four_queues: TCP, Both, 4;
     udp_to_sidelane_on_four_queues: UDP, Both, 4;
     tcp_from_a_plain_client_on_four_queues: TCP, Server, 4;

@@ -72,11 +72,17 @@ impl Demo {
         ];
 
         // The contenders take turns, so that a noisy moment cannot favour one.
-        let mut protocols = [("TCP", true), ("UDP", false)].map(|(name, tcp)| (name, tcp, <[Vec<_>; 4]>::default()));
+        let piped = [contenders[0], contenders[1], ("sidelane, pipe", contenders[2].1)];
+        let mut protocols = [
+            ("TCP", true, Network::new as fn() -> Network, &contenders[..]),
+            ("UDP", false, Network::new, &contenders),
+            ("local TCP", true, Network::local, &piped),
+        ]
+        .map(|table| (table, Vec::from_iter(table.3.iter().map(|_| Vec::new()))));
         for round in 1..=self.rounds {
-            for (protocol, tcp, columns) in &mut protocols {
+            for ((protocol, tcp, network, contenders), columns) in &mut protocols {
                 for ((name, contender), column) in contenders.iter().zip(columns) {
-                    let report = PingPong { tcp: *tcp, ..*contender }.run(&Network::new());
+                    let report = PingPong { tcp: *tcp, ..*contender }.run(&network());
                     let (rounds, p50) = (self.rounds, median_latency(&report));
                     eprint!("round {round} of {rounds}: {protocol}, {name}: {p50:.2} µs\n{}", report.client_stderr());
                     column.push(report);
@@ -88,20 +94,21 @@ impl Demo {
             "\nHalf round trip of stock sockperf with {size}-byte messages; the median of {} rounds.",
             self.rounds
         );
-        for (protocol, _, columns) in &protocols {
-            println!("\n{protocol:10}{}", contenders.map(|(name, _)| format!("{name:>18}")).concat());
+        for ((protocol, .., contenders), columns) in &protocols {
+            println!("\n{protocol:10}{}", String::from_iter(contenders.iter().map(|(name, _)| format!("{name:>18}"))));
             for (label, read, unit) in ROWS {
-                let cells = columns.each_ref().map(|column| format!("{:15.2} {unit:2}", median(column, read)));
-                println!("{label:10}{}", cells.concat().trim_end());
+                let cells = columns.iter().map(|column| format!("{:15.2} {unit:2}", median(column, read)));
+                println!("{label:10}{}", String::from_iter(cells).trim_end());
             }
         }
         println!(
             "\nThe link is a veth pair between two network namespaces: there is no NIC or wire in these figures.\n\
              Frames arrive by a tc ingress program, the default, or by native XDP and an AF_XDP socket in copy mode.\n\
+             Local TCP goes over 127.0.0.1, where sidelane puts it through a pipe of shared memory.\n\
              \"bypassed\" is the share of frames that the kernel's stack never saw, by its own counters."
         );
 
-        let mut ours = protocols.iter().flat_map(|(_, _, [_, _, ours @ ..])| ours);
+        let mut ours = protocols.iter().flat_map(|(_, columns)| &columns[2..]);
         let accelerated = ours.all(|column| median(column, bypass) >= LEAST_BYPASS);
         ensure!(accelerated, "sidelane did not bypass the kernel, so a column of its shows the kernel's latency");
         Ok(())

@@ -25,7 +25,7 @@ impl Soak {
         runner
             .extend([format!("PRODUCT_DIR={}", copy.path().display()), format!("SOAK_SECONDS={}", 60 * self.minutes)]);
         let runner = format!("target.'cfg(unix)'.runner={}", serde_json::to_string(&runner)?);
-        let test = ["--package", "sidelane-tests", "--test", "soak", "--", "--nocapture"];
+        let test = ["--package", "sidelane-tests", "--test", "soak", "--test", "pipes", "--", "churn", "--nocapture"];
         workspace.cargo().args(["test", "--config", &runner]).args(test).quiet().run().context("the soak failed")
     }
 }

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use sidelane_flow::{Flow, Reason};
-use sidelane_linux::foreign::Foreign;
-use sidelane_linux::repair;
-use sidelane_ring::pipe::Pipe;
+use sidelane_linux::foreign::{Foreign, drop_aside};
+use sidelane_linux::{repair, socket};
+use sidelane_ring::pipe::{Flush, Pipe};
 
 use crate::client::socket_pair;
 use crate::error::Refused;
@@ -46,27 +46,43 @@ pub(crate) struct Pairs {
 }
 
 impl Pairs {
-    /// Takes an end in if the other has asked too. Returns whether it is the second, the pipe's file and its bell.
+    /// Succeeds if the other end of `flow` has asked for a pipe, and otherwise notes that this one has.
     ///
-    /// Until then no descriptor is kept, so a connection with a plain peer closes as ever.
-    pub fn join(&mut self, end: End, now: Instant) -> Result<(bool, [OwnedFd; 2]), Refused> {
+    /// No descriptor is kept for that, so a connection with a plain peer closes as ever.
+    pub fn wish(&mut self, flow: Flow, now: Instant) -> Result<(), Reason> {
+        let peer = flow.reversed();
+        let has_wish = self.wishes.get(&peer).is_some_and(|then| now < *then + WISH_LASTS);
+        if flow != peer && (has_wish || self.pairs.contains_key(&peer)) {
+            return Ok(());
+        }
+        if self.wishes.len() >= MOST_WISHES {
+            self.wishes.clear();
+        }
+        self.wishes.insert(flow, now);
+        Err(Reason::PlainPeer)
+    }
+
+    /// Whether the end that waits in the pipe of `flow` has lost that connection. Another may have its addresses now.
+    pub fn is_stale(&self, flow: &Flow) -> bool {
+        let first = self.pairs.get(flow).map(|pair| pair.ends[0].socket.as_fd());
+        let is_live = |fd| socket::connection(fd) == Some(*flow) && socket::progress(fd).is_ok_and(|it| it.established);
+        first.is_some_and(|fd| !is_live(fd))
+    }
+
+    /// Takes in an end whose [wish](Self::wish) is met. Returns whether it is the second, the pipe's file and its bell.
+    pub fn join(&mut self, end: End) -> Result<(bool, [OwnedFd; 2]), Refused> {
         let (flow, inode, peer) = (end.flow, end.inode, end.flow.reversed());
         let joined = if let Some(pair) = self.pairs.get_mut(&peer) {
             // One of the two has opened the connection, so otherwise a count is wrong.
             let kept = pair.kept.take_if(|_| pair.ends[0].syn + end.syn > 0).ok_or(Reason::Loss)?;
             pair.ends.push(end);
             (true, kept)
-        } else if self.wishes.remove(&peer).is_some_and(|then| now < then + WISH_LASTS) && flow != peer {
+        } else {
             let (pair, given) = self.open(end)?;
             self.pairs.insert(flow, pair);
             (false, given)
-        } else {
-            if self.wishes.len() >= MOST_WISHES {
-                self.wishes.clear();
-            }
-            self.wishes.insert(flow, now);
-            return Err(Reason::PlainPeer.into());
         };
+        self.wishes.remove(&peer);
         self.wishes.remove(&flow);
         self.flows.insert(inode, flow);
         Ok(joined)
@@ -77,6 +93,7 @@ impl Pairs {
             return Err(Reason::TooManyFlows.into());
         }
         let (file, (firsts, seconds)) = (Pipe::create()?, socket_pair()?);
+        [&firsts, &seconds].into_iter().for_each(|bell| socket::refuse_descriptors(bell.as_fd()));
         let copy = rustix::io::fcntl_dupfd_cloexec(&file, 0)?;
         if !has_room_for(&copy) {
             return Err(Refused::new(Reason::NoDescriptors, "in the agent"));
@@ -92,18 +109,21 @@ impl Pairs {
     /// Ends the pipe of either end's `flow`. Each end's socket is given what the other has not read, as if it had been
     /// written there. So from now on the kernel tells both all that it would have.
     pub fn part(&mut self, flow: &Flow) {
-        let Some(Pair { pipe, ends, .. }) = self.pairs.remove(flow).or_else(|| self.pairs.remove(&flow.reversed()))
+        let Some(Pair { pipe, ends, kept }) = self.pairs.remove(flow).or_else(|| self.pairs.remove(&flow.reversed()))
         else {
             return;
         };
         let unread = [false, true].map(|is_second| (pipe.way(is_second), pipe.way(is_second).take_unread()));
         for (end, (way, bytes)) in ends.iter().zip(unread) {
+            way.note(Flush::Begun);
             if !bytes.is_empty() && repair::force_send(end.socket.as_fd(), &bytes).is_err() {
                 // A reset, so that the loss cannot pass for the end of the stream.
                 let _ = rustix::net::connect_unspec(&end.socket);
             }
-            way.note_flushed();
+            way.note(Flush::Assured);
             self.flows.remove(&end.inode);
         }
+        // The first end may have passed a descriptor to the bell.
+        kept.into_iter().for_each(drop_aside);
     }
 }

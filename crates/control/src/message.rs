@@ -109,6 +109,8 @@ pub enum Request {
     /// Carries a socket, and ends its pipe if it has one. Answered by [`Reply::Done`] once the kernel has been given what
     /// was unread in both ways, and the agent has dropped both descriptors.
     Unpipe,
+    /// The same for the client that has the pipe, which may be unable to pass a descriptor.
+    LeavePipe(Flow),
     /// Carries a UDP socket, and asks the way to one of its peers. The agent notes the flow, so that it can tell of
     /// changes, but keeps no descriptor. Answered by [`Reply::Steered`] or [`Reply::NeedLane`].
     Steer {

@@ -36,6 +36,12 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// `read` without a FIN, on a connection that this end has not shut down.
+    pub fn bytes_read(&self) -> u64 {
+        const CLOSE_WAIT: u8 = 8;
+        self.read.saturating_sub((self.info.tcpi_state == CLOSE_WAIT).into())
+    }
+
     /// What `written` has beside the application's bytes: one for an active open's SYN, or else zero. `None` if the
     /// kernel's counts do not tell, as after a thaw or a segment that could not be sent.
     pub fn syn(&self) -> Option<u64> {
@@ -43,6 +49,18 @@ impl Progress {
         let bytes = (info.tcpi_bytes_sent + u64::from(info.tcpi_notsent_bytes)).checked_sub(info.tcpi_bytes_retrans)?;
         self.written.checked_sub(bytes).filter(|syn| *syn <= 1)
     }
+}
+
+/// Has a TCP socket send what a cork or Nagle's rule holds back, and leaves its options as they were.
+pub fn push(fd: BorrowedFd<'_>) -> io::Result<()> {
+    let before = opt::TCP_NODELAY.read(fd)?;
+    Ok([1, before].into_iter().try_for_each(|value| rustix::net::sockopt::set_tcp_nodelay(fd, value != 0))?)
+}
+
+/// Has a Unix socket refuse descriptors, whose last close could block its reader. Linux can since 6.16.
+pub fn refuse_descriptors(fd: BorrowedFd<'_>) {
+    const SO_PASSRIGHTS: u32 = 83;
+    let _ = opt::Opt::<i32>::new("SO_PASSRIGHTS", libc::SOL_SOCKET, SO_PASSRIGHTS).set(fd, 0);
 }
 
 /// How far this TCP connection has come.

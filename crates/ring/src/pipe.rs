@@ -30,7 +30,8 @@ const CLOSED: u64 = 1;
 const ASLEEP: u64 = 2;
 const JOINED: u64 = 4;
 const STARTED: u64 = 8;
-const SHIFT: u32 = 4;
+const CORKED: u64 = 16;
+const SHIFT: u32 = 5;
 
 #[repr(C, align(128))]
 struct Writer {
@@ -39,6 +40,8 @@ struct Writer {
     origin: AtomicU64,
     /// How many bytes the kernel was given before the first of the ring.
     start: AtomicU64,
+    /// How far the reader may go while the head is corked.
+    shown: AtomicU64,
 }
 
 #[repr(C, align(128))]
@@ -48,7 +51,7 @@ struct Reader {
     awaited: AtomicU64,
     /// The reader's receive buffer.
     window: AtomicU32,
-    is_flushed: AtomicU32,
+    flush: AtomicU32,
 }
 
 #[repr(C)]
@@ -57,6 +60,15 @@ struct Words(Writer, Reader);
 /// The way takes and gives no more. What it has unread comes by the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Closed;
+
+/// How far a closed way's unread bytes are on their way to the kernel.
+#[derive(Clone, Copy, Debug)]
+pub enum Flush {
+    /// It may have been given some.
+    Begun = 1,
+    /// It gives the reader all of them, or else a reset.
+    Assured,
+}
 
 /// What a way's writer has said.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -144,14 +156,14 @@ pub struct Way<'a> {
 
 /// Moves a head or a tail, and takes its wish for the bell if that `is_due`. Returns whether it did.
 #[inline(always)]
-fn advance(word: &AtomicU64, to: u64, is_due: impl Fn() -> bool) -> Result<bool, Closed> {
+fn advance(word: &AtomicU64, to: u64, is_corked: bool, is_due: impl Fn() -> bool) -> Result<bool, Closed> {
     let mut old = word.load(Relaxed);
     for _ in 0..ATTEMPTS {
         if old & CLOSED != 0 {
             break;
         }
         let rings = old & ASLEEP != 0 && is_due();
-        let flags = old % (1 << SHIFT) & !(u64::from(rings) * ASLEEP);
+        let flags = (old % (1 << SHIFT)) & !(u64::from(rings) * ASLEEP) & !CORKED | (u64::from(is_corked) * CORKED);
         match word.compare_exchange(old, to << SHIFT | flags, SeqCst, SeqCst) {
             Ok(_) => return Ok(rings),
             Err(now) => old = now,
@@ -164,7 +176,8 @@ impl Way<'_> {
     /// What its writer has said.
     #[inline(always)]
     pub fn head(self) -> Head {
-        Head(self.writer.head.load(Acquire) & !ASLEEP)
+        let head = self.writer.head.load(Acquire) & !ASLEEP;
+        Head(if head & CORKED == 0 { head } else { self.writer.shown.load(Acquire) << SHIFT | (head % CORKED) })
     }
 
     /// How many bytes its reader has taken.
@@ -226,8 +239,10 @@ impl Way<'_> {
     }
 
     /// Puts the first `len` bytes of `parts` at `head`. There must be room. Returns whether the reader wants the bell.
+    ///
+    /// If it is `corked` at a position, the reader sees nothing beyond that until a later write, which may be empty.
     #[inline(always)]
-    pub fn write(self, head: u64, parts: &[IoSlice<'_>], len: usize) -> Result<bool, Closed> {
+    pub fn write(self, head: u64, parts: &[IoSlice<'_>], len: usize, corked: Option<u64>) -> Result<bool, Closed> {
         let (mut position, end) = (head, head + len as u64);
         for part in parts {
             let mut source = part.as_ptr();
@@ -239,7 +254,8 @@ impl Way<'_> {
                 }
             }
         }
-        advance(&self.writer.head, end, || true)
+        corked.inspect(|shown| self.writer.shown.store(*shown, Release));
+        advance(&self.writer.head, end, corked.is_some(), || corked.is_none())
     }
 
     /// Copies what fits of the `len` bytes from `tail` on, and returns how much that was. They are the reader's only once
@@ -263,7 +279,7 @@ impl Way<'_> {
     /// Moves the tail. Returns whether the writer wants the bell.
     #[inline(always)]
     pub fn consume(self, tail: u64) -> Result<bool, Closed> {
-        advance(&self.reader.tail, tail, || tail >= self.reader.awaited.load(SeqCst))
+        advance(&self.reader.tail, tail, false, || tail >= self.reader.awaited.load(SeqCst))
     }
 
     /// Asks for the bell at the next write. The head must be looked at afterwards.
@@ -291,14 +307,14 @@ impl Way<'_> {
         bytes
     }
 
-    /// Notes that the kernel has been given those.
-    pub fn note_flushed(self) {
-        self.reader.is_flushed.store(1, Release);
+    /// Notes how far those have come.
+    pub fn note(self, flush: Flush) {
+        self.reader.flush.fetch_max(flush as u32, SeqCst);
     }
 
-    /// Whether it has.
-    pub fn is_flushed(self) -> bool {
-        self.reader.is_flushed.load(Acquire) != 0
+    /// Whether they have come that far.
+    pub fn is(self, flush: Flush) -> bool {
+        self.reader.flush.load(Acquire) >= flush as u32
     }
 }
 

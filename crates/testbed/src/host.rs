@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::{env, fs, io, panic, thread};
 
 use aya::programs::{SchedClassifier, TcAttachType, TestRun, TestRunOptions};
@@ -12,9 +13,12 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::namespace::Namespace;
 use crate::{Counters, PATIENCE, Process, eventually};
 
+const LOOPBACK: &str = "lo";
+
 /// A network namespace with one Ethernet interface. Dropping it kills every process inside.
+#[derive(Clone)]
 pub struct Host {
-    namespace: Namespace,
+    namespace: Arc<Namespace>,
     number: u8,
     interface: &'static str,
     cpu: usize,
@@ -28,6 +32,15 @@ impl Host {
             }
             _ => panic!("cannot make a network namespace: {error}"),
         });
+        Self::within(Arc::new(namespace), number, interface)
+    }
+
+    /// The same host as seen on its loopback interface, with the CPU of the host of that `number`.
+    pub(crate) fn local(&self, number: u8) -> Self {
+        Self::within(self.namespace.clone(), number, LOOPBACK)
+    }
+
+    fn within(namespace: Arc<Namespace>, number: u8, interface: &'static str) -> Self {
         let allowed = sched_getaffinity(None).expect("reading the CPU affinity");
         let cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let host = Self { namespace, number, interface, cpu: cpus[usize::from(number - 1) % cpus.len()] };
@@ -40,14 +53,23 @@ impl Host {
         self.interface
     }
 
-    /// Its address in 198.18.0.0/24.
-    pub fn ipv4(&self) -> Ipv4Addr {
-        Ipv4Addr::new(198, 18, 0, self.number)
+    /// Whether it is an end of a [local](crate::Network::local) network.
+    pub fn is_local(&self) -> bool {
+        self.interface == LOOPBACK
     }
 
-    /// Its address in fd00:18::/64.
+    /// Its address in 198.18.0.0/24, unless it is local.
+    pub fn ipv4(&self) -> Ipv4Addr {
+        if self.is_local() { Ipv4Addr::LOCALHOST } else { Ipv4Addr::new(198, 18, 0, self.number) }
+    }
+
+    /// Its address in fd00:18::/64, unless it is local.
     pub fn ipv6(&self) -> Ipv6Addr {
-        Ipv6Addr::new(0xfd00, 0x18, 0, 0, 0, 0, 0, self.number.into())
+        if self.is_local() {
+            Ipv6Addr::LOCALHOST
+        } else {
+            Ipv6Addr::new(0xfd00, 0x18, 0, 0, 0, 0, 0, self.number.into())
+        }
     }
 
     /// Its IPv4 address with `port`.

@@ -36,6 +36,12 @@ impl Network {
         Self::with(Link::default())
     }
 
+    /// One host with no link, on which both ends talk over the loopback interface.
+    pub fn local() -> Self {
+        let client = Host::new(1, "none").local(1);
+        Self { server: client.local(2), client }
+    }
+
     /// A network with the given link, which is up and ready on return.
     pub fn with(Link { queues, mtu }: Link) -> Self {
         let end = |host: &Host, index: u32| {

@@ -52,8 +52,10 @@ impl PingPong<'_> {
         let _server = start(server, self.server_launcher, "server", &[]);
         server.await_port(PORT);
         let (to_client, to_server) = (Bypass::start(client, server), Bypass::start(server, client));
-        let client = start(client, self.client_launcher, "ping-pong", self.options).wait().success();
-        let report = Report { client, client_bypass: to_client.share(), server_bypass: to_server.share() };
+        // It keeps room for 600,000 messages a second unless it is given a rate, and a pipe is faster than that.
+        let rate = if server.is_local() { &["--mps", "6000000"][..] } else { &[] };
+        let client = start(client, self.client_launcher, "ping-pong", &[self.options, rate].concat()).wait().success();
+        let mut report = Report { client, client_bypass: to_client.share(), server_bypass: to_server.share() };
 
         // sockperf exits with 0 after most failures. Its timer may end the run with one message in flight.
         let (sent, received) = (report.figure("SentMessages"), report.figure("ReceivedMessages"));
@@ -61,7 +63,13 @@ impl PingPong<'_> {
             ["dropped messages", "duplicated messages", "out-of-order messages"].map(|kind| report.figure(kind));
         let complained = report.client.stdout.contains("ERROR");
         assert!(received > 0.0 && sent - received <= 1.0 && faults == [0.0; 3] && !complained, "{}", report.client);
-        assert!(to_server.frames().min(to_client.frames()) as f64 >= received, "the messages did not cross the link");
+        if server.is_local() {
+            let share = (1.0 - to_server.kernel_packets() as f64 / (2.0 * received)).max(0.0);
+            (report.client_bypass, report.server_bypass) = (share, share);
+        } else {
+            let frames = to_server.frames().min(to_client.frames());
+            assert!(frames as f64 >= received, "the messages did not cross the link");
+        }
         report
     }
 }

@@ -2,7 +2,7 @@
 
 use sidelane_control::{Attached, Hello, Reply};
 use sidelane_flow::Reason;
-use sidelane_linux::routing::{Link, LinkKind};
+use sidelane_linux::routing::{LOOPBACK, Link, LinkKind};
 
 use super::Service;
 use crate::client::{Client, ClientId, Stage};
@@ -86,12 +86,20 @@ impl Service {
         if names.is_empty() {
             // A link that native XDP has just reset is about to come up.
             let is_up = |link: &Link| link.up || self.interfaces.may_be_resetting(link.index);
-            let is_usable = |link: &Link| is_up(link) && link.kind != LinkKind::Other && self.may_use(id, link).is_ok();
+            let is_allowed = |link: &Link| match link.index {
+                LOOPBACK => !self.clients[id].excluded.contains(&link.name),
+                _ => link.kind != LinkKind::Other && self.may_use(id, link).is_ok(),
+            };
+            let is_usable = |link: &Link| is_up(link) && is_allowed(link);
             return if links.iter().any(is_usable) { Ok(()) } else { Err(Reason::NoInterface.into()) };
         }
         let attach = |name: &String| {
             let link = links.iter().find(|link| link.name == *name);
             let link = link.ok_or_else(|| Refused::new(Reason::UnknownInterface, name))?;
+            // Pipes need nothing attached.
+            if link.index == LOOPBACK {
+                return Ok(());
+            }
             self.may_use(id, link)?;
             self.interfaces.demand(link, self.wish(Some(id), link)).map(drop)
         };

@@ -30,11 +30,15 @@ impl Service {
         if !has_room_for(&socket) {
             return Err(Refused::new(Reason::NoDescriptors, "in the agent"));
         }
-        let path = self.host.local_path(&query)?;
         let link = self.host.routing.link(LOOPBACK).ok_or(Reason::LoopbackDown)?;
         if self.clients[id].excluded.contains(&link.name) {
             return Err(Refused::new(Reason::InterfaceExcluded, &link.name));
         }
+        if self.pairs.is_stale(&flow.reversed()) {
+            self.part(&flow);
+        }
+        self.pairs.wish(flow, Instant::now())?;
+        let path = self.host.local_path(&query)?;
         let (tracked, cgroup) = (self.track(&flow)?, self.host.policy.cgroup_of(&flow, None));
         let neighbour = Neighbour { interface: LOOPBACK, address: flow.remote().ip() };
         let way = Way { query, cast: Cast::Unicast, neighbour, path, cgroup };
@@ -42,7 +46,7 @@ impl Service {
 
         let syn = progress(socket.as_fd()).ok().and_then(|progress| progress.syn()).ok_or(Reason::Loss)?;
         let inode = rustix::fs::fstat(&socket)?.st_ino;
-        let (is_second, fds) = self.pairs.join(End { flow, socket, inode, syn }, Instant::now())?;
+        let (is_second, fds) = self.pairs.join(End { flow, socket, inode, syn })?;
         let promoted = Promoted { client: id, place: None, way, tracked, recalled: false, kind: Kind::Piped };
         self.flows.insert(flow, promoted);
         granted.extend(fds);
@@ -54,6 +58,13 @@ impl Service {
         rustix::net::sockopt::socket_type(socket).map_err(|_| Refused::misuse("the descriptor is not a socket"))?;
         self.pairs.flow_of(rustix::fs::fstat(socket)?.st_ino).inspect(|flow| self.part(flow));
         Ok(Reply::Done)
+    }
+
+    pub(super) fn leave_pipe(&mut self, id: ClientId, flow: &Flow) -> Reply {
+        if self.flows.get(flow).is_some_and(|promoted| promoted.client == id) {
+            self.part(flow);
+        }
+        Reply::Done
     }
 
     /// Ends the pipes of a client that has gone.

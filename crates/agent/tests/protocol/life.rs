@@ -74,7 +74,7 @@ fn the_welcome_waits_for_named_interfaces_and_names_obstacles() {
     let obstacle = |names: &[&str]| greet(names).obstacle.map(|refusal| (refusal.reason, refusal.detail));
     assert_eq!(obstacle(&[]), None);
     assert_eq!(obstacle(&["absent0"]), Some((Reason::UnknownInterface, "absent0".into())));
-    assert_eq!(obstacle(&["lo"]), Some((Reason::NotEthernet, "lo".into())));
+    assert_eq!(obstacle(&["lo"]), None);
     assert!(!server.is_attached());
     assert_eq!(obstacle(&["absent0", server.interface()]), None);
     assert!(server.is_attached());

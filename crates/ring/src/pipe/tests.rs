@@ -25,7 +25,7 @@ fn closing_at_any_moment_loses_and_doubles_nothing() {
                 let len = size.min(PIPE_BYTES - (head - tail) as usize);
                 let bytes = Vec::from_iter((head..).take(len).map(byte));
                 let (front, back) = bytes.split_at(len / 3);
-                match way.write(head, &[front, back].map(IoSlice::new), len) {
+                match way.write(head, &[front, back].map(IoSlice::new), len, None) {
                     Ok(_) => head += len as u64,
                     Err(Closed) => return head,
                 }
@@ -58,9 +58,20 @@ fn the_bell_is_wanted_once_and_only_when_there_is_enough_room() {
     let pipe = pipe();
     let (way, bytes) = (pipe.way(true), [IoSlice::new(b"ten bytes.")]);
     way.await_bytes();
-    assert_eq!([0, 10].map(|head| way.write(head, &bytes, 10)), [Ok(true), Ok(false)]);
+    assert_eq!([0, 10].map(|head| way.write(head, &bytes, 10, None)), [Ok(true), Ok(false)]);
     way.await_room(15);
     assert_eq!([10, 15, 20].map(|tail| way.consume(tail)), [Ok(false), Ok(true), Ok(false)]);
+}
+
+#[test]
+fn corked_bytes_are_hidden_from_the_reader_and_not_from_whoever_closes() {
+    let pipe = pipe();
+    let way = pipe.way(true);
+    way.await_bytes();
+    assert_eq!((way.write(0, &[IoSlice::new(b"head")], 4, Some(0)), way.head().position()), (Ok(false), 0));
+    assert_eq!((way.write(4, &[], 0, None), way.head().position()), (Ok(true), 4));
+    assert_eq!((way.write(4, &[IoSlice::new(b"tail")], 4, Some(4)), way.head().position()), (Ok(false), 4));
+    assert_eq!(way.take_unread(), b"headtail");
 }
 
 #[test]
@@ -73,7 +84,7 @@ fn no_word_that_a_peer_writes_leads_outside_the_ring() {
         for word in words {
             word.store(value, Relaxed);
             assert!(way.peek(7, usize::MAX, &mut [IoSliceMut::new(&mut buffer)]) <= PIPE_BYTES);
-            let _ = way.write(7, &[IoSlice::new(&buffer)], PIPE_BYTES);
+            let _ = way.write(7, &[IoSlice::new(&buffer)], PIPE_BYTES, None);
             assert!(way.take_unread().len() <= PIPE_BYTES);
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use libc::{IPPROTO_TCP, SOL_SOCKET, TCP_CORK, TCP_NODELAY, TCP_QUICKACK};
 use linux_raw_sys::net::{self, tcp_info};
 use rustix::io::Errno;
-use sidelane_flow::{Mode, Options, Protocol, Reason};
+use sidelane_flow::{Mode, Options, Protocol, Reason, Time};
 use sidelane_linux::options::{self, Support, support};
 
 use super::datagram;
@@ -93,9 +93,19 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         engine.after_send(key);
         return Ok(());
     }
-    // A pipe holds nothing back, and servers set these with every request.
-    if engine.mode == Mode::Pipe && level == IPPROTO_TCP && [TCP_CORK, TCP_NODELAY, TCP_QUICKACK].contains(&name) {
-        return set();
+    // Servers set these with every request.
+    if let Some(piped) = engine.pipes.get(key)
+        && level == IPPROTO_TCP
+        && [TCP_CORK, TCP_NODELAY, TCP_QUICKACK].contains(&name)
+    {
+        set()?;
+        match (name, value.iter().take(size_of::<i32>()).any(|byte| *byte != 0)) {
+            (TCP_CORK, is_on) => piped.set_cork(is_on),
+            (TCP_NODELAY, true) => _ = piped.release(Time::NEVER),
+            _ => {}
+        }
+        engine.after_piping(key, 0);
+        return Ok(());
     }
     if support == Support::Examined {
         drop(engine);

@@ -259,9 +259,10 @@ impl Write<'_, '_> {
 
     /// Writes what a pipe has room for. Returns whether the call is complete.
     fn put_piped(&mut self, engine: &mut Engine, key: SlotKey, time: &mut Clock) -> Result<bool, Errno> {
-        engine.drive(time.now(), None);
+        let now = time.now();
+        engine.drive(now, None);
         while let Some(piped) = engine.pipes.get(key) {
-            let outcome = self.with_rest(|rest| piped.write(rest, self.wanted - self.done, self.flags));
+            let outcome = self.with_rest(|rest| piped.write(rest, self.wanted - self.done, self.flags, now));
             let len = outcome.unwrap_or(0);
             let (is_leaving, is_short) = (piped.leaves.is_some(), self.done + len < self.wanted);
             self.with_rest(|rest| engine.capture_piped(key, rest, len));

@@ -10,13 +10,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use libc::{MSG_PEEK, MSG_TRUNC};
+use libc::{MSG_MORE, MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use sidelane_flow::{Counters, Flow, Options, Reason, Time};
 use sidelane_lane::ready;
 use sidelane_linux::received;
-use sidelane_linux::socket::progress;
+use sidelane_linux::socket::{progress, push};
 use sidelane_ring::pipe::{Closed, Head, PIPE_BYTES, Pipe, Way};
 
 use crate::os::private::PrivateFd;
@@ -29,6 +29,10 @@ const TUNED_SEND_BUFFER: u32 = PIPE_BYTES as u32 - TUNED_WINDOW;
 /// The kernel allows no smaller one.
 const LEAST_WINDOW: u32 = 2048;
 const NOTHING: u64 = u64::MAX;
+/// A peer rings when it is asked to. One whose rings outlast so many reads is left.
+const MOST_RINGS: usize = 64;
+/// A cork holds fewer bytes than a loopback segment has at the least, and for as long as the kernel's does.
+const CORK: (u64, Duration) = (32 << 10, Duration::from_millis(200));
 
 /// What a thread that spins can look at without the lane's lock.
 pub(crate) struct End {
@@ -81,6 +85,9 @@ pub(crate) struct Piped {
     /// What the sender's own buffer adds to the peer's window.
     send_buffer: u32,
     has_user_timeout: bool,
+    is_corked: bool,
+    /// From which position on bytes are held back, and until when.
+    held: Option<(u64, Time)>,
     pub(crate) tail: u64,
     /// How many bytes the kernel has yet to give, once the peer writes to the ring.
     owed: Option<u64>,
@@ -97,11 +104,11 @@ impl Piped {
     ) -> Self {
         let end = Arc::new(End { pipe, is_second, seen: 0.into(), awaited: NOTHING.into() });
         let (leaves, is_orphan, counters, start, owed) = Default::default();
-        let (head, taken, send_buffer, has_user_timeout, tail, kernel) = Default::default();
+        let (head, taken, send_buffer, has_user_timeout, is_corked, held, tail, kernel) = Default::default();
         #[rustfmt::skip]
         let mut piped = Self {
             end, flow, socket, bell, leaves, is_orphan, since: now, counters, syn, start, head, taken, send_buffer,
-            has_user_timeout, tail, owed, kernel,
+            has_user_timeout, is_corked, held, tail, owed, kernel,
         };
         piped.set_options(options);
         piped.end.incoming().await_bytes();
@@ -113,7 +120,7 @@ impl Piped {
         let size = |bytes: u32, is_locked, most| if is_locked { bytes } else { bytes.min(most) };
         let send_buffer = size(options.send_buffer, options.is_send_buffer_locked, TUNED_SEND_BUFFER);
         self.send_buffer = send_buffer.min(options.unsent_limit.unwrap_or(u32::MAX));
-        self.has_user_timeout = options.user_timeout.is_some();
+        (self.has_user_timeout, self.is_corked) = (options.user_timeout.is_some(), options.cork);
         self.end.incoming().set_window(size(options.receive_buffer, options.is_receive_buffer_locked, TUNED_WINDOW));
     }
 
@@ -145,7 +152,12 @@ impl Piped {
 
     /// The bytes that the peer's window has no room for.
     pub(crate) fn unsent(&mut self) -> usize {
-        self.look_at_tail().saturating_sub(self.end.outgoing().window() as usize)
+        let held = self.held.map_or(0, |(from, _)| (self.head - from) as usize);
+        self.look_at_tail().saturating_sub(self.end.outgoing().window() as usize).max(held)
+    }
+
+    pub(crate) fn is_empty(&mut self) -> bool {
+        self.unread() == 0 && self.look_at_tail() == 0
     }
 
     /// Returns how many bytes the peer has yet to read.
@@ -184,6 +196,8 @@ impl Piped {
                 return self.leave(Reason::Unpiped);
             };
             if starts {
+                // No later write will move what the kernel holds back.
+                (progress.info.tcpi_notsent_bytes > 0).then(|| push(sys::borrow(self.socket.fd())));
                 self.end.outgoing().begin(*self.start.insert(progress.written - self.syn));
             }
             if has_started {
@@ -203,7 +217,9 @@ impl Piped {
 
     /// Follows a ring of the bell, and asks for the next. So a sleeper always has one to come, or one that is unheard.
     pub(crate) fn answer_bell(&mut self) {
-        if rustix::net::recv(&self.bell, &mut [0; 64], RecvFlags::DONTWAIT).is_ok_and(|(len, _)| len == 0) {
+        // Its end may have come with the ring, and gives no event of its own.
+        let hear = |_| rustix::net::recv(&self.bell, &mut [0; 64], RecvFlags::DONTWAIT).map(|(len, _)| len);
+        if (0..MOST_RINGS).map(hear).find(|heard| !matches!(heard, Ok(1..))) != Some(Err(Errno::AGAIN)) {
             self.leave(Reason::Unpiped);
             self.ask_kernel();
         }
@@ -267,12 +283,13 @@ impl Piped {
             return None;
         }
         let len = received::receive(self.socket.fd(), parts, flags & (MSG_PEEK | MSG_TRUNC)).ok()?.len;
-        let left = self.owed.map(|owed| owed.saturating_sub(len as u64));
+        let (left, is_last) = (self.owed.map(|owed| owed.saturating_sub(len as u64)), self.owed == Some(len as u64));
         if flags & MSG_PEEK == 0 {
             self.ask_kernel();
             self.owed = left;
         }
-        Some((len, left == Some(0)))
+        // More than was owed are the ring's own, which the agent has flushed meanwhile.
+        Some((len, is_last))
     }
 
     #[inline(always)]
@@ -304,7 +321,7 @@ impl Piped {
     }
 
     /// Writes as much of the first `len` bytes as there is room for, wherever the way is.
-    pub(crate) fn write(&mut self, parts: &[IoSlice<'_>], len: usize, flags: i32) -> Result<usize, Errno> {
+    pub(crate) fn write(&mut self, parts: &[IoSlice<'_>], len: usize, flags: i32, now: Time) -> Result<usize, Errno> {
         if self.start.is_none() {
             self.ask_kernel();
             let happened = self.look();
@@ -324,14 +341,30 @@ impl Piped {
             self.leave(Reason::Bulk);
             return Ok(0);
         }
-        Ok(if room.min(len) == 0 { 0 } else { self.put(parts, room.min(len)) })
+        let (from, until) = self.held.unwrap_or((self.head, now + CORK.1));
+        let holds = (self.is_corked || flags & MSG_MORE != 0) && room > len && self.head - from + (len as u64) < CORK.0;
+        let was_holding = std::mem::replace(&mut self.held, holds.then_some((from, until))).is_some();
+        Ok(if room.min(len) > 0 || was_holding { self.put(parts, room.min(len)) } else { 0 })
+    }
+
+    /// Follows `TCP_CORK`.
+    pub(crate) fn set_cork(&mut self, is_on: bool) {
+        self.is_corked = is_on;
+        (!is_on).then(|| self.release(Time::NEVER));
+    }
+
+    /// Shows the peer what is held back, if that is due by `now`. Otherwise returns when it is.
+    pub(crate) fn release(&mut self, now: Time) -> Time {
+        self.held.take_if(|(_, until)| *until <= now).map(|_| self.put(&[], 0));
+        self.held.map_or(Time::NEVER, |(_, until)| until)
     }
 
     /// Writes all of `bytes` or none, if that needs no look at the peer's words.
     #[inline(always)]
     pub(crate) fn write_at_once(&mut self, bytes: &[u8]) -> bool {
         let fits = self.head - self.taken + bytes.len() as u64 <= self.send_buffer.min(TUNED_SEND_BUFFER).into();
-        fits && self.start.is_some() && !bytes.is_empty() && self.put(&[IoSlice::new(bytes)], bytes.len()) > 0
+        let is_open = self.start.is_some() && !self.is_corked && self.held.is_none();
+        fits && is_open && !bytes.is_empty() && self.put(&[IoSlice::new(bytes)], bytes.len()) > 0
     }
 
     #[inline(always)]
@@ -339,7 +372,7 @@ impl Piped {
         if self.end.outgoing().is_cold(self.head) && self.look_at_tail() == 0 {
             self.end.outgoing().rewind(self.head);
         }
-        match self.end.outgoing().write(self.head, parts, len) {
+        match self.end.outgoing().write(self.head, parts, len, self.held.map(|(from, _)| from)) {
             Ok(rings) => rings.then(|| self.ring()),
             Err(Closed) => {
                 self.leave(Reason::Unpiped);
@@ -347,7 +380,7 @@ impl Piped {
             }
         };
         self.head += len as u64;
-        self.counters += Counters::sent(len);
+        (len > 0).then(|| self.counters += Counters::sent(len));
         len
     }
 }

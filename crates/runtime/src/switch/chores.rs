@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sidelane_control::{Client, Notice};
-use sidelane_flow::{Flow, Mode, Profile, Protocol, Reason, Time};
+use sidelane_flow::{Flow, Profile, Protocol, Reason, Time};
 use sidelane_lane::ready;
 
 use super::link::Link;
@@ -110,7 +110,6 @@ fn hand_back_flow(link: &mut Link, flow: Flow, reason: Reason) {
 /// Lets go of what has been idle. Returns whether a socket has had something to read since before `neglected`.
 pub(crate) fn sweep(link: &mut Link, lane: &'static Lane, number: usize, now: Time, neglected: Time) -> bool {
     let mut sweep = Sweep::default();
-    lane.lock().into_iter().filter(|engine| engine.mode == Mode::Pipe).for_each(|mut engine| engine.review_pipes(now));
     let end = lane.lock().map_or(0, |engine| engine.slots.capacity());
     sweep.turn = (number, end.div_ceil(ASKED_PER_SWEEP));
     for first in (0..end).step_by(SWEEP_STEP) {

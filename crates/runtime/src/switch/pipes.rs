@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::net::sockopt::{set_socket_linger, socket_linger};
 use rustix::process::{Resource, getrlimit};
 use sidelane_control::{LaneId, Refusal, Reply, Request};
 use sidelane_flow::Reason;
@@ -14,7 +15,7 @@ use sidelane_linux::repair;
 use sidelane_linux::routing::LOOPBACK;
 use sidelane_linux::socket::progress;
 use sidelane_ring::Rings;
-use sidelane_ring::pipe::Pipe;
+use sidelane_ring::pipe::{Flush, Pipe};
 
 use super::grants::Sponsor;
 use super::link::Link;
@@ -104,10 +105,9 @@ pub(super) fn leave(link: &mut Link, mut engine: Driver, key: SlotKey) {
     engine.lane().note_other_pipes();
     drop(engine);
     let is_parted = !piped.is_orphan && {
-        let refusal = link.call(&Request::Unpipe, &[sys::borrow(socket.fd())]).err();
+        let outcome = link.call(&Request::LeavePipe(piped.flow), &[]);
         link.count_pipes(-1);
-        // If the descriptor could not be passed, the other end asks once the bell is closed.
-        refusal.is_none() || (link.is_up() && await_flush(&piped))
+        outcome.is_ok()
     };
     if !is_parted && let Err((unread, error)) = part_alone(link, &socket, &piped) {
         return bury(&socket, unread, error, Reason::AgentGone);
@@ -131,18 +131,13 @@ fn patiently(mut is_done: impl FnMut() -> bool) -> bool {
     true
 }
 
-fn await_flush(piped: &Piped) -> bool {
-    let _ = rustix::net::shutdown(&piped.bell, rustix::net::Shutdown::Write);
-    patiently(|| piped.end.outgoing().is_flushed())
-}
-
 /// Ends a pipe without an agent. Each end gives the kernel what it has written and the other has not read, from wherever
 /// the agent had got to. The error is what the application is left with if the kernel cannot be given all.
 fn part_alone(link: &Link, socket: &Socket, piped: &Piped) -> Result<(), (Vec<u8>, Option<Errno>)> {
     let (fd, incoming) = (sys::borrow(socket.fd()), piped.end.incoming());
     let unread = incoming.take_unread();
     flush(socket, piped);
-    if unread.is_empty() || incoming.is_flushed() || socket.record.lock().is_closed() {
+    if unread.is_empty() || incoming.is(Flush::Assured) || socket.record.lock().is_closed() {
         return Ok(());
     }
     // The other end may be in this process, where it cannot leave just now.
@@ -154,12 +149,12 @@ fn part_alone(link: &Link, socket: &Socket, piped: &Piped) -> Result<(), (Vec<u8
             .for_each(|it| flush(&it.socket, it));
     }
     let has_gone = || sys::events(piped.bell.number()) & ready::PEER_CLOSED != 0;
-    let has_answered = patiently(|| incoming.is_flushed() || has_gone());
-    if incoming.is_flushed() {
+    let has_answered = patiently(|| incoming.is(Flush::Assured) || has_gone());
+    if incoming.is(Flush::Assured) {
         return Ok(());
     }
     // It has died, so the kernel has what came before the ring's bytes, perhaps the first of those, and then the end.
-    let mut bytes = Vec::new();
+    let (mut bytes, taken) = (Vec::new(), progress(fd).map_or(0, |it| it.bytes_read()));
     let mut read_on = || loop {
         bytes.reserve(1 << 16);
         match rustix::net::recv(fd, rustix::buffer::spare_capacity(&mut bytes), rustix::net::RecvFlags::DONTWAIT) {
@@ -170,13 +165,18 @@ fn part_alone(link: &Link, socket: &Socket, piped: &Piped) -> Result<(), (Vec<u8
     };
     let mut ending = None;
     let has_ended = has_answered && patiently(|| read_on().map(|how| ending = how).is_some());
-    let received = progress(fd).map_or(0, |it| it.info.tcpi_bytes_received - u64::from(has_ended && ending.is_none()));
-    let flushed = received.checked_sub(incoming.start()).filter(|_| has_ended);
-    bytes.extend(flushed.and_then(|flushed| unread.get(flushed as usize..)).unwrap_or_default());
-    if flushed.is_none() {
+    let before = incoming.start().saturating_sub(taken) as usize;
+    let is_whole = has_ended && bytes.len() >= before;
+    if !incoming.is(Flush::Begun) && bytes.len() >= before {
+        // What follows was written by a child of its.
+        bytes.splice(before..before, unread);
+    } else if is_whole {
+        bytes.extend(unread.get(bytes.len() - before..).unwrap_or_default());
+    }
+    if !is_whole {
         let _ = rustix::net::connect_unspec(fd);
     }
-    Err((bytes, ending.or(flushed.is_none().then_some(Errno::CONNRESET))))
+    Err((bytes, ending.or((!is_whole).then_some(Errno::CONNRESET))))
 }
 
 /// Closes the outgoing way, and gives the kernel what is left of it. Failing that, it resets the connection.
@@ -198,9 +198,15 @@ fn flush(socket: &Socket, piped: &Piped) {
             Err(_) => true,
         }
     };
-    if !patiently(is_done) {
+    way.note(Flush::Begun);
+    let is_done_at_once = is_done();
+    // Otherwise the reader must go to the kernel and make room. A death meanwhile must not pass for the stream's end.
+    let linger = socket_linger(fd).ok().filter(|_| !is_done_at_once);
+    linger.map(|_| set_socket_linger(fd, Some(Duration::ZERO)));
+    way.note(Flush::Assured);
+    piped.ring();
+    if !(is_done_at_once || patiently(is_done)) {
         let _ = rustix::net::connect_unspec(fd);
     }
-    way.note_flushed();
-    piped.ring();
+    linger.map(|linger| set_socket_linger(fd, linger));
 }

@@ -244,7 +244,7 @@ fn acceleration_is_demanded_under_auto() {
     chat(&stream);
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let local = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    assert_eq!(reason(local.accelerate()), Some(Reason::Loopback));
+    assert_eq!(reason(local.accelerate()), Some(Reason::PlainPeer));
 }
 
 fn a_variable_overrides_the_code() {

@@ -36,7 +36,9 @@ fn moved() -> Vec<(&'static str, u64)> {
     let counters = Counters::read(&scene().interface).expect("reading the kernel's counters");
     let now = WATCHED.map(|name| counters.get(name));
     let before = std::mem::replace(&mut *LAST.lock().unwrap(), now);
-    (0..WATCHED.len()).map(|at| (WATCHED[at], now[at] - before[at])).filter(|(_, by)| *by > 0).collect()
+    let moved = (0..WATCHED.len()).map(|at| (WATCHED[at], now[at] - before[at])).filter(|(_, by)| *by > 0);
+    // Datagrams have no pipes, so they are no fault under sidelane. On the kernel they are still the control.
+    moved.filter(|(name, _)| !(scene().piped && scene().accelerated && name.starts_with("Udp"))).collect()
 }
 
 /// Repeats `burst` until it gets past the kernel, and starts to watch from there.

@@ -100,19 +100,22 @@ impl Engine {
         }
     }
 
-    /// What the background thread does now and then, since no call may come.
-    pub(crate) fn review_pipes(&mut self, now: Time) {
+    /// What the background thread does now and then, since no call may come. Returns when a cork is next due.
+    pub(crate) fn review_pipes(&mut self, now: Time) -> Time {
+        let mut due = Time::NEVER;
         self.look_aside(now);
         self.drive_pipes(now);
         for index in 0..self.pipes.len() {
             let (key, piped) = self.pipes.nth(index);
+            due = due.min(piped.release(now));
             if !piped.has_peer() && now.since(piped.since) > LONELY {
                 self.evict(key, Reason::PlainPeer);
-            } else if piped.is_orphan && piped.unread() == 0 {
+            } else if piped.is_orphan && piped.is_empty() {
                 self.evict(key, Reason::AgentGone);
             }
             self.report_pipe(key, now);
         }
+        due
     }
 
     /// As [`express::read`](sidelane_lane::express::read).

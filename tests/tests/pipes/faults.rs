@@ -1,0 +1,167 @@
+//! Deaths, stops and hand-backs at either end of a pipe, and in the agent.
+
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use fastrand::Rng;
+use sidelane_testbed::{Process, Signal, eventually};
+use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, PORT, Rig, start_agent};
+
+use crate::caller::{Caller, rig};
+
+/// What a caller reads of a writer who does `words` while it looks away.
+fn last_words(rig: &Rig, words: &str, is_piped: bool, meanwhile: impl FnOnce()) -> String {
+    let launcher = if is_piped { format!("./sidelane run {EAGER} --") } else { String::new() };
+    let (level, rest) = words.split_once(' ').unwrap();
+    // The native crate needs no launcher.
+    let prefix = if level == "net" && is_piped { "SIDELANE_SPIN=20" } else { &launcher };
+    let level = if is_piped { level } else { "std" };
+    let writer = rig.start(&rig.server, &format!("{prefix} ./last-words {level} {PORT} {rest}"));
+    let mut caller = Caller::start(rig, &launcher, rig.server.address(PORT));
+    if is_piped {
+        caller.await_pipe()
+    } else {
+        caller.assert_in_kernel()
+    }
+    caller.does("dot");
+    if rest.ends_with("stop") {
+        let is_stopped = || fs::read_to_string(format!("/proc/{}/stat", writer.id())).unwrap().contains(") T ");
+        assert!(eventually(PATIENCE, is_stopped));
+        meanwhile();
+        writer.signal(Signal::KILL);
+    }
+    writer.wait();
+    caller.ask("rest")
+}
+
+#[test]
+fn the_peer_of_a_dead_writer_reads_what_the_kernel_would_give_it() {
+    let rig = rig();
+    let _agent = start_agent(&rig, &rig.server, "");
+    for (words, outcome) in [
+        ("std messages kill", "Ok(500)"),
+        ("std backlog kill", "Ok(400000)"),
+        ("std backlog exec", "Ok(400000)"),
+        ("std backlog stop", "Ok(400000)"),
+        ("std linger kill", "Err(ConnectionReset)"),
+        ("net messages interrupt", "Ok(500)"),
+        ("net backlog abort", "Ok(400000)"),
+    ] {
+        assert_eq!([false, true].map(|is_piped| last_words(&rig, words, is_piped, || ())), [outcome; 2], "{words}");
+    }
+}
+
+#[test]
+fn nothing_is_lost_if_the_agent_dies_before_the_writer() {
+    let rig = rig();
+    let agent = start_agent(&rig, &rig.server, "");
+    assert_eq!(last_words(&rig, "std backlog stop", true, || drop(agent)), "Ok(400000)");
+}
+
+#[test]
+fn a_private_agent_delivers_the_last_words() {
+    assert_eq!(last_words(&rig(), "std backlog kill", true, || ()), "Ok(400000)");
+}
+
+#[test]
+fn a_hand_back_loses_nothing_while_the_other_end_is_stopped() {
+    let rig = rig();
+    let server = rig.mirror(EAGER, PORT, "");
+    let mut caller = Caller::piped(&rig, EAGER);
+    // One batch waits in each ring.
+    assert_eq!(caller.does("send"), 0);
+    thread::sleep(Duration::from_millis(100));
+    server.signal(Signal::STOP);
+    assert_eq!(caller.does("send"), 0);
+    assert!(caller.does("spawn") > 0);
+    server.signal(Signal::CONT);
+    assert_eq!([(); 2].map(|()| caller.ask("check")), ["Ok(60000)"; 2]);
+    caller.await_pipe();
+}
+
+#[test]
+fn a_connection_outlives_its_agent_and_gets_a_pipe_from_the_next() {
+    let rig = rig();
+    let mut agent = start_agent(&rig, &rig.server, "");
+    let _server = rig.mirror(EAGER, PORT, "--epoll");
+    let mut caller = Caller::piped(&rig, EAGER);
+    for (signal, orders) in
+        [Signal::KILL, Signal::TERM].into_iter().flat_map(|it| [(it, ["send", "check"]), (it, ["stream"; 2])])
+    {
+        caller.tell(orders[0]);
+        agent.signal(signal);
+        agent.wait();
+        assert_eq!(caller.answer(), "Ok(0)");
+        caller.does(orders[1]);
+        agent = start_agent(&rig, &rig.server, "");
+        caller.await_pipe();
+    }
+}
+
+/// Neither end may lift its buffers, so the kernel takes the pipe's bytes only as they are read.
+#[test]
+fn a_full_pipe_is_handed_back_without_an_agent_or_privilege() {
+    let rig = rig();
+    let agent = start_agent(&rig, &rig.server, "--allow-user nobody");
+    let launcher = format!("{AS_NOBODY} ./sidelane run {EAGER} --");
+    let mut server = rig.start(&rig.server, &format!("{launcher} ./mirror {PORT}"));
+    server.await_output("ready");
+    let mut caller = Caller::start(&rig, &launcher, rig.server.address(PORT));
+    caller.await_pipe();
+    server.signal(Signal::STOP);
+    let before = rig.server.counters().kernel_packets();
+    let written = caller.ask("fill");
+    assert_eq!(rig.server.counters().kernel_packets(), before);
+    drop(agent);
+    caller.tell("finish");
+    thread::sleep(Duration::from_millis(300));
+    server.signal(Signal::CONT);
+    assert_eq!((caller.answer(), caller.ask("rest")), ("Ok(0)".into(), written));
+}
+
+#[test]
+fn garbage_in_a_pipe_harms_no_other_connection() {
+    let rig = rig();
+    let mut server = rig.mirror(EAGER, PORT, "");
+    let mut bystander = Caller::piped(&rig, EAGER);
+    for seed in 0..12 {
+        let (mut victim, mut rng) = (Caller::piped(&rig, EAGER), Rng::with_seed(seed));
+        let (id, mut words) = (victim.process.id(), [0; 512]);
+        let maps = fs::read_to_string(format!("/proc/{id}/maps")).unwrap();
+        let range = maps.lines().find(|line| line.contains("sidelane-pipe")).unwrap().split(' ').next().unwrap();
+        let pipe = fs::File::options().write(true).open(format!("/proc/{id}/map_files/{range}")).unwrap();
+        victim.tell("flood");
+        rng.fill(&mut words);
+        // Without this bit the ways stay open.
+        words.iter_mut().step_by(128).for_each(|flags| *flags &= !u8::from(seed % 4 > 0));
+        pipe.write_all_at(&words, 0).unwrap();
+        bystander.does("stream");
+        drop(victim);
+        bystander.await_pipe();
+    }
+    assert!(server.is_running() && server.stderr().is_empty(), "{}", server.stderr());
+}
+
+/// `cargo xtask soak` sets `SOAK_SECONDS`.
+#[test]
+fn churn_forks_and_kills_lose_no_byte_and_leave_nothing() {
+    let seconds = env::var("SOAK_SECONDS").map_or(4, |seconds| seconds.parse().expect("SOAK_SECONDS"));
+    let rig = rig().with_limit(Duration::from_secs(seconds) + 6 * PATIENCE);
+    let (agent, server) = (start_agent(&rig, &rig.server, ""), rig.mirror(EAGER, PORT, "--epoll --fork-every 70"));
+    let fds = || [&agent, &server].map(|process: &Process| Footprint::of(process.id()).fds);
+    let (first, before) = (Caller::piped(&rig, EAGER), fds());
+    drop(first);
+    let (mut rng, end) = (Rng::with_seed(1), Instant::now() + Duration::from_secs(seconds));
+    while Instant::now() < end {
+        let mut caller = Caller::piped(&rig, EAGER);
+        for _ in 0..rng.usize(..4) {
+            let orders = rng.choice([&["stream"][..], &["send", "spawn", "check"], &["chat"]]).unwrap();
+            orders.iter().for_each(|order| _ = caller.does(order));
+        }
+        caller.tell("flood");
+        thread::sleep(Duration::from_micros(rng.u64(..5000)));
+    }
+    let has_not_grown = || fds().into_iter().zip(before).all(|(now, then)| now <= then);
+    assert!(eventually(PATIENCE, has_not_grown), "grown from {before:?} to {:?}", fds());
+}
