@@ -201,9 +201,15 @@ impl Piped {
                 self.end.outgoing().begin(*self.start.insert(progress.written - self.syn));
             }
             if has_started {
-                self.owed = Some(self.end.incoming().start().saturating_sub(progress.read));
+                self.owe(self.end.incoming().start().saturating_sub(progress.read));
             }
         }
+    }
+
+    fn owe(&mut self, bytes: u64) {
+        self.owed = Some(bytes);
+        // No answer will carry the last acknowledgement.
+        (bytes == 0).then(|| rustix::net::sockopt::set_tcp_quickack(sys::borrow(self.socket.fd()), true));
     }
 
     pub(crate) fn ask_kernel(&mut self) {
@@ -286,7 +292,7 @@ impl Piped {
         let (left, is_last) = (self.owed.map(|owed| owed.saturating_sub(len as u64)), self.owed == Some(len as u64));
         if flags & MSG_PEEK == 0 {
             self.ask_kernel();
-            self.owed = left;
+            left.inspect(|left| self.owe(*left));
         }
         // More than was owed are the ring's own, which the agent has flushed meanwhile.
         Some((len, is_last))
