@@ -142,7 +142,7 @@ pub const TABLE: &[Setting] = &[
         flag: "interface",
         variable: "SIDELANE_INTERFACE",
         value: "NAME[,NAME...]",
-        help: "Attach to these interfaces at start-up, by native XDP where that is safe, and use no others; by default each is attached at its first flow, in `tc` mode",
+        help: "Attach to these interfaces at start-up, by native XDP where that is safe, and use no others but `lo`; by default each is attached at its first flow, in `tc` mode",
         apply: |settings, value| interface_names(value).map(|names| settings.interfaces = names),
     },
     Setting {
@@ -162,7 +162,7 @@ pub const TABLE: &[Setting] = &[
         flag: "exclude-interface",
         variable: "SIDELANE_EXCLUDE_INTERFACE",
         value: "NAME[,NAME...]",
-        help: "Never attach to these interfaces or use them",
+        help: "Never attach to these interfaces or use them; `lo` turns pipes off",
         apply: |settings, value| interface_names(value).map(|names| settings.excluded_interfaces = names),
     },
     Setting {

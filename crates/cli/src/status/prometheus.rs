@@ -15,7 +15,7 @@ const COUNTERS: [(&str, &str); 7] = [
     ("received_bytes", "Bytes of payload received in lanes"),
     ("sent_bytes", "Bytes of payload sent in lanes"),
     ("retransmits", "Segments sent again in lanes"),
-    ("drops", "Datagrams dropped because the receive buffer was full"),
+    ("drops", "Datagrams dropped because the receive buffer was full, and damaged frames"),
     ("promotions", "Moves from the kernel to a lane"),
 ];
 
