@@ -1,11 +1,11 @@
 //! The programs that users build against what is installed: in C with pkg-config, and in Rust from a git URL.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::process::Command;
 use std::thread;
 
-use sidelane_testbed::{Bypass, PATIENCE, Process, eventually, market, patient};
+use sidelane_testbed::{PATIENCE, Process, eventually, market, patient};
 use sidelane_tests::{AS_NOBODY, LIMIT, NOBODY, PORT, Rig, Share, start_agent};
 
 use crate::installed;

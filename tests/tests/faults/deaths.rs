@@ -92,8 +92,8 @@ fn killing_the_whole_cgroup_of_a_program_and_its_agent_loses_nothing() {
     // To the program, the test's cgroup is the topmost.
     let (outer, inner) = (cgroup.entry("."), "echo $$ >/sys/fs/cgroup/inner/cgroup.procs");
     let program = format!("./sidelane run {EAGER} -- ./last-words std {PORT} backlog stop");
-    rig.write("service", &format!("set -e; mount -t cgroup2 none /sys/fs/cgroup; {inner}; exec {program}"));
-    rig.write("manager", &format!("set -e; {outer}; exec unshare --cgroup --mount sh service"));
+    rig.write("service", format!("set -e; mount -t cgroup2 none /sys/fs/cgroup; {inner}; exec {program}"));
+    rig.write("manager", format!("set -e; {outer}; exec unshare --cgroup --mount sh service"));
     dies_with_a_backlog(&rig, rig.start(&rig.server, "sh manager"), rig.server.address(PORT), || {
         let members = fs::read_to_string(cgroup.0.join("inner/cgroup.procs")).unwrap();
         assert!(members.lines().any(|pid| pid == agent_pid(&rig.server).unwrap().to_string()));
