@@ -37,13 +37,14 @@ const SETUPS: [(Mode, &str); 4] =
     [(Mode::Tc, "latency"), (Mode::Tc, "auto"), (Mode::Copy, "latency"), (Mode::Pipe, "latency")];
 
 /// The cases, by how their names begin, that cannot run with both ends in a pipe.
-const NOT_PIPED: [&str; 11] = [
+const NOT_PIPED: [&str; 12] = [
     // Datagrams have no pipes.
     "datagrams::",
     "ports::",
     "groups::",
     "random::datagrams",
     "options::peek_offset",
+    "bystanders::shutdown_ends_a_datagram",
     "bystanders::order_while",
     "bystanders::options_while",
     "children::fork_shares_datagrams",

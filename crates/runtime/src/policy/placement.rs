@@ -164,6 +164,8 @@ pub(crate) struct Backoff {
     not_before: Time,
     /// The last pause.
     pause: Duration,
+    /// The last pause of those in a row that awaited a local peer. Two ends take a few tries to meet, every time.
+    asking: Duration,
 }
 
 impl Backoff {
@@ -172,18 +174,22 @@ impl Backoff {
     }
 
     pub(crate) fn is_long(&self) -> bool {
-        self.pause >= CALM_AFTER
+        self.pause.max(self.asking) >= CALM_AFTER
     }
 
     pub(crate) fn strike(&mut self, reason: Reason, now: Time) {
         const FORGIVEN_AFTER: Duration = Duration::from_secs(2);
+        let asking = std::mem::take(&mut self.asking);
         let (first, longest) = match reason {
             // These are cheap to find out again, or another event says when they have passed.
             Reason::NotConnected | Reason::InUse | Reason::Forked | Reason::Quiet => return,
             // It is no fault of the flow's.
             Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
             Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
-            Reason::PlainPeer => (Duration::from_micros(250), Duration::from_secs(2)),
+            Reason::PlainPeer => {
+                self.asking = (2 * asking).clamp(Duration::from_micros(250), Duration::from_secs(2));
+                return self.not_before = now + self.asking;
+            }
             Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),
             // More of it while it is banned only renews the ban.
             Reason::Bulk if !self.allows(now) => return self.not_before = self.not_before.max(now + CALM_AFTER),

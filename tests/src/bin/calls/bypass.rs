@@ -32,13 +32,17 @@ const PATIENCE: Duration = Duration::from_secs(3);
 static LAST: Mutex<[u64; WATCHED.len()]> = Mutex::new([0; WATCHED.len()]);
 
 /// The counters that have moved since the last call.
-fn moved() -> Vec<(&'static str, u64)> {
+fn all_moved() -> Vec<(&'static str, u64)> {
     let counters = Counters::read(&scene().interface).expect("reading the kernel's counters");
     let now = WATCHED.map(|name| counters.get(name));
     let before = std::mem::replace(&mut *LAST.lock().unwrap(), now);
-    let moved = (0..WATCHED.len()).map(|at| (WATCHED[at], now[at] - before[at])).filter(|(_, by)| *by > 0);
-    // Datagrams have no pipes, so they are no fault under sidelane. On the kernel they are still the control.
-    moved.filter(|(name, _)| !(scene().piped && scene().accelerated && name.starts_with("Udp"))).collect()
+    (0..WATCHED.len()).map(|at| (WATCHED[at], now[at] - before[at])).filter(|(_, by)| *by > 0).collect()
+}
+
+/// Those of them that speak against a bypass. Datagrams have no pipes, though on the kernel they are still the control.
+fn moved() -> Vec<(&'static str, u64)> {
+    let is_excused = |name: &str| scene().piped && scene().accelerated && name.starts_with("Udp");
+    all_moved().into_iter().filter(|(name, _)| !is_excused(name)).collect()
 }
 
 /// Repeats `burst` until it gets past the kernel, and starts to watch from there.
@@ -96,7 +100,7 @@ pub fn in_kernel_by(packets: u32, mut burst: impl FnMut()) {
     for repeat in 0..REPEATS {
         moved();
         burst();
-        let seen = moved();
+        let seen = all_moved();
         let received: u64 = seen.iter().filter(|(name, _)| name.contains("In")).map(|(_, by)| by).sum();
         assert!(received >= packets.into(), "the flow left the kernel at repeat {repeat}, which saw only {seen:?}");
         thread::sleep(Duration::from_millis(5));
