@@ -82,6 +82,11 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     if !record.may_try() {
         return;
     }
+    // Hundreds of threads may each want a pipe, and none is to queue for the agent behind the others.
+    if record.is_local == Some(true) && runtime.link.mutex.try_lock().is_none() {
+        record.is_owed_a_try = true;
+        return;
+    }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
     // A pipe comes with descriptors.
     let is_timed = record.deferred || record.listing.reason() == Reason::Loss || record.is_local == Some(true);
