@@ -1,7 +1,7 @@
 //! The examples of `sidelane::net`, with the bypass proved by the kernel's counters.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream, UdpSocket};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
@@ -34,9 +34,19 @@ fn the_echo_client_and_server_bypass_both_kernels() {
 #[test]
 fn the_echo_client_says_why_it_is_not_accelerated() {
     let host = &Network::new().client;
-    let _serving = listen(host, SERVER);
+    let _plain = host.run(|| TcpListener::bind(("127.0.0.1", PORT))).unwrap();
     let run = Process::spawn(host.command(CLIENT).arg(format!("127.0.0.1:{PORT}")), LIMIT).wait();
-    assert!(run.status.code() == Some(1) && run.stderr == "not accelerated: the peer is on this host\n", "{run}");
+    let reason = "not accelerated: the peer is on this host, and has not asked for a pipe; run it under sidelane too\n";
+    assert!(run.status.code() == Some(1) && run.stderr == reason, "{run}");
+}
+
+#[test]
+fn the_echo_client_and_server_share_a_pipe_on_one_host() {
+    let Network { client, server } = &Network::local();
+    let _serving = listen(server, SERVER);
+    let run = Process::spawn(client.pinned_command(CLIENT).args([&server.address(PORT).to_string(), "20000"]), LIMIT);
+    assert!(run.wait().success().stdout.starts_with("20000 round trips in Pipe mode"));
+    assert!(server.counters().kernel_packets() < 4000, "{}", server.counters().kernel_packets());
 }
 
 #[test]

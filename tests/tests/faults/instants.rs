@@ -16,10 +16,13 @@ const STRIDE: usize = if matches!(crate::MODE, Mode::Tc) { 1 } else { 7 };
 
 /// Lets the agent run up to the first change that a freeze makes to a socket. Returns how many calls that took.
 fn run_to_freeze(agent: &Tracer) -> usize {
-    let begins_freeze = |(call, arguments): (_, [u64; 6])| {
-        call == libc::SYS_setsockopt && arguments[1..3] == [libc::SOL_SOCKET as u64, libc::SO_ATTACH_BPF as u64]
-    };
-    (1..).find(|_| begins_freeze(agent.step())).unwrap()
+    run_to_option(agent, libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_ATTACH_BPF])
+}
+
+/// The same, up to any `call` on the option that has this level and name.
+fn run_to_option(agent: &Tracer, call: libc::c_long, option: [i32; 2]) -> usize {
+    let is_there = |(made, arguments): (_, [u64; 6])| made == call && arguments[1..3] == option.map(|word| word as u64);
+    (1..).find(|_| is_there(agent.step())).unwrap()
 }
 
 /// Stops the agent at the start of a freeze, once the switches have found their pace.
@@ -127,11 +130,12 @@ fn kill_the_program_at_each_call(peer: Peer) {
 #[test]
 fn a_connection_waits_for_an_agent_that_stalls_in_a_freeze_or_a_thaw() {
     let rig = rig().with_program("switcher");
-    let (calls, mut agent) = measure_cycle(&rig, Peer::Busy);
-    for call in [calls / 8, calls / 2] {
-        let trial = Trial::new(&rig, agent, call, Peer::Busy);
+    let mut agent = start_agent(&rig, &rig.server, "");
+    // A freeze reads the windows, and a thaw sets them. Between the two requests a stalled agent may be given up.
+    for (number, call) in [libc::SYS_getsockopt, libc::SYS_setsockopt].into_iter().enumerate() {
+        let trial = Trial::new(&rig, agent, number, Peer::Busy);
         let stall = |tracer: Tracer| {
-            (0..call).for_each(|_| _ = tracer.step());
+            run_to_option(&tracer, call, [libc::IPPROTO_TCP, libc::TCP_REPAIR_WINDOW]);
             thread::sleep(STALL);
         };
         trial.trace(stall).and_then(|_| duplex(&trial.stream, 1000, |read| read < 100_000)).unwrap();

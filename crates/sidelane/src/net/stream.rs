@@ -57,8 +57,9 @@ impl TcpStream {
 
     /// Demands acceleration: promotes the connection now, whatever the profile, or says why that cannot be.
     ///
-    /// It waits up to two seconds for a cause that passes by itself, such as a recent fork. After an error the
-    /// connection works on the kernel. After a success it may still be handed back later, as when its route changes.
+    /// It waits up to two seconds for a cause that passes by itself, such as a recent fork, and a quarter of a
+    /// second for a peer on this host to ask too. After an error the connection works on the kernel.
+    /// After a success it may still be handed back later, as when its route changes.
     ///
     /// After [`as_fd`](AsFd::as_fd) or `as_raw_fd`, the call says that the descriptor which they gave is no longer used.
     pub fn accelerate(&self) -> Result<Mode, Error> {
@@ -72,6 +73,9 @@ impl TcpStream {
                     if started.elapsed() < PATIENCE =>
                 {
                     std::thread::sleep(Duration::from_millis(1));
+                }
+                Err(Reason::PlainPeer) if started.elapsed() < PATIENCE / 8 => {
+                    std::thread::sleep(Duration::from_millis(5))
                 }
                 Err(reason) => return Err(process::in_kernel(reason)),
             }
