@@ -77,6 +77,8 @@ pub struct Udp {
     pub paused_since: Option<Time>,
     /// Whether the options have changed meanwhile, so that those which come with that peer may be out of date.
     pub has_newer_options: bool,
+    /// Why flows last left it. Once none remains, the socket follows for that reason.
+    pub parting: Option<Reason>,
     /// The peer of a send that names none.
     pub connected: Option<SocketAddr>,
     /// Its unicast flows, and those that it sends to groups.
@@ -131,6 +133,7 @@ impl Udp {
             is_steering: false,
             paused_since: None,
             has_newer_options: false,
+            parting: None,
             connected,
             peers: Recent::default(),
             is_member: false,

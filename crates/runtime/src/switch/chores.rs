@@ -160,7 +160,9 @@ impl Sweep {
             }
             // Its queue could not be put ahead of what the kernel has.
             Kind::Udp(udp) if !udp.queue.is_empty() => {}
-            Kind::Udp(udp) if !udp.is_steered() => self.leaving.push((slot.socket.clone(), Reason::Quiet)),
+            Kind::Udp(udp) if !udp.is_steered() => {
+                self.leaving.push((slot.socket.clone(), udp.parting.unwrap_or(Reason::Quiet)));
+            }
             _ if !is_member
                 && settings().profile == Profile::Auto
                 && now.since(slot.last_used) > policy::IDLE

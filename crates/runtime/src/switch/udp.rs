@@ -204,6 +204,7 @@ fn withdraw(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>,
     for flow in &flows {
         udp.peers.entry(flow.remote()).and_modify(|peer| peer.headers = None);
     }
+    udp.parting = Some(reason);
     let is_member = udp.is_member();
     // The latch may go with these flows, and become another's.
     let latch = udp.latch.take_if(|_| !is_member && udp.peers.len() <= flows.len());
