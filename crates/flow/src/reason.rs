@@ -123,8 +123,6 @@ reasons! {
     Bulk passing "the flow carries bulk data, which the kernel's offloads move faster" "use `--keep-bulk` to accelerate it regardless";
     Crowded passing "many threads take short turns on one core, where the kernel is faster"
         "use fewer threads or more cores, or wait for many sockets in one thread";
-    OtherEvents passing "its thread sleeps mostly for other descriptors, and a lane makes each sleep dearer"
-        "give the thread that waits a core of its own, or set --spin";
     InUse passing "another thread is inside the kernel on this socket";
     Forked passing "another process may hold the socket, since a fork or since it was passed"
         "close it in the process that does not use it";

@@ -162,7 +162,7 @@ fn run(runtime: &'static Runtime, bell: Bell) {
         }
         for lane in runtime.lanes.among(parked) {
             lane.is_parked.store(false, SeqCst);
-            lane.after_sleep(&fds, false, now());
+            lane.after_sleep(&fds, now());
         }
         has_news = fds[..news.len()].iter().any(|fd| fd.revents != 0)
             || requests.signal.count() != seen

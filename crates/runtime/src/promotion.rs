@@ -95,10 +95,8 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
         return record.refuse(Reason::Crowded);
     }
     // The reason for an earlier refusal says more.
-    let has_no_reason = {
-        use Reason::{Bulk, Crowded, NotConnected, OtherEvents, Quiet};
-        [NotConnected, Quiet, Bulk, Crowded, OtherEvents].contains(&record.listing.reason())
-    };
+    let has_no_reason =
+        matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet | Reason::Bulk | Reason::Crowded);
     // An attempt that only found its interface being attached has been paid for.
     let is_paid = is_paid || record.listing.reason() == Reason::Attaching;
     if !(is_paid || settings().profile == Profile::Latency || runtime.lanes.afford_promotion(start)) {

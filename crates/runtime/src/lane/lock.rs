@@ -15,7 +15,6 @@ use super::requests::Requests;
 use super::watchdog::Watchdog;
 use crate::os::lock::{Guard, Mutex};
 use crate::os::sys;
-use crate::setup::settings;
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
 use crate::thread;
@@ -278,8 +277,8 @@ impl Lane {
         }
     }
 
-    /// Follows a sleep on `fds`, which the program's descriptors in the kernel may have ended.
-    pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], is_kernels: bool, now: Time) {
+    /// Follows a sleep on `fds`.
+    pub(crate) fn after_sleep(&'static self, fds: &[libc::pollfd], now: Time) {
         self.sleepers.fetch_sub(1, Relaxed);
         let Some(mut engine) = self.lock() else { return };
         let thread = thread::current();
@@ -287,9 +286,6 @@ impl Lane {
         let has_pipes = engine.mode == Mode::Pipe;
         if !(thread.is_background.get() || has_pipes) {
             self.watchdog.feed(now);
-        }
-        if is_kernels && thread.spinning.borrow().is_judged(settings()) {
-            engine.needless_sleeps.note_sleep();
         }
         engine.wire.follow_capture(self.index, now);
         if let Some(side) = engine.side()

@@ -76,40 +76,17 @@ pub(crate) fn judge_in_kernel(
     })
 }
 
-/// Why a connection leaves its lane, for its own traffic or for its `waiter`. If there is enough to tell, a new window begins.
+/// Why a connection leaves its lane. If there is enough to tell, a new window begins.
 #[inline]
 pub(crate) fn judge_in_lane(
     settings: &Settings,
     tally: &mut Tally,
     now: Time,
-    waiter: impl FnOnce() -> Option<Reason>,
+    is_crowded: impl FnOnce() -> bool,
 ) -> Option<Reason> {
     let window = is_full(tally).then(|| std::mem::replace(tally, Tally::starting(now)))?;
     let bulk = is_bulk(settings, &window, Protocol::Tcp, 1, now).then_some(Reason::Bulk);
-    bulk.or_else(waiter)
-}
-
-/// By how many a lane's sleeps that only the kernel's descriptors ended have lately outnumbered its transfers. Such a
-/// sleep takes three system calls for the kernel's one, which costs about what a transfer saves.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct NeedlessSleeps(u32);
-
-impl NeedlessSleeps {
-    const MOST: u32 = 4 * WINDOW;
-
-    pub(crate) fn note_sleep(&mut self) {
-        self.0 = Self::MOST.min(self.0 + 1);
-    }
-
-    #[inline]
-    pub(crate) fn note_transfers(&mut self, count: u32) {
-        self.0 = self.0.saturating_sub(count);
-    }
-
-    /// One window without any acquits the lane.
-    pub(crate) fn outweigh_the_lane(self) -> bool {
-        self.0 > Self::MOST - WINDOW
-    }
+    bulk.or_else(|| is_crowded().then_some(Reason::Crowded))
 }
 
 pub(crate) fn judge_distance(profile: Profile, round_trip: Duration) -> Result<(), Reason> {
@@ -193,7 +170,7 @@ impl Backoff {
             Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),
             // More of it while it is banned only renews the ban.
             Reason::Bulk if !self.allows(now) => return self.not_before = self.not_before.max(now + CALM_AFTER),
-            Reason::Bulk | Reason::Crowded | Reason::OtherEvents => (CALM_AFTER, Duration::from_secs(4)),
+            Reason::Bulk | Reason::Crowded => (CALM_AFTER, Duration::from_secs(4)),
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
         let doubled = if now.since(self.not_before) > FORGIVEN_AFTER { Duration::ZERO } else { 2 * self.pause };

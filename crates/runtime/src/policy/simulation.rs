@@ -42,7 +42,7 @@ impl Connection {
         }
         self.tally.count(way, len);
         if self.is_in_lane {
-            judge_in_lane(settings, &mut self.tally, now, || None).inspect(|_| self.leave(now));
+            judge_in_lane(settings, &mut self.tally, now, || false).inspect(|_| self.leave(now));
             return true;
         }
         if settings.profile == Profile::Latency && !self.was_bulk {
@@ -134,21 +134,6 @@ fn promotions_never_cost_a_busy_server_much_and_all_are_made() {
         }
         assert!(connections.iter().all(|connection| connection.is_in_lane));
     }
-}
-
-#[test]
-fn a_lane_is_left_only_if_its_waiters_wake_more_often_for_the_kernel_than_for_it() {
-    let is_left = |sleeps| {
-        let mut needless = NeedlessSleeps::default();
-        let request = |_| {
-            (0..sleeps).for_each(|_| needless.note_sleep());
-            needless.note_transfers(2);
-            needless.outweigh_the_lane()
-        };
-        (0..1000).any(request)
-    };
-    // A plain server, a proxy with a local upstream, the same with a worker thread, and an RPC server with two threads.
-    assert_eq!([0, 1, 2, 3].map(is_left), [false, false, false, true]);
 }
 
 /// A thread that waits every 20 µs, and the scheduler's account of it.

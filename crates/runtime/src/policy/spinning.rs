@@ -112,16 +112,12 @@ impl Spinning {
         }
     }
 
-    /// Whether the thread's core may send its connections to the kernel. A program that sets the spin has said how it uses
-    /// its cores.
-    #[inline]
-    pub(crate) fn is_judged(&self, settings: &Settings) -> bool {
-        settings.profile == Profile::Auto && settings.spin.is_none() && self.chosen.is_none()
-    }
-
-    /// Whether its connections may be promoted.
+    /// Whether the thread's connections may be promoted. A program that sets the spin has said how it uses its cores.
     pub(crate) fn admits(&mut self, settings: &Settings, now: Time, usage: impl FnOnce() -> Option<Usage>) -> bool {
-        !self.is_judged(settings) || self.core(now, usage) < Core::Busy
+        settings.profile == Profile::Latency
+            || settings.spin.is_some()
+            || self.chosen.is_some()
+            || self.core(now, usage) < Core::Busy
     }
 
     /// Whether they leave their lanes. It takes two looks, as one may meet a passing job.

@@ -211,7 +211,7 @@ impl<S: Member> Record<S> {
     /// Whether it stays in the kernel for a good while, whatever it carries meanwhile.
     #[inline]
     pub(crate) fn is_resting(&self) -> bool {
-        matches!(self.listing.reason(), Reason::Crowded | Reason::OtherEvents | Reason::PlainPeer)
+        matches!(self.listing.reason(), Reason::Crowded | Reason::PlainPeer)
             && self.backoff.is_long()
             && !self.backoff.allows(now())
     }

@@ -129,7 +129,7 @@ impl Hosted {
         for lane in runtime.lanes.among(self.epoll.lanes()) {
             due = due.min(lane.prepare_sleep(&mut self.armed, now));
             // The loop may be busy, or not run at all. So it is no sleeper that the background thread could rely on.
-            lane.after_sleep(&[], false, now);
+            lane.after_sleep(&[], now);
         }
         // One that its lane closes meanwhile cannot be taken out again, so it may only ring once.
         let event = Event { events: (libc::EPOLLIN | libc::EPOLLONESHOT) as u32, data: RINGS };

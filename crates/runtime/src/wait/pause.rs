@@ -253,14 +253,13 @@ impl Wait {
             }
         }
         self.now = now();
-        let is_kernels = fds[..kernel].iter().any(|fd| fd.revents != 0);
         for Watched { lane, .. } in &self.watches {
-            lane.after_sleep(&fds[kernel..], is_kernels, self.now);
+            lane.after_sleep(&fds[kernel..], self.now);
         }
         self.forget_departed();
         // A failed `ppoll` is the caller's to report, from its own look at the kernel.
         let failed = slept.is_err_and(|errno| errno != Errno::INTR);
-        if failed || is_kernels { Woken::Kernel } else { Woken::Lane }
+        if failed || fds[..kernel].iter().any(|fd| fd.revents != 0) { Woken::Kernel } else { Woken::Lane }
     }
 }
 

@@ -27,7 +27,7 @@ use super::requests::Requests;
 use super::side::Side;
 use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
-use crate::policy::{self, NeedlessSleeps};
+use crate::policy;
 use crate::setup::settings;
 use crate::state::socket::Socket;
 
@@ -60,7 +60,6 @@ pub(crate) struct Engine {
     pub(crate) orphaned: bool,
     pub(super) rx: Receiver<PrivateFd>,
     batch: Batch,
-    pub(super) needless_sleeps: NeedlessSleeps,
     side: Side,
     pub(crate) pipes: Pipes,
     pub(crate) replies: Replies,
@@ -113,7 +112,6 @@ impl Engine {
             orphaned: false,
             rx: rings.rx,
             batch: Batch::new(now),
-            needless_sleeps: NeedlessSleeps::default(),
             side,
             pipes: Pipes::default(),
             replies: Replies::default(),
@@ -413,9 +411,9 @@ impl Engine {
         let now = self.core.now.max(now);
         self.core.settle(now, |handle, slot, transfers, _| {
             self.notes[handle.key()].report(slot);
-            count_transfers(self.transfers, &mut self.needless_sleeps, transfers);
+            count_transfers(self.transfers, transfers);
             let Kind::Tcp(tcp) = &mut slot.kind else { return None };
-            policy::judge_in_lane(settings(), &mut tcp.tally, now, || judge_waiter(self.needless_sleeps))
+            policy::judge_in_lane(settings(), &mut tcp.tally, now, is_crowded)
         });
         self.batch.end(now);
         self.core.wire.tx.reap();
@@ -467,15 +465,13 @@ impl Engine {
 }
 
 #[inline(always)]
-fn count_transfers(total: Option<&AtomicU64>, needless_sleeps: &mut NeedlessSleeps, count: u32) {
+fn count_transfers(total: Option<&AtomicU64>, count: u32) {
     total.inspect(|total| total.store(total.load(Relaxed) + u64::from(count), Relaxed));
-    needless_sleeps.note_transfers(count);
 }
 
-/// Why a lane's connections are better off in the kernel, as the calling thread waits for them.
-fn judge_waiter(needless_sleeps: NeedlessSleeps) -> Option<Reason> {
-    let crowded = crate::thread::current().spinning.borrow().is_crowded().then_some(Reason::Crowded);
-    crowded.or(needless_sleeps.outweigh_the_lane().then_some(Reason::OtherEvents))
+/// Whether the calling thread's connections are better off in the kernel.
+fn is_crowded() -> bool {
+    crate::thread::current().spinning.borrow().is_crowded()
 }
 
 impl Deref for Engine {

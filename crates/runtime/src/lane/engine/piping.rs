@@ -95,8 +95,8 @@ impl Engine {
             self.core.slots[key].last_used = now;
             self.notes[key].earlier += counters;
             self.notes[key].report(&self.core.slots[key]);
-            super::count_transfers(self.transfers, &mut self.needless_sleeps, transfers as u32);
-            super::judge_waiter(self.needless_sleeps).inspect(|reason| self.evict(key, *reason));
+            super::count_transfers(self.transfers, transfers as u32);
+            super::is_crowded().then(|| self.evict(key, Reason::Crowded));
         }
     }
 
