@@ -26,9 +26,18 @@ pub const ROWS: &[Row] = &[
         name: "local-sockperf",
         about: "half a round trip of stock sockperf over TCP",
         contenders: afresh!(setup:
-            "spinning kernel" => sockperf(setup, None),
-            "latency" => sockperf(setup, Some("latency")),
-            "auto" => sockperf(setup, Some("auto")),
+            "spinning kernel" => sockperf(setup, true, None),
+            "latency" => sockperf(setup, true, Some("latency")),
+            "auto" => sockperf(setup, true, Some("auto")),
+        ),
+    },
+    Row {
+        name: "local-udp",
+        about: "the same over UDP",
+        contenders: afresh!(setup:
+            "spinning kernel" => sockperf(setup, false, None),
+            "latency" => sockperf(setup, false, Some("latency")),
+            "auto" => sockperf(setup, false, Some("auto")),
         ),
     },
     Row { name: "local-redis", about: "redis GET on one connection", contenders: on_one_host!(|rig| redis(rig, 1)) },
@@ -58,11 +67,11 @@ fn locally(setup: &'static Setup, profiles: Profiles, work: fn(Rig) -> Player) -
     })
 }
 
-fn sockperf(setup: &Setup, profile: Option<&str>) -> Turn {
+fn sockperf(setup: &Setup, tcp: bool, profile: Option<&str>) -> Turn {
     let words = |profile| [setup.sidelane.as_os_str(), "run".as_ref(), "--profile".as_ref(), profile, "--".as_ref()];
     let launcher = &Vec::from_iter(profile.into_iter().flat_map(|it| words(it.as_ref())).map(Into::into));
     let (spin, options) = (profile.is_none(), &["--msg-size", "32"]);
-    let run = PingPong { tcp: true, spin, group: None, client_launcher: launcher, server_launcher: launcher, options };
+    let run = PingPong { tcp, spin, group: None, client_launcher: launcher, server_launcher: launcher, options };
     let report = run.run(&Network::local());
     let figures = vec![("p50 µs", report.percentile(50.0)), ("p99 µs", report.percentile(99.0))];
     Turn { figures, bypassed: report.client_bypass }

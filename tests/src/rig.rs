@@ -34,7 +34,8 @@ pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups"
 pub struct Rig {
     network: Network,
     folder: TempDir,
-    limit: Duration,
+    /// How long the programs that it starts may run.
+    pub limit: Duration,
     mode: Option<Mode>,
     _turn: File,
 }

@@ -37,17 +37,15 @@ const SETUPS: [(Mode, &str); 4] =
     [(Mode::Tc, "latency"), (Mode::Tc, "auto"), (Mode::Copy, "latency"), (Mode::Pipe, "latency")];
 
 /// The cases, by how their names begin, that cannot run with both ends in a pipe.
-const NOT_PIPED: [&str; 12] = [
-    // Datagrams have no pipes.
-    "datagrams::",
-    "ports::",
+const NOT_PIPED: [&str; 9] = [
     "groups::",
-    "random::datagrams",
-    "options::peek_offset",
-    "bystanders::shutdown_ends_a_datagram",
-    "bystanders::order_while",
-    "bystanders::options_while",
-    "children::fork_shares_datagrams",
+    // A socket that is bound to a device or may share its port has no pipes.
+    "datagrams::bound_to_the_device",
+    "ports::second_socket",
+    "ports::plain_socket",
+    "ports::port_program",
+    // The peers would use up the range.
+    "ports::connections_share",
     // A pipe has no segments to stamp or to count.
     "timestamps::",
     "options::counts_go_on",
@@ -55,7 +53,10 @@ const NOT_PIPED: [&str; 12] = [
     "children::fork_and_leave_it",
 ];
 /// Those in which the kernel has a part between two readings: it carries a pipe's end, or a pipe is made anew.
-const PARTLY_PIPED: [&str; 12] = [
+const PARTLY_PIPED: [&str; 14] = [
+    // Only the kernel tells the peer a hop limit.
+    "datagrams::header_fields",
+    "datagrams::traffic_class_of_each",
     "closing::peer_closes",
     "closing::peer_half_closes",
     "epoll::peer_hangs_up",

@@ -1,6 +1,8 @@
 //! The flows that are in lanes, and the latches that they use. It does no I/O.
 
 use std::collections::{HashMap, hash_map};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sidelane_control::LaneId;
@@ -38,7 +40,11 @@ pub(crate) enum Kind {
         inbound: bool,
     },
     /// It is one end of a [pair](crate::pairs), and has no place.
-    Piped,
+    Piped {
+        inode: u64,
+        /// That of a UDP socket, which stays the same for as long as it has a flow here.
+        _latch: Option<Arc<OwnedFd>>,
+    },
     /// It is from a reserved port, and only its path is followed.
     Routed,
 }

@@ -58,22 +58,26 @@ impl Host {
             Cast::Unicast => self.routing.route(query)?,
             Cast::Published { interface, .. } => self.routing.route_to_group(query, interface)?,
         };
+        // A route may name it for an address that is not this host's.
+        if route.neighbour.interface == LOOPBACK {
+            return Err(Reason::NotEthernet.into());
+        }
+        self.complete(route)
+    }
+
+    /// The same for a flow that a pipe may take.
+    pub fn local_way(&mut self, query: &Query) -> Result<(Route, Path), Refused> {
+        self.check_loopback()?;
+        let route = self.routing.route_within(query)?;
+        // The addresses of a VRF have a device of their own.
+        if route.neighbour.interface == LOOPBACK { self.complete(route) } else { Err(Reason::Loopback.into()) }
+    }
+
+    fn complete(&mut self, route: Route) -> Result<(Route, Path), Refused> {
         let path = self.routing.path(&route)?;
         self.check_loopback()?;
         self.ipsec.check(&route.flow)?;
         Ok((route, path))
-    }
-
-    /// The same for a flow that a pipe may take.
-    pub fn local_path(&mut self, query: &Query) -> Result<Path, Refused> {
-        match self.routing.route(query) {
-            Err(sidelane_linux::Error::Stay(Reason::Loopback, _)) => {}
-            Ok(_) => return Err(Reason::PathChanged.into()),
-            Err(error) => return Err(error.into()),
-        }
-        self.check_loopback()?;
-        self.ipsec.check(&query.flow)?;
-        Ok(Path { interface: LOOPBACK, source: [0; 6], next_hop: [0; 6], mtu: u16::MAX })
     }
 }
 

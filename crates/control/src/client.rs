@@ -350,6 +350,20 @@ impl<O: Owner> Client<O> {
         0
     }
 
+    /// Makes sure of a way to the standby that outlasts the lanes, as a pipe needs.
+    pub fn keep_standby(&mut self) -> Result<(), Failure> {
+        if !self.search.standbys.iter().any(|(lane, _)| lane.is_none()) {
+            let entrance = self.call(&Request::Standby, &[])?.1.pop().ok_or(Reason::Fault)?;
+            self.search.standbys.push((None, Channel::new(O::keep(entrance))));
+        }
+        Ok(())
+    }
+
+    /// Has a standby send `bytes` on a connection whose buffer is full. Returns false if it may have sent only some.
+    pub fn flush(&mut self, socket: BorrowedFd<'_>, bytes: &[u8]) -> bool {
+        self.ask_standby(socket, &Rescue::Flush(bytes.to_vec().into())).is_some_and(|outcome| outcome.is_ok())
+    }
+
     /// Whether any connection that it has frozen is still to be thawed.
     pub fn has_connections(&self) -> bool {
         !self.frozen.is_empty()
@@ -363,12 +377,8 @@ impl<O: Owner> Client<O> {
     /// A standby that dies in the middle leaves the socket as an agent would, so the next is simply asked again.
     fn rescue(&mut self, socket: BorrowedFd<'_>, rescue: &Rescue) -> Result<(), Failure> {
         loop {
-            if let Some(standby) = self.search.find(O::keep) {
-                match standby.send(rescue, &[socket]).and_then(|()| await_reply(standby, &mut self.owner, None)) {
-                    Ok((Reply::Refused(refusal), _)) => return Err(Failure::Refused(refusal)),
-                    Ok(_) => return Ok(()),
-                    Err(_) => drop(self.search.standbys.pop()),
-                }
+            if let Some(outcome) = self.ask_standby(socket, rescue) {
+                return outcome;
             }
             if Instant::now() >= *self.rescue_by.get_or_insert(Instant::now() + RESCUE_PATIENCE.0) {
                 return Err(Failure::Lost);
@@ -376,6 +386,16 @@ impl<O: Owner> Client<O> {
             // The C library's sleep would act on a cancellation.
             let pause = self.owner.meanwhile().unwrap_or(RESCUE_PATIENCE.1);
             let _ = rustix::thread::nanosleep(&pause.try_into().unwrap_or_default());
+        }
+    }
+
+    /// Gives `None` if there is none, or it has died.
+    fn ask_standby(&mut self, socket: BorrowedFd<'_>, rescue: &Rescue) -> Option<Result<(), Failure>> {
+        let standby = self.search.find(O::keep)?;
+        match standby.send(rescue, &[socket]).and_then(|()| await_reply(standby, &mut self.owner, None)) {
+            Ok((Reply::Refused(refusal), _)) => Some(Err(Failure::Refused(refusal))),
+            Ok(_) => Some(Ok(())),
+            Err(_) => self.search.standbys.pop().and(None),
         }
     }
 

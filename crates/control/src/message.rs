@@ -19,7 +19,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 10;
+pub const VERSION: u32 = 11;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -106,7 +106,15 @@ pub enum Request {
     /// Carries an established TCP socket whose peer is on this host, and asks for the pipe between the two. The agent
     /// keeps the descriptor for as long as that lasts. Answered by [`Reply::Piped`] once both ends have asked.
     Pipe,
-    /// Carries a socket, and ends its pipe if it has one. Answered by [`Reply::Done`] once the kernel has been given what
+    /// As [`Request::Pipe`], for a UDP socket and one of its peers. The agent keeps no descriptor, and
+    /// [`Request::Unsteer`] ends the pipe. Answered by [`Reply::PipedDatagrams`].
+    PipeDatagrams {
+        /// The peer.
+        remote: SocketAddr,
+        /// Whether the socket has another pipe. If not it gets a filter, which the client must take off after its last.
+        is_filtered: bool,
+    },
+    /// Carries a socket, and ends its pipes if it has any. Answered by [`Reply::Done`] once the kernel has been given what
     /// was unread in both ways, and the agent has dropped both descriptors.
     Unpipe,
     /// The same for the client that has the pipe, which may be unable to pass a descriptor.
@@ -194,7 +202,7 @@ pub enum Request {
     Interfaces,
     /// Asks what has lately kept flows in the kernel with [`Reason::Policy`]. Answered by [`Reply::Objections`].
     Objections,
-    /// Asks for the way to the agent's standby, for connections that an earlier agent has frozen. Answered by
+    /// Asks for the way to the agent's standby, for pipes or for connections that an earlier agent has frozen. Answered by
     /// [`Reply::Done`], which carries it.
     Standby,
 }
@@ -209,6 +217,8 @@ pub enum Rescue {
     Thaw(SavedOptions, Box<Stranded>),
     /// As [`Request::Prepend`].
     Datagrams(Unread),
+    /// Sends what a connection's pipe was left with, however small the socket's buffer.
+    Flush(serde_bytes::ByteBuf),
 }
 
 /// A connection that is out of its socket.
@@ -270,6 +280,19 @@ pub enum Reply {
         is_second: bool,
         /// What the kernel counts as written beside the application's bytes.
         syn: u64,
+        /// The options that the socket has.
+        options: Options,
+    },
+    /// The UDP flow has a pipe. Carries what [`Reply::Piped`] does, and then the latches of this socket and of its peer.
+    PipedDatagrams {
+        /// The flow, with the local address that the route chose if the socket has none.
+        flow: Flow,
+        /// Which way of the pipe it writes.
+        is_second: bool,
+        /// Its way out.
+        path: Path,
+        /// The index of the interface that has its local address.
+        interface: u32,
         /// The options that the socket has.
         options: Options,
     },

@@ -82,7 +82,7 @@ reasons! {
         "run `sidelane agent` in a terminal to see its error";
 
     // The path.
-    Loopback lasting "the peer is on this host, where only TCP sockets have pipes";
+    Loopback lasting "the peer is on this host, and a pipe cannot serve this socket";
     PlainPeer passing "the peer is on this host, and has not asked for a pipe" "run it under sidelane too";
     TooManyPipes passing "the process has as many pipes as it may" "raise `ulimit -n` to 4,096";
     Unpiped passing "the other end has left the pipe" "look at that end's reason";

@@ -18,17 +18,17 @@ pub struct Marks {
     pub times: Times,
     /// The traffic class in its IP header.
     pub traffic_class: u8,
-    /// If it was sent to a group, the index of the interface that it came by.
+    /// The index of the interface that it came by, or zero for the lane's own.
     pub interface: u32,
     /// The socket's count of drops by then.
     pub drops: u32,
 }
 
 impl Marks {
-    /// The index of the interface that a datagram of `flow` came by, to a lane that is on its `own`.
+    /// The index of the interface that it came by, to a lane that is on its `own`.
     #[inline(always)]
-    pub fn interface_of(&self, flow: &Flow, own: u32) -> u32 {
-        if flow.local().ip().is_multicast() { self.interface } else { own }
+    pub fn interface_or(&self, own: u32) -> u32 {
+        if self.interface == 0 { own } else { self.interface }
     }
 }
 
@@ -65,8 +65,15 @@ impl Queue {
         self.bytes.len() + self.headers.len() * OVERHEAD
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.charge() >= self.limit
+    /// How much of it is left.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.limit.saturating_sub(self.charge())
+    }
+
+    /// Whether it holds more than so many `writers` could add, who each keep to the room that they were last told of.
+    pub(crate) fn is_overrun(&self, writers: usize) -> bool {
+        self.charge() > (writers + 1) * (self.limit + 2 * usize::from(u16::MAX))
     }
 
     pub(crate) fn push(&mut self, flow: &Flow, payload: &[u8], marks: Marks) {
@@ -92,13 +99,13 @@ impl Queue {
         Some((len, flow, marks))
     }
 
-    /// Takes out each datagram, as its interface, its time and its packet. A unicast one came by the lane's `own`.
+    /// Takes out each datagram, as its interface, its time and its packet. The lane is on its `own`.
     pub fn take_packets<T: From<Vec<u8>>>(&mut self, own: u32) -> Vec<(u32, Option<Stamp>, T)> {
         let mut bytes = self.bytes.drain(..);
         let mut payload = |len: u16| bytes.by_ref().take(len.into()).collect::<Vec<_>>();
         let packet = |(flow, len, marks): (_, _, Marks)| {
             let packet = udp_packet(flow, marks.traffic_class, &payload(len));
-            (marks.interface_of(&flow, own), marks.times.software, packet.into())
+            (marks.interface_or(own), marks.times.software, packet.into())
         };
         self.headers.drain(..).map(packet).collect()
     }

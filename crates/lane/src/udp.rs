@@ -4,9 +4,11 @@
 //! and counts all that follow. What is in the ring is then older than what the kernel has. The latch is opened
 //! again once the ring is read and the kernel has given up as many datagrams as were counted.
 //!
-//! A *member* also gets copies of its groups' datagrams. Its latch counts all that the kernel gives it.
+//! A *member* also gets copies of its groups' datagrams. Its latch counts all that the kernel gives it. So does that of a
+//! socket whose peers write to pipes, and those count what they send by the kernel as the ingress program would.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -71,6 +73,8 @@ pub struct Udp {
     port: Option<SocketAddr>,
     /// Its latch, while it has peers or is a member.
     pub latch: Option<u32>,
+    /// The same if its peers write to pipes.
+    own_latch: Option<Arc<dyn AsRef<AtomicU32> + Send + Sync>>,
     /// Keeps the latch closed while a further peer is steered. Until then its datagrams go to the kernel uncounted.
     pub is_steering: bool,
     /// Since when a member has kept it closed, because another process may be reading the socket.
@@ -130,6 +134,7 @@ impl Udp {
         let mut udp = Self {
             port: None,
             latch: None,
+            own_latch: None,
             is_steering: false,
             paused_since: None,
             has_newer_options: false,
@@ -193,6 +198,12 @@ impl Udp {
         }
     }
 
+    /// The same for the first flow that has a pipe.
+    pub fn set_own_latch(&mut self, latch: Arc<dyn AsRef<AtomicU32> + Send + Sync>) {
+        (*latch).as_ref().store(1, SeqCst);
+        (self.own_latch, self.accounted, self.short_since) = (Some(latch), 1, Time::NEVER);
+    }
+
     /// Takes on a peer, or changes what is known of it.
     pub fn admit(&mut self, peer: Peer) {
         let is_unconfirmed = peer.is_unconfirmed;
@@ -212,7 +223,9 @@ impl Udp {
     fn forget_way(&mut self) {
         self.expected = None;
         self.read_queue_first();
-        self.latch = self.latch.filter(|_| self.is_steered());
+        if !self.is_steered() {
+            (self.latch, self.own_latch) = (None, None);
+        }
     }
 
     pub(crate) fn join(&mut self, latch: u32) {
@@ -273,8 +286,12 @@ impl Udp {
         self.queue_first = true;
     }
 
-    fn latch<'a>(&self, watch: &'a impl Latches) -> Option<&'a AtomicU32> {
-        watch.latch(self.latch?)
+    #[inline(always)]
+    fn latch<'a>(&'a self, watch: &'a impl Latches) -> Option<&'a AtomicU32> {
+        match self.latch {
+            Some(index) => watch.latch(index),
+            None => self.own_latch.as_deref().map(AsRef::as_ref),
+        }
     }
 
     /// Its flows.
@@ -295,7 +312,7 @@ impl Udp {
 
     /// Counts a datagram of `flow` that has arrived.
     #[inline(always)]
-    pub(crate) fn count_in(&mut self, flow: &Flow, len: usize, now: Time) {
+    pub fn count_in(&mut self, flow: &Flow, len: usize, now: Time) {
         self.transfers = self.transfers.wrapping_add(1);
         self.counters.packets_in += 1;
         self.counters.bytes_in += len as u64;
@@ -321,7 +338,7 @@ impl Udp {
 
     /// Whether the next datagram to read is the one in the next frame.
     #[inline(always)]
-    pub(crate) fn is_rings_turn(&self) -> bool {
+    pub fn is_rings_turn(&self) -> bool {
         self.queue.is_empty() && self.is_lanes_turn()
     }
 
@@ -360,13 +377,25 @@ impl Udp {
             return Some(payload.len());
         }
         // Behind a closed latch at most a ringful is left to come, and the kernel already holds later ones.
-        if !self.queue.is_full() || self.is_latched(watch) {
+        if self.queue.room() > 0 || self.is_latched(watch) {
             self.queue.push(flow, payload, self.marks());
             self.show(socket, ready::IN);
         } else {
             self.counters.drops += 1;
         }
         None
+    }
+
+    /// Queues a datagram that has come through a pipe. Its writer turns to the kernel when there is no room.
+    #[inline]
+    pub fn input_piped(&mut self, socket: &impl Socket, flow: &Flow, payload: &[u8], marks: Marks, now: Time) {
+        self.count_in(flow, payload.len(), now);
+        if self.queue.is_overrun(self.peers.len()) {
+            self.counters.drops += 1;
+        } else {
+            self.queue.push(flow, payload, Marks { drops: self.marks().drops, ..marks });
+            self.show(socket, ready::IN);
+        }
     }
 
     /// The prepared headers for a datagram, if it may go through the lane.
@@ -380,7 +409,7 @@ impl Udp {
         now: Time,
     ) -> Option<(&Flow, &mut Datagrams)> {
         // Our frames skip the queueing discipline, so they must not set out while the kernel's are in it.
-        if self.kernel_has_sent && socket.is_kernel_sending() {
+        if self.kernel_has_sent && self.own_latch.is_none() && socket.is_kernel_sending() {
             return None;
         }
         self.kernel_has_sent = false;
@@ -436,7 +465,7 @@ impl Udp {
         let is_steered =
             is_unicast && (self.port.is_some() || self.peers.get(&remote).is_some_and(|peer| peer.inbound));
         // The ingress program has counted those of a steered peer, and a member's filter all.
-        let times = u32::from(is_steered) + u32::from(self.is_member);
+        let times = u32::from(is_steered) + u32::from(self.is_member || self.own_latch.is_some());
         if times > 0 && self.is_latched(watch) {
             self.accounted = self.accounted.wrapping_add(times * count);
         } else if self.is_steering {
@@ -450,8 +479,10 @@ impl Udp {
         let counted = self.latch(watch).map_or(0, |latch| latch.load(SeqCst));
         let backlog = counted.saturating_sub(self.accounted).saturating_sub(self.in_doubt);
         if self.assured == 0 && backlog >= BACKLOG {
-            // Some of them may be on their way still.
-            self.assured = backlog.saturating_sub(self.kernel_losses(socket, watch).wrapping_sub(self.drops)) / 2;
+            // Each may have been counted twice, and some may be on their way still.
+            self.assured = backlog
+                .saturating_sub(2u32.saturating_mul(self.kernel_losses(socket, watch).wrapping_sub(self.drops)))
+                / 3;
         }
         self.assured.checked_sub(1).map(|left| self.assured = left).is_some()
     }
@@ -464,8 +495,7 @@ impl Udp {
         now: Time,
         is_news: bool,
     ) -> Result<(), Reason> {
-        let latch = self.latch(watch);
-        let counted = latch.map_or(0, |latch| latch.load(SeqCst));
+        let counted = self.latch(watch).map_or(0, |latch| latch.load(SeqCst));
         self.queue_first &= !self.queue.is_empty();
         let events = socket.kernel_readiness();
         let was_readable = std::mem::replace(&mut self.kernel_readable, events & ready::IN != 0);
@@ -477,7 +507,7 @@ impl Udp {
         if counted != 0 && !is_held && !self.kernel_readable && self.queue.is_empty() && !watch.has_backlog() {
             self.short_since = self.short_since.min(now);
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
-                && latch.is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
+                && self.latch(watch).is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
             {
                 (self.accounted, self.in_doubt, self.short_since, self.straggler) = (0, 0, Time::NEVER, true);
                 self.drops = self.kernel_losses(socket, watch);

@@ -10,6 +10,7 @@ pub mod cgroup;
 pub mod conntrack;
 mod diag;
 mod ethtool;
+pub mod filters;
 pub mod foreign;
 pub mod inject;
 pub mod ipsec;

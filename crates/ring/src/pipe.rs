@@ -1,8 +1,10 @@
-//! A pipe: the memory that the two ends of a local connection share, with a ring of bytes for each way.
+//! A pipe: the memory that the two ends of a local flow share, with a ring of bytes for each way.
 //!
 //! A way's writer moves its *head* and its reader its *tail*, each by compare-and-swap on a word that also says whether the
 //! way is closed. So whoever closes a way learns exactly which bytes were accepted and not read, even while an end is
-//! stopped in the middle of a call. The other end may write anything here. That can cost only this connection its bytes.
+//! stopped in the middle of a call. The other end may write anything here. That can cost only this flow its bytes.
+
+mod datagrams;
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -12,6 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
+pub use self::datagrams::{Header, Inbox, Latch, Outbox};
 use crate::Error;
 use crate::shared::Mapping;
 
@@ -51,6 +54,8 @@ struct Reader {
     awaited: AtomicU64,
     /// The reader's receive buffer.
     window: AtomicU32,
+    /// How many datagrams it has taken.
+    datagrams: AtomicU32,
     flush: AtomicU32,
 }
 
@@ -243,7 +248,14 @@ impl Way<'_> {
     /// If it is `corked` at a position, the reader sees nothing beyond that until a later write, which may be empty.
     #[inline(always)]
     pub fn write(self, head: u64, parts: &[IoSlice<'_>], len: usize, corked: Option<u64>) -> Result<bool, Closed> {
-        let (mut position, end) = (head, head + len as u64);
+        self.copy_in(head, parts, len);
+        corked.inspect(|shown| self.writer.shown.store(*shown, Release));
+        advance(&self.writer.head, head + len as u64, corked.is_some(), || corked.is_none())
+    }
+
+    #[inline(always)]
+    fn copy_in(self, mut position: u64, parts: &[IoSlice<'_>], len: usize) {
+        let end = position + len as u64;
         for part in parts {
             let mut source = part.as_ptr();
             for (place, len) in self.pieces(position, part.len().min((end - position) as usize)) {
@@ -254,8 +266,6 @@ impl Way<'_> {
                 }
             }
         }
-        corked.inspect(|shown| self.writer.shown.store(*shown, Release));
-        advance(&self.writer.head, end, corked.is_some(), || corked.is_none())
     }
 
     /// Copies what fits of the `len` bytes from `tail` on, and returns how much that was. They are the reader's only once

@@ -187,7 +187,7 @@ impl Keeper {
             let neglected = Time(now.0.saturating_sub(SWEEP_EVERY.as_nanos() as u64 / 2));
             (self.next_sweep, self.sweeps) = (now + SWEEP_EVERY, self.sweeps + 1);
             for lane in lanes.among(lanes.with_pipes()).filter(|lane| !lane.is_held_up(now)) {
-                self.next_sweep = lane.lock().map_or(Time::NEVER, |mut it| it.review_pipes(now)).min(self.next_sweep);
+                self.next_sweep = chores::review_pipes(&mut link, lane, now).min(self.next_sweep);
             }
             for lane in lanes.each_open().filter(|lane| !lane.is_held_up(now)) {
                 is_neglected |= chores::sweep(&mut link, lane, self.sweeps, now, neglected);

@@ -59,12 +59,6 @@ fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
     Err(Reason::NoThread)
 }
 
-/// A process that only talks over the loopback interface gets no thread until it has a pipe.
-fn may_leave_the_host(socket: &Socket, peer: Option<SocketAddr>) -> bool {
-    let remote = peer.or_else(|| socket.peer_address());
-    remote.is_some_and(|remote| !remote.ip().to_canonical().is_loopback())
-}
-
 /// Has the flow with `peer` promoted soon, unless it was lately refused.
 pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     let (runtime, shard) = (runtime::current(), thread::current().shard());
@@ -74,24 +68,22 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
         runtime.link.mutex.try_lock().map(|mut link| link.admit());
     }
     // While a process is being started, a queued flow would only be refused.
-    let may_queue = is_for_groups
-        || (runtime.lanes.are_at_hand.load(Relaxed)
-            && !runtime.gate.is_held()
-            && (runtime.background.is_running.load(SeqCst) || may_leave_the_host(socket, peer)));
+    let may_queue = is_for_groups || (runtime.lanes.are_at_hand.load(Relaxed) && !runtime.gate.is_held());
     let mut record = socket.record.lock();
     if !record.may_try() {
         return;
     }
     // Hundreds of threads may each want a pipe, and none is to queue for the agent behind the others.
-    if record.is_local == Some(true) && runtime.link.mutex.try_lock().is_none() {
+    let is_local = !is_for_groups && record.is_local(peer);
+    if is_local && runtime.link.mutex.try_lock().is_none() {
         record.is_owed_a_try = true;
         return;
     }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
     // A pipe comes with descriptors.
-    let is_timed = record.deferred || record.listing.reason() == Reason::Loss || record.is_local == Some(true);
+    let is_timed = record.deferred || record.listing.reason() == Reason::Loss || is_local;
     let (start, is_paid) = (now(), is_for_groups || record.pending.is_callers || record.pending.queued.contains(&peer));
-    if !(is_paid || peer.is_some() || thread::current().admits(settings(), start)) {
+    if !(is_paid || (peer.is_some() && !is_local) || thread::current().admits(settings(), start)) {
         return record.refuse(Reason::Crowded);
     }
     // The reason for an earlier refusal says more.

@@ -27,11 +27,17 @@ impl Datagrams {
         Self { max_payload: framing.room(path).saturating_sub(UDP_LEN), framing, traffic_class, hop_limit }
     }
 
-    /// As [`Self::send`], in a traffic class of its own. That may differ from the flow's only in the bits of ECN, since
-    /// the others may choose another route.
+    /// The traffic class of a datagram that may ask for its `own`. That may differ from the flow's only in the bits of ECN,
+    /// since the others may choose another route.
+    #[inline(always)]
+    pub fn class(&self, own: Option<u8>) -> Option<u8> {
+        Some(own.unwrap_or(self.traffic_class)).filter(|class| class >> 2 == self.traffic_class >> 2)
+    }
+
+    /// As [`Self::send`], in [a traffic class of its own](Self::class).
     pub fn send_in_class(&mut self, class: u8, parts: &[IoSlice<'_>], wire: &mut impl Wire) -> bool {
         self.framing.mark(class, self.hop_limit);
-        let is_sent = class >> 2 == self.traffic_class >> 2 && self.send(parts, wire);
+        let is_sent = self.class(Some(class)).is_some() && self.send(parts, wire);
         self.framing.mark(self.traffic_class, self.hop_limit);
         is_sent
     }

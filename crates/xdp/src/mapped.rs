@@ -17,6 +17,11 @@ const RINGBUF: u32 = 27;
 const MMAPABLE: u32 = 1 << 10;
 const ACTION: &str = "give a lane its ring";
 
+/// Makes an array with one value of so many `bytes`, which whoever has the descriptor can map.
+pub fn shared_array(bytes: usize) -> io::Result<OwnedFd> {
+    create(MAP_CREATE, &[ARRAY, 4, bytes as u32, 1, MMAPABLE])
+}
+
 /// Arrays of maps with the same indices, beginning with `rings` and `bells` of `ring.h`.
 pub(crate) struct Arrays<const N: usize>(pub Arc<[OwnedFd; N]>);
 
@@ -31,7 +36,7 @@ pub(crate) struct Entry<const N: usize> {
 impl Arrays<2> {
     /// Makes a ring and a bell for a lane that has none.
     pub fn add_ring(&self, number: u32) -> Result<Entry<2>, Error> {
-        let ring = create(MAP_CREATE, &[ARRAY, 4, MAPPED_RING_BYTES as u32, 1, MMAPABLE]).doing(ACTION)?;
+        let ring = shared_array(MAPPED_RING_BYTES).doing(ACTION)?;
         let bell = create(MAP_CREATE, &[RINGBUF, 0, 0, rustix::param::page_size() as u32]).doing(ACTION)?;
         self.add(number, [ring, bell])
     }

@@ -1,11 +1,13 @@
 //! The `caller` program, and the kernel's word on who carries its connection.
 
+use std::fs;
 use std::io::Write;
 use std::net::SocketAddr;
+use std::os::unix::fs::FileExt;
 use std::process::{ChildStdin, Stdio};
 
 use sidelane_testbed::{Host, Network, Process, eventually};
-use sidelane_tests::{LIMIT, PATIENCE, PORT, Rig};
+use sidelane_tests::{PATIENCE, PORT, Rig};
 
 /// The segments of a chat that the kernel carries.
 const SEGMENTS: u64 = 400;
@@ -13,6 +15,17 @@ const SEGMENTS: u64 = 400;
 /// A host with no link.
 pub fn rig() -> Rig {
     Rig::on(Network::local).with_program("caller").with_program("mirror").with_program("last-words")
+}
+
+/// Overwrites the words of a process's pipe. Unless it `closes` them, the ways stay open.
+pub fn spoil_pipe(process: &Process, seed: u64, closes: bool) {
+    let (id, mut words) = (process.id(), [0; 512]);
+    let maps = fs::read_to_string(format!("/proc/{id}/maps")).unwrap();
+    let range = maps.lines().find(|line| line.contains("sidelane-pipe")).unwrap().split(' ').next().unwrap();
+    let pipe = fs::File::options().write(true).open(format!("/proc/{id}/map_files/{range}")).unwrap();
+    fastrand::Rng::with_seed(seed).fill(&mut words);
+    words.iter_mut().step_by(128).for_each(|flags| *flags &= !u8::from(!closes));
+    pipe.write_all_at(&words, 0).unwrap();
 }
 
 pub struct Caller {
@@ -26,9 +39,13 @@ impl Caller {
     /// Starts `PREFIX ./caller ADDRESS` on the server's host.
     pub fn start(rig: &Rig, prefix: &str, address: SocketAddr) -> Self {
         rig.server.await_port(address.port());
-        let mut command = rig.command(&rig.server, &format!("{prefix} ./caller {address}"));
-        let mut process = Process::spawn(command.stdin(Stdio::piped()), LIMIT);
-        Self { input: process.take_stdin(), process, host: rig.server.clone(), orders: 0 }
+        Self::run(rig, &rig.server, &format!("{prefix} ./caller {address}"))
+    }
+
+    /// Starts any program that takes orders so.
+    pub fn run(rig: &Rig, host: &Host, line: &str) -> Self {
+        let mut process = Process::spawn(rig.command(host, line).stdin(Stdio::piped()), rig.limit);
+        Self { input: process.take_stdin(), process, host: host.clone(), orders: 0 }
     }
 
     /// One that is launched with `flags`, and whose connection to [`PORT`] is in a pipe.

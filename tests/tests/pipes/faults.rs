@@ -1,6 +1,5 @@
 //! Deaths, stops and hand-backs at either end of a pipe, and in the agent.
 
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -8,7 +7,7 @@ use fastrand::Rng;
 use sidelane_testbed::{Process, Signal, eventually};
 use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, PORT, Rig, start_agent};
 
-use crate::caller::{Caller, rig};
+use crate::caller::{Caller, rig, spoil_pipe};
 
 /// What a caller reads of a writer who does `words` while it looks away.
 fn last_words(rig: &Rig, words: &str, is_piped: bool, meanwhile: impl FnOnce()) -> String {
@@ -99,7 +98,7 @@ fn a_connection_outlives_its_agent_and_gets_a_pipe_from_the_next() {
     }
 }
 
-/// Neither end may lift its buffers, so the kernel takes the pipe's bytes only as they are read.
+/// Neither end may lift its buffers, and the reader is stopped. So it takes the standby.
 #[test]
 fn a_full_pipe_is_handed_back_without_an_agent_or_privilege() {
     let rig = rig();
@@ -114,10 +113,9 @@ fn a_full_pipe_is_handed_back_without_an_agent_or_privilege() {
     let written = caller.ask("fill");
     assert_eq!(rig.server.counters().kernel_packets(), before);
     drop(agent);
-    caller.tell("finish");
-    thread::sleep(Duration::from_millis(300));
+    caller.does("finish");
     server.signal(Signal::CONT);
-    assert_eq!((caller.answer(), caller.ask("rest")), ("Ok(0)".into(), written));
+    assert_eq!(caller.ask("rest"), written);
 }
 
 #[test]
@@ -126,16 +124,9 @@ fn garbage_in_a_pipe_harms_no_other_connection() {
     let mut server = rig.mirror(EAGER, PORT, "");
     let mut bystander = Caller::piped(&rig, EAGER);
     for seed in 0..12 {
-        let (mut victim, mut rng) = (Caller::piped(&rig, EAGER), Rng::with_seed(seed));
-        let (id, mut words) = (victim.process.id(), [0; 512]);
-        let maps = fs::read_to_string(format!("/proc/{id}/maps")).unwrap();
-        let range = maps.lines().find(|line| line.contains("sidelane-pipe")).unwrap().split(' ').next().unwrap();
-        let pipe = fs::File::options().write(true).open(format!("/proc/{id}/map_files/{range}")).unwrap();
+        let mut victim = Caller::piped(&rig, EAGER);
         victim.tell("flood");
-        rng.fill(&mut words);
-        // Without this bit the ways stay open.
-        words.iter_mut().step_by(128).for_each(|flags| *flags &= !u8::from(seed % 4 > 0));
-        pipe.write_all_at(&words, 0).unwrap();
+        spoil_pipe(&victim.process, seed, seed % 4 == 0);
         bystander.does("stream");
         drop(victim);
         bystander.await_pipe();

@@ -1,5 +1,6 @@
-//! Connections between two accelerated processes of one host. The differential suite has the cases within one.
+//! Flows between two accelerated processes of one host. The differential suite has the cases within one.
 
 mod caller;
+mod datagrams;
 mod faults;
 mod hosts;

@@ -111,18 +111,18 @@ impl Service {
 
     fn check_paths(&mut self) {
         let start = Instant::now();
-        self.recall(|host, _, flow, promoted| match host.way(&promoted.way.query, promoted.way.cast) {
-            _ if matches!(promoted.kind, Kind::Piped) => {
-                host.local_path(&promoted.way.query).err().map(|Refused(refusal)| refusal.reason)
+        self.recall(|host, _, flow, Promoted { way, kind, .. }| {
+            let is_piped = matches!(kind, Kind::Piped { .. });
+            match if is_piped { host.local_way(&way.query) } else { host.way(&way.query, way.cast) } {
+                Ok((route, path)) if route.flow == *flow && path == way.path => {
+                    way.neighbour = route.neighbour;
+                    None
+                }
+                Err(Refused(refusal)) if matches!(refusal.reason, Reason::Ipsec | Reason::LoopbackDown) => {
+                    Some(refusal.reason)
+                }
+                _ => Some(Reason::PathChanged),
             }
-            Ok((route, path)) if route.flow == *flow && path == promoted.way.path => {
-                promoted.way.neighbour = route.neighbour;
-                None
-            }
-            Err(Refused(refusal)) if matches!(refusal.reason, Reason::Ipsec | Reason::LoopbackDown) => {
-                Some(refusal.reason)
-            }
-            _ => Some(Reason::PathChanged),
         });
         self.review_sources();
         (self.chores.paths_in_doubt, self.chores.paths) = (false, Instant::now() + REST * start.elapsed());
@@ -132,7 +132,7 @@ impl Service {
     fn sweep(&mut self, now: Instant) {
         let mut neighbours = HashSet::new();
         self.recall(|host, _, flow, promoted| {
-            if !matches!(promoted.kind, Kind::Piped) && neighbours.insert(promoted.way.neighbour) {
+            if !matches!(promoted.kind, Kind::Piped { .. }) && neighbours.insert(promoted.way.neighbour) {
                 host.routing.use_neighbour(promoted.way.neighbour);
             }
             // It may be a whole sweep before the next look.

@@ -1,67 +1,131 @@
-//! Gives local connections their pipes, and ends those.
+//! Gives local flows their pipes, and ends those.
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
-use sidelane_control::Reply;
-use sidelane_flow::{Flow, Reason};
-use sidelane_linux::candidate::Connection;
+use rustix::io::fcntl_dupfd_cloexec;
+use sidelane_control::{Notice, Reply};
+use sidelane_flow::{Flow, Options, Protocol, Reason};
+use sidelane_linux::candidate::{Association, Bound, Connection};
 use sidelane_linux::foreign::Foreign;
-use sidelane_linux::routing::{LOOPBACK, Neighbour};
+use sidelane_linux::routing::{LOOPBACK, Query};
 use sidelane_linux::socket::progress;
+use sidelane_linux::{backlog, filters};
 
 use super::Service;
 use crate::client::ClientId;
 use crate::error::Refused;
-use crate::flows::{Cast, Kind, Promoted, Way};
-use crate::pairs::End;
+use crate::flows::{Cast, Kind, Promoted, Tracked, Way};
+use crate::pairs::{End, Held};
 use crate::process::has_room_for;
+
+/// An end whose peer has asked for a pipe too, and whose flow may have one.
+struct Matched {
+    flow: Flow,
+    inode: u64,
+    peers_inode: u64,
+    way: Way,
+    tracked: Option<Tracked>,
+}
 
 impl Service {
     pub(super) fn pipe(&mut self, id: ClientId, socket: Foreign, granted: &mut Vec<OwnedFd>) -> Result<Reply, Refused> {
         let Connection { flow, query, options, .. } = Connection::examine(socket.as_fd(), self.host.namespace)?;
+        let matched = self.match_end(id, &socket, query, &options)?;
+        let syn = progress(socket.as_fd()).ok().and_then(|progress| progress.syn()).ok_or(Reason::Loss)?;
+        let is_second = self.join_pair(id, &matched, Held::Connection(socket, syn), granted)?;
+        Ok(Reply::Piped { flow, is_second, syn, options })
+    }
+
+    pub(super) fn pipe_datagrams(
+        &mut self,
+        id: ClientId,
+        socket: &Foreign,
+        (remote, is_filtered): (SocketAddr, bool),
+        granted: &mut Vec<OwnedFd>,
+    ) -> Result<Reply, Refused> {
+        let bound = Bound::examine(socket.as_fd(), self.host.namespace, is_filtered)?;
+        let Association { query, options, receives, shares_port, .. } = Association::examine(bound, remote)?;
+        // Nothing would tell a pipe when the kernel begins to choose another socket.
+        if shares_port {
+            return Err(Refused::new(Reason::Loopback, "SO_REUSEADDR or SO_REUSEPORT"));
+        }
+        if !receives || query.device != 0 {
+            return Err(Refused::new(Reason::Loopback, if receives { "SO_BINDTODEVICE" } else { "another peer" }));
+        }
+        let matched = self.match_end(id, socket, query, &options)?;
+        let latches = [self.pairs.latch(matched.inode)?, self.pairs.latch(matched.peers_inode)?];
+        let copies = [fcntl_dupfd_cloexec(&latches[0], 0)?, fcntl_dupfd_cloexec(&latches[1], 0)?];
+        let filter = (!is_filtered).then(|| filters::counting(latches[0].as_fd())).transpose();
+        let filter = filter.map_err(|error| Refused::new(Reason::NoMemory, error))?;
+        let (flow, mut fds) = (matched.flow, Vec::new());
+        let is_second = self.join_pair(id, &matched, Held::Latches(latches), &mut fds)?;
+        filter.map(|it| backlog::filter(socket.as_fd(), it.as_fd())).transpose().inspect_err(|_| self.part(&flow))?;
+        granted.extend(fds.into_iter().chain(copies));
+        let interface = self.host.routing.owner_of(flow.local().ip());
+        Ok(Reply::PipedDatagrams { flow, is_second, path: matched.way.path, interface, options })
+    }
+
+    fn match_end(
+        &mut self,
+        id: ClientId,
+        socket: &Foreign,
+        query: Query,
+        options: &Options,
+    ) -> Result<Matched, Refused> {
+        // That of a connection is looked up only once it matters, as its peer is most often plain.
+        let early = (query.flow.protocol() == Protocol::Udp).then(|| self.host.local_way(&query)).transpose()?;
+        let flow = early.map_or(query.flow, |(route, _)| route.flow);
         if options.timestamps.any() {
-            return Err(Refused::new(Reason::UnusualOption, "timestamps on a local connection"));
+            return Err(Refused::new(Reason::Loopback, "timestamps"));
         }
         self.check_capacity()?;
         if self.flows.get(&flow).is_some() {
             return Err(Reason::InUse.into());
         }
-        if !has_room_for(&socket) {
+        if !has_room_for(socket) {
             return Err(Refused::new(Reason::NoDescriptors, "in the agent"));
         }
         let link = self.host.routing.link(LOOPBACK).ok_or(Reason::LoopbackDown)?;
         if self.clients[id].excluded.contains(&link.name) {
             return Err(Refused::new(Reason::InterfaceExcluded, &link.name));
         }
-        if self.pairs.is_stale(&flow.reversed()) {
+        let inode = rustix::fs::fstat(socket)?.st_ino;
+        if self.pairs.is_stale(&flow.reversed(), inode) {
             self.part(&flow);
         }
-        self.pairs.wish(flow, Instant::now())?;
-        let path = self.host.local_path(&query)?;
-        let (tracked, cgroup) = (self.track(&flow)?, self.host.policy.cgroup_of(&flow, None));
-        let neighbour = Neighbour { interface: LOOPBACK, address: flow.remote().ip() };
-        let way = Way { query, cast: Cast::Unicast, neighbour, path, cgroup };
+        let peers_inode = self.pairs.wish(flow, inode, Instant::now())?;
+        let (route, path) = early.map_or_else(|| self.host.local_way(&query), Ok)?;
+        let udp_inode = early.and(Some(inode));
+        let (tracked, cgroup) = (self.track(&flow)?, self.host.policy.cgroup_of(&flow, udp_inode));
+        let way = Way { query, cast: Cast::Unicast, neighbour: route.neighbour, path, cgroup };
         self.oversight.check(&mut self.host, &flow, &way, tracked)?;
+        Ok(Matched { flow, inode, peers_inode, way, tracked })
+    }
 
-        let syn = progress(socket.as_fd()).ok().and_then(|progress| progress.syn()).ok_or(Reason::Loss)?;
-        let inode = rustix::fs::fstat(&socket)?.st_ino;
-        let (is_second, fds) = self.pairs.join(End { flow, socket, inode, syn })?;
-        let promoted = Promoted { client: id, place: None, way, tracked, recalled: false, kind: Kind::Piped };
-        self.flows.insert(flow, promoted);
-        granted.extend(fds);
-        Ok(Reply::Piped { flow, is_second, syn, options })
+    /// Returns whether the end is its pipe's second.
+    fn join_pair(&mut self, id: ClientId, end: &Matched, held: Held, fds: &mut Vec<OwnedFd>) -> Result<bool, Refused> {
+        let Matched { flow, inode, way, tracked, .. } = *end;
+        let latch = if let Held::Latches([own, _]) = &held { Some(own.clone()) } else { None };
+        let (is_second, given) = self.pairs.join(End { flow, inode, held })?;
+        let kind = Kind::Piped { inode, _latch: latch };
+        self.flows.insert(flow, Promoted { client: id, place: None, way, tracked, recalled: false, kind });
+        fds.extend(given);
+        Ok(is_second)
     }
 
     /// Whoever holds the socket may ask, as the child of a client that has died does.
     pub(super) fn unpipe(&mut self, socket: &Foreign) -> Result<Reply, Refused> {
         rustix::net::sockopt::socket_type(socket).map_err(|_| Refused::misuse("the descriptor is not a socket"))?;
-        self.pairs.flow_of(rustix::fs::fstat(socket)?.st_ino).inspect(|flow| self.part(flow));
+        let sought = rustix::fs::fstat(socket)?.st_ino;
+        let flows = self.flows.select(|it| matches!(it.kind, Kind::Piped { inode, .. } if inode == sought));
+        flows.iter().for_each(|flow| self.part(flow));
         Ok(Reply::Done)
     }
 
     pub(super) fn leave_pipe(&mut self, id: ClientId, flow: &Flow) -> Reply {
-        if self.flows.get(flow).is_some_and(|promoted| promoted.client == id) {
+        if self.piping_client(flow) == Some(id) {
             self.part(flow);
         }
         Reply::Done
@@ -69,17 +133,30 @@ impl Service {
 
     /// Ends the pipes of a client that has gone.
     pub(super) fn part_from(&mut self, id: ClientId) {
-        let flows = self.flows.select(|promoted| promoted.client == id && matches!(promoted.kind, Kind::Piped));
+        let flows = self.flows.select(|it| it.client == id && matches!(it.kind, Kind::Piped { .. }));
         flows.iter().for_each(|flow| self.part(flow));
     }
 
+    fn piping_client(&self, flow: &Flow) -> Option<ClientId> {
+        self.flows.get(flow).filter(|it| matches!(it.kind, Kind::Piped { .. })).map(|it| it.client)
+    }
+
     fn part(&mut self, flow: &Flow) {
-        for flow in [*flow, flow.reversed()] {
-            let client = self.flows.get(&flow).filter(|it| matches!(it.kind, Kind::Piped)).map(|it| it.client);
-            if let Some(tracked) = client.and_then(|client| self.flows.remove(&flow, client)?.tracked) {
-                self.host.conntrack.refresh(&flow, &tracked.entry);
+        let peer = flow.reversed();
+        self.forget_end(flow);
+        match self.piping_client(&peer) {
+            // It has its filter until it has heard.
+            Some(client) if flow.protocol() == Protocol::Udp => {
+                self.clients[client].notify(&Notice::HandBack { flows: vec![peer], reason: Reason::Unpiped });
             }
+            _ => self.forget_end(&peer),
         }
         self.pairs.part(flow);
+    }
+
+    fn forget_end(&mut self, flow: &Flow) {
+        if let Some(tracked) = self.piping_client(flow).and_then(|client| self.flows.remove(flow, client)?.tracked) {
+            self.host.conntrack.refresh(flow, &tracked.entry);
+        }
     }
 }

@@ -110,6 +110,7 @@ impl Service {
 
     pub(super) fn unsteer(&mut self, id: ClientId, flows: &[Flow]) -> Reply {
         for flow in flows.iter().filter(|flow| flow.protocol() == Protocol::Udp) {
+            self.leave_pipe(id, flow);
             if let Some(promoted) = self.flows.remove(flow, id) {
                 self.vacate(id, flow, promoted.place);
             }

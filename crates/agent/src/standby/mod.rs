@@ -1,7 +1,7 @@
 //! The standby: a process beside the agent, which gives connections back to the kernel once the agent has gone.
 //!
 //! It holds no address and no queue, so it is in no successor's way. It ends when neither the agent nor a client with a
-//! lane can reach it any more. This is the agent's side.
+//! lane or a pipe can reach it any more. This is the agent's side.
 
 mod rescuer;
 mod server;

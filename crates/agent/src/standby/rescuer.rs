@@ -11,7 +11,7 @@ use sidelane_flow::{Flow, Protocol, Reason};
 use sidelane_linux::candidate::identify;
 use sidelane_linux::conntrack::Conntrack;
 use sidelane_linux::foreign::Foreign;
-use sidelane_linux::repair::{Repair, SavedOptions};
+use sidelane_linux::repair::{self, Repair, SavedOptions};
 use sidelane_linux::routing::Routing;
 use sidelane_linux::socket;
 use sidelane_xdp::Muter;
@@ -90,6 +90,7 @@ impl Rescuer {
                 self.thaw(Some((socket, saved)), &stranded, legacy)
             }
             Rescue::Thaw(..) => Err(Refused::misuse("the connection is not of this socket's port")),
+            Rescue::Flush(bytes) => Ok(repair::force_send(socket.as_fd(), &bytes)?),
             Rescue::Datagrams(unread) => {
                 // Nobody reads its events here, so one that was kept would go stale.
                 let routing = &mut Routing::open().map_err(|error| Refused::new(Reason::Fault, error))?;

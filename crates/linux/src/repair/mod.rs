@@ -13,16 +13,16 @@ mod thaw;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use linux_raw_sys::net;
 use rustix::net::Shutdown;
 use sidelane_flow::Snapshot;
 
-use crate::Error;
 use crate::foreign::Foreign;
-use crate::inject::{Injector, PAST_FILTER};
+use crate::inject::Injector;
 use crate::sockopt::*;
+use crate::{Error, filters};
 pub use saved::{SavedOptions, SavedSocket};
 
 // Values of `TCP_REPAIR_QUEUE`.
@@ -48,7 +48,7 @@ impl Repair {
     /// Prepares for the calling thread's namespace.
     pub fn open() -> io::Result<Self> {
         let port_range = File::open("/proc/sys/net/ipv4/ip_local_port_range").ok();
-        Ok(Self { drop_all: load_drop_all()?, injector: Injector::open()?, port_range })
+        Ok(Self { drop_all: filters::drop_all()?, injector: Injector::open()?, port_range })
     }
 
     /// The injector that thawing uses.
@@ -134,33 +134,4 @@ pub fn end(fd: BorrowedFd<'_>) {
 fn leave_repair(fd: BorrowedFd<'_>, how: i32, reuse: i32) -> Result<(), Error> {
     let (off, unfiltered) = (TCP_REPAIR.set(fd, how), SO_DETACH_FILTER.set(fd, 0));
     SO_REUSEADDR.set(fd, reuse).and(off).and(unfiltered)
-}
-
-fn load_drop_all() -> io::Result<OwnedFd> {
-    /// The start of `union bpf_attr` for `BPF_PROG_LOAD`.
-    #[repr(C)]
-    struct Load {
-        kind: u32,
-        count: u32,
-        instructions: u64,
-        licence: u64,
-    }
-    const PROG_LOAD: libc::c_long = 5;
-    const SOCKET_FILTER: u32 = 1;
-    // `r2 = skb->priority; r0 = 0; if r2 == PAST_FILTER { w0 = -1 }; exit`, where `r0` is how many bytes are kept.
-    let [a, b, c, d] = PAST_FILTER.to_le_bytes();
-    let program: [[u8; 8]; 5] = [
-        [0x61, 0x12, 32, 0, 0, 0, 0, 0],
-        [0xb7, 0, 0, 0, 0, 0, 0, 0],
-        [0x55, 0x02, 1, 0, a, b, c, d],
-        [0xb4, 0, 0, 0, 0xff, 0xff, 0xff, 0xff],
-        [0x95, 0, 0, 0, 0, 0, 0, 0],
-    ];
-    let (count, instructions) = (program.len() as u32, program.as_ptr() as u64);
-    let load = Load { kind: SOCKET_FILTER, count, instructions, licence: c"MIT".as_ptr() as u64 };
-    // SAFETY: the kernel only reads `load` and what it points to, all of which outlives the call.
-    let fd = unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of::<Load>()) } as i32;
-    check(fd)?;
-    // SAFETY: the descriptor is new and has no other owner.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

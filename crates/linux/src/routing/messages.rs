@@ -9,7 +9,9 @@ use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
-use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia,
+};
 use rustix::io::Result;
 
 use crate::netlink::{Netlink, Request, family};
@@ -28,13 +30,24 @@ pub(super) struct RouteEntry {
 
 impl RouteEntry {
     pub fn ask(socket: &mut Netlink, to: IpAddr, traffic_class: u8, attributes: Vec<RouteAttribute>) -> Result<Self> {
+        socket.ask(Request::of(RTM_GETROUTE, 0, &Self::message(to, traffic_class, attributes)), Self::parse)
+    }
+
+    /// The entry of the routing table that an address matches. For one of this host's it names the interface that has it.
+    pub fn matched(socket: &mut Netlink, to: IpAddr) -> Result<Self> {
+        let mut message = Self::message(to, 0, Vec::new());
+        message.header.flags = RouteFlags::FibMatch;
+        socket.ask(Request::of(RTM_GETROUTE, 0, &message), Self::parse)
+    }
+
+    fn message(to: IpAddr, traffic_class: u8, attributes: Vec<RouteAttribute>) -> RouteMessage {
         let (mut message, bits) = (RouteMessage::default(), if to.is_ipv4() { 32 } else { 128 });
         let header = &mut message.header;
         (header.address_family, header.tos) = (family(to).into(), traffic_class & !0b11);
         (header.destination_prefix_length, header.source_prefix_length) = (bits, bits);
         message.attributes = attributes;
         message.attributes.push(RouteAttribute::Destination(to.into()));
-        socket.ask(Request::of(RTM_GETROUTE, 0, &message), Self::parse)
+        message
     }
 
     fn parse(body: &[u8]) -> Option<Self> {

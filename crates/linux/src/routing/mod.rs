@@ -55,6 +55,14 @@ pub struct Route {
     mtu: Option<u32>,
 }
 
+/// Where a flow is expected to go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    Link,
+    Group(u32),
+    Host,
+}
+
 /// What has happened since the last look.
 #[derive(Debug, Default)]
 pub struct Changes {
@@ -107,15 +115,21 @@ impl Routing {
 
     /// Asks the kernel for a flow's route, policy rules and the cached path MTU included.
     pub fn route(&mut self, query: &Query) -> Result<Route, Error> {
-        self.look_up(query, None)
+        self.look_up(query, Scope::Link)
     }
 
     /// As [`Routing::route`], for a flow to a group. It leaves by `interface` unless that is zero.
     pub fn route_to_group(&mut self, query: &Query, interface: u32) -> Result<Route, Error> {
-        self.look_up(query, Some(interface))
+        self.look_up(query, Scope::Group(interface))
     }
 
-    fn look_up(&mut self, query: &Query, group_interface: Option<u32>) -> Result<Route, Error> {
+    /// As [`Routing::route`], for a flow that stays within this host.
+    pub fn route_within(&mut self, query: &Query) -> Result<Route, Error> {
+        self.look_up(query, Scope::Host)
+    }
+
+    fn look_up(&mut self, query: &Query, scope: Scope) -> Result<Route, Error> {
+        let group_interface = if let Scope::Group(interface) = scope { Some(interface) } else { None };
         let (local, remote) = (query.flow.local(), query.flow.remote());
         let mut attributes = vec![
             RouteAttribute::IpProto(query.flow.protocol() as u8),
@@ -137,6 +151,8 @@ impl Routing {
         let entry = entry.map_err(|_| Reason::NoRoute)?;
         match entry.kind {
             _ if entry.encapsulates => Err(Reason::NotEthernet),
+            RouteType::Local if scope == Scope::Host => Ok(()),
+            RouteType::Unicast if scope == Scope::Host => Err(Reason::PathChanged),
             RouteType::Unicast => Ok(()),
             RouteType::Multicast if group_interface.is_some() => Ok(()),
             RouteType::Local | RouteType::Anycast => Err(Reason::Loopback),
@@ -160,7 +176,7 @@ impl Routing {
     /// Completes a route with the Ethernet addresses and the MTU.
     pub fn path(&mut self, route: &Route) -> Result<Path, Error> {
         let link = self.link(route.neighbour.interface).filter(|link| link.up).ok_or(Reason::NoRoute)?;
-        if link.kind == LinkKind::Other {
+        if link.kind == LinkKind::Other && link.index != LOOPBACK {
             return Err(Reason::NotEthernet.into());
         }
         let link_mtu = if route.flow.remote().is_ipv6() { link.ipv6_mtu.min(link.mtu) } else { link.mtu };
@@ -168,6 +184,7 @@ impl Routing {
         let (interface, source) = (link.index, link.address);
         let next_hop = match group_address(route.neighbour.address).or(self.neighbours.get(&route.neighbour).copied()) {
             Some(known) => known,
+            None if interface == LOOPBACK => source,
             None => {
                 let found = match NeighbourEntry::ask(&mut self.requests, route.neighbour) {
                     Err(Errno::NOENT) => None,
@@ -209,6 +226,11 @@ impl Routing {
     /// Whether `address` is one of this host's own.
     pub fn is_local(&mut self, address: IpAddr) -> bool {
         self.route_to(address, None).is_some_and(|route| route.kind == RouteType::Local)
+    }
+
+    /// The interface that a datagram from this host to its own `address` is said to arrive by.
+    pub fn owner_of(&mut self, address: IpAddr) -> u32 {
+        RouteEntry::matched(&mut self.requests, address).ok().and_then(|entry| entry.interface).unwrap_or(LOOPBACK)
     }
 
     /// Has the kernel resolve a neighbour for which it has no usable entry.

@@ -89,3 +89,32 @@ fn no_word_that_a_peer_writes_leads_outside_the_ring() {
         }
     }
 }
+
+/// Sends a datagram of `len` bytes that are all its `class`.
+fn send(outbox: &mut Outbox, way: Way<'_>, latch: &Latch, class: u8, len: u16) -> bool {
+    let has_room = outbox.has_room(way);
+    has_room.then(|| outbox.stage(way, latch, class, &[IoSlice::new(&vec![class; len.into()])], len));
+    has_room && outbox.publish(way).is_ok()
+}
+
+#[test]
+fn datagrams_fill_the_readers_buffer_and_outlast_a_close() {
+    let (pipe, latch, mut outbox, mut inbox) = (pipe(), Latch::plain(), Outbox::default(), Inbox::default());
+    let (way, lens) = (pipe.way(false), [0, 1, 9, 5000]);
+    for round in 0..3 {
+        inbox.show(way, 4000);
+        assert!(lens.into_iter().all(|len| send(&mut outbox, way, &latch, round, len)));
+        assert!(!send(&mut outbox, way, &latch, round, 1));
+        (round == 2).then(|| way.close());
+        let mut last: Option<Header> = None;
+        for len in lens {
+            let (header, mut buffer) = (inbox.next(way, way.head()).unwrap(), vec![9; len.into()]);
+            inbox.take(way, &header, &mut buffer);
+            assert_eq!((header.len, header.class, buffer), (len.into(), round, vec![round; len.into()]));
+            assert!(last.replace(header).is_none_or(|last| last.precedes(&header)));
+        }
+        assert!(inbox.next(way, way.head()).is_none());
+    }
+    inbox.show(way, 4000);
+    assert!(!send(&mut outbox, way, &latch, 0, 1) && inbox.next(way, way.head()).is_none());
+}

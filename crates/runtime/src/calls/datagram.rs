@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Reason, mapped};
+use sidelane_flow::{Flow, Mode, Reason, mapped};
 use sidelane_lane::{Direction, ready};
 
 use super::groups::receive_aside;
@@ -42,6 +42,15 @@ pub struct Destination {
     pub traffic_class: Option<u8>,
     /// The size of the datagrams to split it into, or zero, if the call says.
     pub segment_size: Option<u16>,
+}
+
+impl Destination {
+    /// Whether a flow that leaves by `interface` will do.
+    #[inline]
+    fn allows(&self, flow: &Flow, interface: u32) -> bool {
+        [0, interface].contains(&self.interface)
+            && self.source.is_none_or(|source| source.to_canonical() == flow.local().ip())
+    }
 }
 
 pub(super) fn receive_datagram(
@@ -88,9 +97,9 @@ pub(super) fn send_datagram(
         (destination.to.map(canonical).or(udp.connected), destination.segment_size.unwrap_or(udp.segment_size));
     let is_sent = to.is_some_and(|to| match usize::from(size) {
         size @ 1.. if len > size => send_segments(&mut driver, key, parts, (to, destination), (len, size)),
-        _ => send_each(&mut driver, key, (to, destination), len, [(parts, len)]),
+        _ => send_each(&mut driver, key, (to, destination), (len, len), [(parts, len)]),
     });
-    if is_sent && more {
+    if is_sent && (more || driver.mode == Mode::Pipe) {
         driver.touch(key);
     } else if is_sent {
         let now = driver.after_send(key);
@@ -105,22 +114,24 @@ pub(super) fn send_datagram(
     Ok(len)
 }
 
-/// Queues datagrams, each as its parts and its length, of which none is beyond `longest`. Returns false if only the kernel
-/// can send them.
+/// Queues datagrams of `len` bytes in all, each as its parts and its length, of which none is beyond `longest`. Returns false if
+/// only the kernel can send them.
 fn send_each<'a>(
     engine: &mut Engine,
     key: SlotKey,
     (to, destination): (SocketAddr, &Destination),
-    longest: usize,
-    datagrams: impl IntoIterator<Item = (impl AsRef<[IoSlice<'a>]>, usize)>,
+    (len, longest): (usize, usize),
+    datagrams: impl IntoIterator<Item = (impl AsRef<[IoSlice<'a>]>, usize)> + Clone,
 ) -> bool {
-    let (core, is_our_interface) = (&mut engine.core, [0, engine.id.interface].contains(&destination.interface));
+    if engine.mode == Mode::Pipe {
+        let way = (to, destination.traffic_class, |flow: &Flow, interface| destination.allows(flow, interface));
+        return engine.send_piped(key, way, (len.max(1).div_ceil(longest.max(1)) as u32, len), datagrams);
+    }
+    let (core, interface) = (&mut engine.core, engine.id.interface);
     let slot = &mut core.slots[key];
     let udp = slot.kind.udp();
-    let is_our_source =
-        |flow: &Flow| destination.source.is_none_or(|source| source.to_canonical() == flow.local().ip());
-    let way = is_our_interface.then(|| udp.headers(&slot.socket, &core.watch, to, longest, core.now)).flatten();
-    let Some((_, headers)) = way.filter(|(flow, _)| is_our_source(flow)) else { return false };
+    let way = udp.headers(&slot.socket, &core.watch, to, longest, core.now);
+    let Some((_, headers)) = way.filter(|(flow, _)| destination.allows(flow, interface)) else { return false };
     let sent = datagrams.into_iter().take_while(|(parts, _)| match destination.traffic_class {
         Some(class) => headers.send_in_class(class, parts.as_ref(), &mut core.wire),
         None => headers.send(parts.as_ref(), &mut core.wire),
@@ -138,17 +149,17 @@ fn send_segments(
     way: (SocketAddr, &Destination),
     (len, size): (usize, usize),
 ) -> bool {
-    if len.div_ceil(size) > SEGMENTS
-        || policy::is_bulk_send(settings(), len)
-        || !engine.has_room_for(len.div_ceil(size))
-    {
+    let count = len.div_ceil(size);
+    let fits = engine.mode == Mode::Pipe || (!policy::is_bulk_send(settings(), len) && engine.has_room_for(count));
+    if count > SEGMENTS || !fits {
         return false;
     }
     let bytes: Cow<'_, [u8]> = match parts {
         [bytes] => Cow::Borrowed(bytes),
         _ => parts.iter().flat_map(|part| part.iter().copied()).collect(),
     };
-    send_each(engine, key, way, size, bytes.chunks(size).map(|segment| ([IoSlice::new(segment)], segment.len())))
+    let segments = bytes.chunks(size).map(|segment| ([IoSlice::new(segment)], segment.len()));
+    send_each(engine, key, way, (len, size), segments)
 }
 
 /// Prepares for a datagram that the kernel sends, after those that the lane has.
@@ -194,7 +205,7 @@ pub(super) fn is_kernels_turn(engine: &mut Engine, key: SlotKey, time: &mut Cloc
 /// What a receive says about a datagram of `flow`, beside its length.
 #[inline(always)]
 pub(super) fn origin(engine: &Engine, key: SlotKey, flow: &Flow, marks: &Marks) -> Received {
-    let (socket, interface) = (&engine.slots[key].socket, marks.interface_of(flow, engine.id.interface));
+    let (socket, interface) = (&engine.slots[key].socket, marks.interface_or(engine.id.interface));
     let (remote, to) = (flow.remote(), flow.local().ip());
     let from = match remote.ip() {
         ip @ IpAddr::V4(_) if socket.is_ipv6() => SocketAddr::new(mapped(ip).into(), remote.port()),

@@ -139,12 +139,18 @@ impl Held {
     #[inline(always)]
     fn send(mut self, bytes: &[u8], to: Option<SocketAddr>, flags: i32) -> Result<usize, Stop> {
         let is_plain = flags & !(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_WARM) == 0 && !self.engine.catch_up();
-        if is_plain && self.engine.send_at_once(self.key, bytes, to.map(canonical), flags & MSG_WARM != 0) {
+        if self.engine.mode == Mode::Pipe {
+            let is_sent = (is_plain && flags & MSG_WARM == 0)
+                && match self.socket().protocol() {
+                    Protocol::Tcp => self.engine.write_pipe_at_once(self.key, bytes),
+                    Protocol::Udp => self.engine.send_piped_at_once(self.key, bytes, to.map(canonical)),
+                };
+            if is_sent {
+                return self.release(Ok(bytes.len()));
+            }
+        } else if is_plain && self.engine.send_at_once(self.key, bytes, to.map(canonical), flags & MSG_WARM != 0) {
             let now = self.engine.after_send(self.key);
             self.engine.lane().note_driven(now);
-            return self.release(Ok(bytes.len()));
-        }
-        if is_plain && flags & MSG_WARM == 0 && self.engine.write_pipe_at_once(self.key, bytes) {
             return self.release(Ok(bytes.len()));
         }
         let (socket, destination) = (self.socket().clone(), Destination { to, ..Destination::default() });
@@ -194,6 +200,12 @@ impl Held {
                         Ok(len) => return Ok(self.end(Received { len, ..Received::default() }, &finish)),
                         Err(miss) => miss,
                     },
+                    Protocol::Udp if self.engine.mode == Mode::Pipe => {
+                        match self.engine.receive_piped_at_once(key, buffer, spin) {
+                            Ok(taken) => return Ok(self.end_datagram(&taken, &finish)),
+                            Err(miss) => miss,
+                        }
+                    }
                     Protocol::Udp => match self.engine.receive_at_once(key, buffer, spin) {
                         Ok(taken) => return Ok(self.end_datagram(&taken, &finish)),
                         Err(miss) => miss,

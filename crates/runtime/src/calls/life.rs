@@ -138,7 +138,7 @@ pub fn closing(socket: &Socket, fd: RawFd) {
     // Under the lock, or the heir could be closed before it has inherited.
     let was_ours = heir.is_some_and(|heir| socket.fd.compare_exchange(fd, heir, SeqCst, SeqCst).is_ok());
     // Its lane watches it by that number.
-    let is_watched = socket.protocol() == Protocol::Udp || record.is_local == Some(true);
+    let is_watched = socket.protocol() == Protocol::Udp || record.stays_local == Some(true);
     drop(record);
     if heir.is_none() {
         close(socket, fd);

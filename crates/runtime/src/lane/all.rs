@@ -52,6 +52,10 @@ impl Lanes {
         LaneSet(self.piping.load(Relaxed))
     }
 
+    pub(crate) fn pipe_count(&'static self) -> u32 {
+        self.among(self.with_pipes()).map(|lane| lane.pipes.load(Relaxed)).sum()
+    }
+
     pub(crate) fn with_rings(&self) -> LaneSet {
         LaneSet(self.open_set().0 & !self.with_pipes().0)
     }

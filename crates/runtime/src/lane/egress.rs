@@ -8,7 +8,7 @@ use sidelane_lane::Stamp;
 use sidelane_linux::packet::{ACK, Segment};
 use sidelane_linux::routing::LOOPBACK;
 use sidelane_ring::Transmitter;
-use sidelane_stack::{Wire, framed};
+use sidelane_stack::{Wire, framed, udp_packet};
 use sidelane_stats::{Mapped, Tap};
 
 use super::stamp;
@@ -58,6 +58,17 @@ impl Egress {
             }
         }
         self.tap.as_ref().inspect(|tap| push(tap, flow, positions, parts, len));
+    }
+
+    /// Captures a datagram that has gone into a pipe.
+    #[inline(always)]
+    pub(super) fn capture_datagram(&self, flow: &Flow, class: u8, parts: &[IoSlice<'_>]) {
+        #[cold]
+        fn push(tap: &Tap, flow: &Flow, class: u8, parts: &[IoSlice<'_>]) {
+            let payload = Vec::from_iter(parts.iter().flat_map(|part| part.iter().copied()));
+            tap.push_now(LOOPBACK, true, &framed(Default::default(), &udp_packet(flow.reversed(), class, &payload)));
+        }
+        self.tap.as_ref().inspect(|tap| push(tap, flow, class, parts));
     }
 
     #[cold]

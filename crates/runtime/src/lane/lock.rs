@@ -14,6 +14,7 @@ use super::pipes::Ends;
 use super::requests::Requests;
 use super::watchdog::Watchdog;
 use crate::os::lock::{Guard, Mutex};
+use crate::os::private::PrivateFd;
 use crate::os::sys;
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
@@ -42,6 +43,8 @@ pub(crate) struct Lane {
     pub(super) transfers: AtomicU64,
     /// Counts the times that it has let go of its rings, so that waiters let go of them too.
     departures: AtomicU32,
+    /// How many pipes it has.
+    pub(super) pipes: AtomicU32,
     /// Whether the background thread sleeps on its rings.
     pub(crate) is_parked: AtomicBool,
     watchdog: Watchdog,
@@ -59,6 +62,12 @@ impl Driver {
     #[inline]
     pub(crate) fn lane(&self) -> &'static Lane {
         self.lane
+    }
+
+    /// Must follow a change of its pipes.
+    pub(crate) fn note_other_pipes(&self) {
+        self.lane.pipes.store(self.pipes.len() as u32, Relaxed);
+        self.lane.departures.fetch_add(1, SeqCst);
     }
 
     /// Drops it without a call.
@@ -112,6 +121,7 @@ impl Lane {
             is_spun_on: AtomicBool::new(false),
             transfers: AtomicU64::new(0),
             departures: AtomicU32::new(0),
+            pipes: AtomicU32::new(0),
             is_parked: AtomicBool::new(false),
             watchdog: Watchdog::default(),
             index,
@@ -198,12 +208,7 @@ impl Lane {
     /// Its rings and its pipes, which hold for as long as [`Lane::departures`] gives the same count.
     pub(crate) fn watch(&'static self) -> Option<(Arc<Watch>, Ends, u32)> {
         let engine = self.lock()?;
-        Some((engine.watch.clone(), engine.pipes.ends(), self.departures()))
-    }
-
-    /// Follows a change of its pipes, under its lock.
-    pub(crate) fn note_other_pipes(&self) {
-        self.departures.fetch_add(1, SeqCst);
+        Some((engine.watch.clone(), engine.pipes.ends().clone(), self.departures()))
     }
 
     /// Takes in the frames that have come.
@@ -267,9 +272,10 @@ impl Lane {
         let Some(mut engine) = self.lock() else { return Time::NEVER };
         engine.settle(now);
         if engine.mode == Mode::Pipe {
-            engine.look_aside(now);
+            engine.answer_bells(now);
         }
-        fds.extend(engine.watch.waker().into_iter().chain(engine.side()).map(|fd| sys::readable(fd.number())));
+        let awaited = engine.watch.waker().into_iter().chain(engine.sides().into_iter().flatten());
+        fds.extend(awaited.map(|fd| sys::readable(fd.number())));
         match engine.rx.arm() {
             false => now,
             true if engine.has_unsent() => now + KICK_AGAIN,
@@ -288,14 +294,15 @@ impl Lane {
             self.watchdog.feed(now);
         }
         engine.wire.follow_capture(self.index, now);
-        if let Some(side) = engine.side()
-            && fds.iter().any(|fd| fd.revents != 0 && fd.fd == side.number())
-        {
-            // What a bell says shows in its pipe too. So it is answered before the next sleep, where that delays no message.
-            if !(has_pipes && engine.pipes.ends().iter().any(|end| end.has_news())) {
-                engine.drive(now, None);
-                engine.look_aside(now);
-            }
+        let has_fired = |set: &PrivateFd| fds.iter().any(|fd| fd.revents != 0 && fd.fd == set.number());
+        let [has_datagrams, is_rung] = engine.sides().map(|set| set.is_some_and(has_fired));
+        if has_datagrams {
+            engine.drive(now, None);
+            engine.look_aside(now);
+        }
+        // What a bell says shows in its pipe too. So it is answered before the next sleep, where that delays no message.
+        if is_rung && !engine.pipes.ends().iter().any(|end| end.has_news()) {
+            engine.answer_bells(now);
         }
     }
 }

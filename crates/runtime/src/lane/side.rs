@@ -1,4 +1,4 @@
-//! An epoll set of a lane's UDP sockets, for what the kernel still delivers to them. A lane of pipes has their sockets and bells.
+//! An epoll set of a lane's UDP sockets, for what the kernel still delivers to them. A lane of pipes has a second, for its bells.
 
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -42,6 +42,11 @@ impl Side {
     pub(super) fn remove(&mut self, fd: RawFd) {
         let _ = sys::epoll_ctl(self.set.number(), libc::EPOLL_CTL_DEL, fd, Event::default());
         self.sockets -= 1;
+    }
+
+    /// Has it looked at now, and often for a while.
+    pub(super) fn hasten(&mut self, now: Time) {
+        (self.due, self.heard) = (now, now);
     }
 
     /// Whether a settling should look. That is early, so that it is less likely to fall between a frame and its answer.

@@ -40,6 +40,10 @@ pub(crate) struct Candidate {
     /// firewall may admit the peer at others and not at this one, so from then on only datagrams to it count as carried.
     pub(crate) local: Option<IpAddr>,
     pub(crate) refused: bool,
+    /// Whether it is known to be on this host.
+    pub(crate) is_local: bool,
+    /// How many datagrams the kernel has carried, as far as this counts.
+    pub(crate) datagrams: u8,
     pub(crate) tally: Tally,
     pub(crate) backoff: Backoff,
     /// Whether it has been refused, or the kernel has carried a datagram, since the last sweep.
@@ -85,7 +89,8 @@ impl Candidates {
         if self.table.len() >= FEW && !self.table.contains_key(&peer) {
             self.make_room(clock());
         }
-        let fresh = || Candidate { tally: Tally::starting(clock()), ..Candidate::default() };
+        let fresh =
+            || Candidate { tally: Tally::starting(clock()), is_local: peer.ip().is_loopback(), ..Candidate::default() };
         let candidate = self.table.entry(peer).or_insert_with(fresh);
         candidate.is_active = true;
         candidate

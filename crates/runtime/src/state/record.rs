@@ -25,6 +25,9 @@ use crate::policy::{self, Backoff, Tally};
 use crate::setup::settings;
 use crate::stats::Listing;
 
+/// A local peer that has had no more datagrams may only have asked a question, so no caller waits for the agent on its behalf.
+const ONE_EXCHANGE: u8 = 4;
+
 pub(crate) struct Record<S> {
     pub(crate) fds: Vec<RawFd>,
     /// Stands in for the application's last descriptor while calls are still blocked.
@@ -66,10 +69,10 @@ pub(crate) struct Record<S> {
     pub(crate) group_interface: Option<u32>,
     /// The groups that it has joined or left, if no other process can have had it join one.
     pub(crate) groups: Option<HashSet<IpAddr>>,
-    /// Whether the connection is routed by the loopback interface, once the agent has said so.
-    pub(crate) is_local: Option<bool>,
-    /// The same by the looks of its addresses, once that has mattered.
-    looks_local: Option<bool>,
+    /// Whether the connection stays within this host, by the agent's word or else by the looks of its addresses.
+    pub(crate) stays_local: Option<bool>,
+    /// Whether a UDP socket has given up its pipes for a flow on a wire.
+    pub(crate) uses_wire: bool,
     /// The bytes that it has sent and received through pipes that have ended.
     pub(crate) piped: [u64; 2],
     /// Whether it came over a Unix socket.
@@ -122,8 +125,8 @@ impl<S: Member> Record<S> {
             lender: None,
             watched: false,
             deferred: false,
-            is_local: None,
-            looks_local: None,
+            stays_local: None,
+            uses_wire: false,
             piped: [0; 2],
             was_passed: false,
             was_bulk: false,
@@ -195,7 +198,7 @@ impl<S: Member> Record<S> {
             (self.pinned, self.counts) = (false, None);
             self.listing.set_reason(Reason::NotConnected);
         }
-        (self.backoff, self.history, self.was_bulk, self.is_local, self.looks_local, self.piped) = Default::default();
+        (self.backoff, self.history, self.was_bulk, self.stays_local, self.uses_wire, self.piped) = Default::default();
     }
 
     /// Where the registration of `fd` with `epoll` is.
@@ -235,7 +238,7 @@ impl<S: Member> Record<S> {
         let verdict = judge(&mut self.tally, Protocol::Tcp, (direction, bytes), self.was_bulk);
         if verdict == Some(Err(Reason::Bulk)) || policy::is_bulk_write(settings(), bytes) {
             // A pipe wins with bulk too.
-            let is_local = self.is_local.unwrap_or_else(|| self.looks_local());
+            let is_local = self.is_local(None);
             (!is_local).then(|| self.refuse(Reason::Bulk));
             return is_local;
         }
@@ -251,11 +254,16 @@ impl<S: Member> Record<S> {
         has_earned && !self.is_owed_a_try
     }
 
-    #[cold]
-    fn looks_local(&mut self) -> bool {
+    /// Whether the connection, or the flow with `peer`, is one for a pipe.
+    #[inline(never)]
+    pub(crate) fn is_local(&mut self, peer: Option<SocketAddr>) -> bool {
+        if let Some(peer) = peer {
+            return self.candidate(&peer).is_some_and(|candidate| candidate.is_local);
+        }
         let flow = || sidelane_linux::socket::connection(sys::borrow(*self.fds.first()?));
-        let is_local = |flow: Flow| flow.remote().ip().is_loopback() || flow.remote().ip() == flow.local().ip();
-        *self.looks_local.get_or_insert_with(|| flow().is_some_and(is_local))
+        let looks_local = |flow: Flow| flow.remote().ip().is_loopback() || flow.remote().ip() == flow.local().ip();
+        self.stays_local = self.stays_local.or_else(|| flow().map(looks_local));
+        self.stays_local == Some(true)
     }
 
     /// Counts a datagram that the kernel carried, `to` this local address if that is known. Returns whether its flow has
@@ -271,7 +279,9 @@ impl<S: Member> Record<S> {
         candidate.carried.inbound |=
             direction == Direction::Receive && (candidate.local.is_none() || candidate.local == to);
         candidate.carried.outbound |= direction == Direction::Send;
-        if candidate.refused || candidate.carried == candidate.steered {
+        candidate.datagrams = candidate.datagrams.saturating_add(1);
+        let is_new_here = candidate.is_local && candidate.datagrams <= ONE_EXCHANGE;
+        if candidate.refused || candidate.carried == candidate.steered || is_new_here {
             return false;
         }
         if candidate.is_steered() {

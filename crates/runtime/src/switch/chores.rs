@@ -107,6 +107,18 @@ fn hand_back_flow(link: &mut Link, flow: Flow, reason: Reason) {
     }
 }
 
+/// Looks after a lane's pipes. Returns when that is next needed, if before the next sweep.
+pub(crate) fn review_pipes(link: &mut Link, lane: &'static Lane, now: Time) -> Time {
+    let Some(mut engine) = lane.lock() else { return Time::NEVER };
+    let (due, keys) = (engine.review_pipes(now), engine.slots.select(|slot| matches!(slot.kind, Kind::Udp(_))));
+    let lonely = Vec::from_iter(keys.into_iter().map(|key| (key, engine.lonely_flows(key, now))));
+    drop(engine);
+    for (key, flows) in lonely.into_iter().filter(|(_, flows)| !flows.is_empty()) {
+        lane.lock().into_iter().for_each(|engine| udp::unsteer(link, engine, key, flows.clone(), Reason::PlainPeer));
+    }
+    due
+}
+
 /// Lets go of what has been idle. Returns whether a socket has had something to read since before `neglected`.
 pub(crate) fn sweep(link: &mut Link, lane: &'static Lane, number: usize, now: Time, neglected: Time) -> bool {
     let mut sweep = Sweep::default();

@@ -1,20 +1,29 @@
-//! Opening, choosing and closing lanes.
+//! Opening, choosing and closing lanes, and asking for pipes.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidelane_control::{LaneId, Placed, Refusal, Request};
+use rustix::process::{Resource, getrlimit};
+use sidelane_control::{Client, LaneId, Placed, Refusal, Reply, Request};
 use sidelane_flow::{Mode, Profile, Reason};
+use sidelane_linux::routing::LOOPBACK;
+use sidelane_ring::pipe::Pipe;
 use sidelane_ring::{Grant, Rings};
 
 use super::delivery::Order;
 use super::link::{Granted, Link, lanes_of};
-use crate::lane::{Driver, Engine, Lane, Side};
-use crate::os::bell;
+use crate::lane::{Driver, Engine, Lane, PipeBell, Side};
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
+use crate::os::{bell, sys};
 use crate::setup::{self, settings};
 use crate::state::lane_set::LaneSet;
+use crate::state::socket::Socket;
+
+/// A spin looks at each of a lane's pipes. Each also takes a descriptor, so a low limit on those allows fewer.
+const MOST_PIPES: u64 = 256;
+const SHARE_OF_FILES: u64 = 16;
 
 /// On whose behalf a flow is promoted.
 #[derive(Clone, Copy)]
@@ -114,6 +123,53 @@ fn install(
     Ok(granted)
 }
 
+/// Makes a `request` for a pipe, and has the socket `enter` that. It gets the answer's other descriptors too.
+pub(super) fn with_pipe(
+    link: &mut Link,
+    socket: &Socket,
+    sponsor: Sponsor,
+    request: &Request,
+    enter: impl FnOnce(&mut Link, Reply, (Pipe, PipeBell), Vec<OwnedFd>) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    // The background thread receives no descriptors.
+    if !sponsor.opens_lanes {
+        return Err(Reason::InUse.into());
+    }
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    if u64::from(link.lanes.pipe_count()) >= MOST_PIPES.min(files / SHARE_OF_FILES) {
+        return Err(Reason::TooManyPipes.into());
+    }
+    let fd = sys::borrow(socket.fd());
+    let answer = match link.ask(|agent| agent.call(request, &[fd])).ok_or(Reason::AgentGone)?.map_err(Refusal::from) {
+        // With these the agent may have made the pipe.
+        Err(refusal) if !matches!(refusal.reason, Reason::NoDescriptors | Reason::AgentGone) => return Err(refusal),
+        answer => answer,
+    };
+    let outcome = answer.and_then(|(reply, mut fds)| {
+        let rest = fds.split_off(fds.len().min(2));
+        let [file, bell] = fds.try_into().map_err(|_| Reason::Fault)?;
+        let (pipe, bell) = (Pipe::map(file.as_fd()).map_err(|error| error.reason())?, PipeBell::new(bell));
+        drop(file);
+        pipe.populate();
+        link.ask(Client::keep_standby).ok_or(Reason::AgentGone)??;
+        enter(link, reply, (pipe, bell), rest)
+    });
+    outcome.inspect_err(|_| _ = link.call(&Request::Unpipe, &[fd]))
+}
+
+/// The lane for the pipes of a shard's threads. It needs no interface, and the agent does not know of it.
+pub(super) fn lane_for_pipes(link: &Link, shard: u32) -> Result<Driver, Reason> {
+    let lanes = link.lanes;
+    if let Some(engine) = lanes.drivers(lanes.with_pipes()).find(|engine| engine.shard == shard) {
+        return Ok(engine);
+    }
+    let (grant, rings) = Rings::for_pipes().map_err(|error| error.reason())?;
+    let (id, side) = (LaneId { interface: LOOPBACK, number: 0 }, || Side::new().map_err(|_| Reason::NoDescriptors));
+    let mut engine = Engine::new(id, shard, &grant, (rings, side()?), lanes.requests, now());
+    engine.pipes.bells = Some(side()?);
+    lanes.open(engine).and_then(|lane| lanes.all[lane].lock()).ok_or(Reason::TooManyLanes)
+}
+
 /// Closes those of `lanes` that have no sockets.
 pub(crate) fn close_empty(link: &mut Link, lanes: LaneSet) {
     return_strays(link, lanes);
@@ -138,12 +194,12 @@ pub(crate) fn release_orphans(link: &mut Link) {
 
 fn close(link: &mut Link, lane: &Lane) {
     link.orphans = link.orphans.without(lane.index);
-    link.shed_lost();
     link.granted.retain(|granted| granted.lane != lane.index);
     link.lanes.are_at_hand.fetch_and(settings().profile == Profile::Latency || !link.granted.is_empty(), Relaxed);
     if let Some(engine) = link.lanes.close(lane).filter(|engine| !engine.orphaned && engine.mode != Mode::Pipe) {
         let _ = link.call(&Request::CloseLane(engine.id), &[]);
     }
+    link.shed_lost();
     // The background thread may now end, and nobody would answer.
     if link.lanes.open_set().is_empty() {
         link.close_inbox();

@@ -168,6 +168,7 @@ impl Link {
         let hello = Hello { version: VERSION, interfaces, excluded, mode: settings().mode };
         let (agent, obstacle) = Client::greet(stream, &hello, Tending(self.lanes))?;
         self.agent = Some(agent);
+        self.shed_lost();
         // Under `auto` a process gets no thread before it has a lane. Without an interface, `latency` waits for one.
         let is_at_hand = settings().profile == Profile::Latency
             && matches!(self.call(&Request::Interfaces, &[]), Ok(Reply::Interfaces(attached)) if !attached.is_empty());
@@ -236,9 +237,16 @@ impl Link {
         }
     }
 
+    /// Sends `bytes` on a connection whose buffer is full, and whose pipe no agent ends. Returns false if some may be left.
+    pub(super) fn flush(&mut self, socket: &Socket, bytes: &[u8]) -> bool {
+        let fd = sys::borrow(socket.fd());
+        self.lost.as_mut().or(self.agent.as_mut()).is_some_and(|agent| agent.flush(fd, bytes))
+    }
+
     /// Lets the lost agent's standby go, unless it may yet be needed.
     pub(super) fn shed_lost(&mut self) {
-        self.lost.take_if(|lost| !lost.has_connections() && self.orphans.is_empty());
+        let serves_pipes = self.agent.is_none() && !self.lanes.with_pipes().is_empty();
+        self.lost.take_if(|lost| !lost.has_connections() && self.orphans.is_empty() && !serves_pipes);
     }
 
     /// Whether connections have lost their agent, and so get no frames.
@@ -253,11 +261,6 @@ impl Link {
 
     pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Refusal> {
         Ok(self.ask(|agent| agent.call(request, fds)).ok_or(Reason::AgentGone)??.0)
-    }
-
-    /// How many pipes the agent has made that it is in.
-    pub(super) fn pipes(&self) -> usize {
-        self.agent.as_ref().map_or(0, |agent| agent.pipes)
     }
 
     pub(super) fn count_pipes(&mut self, more: isize) {
@@ -276,12 +279,16 @@ impl Link {
         }
         for mut engine in self.lanes.drivers(self.lanes.with_pipes()) {
             engine.pipes.iter_mut().for_each(|piped| piped.is_orphan = true);
+            salvage::dismiss_all(&mut engine);
         }
         let lanes = lanes_of(&std::mem::take(&mut self.granted));
         self.delivery.cancel();
         self.lanes.are_at_hand.store(false, Relaxed);
         self.orphans |= lanes;
-        self.lanes.drivers(lanes).for_each(|mut engine| salvage::orphan(&mut engine));
+        for mut engine in self.lanes.drivers(lanes) {
+            engine.orphaned = true;
+            salvage::dismiss_all(&mut engine);
+        }
         self.lanes.requests.signal.raise();
     }
 

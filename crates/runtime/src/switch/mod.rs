@@ -4,6 +4,7 @@
 //! lane.
 
 pub(crate) mod chores;
+mod datagram_pipes;
 pub(crate) mod delivery;
 pub(crate) mod grants;
 pub(crate) mod groups;

@@ -9,7 +9,7 @@ use sidelane_flow::{Mode, Profile, Protocol, Reason};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::{groups, lending, pipes, tcp, timers, udp};
+use super::{datagram_pipes, groups, lending, pipes, tcp, timers, udp};
 use crate::lane::Driver;
 use crate::setup::{self, settings};
 use crate::state::kernel_set::{KNOCKER, knocker_of};
@@ -30,6 +30,7 @@ pub(crate) fn promote(
     link.is_up().then_some(()).ok_or(Reason::AgentGone)?;
     check_ports(socket, peer)?;
     lending::recall(link, [&**socket]);
+    (socket.protocol() == Protocol::Udp).then(|| datagram_pipes::make_way(link, socket, peer)).transpose()?;
     match (socket.place.get(), peer) {
         (Place::Lane(..), None) if socket.protocol() == Protocol::Tcp || groups::is_served(link, socket) => {
             return Ok(());
@@ -40,13 +41,13 @@ pub(crate) fn promote(
         }
         (Place::Lane(..), Some(peer)) => {
             // It may have stayed in its lane through a fork or a spawn.
-            return check(link, socket).and_then(|()| udp::steer(link, socket, peer, sponsor));
+            return check(link, socket).and_then(|()| datagram_pipes::promote(link, socket, peer, sponsor));
         }
         _ => {}
     }
     with_claim(link, socket, |link| match (socket.protocol(), peer) {
         (Protocol::Tcp, _) => tcp::promote(link, socket, sponsor),
-        (Protocol::Udp, Some(peer)) => udp::steer(link, socket, peer, sponsor),
+        (Protocol::Udp, Some(peer)) => datagram_pipes::promote(link, socket, peer, sponsor),
         (Protocol::Udp, None) => groups::subscribe(link, socket, sponsor),
     })?;
     // This takes long for many groups, so it is done while the program reads on.

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Protocol, Reason};
+use sidelane_flow::{Flow, Mode, Protocol, Reason};
 use sidelane_lane::ready;
 
-use crate::lane::{Engine, Kind, Slot, SlotKey, Tcp};
+use crate::lane::{Driver, Engine, Kind, Slot, SlotKey, Tcp};
 use crate::os::clock::{self, now};
 use crate::os::sys;
 use crate::state::lane_set::LaneSet;
@@ -27,9 +27,8 @@ pub(super) fn bury(socket: &Socket, unread: Vec<u8>, error: Option<Errno>, reaso
     socket.publish(readiness, readiness);
 }
 
-/// Follows the loss of the agent. Datagrams go to the kernel from now on, and connections wait for a standby.
-pub(super) fn orphan(engine: &mut Engine) {
-    engine.orphaned = true;
+/// Follows the loss of the agent. Datagrams go to the kernel from now on.
+pub(super) fn dismiss_all(engine: &mut Driver) {
     let (keys, watch) = (engine.slots.select(|slot| slot.socket.protocol() == Protocol::Udp), engine.watch.clone());
     // An agent that has only stalled still steers them.
     keys.iter().for_each(|&key| engine.slots[key].kind.udp().close_latch(&watch));
@@ -64,7 +63,7 @@ pub(super) fn await_copies(engine: &mut Engine, key: SlotKey) -> Option<u32> {
     Some(latch)
 }
 
-/// Takes a member's filter off.
+/// Takes off the filter of a member, or of a socket with pipes.
 pub(super) fn unfilter(socket: &Socket) {
     // It fails only if the descriptor has gone.
     let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
@@ -79,7 +78,11 @@ pub(super) fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) 
 }
 
 /// Forgets flows that are no longer steered.
-pub(crate) fn dismiss(engine: &mut Engine, key: SlotKey, flows: &[Flow], reason: Reason) {
+pub(crate) fn dismiss(engine: &mut Driver, key: SlotKey, flows: &[Flow], reason: Reason) {
+    if engine.mode == Mode::Pipe {
+        engine.remove_datagram_pipes(key, flows, now()).then(|| unfilter(&engine.slots[key].socket));
+        engine.note_other_pipes();
+    }
     for flow in flows {
         engine.unroute(flow);
         engine.slots[key].kind.udp().dismiss(flow);

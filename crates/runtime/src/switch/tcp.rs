@@ -30,17 +30,20 @@ use crate::stats;
 /// Promotes a connection that has been claimed.
 pub(crate) fn promote(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor) -> Result<(), Refusal> {
     let progress = examine(socket)?;
-    if socket.record.lock().is_local != Some(true) {
-        let outcome = freeze(link, socket, &progress, sponsor);
-        let is_local = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Loopback);
-        if outcome.is_ok() || is_local {
-            socket.record.lock().is_local = Some(is_local);
-        }
-        if !is_local {
-            return outcome;
+    let is_local = socket.record.lock().is_local(None);
+    if is_local {
+        match pipes::join(link, socket, sponsor) {
+            Err(refusal) if refusal.reason == Reason::PathChanged => socket.record.lock().stays_local = Some(false),
+            outcome => return outcome,
         }
     }
-    pipes::join(link, socket, sponsor)
+    match freeze(link, socket, &progress, sponsor) {
+        Err(refusal) if refusal.reason == Reason::Loopback && !is_local => {
+            socket.record.lock().stays_local = Some(true);
+            pipes::join(link, socket, sponsor)
+        }
+        outcome => outcome,
+    }
 }
 
 fn freeze(link: &mut Link, socket: &Arc<Socket>, progress: &Progress, sponsor: Sponsor) -> Result<(), Refusal> {

@@ -1,6 +1,6 @@
 //! Steering the flows of a UDP socket, and ending that.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -38,8 +38,7 @@ pub(crate) fn steer(
     remote: SocketAddr,
     sponsor: Sponsor,
 ) -> Result<(), Refusal> {
-    let candidate = socket.record.lock().candidate(&remote).map(|candidate| (candidate.carried, candidate.local));
-    let (mut ways, local) = candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)?;
+    let (mut ways, local) = carried_ways(socket, remote)?;
     let is_unicast = !remote.ip().is_multicast();
     let is_wildcard =
         is_unicast && socket.local_address().is_none_or(|local| local.ip().to_canonical().is_unspecified());
@@ -78,8 +77,7 @@ pub(crate) fn steer(
     };
     let udp = engine.slots[key].kind.udp();
     udp.set_latch(latch);
-    let limit = socket.habits.ipv6_mtu().filter(|_| flow.remote().is_ipv6());
-    let path = Path { mtu: path.mtu.min(limit.unwrap_or(u16::MAX)), ..path };
+    let path = narrowed(socket, &flow, path);
     let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
     let hop_limit = is_to_group.then_some(options.hop_limit);
     let is_unconfirmed = is_wildcard && !ways.inbound;
@@ -93,6 +91,18 @@ pub(crate) fn steer(
     engine.route(flow, key, now);
     settle_in(&mut engine, socket, key);
     Ok(())
+}
+
+/// The ways in which the kernel has carried the flow with `remote`, and its [local address](crate::state::candidates::Candidate::local).
+pub(super) fn carried_ways(socket: &Socket, remote: SocketAddr) -> Result<(Ways, Option<IpAddr>), Reason> {
+    let candidate = socket.record.lock().candidate(&remote).map(|candidate| (candidate.carried, candidate.local));
+    candidate.filter(|(ways, _)| *ways != Ways::default()).ok_or(Reason::Quiet)
+}
+
+/// A flow's path, with the socket's own MTU if that is lower.
+pub(super) fn narrowed(socket: &Socket, flow: &Flow, path: Path) -> Path {
+    let limit = socket.habits.ipv6_mtu().filter(|_| flow.remote().is_ipv6());
+    Path { mtu: path.mtu.min(limit.unwrap_or(u16::MAX)), ..path }
 }
 
 /// Makes a `request` that carries a socket, which is in a lane or has been claimed, with its latch and the lanes that it

@@ -32,17 +32,11 @@ const PATIENCE: Duration = Duration::from_secs(3);
 static LAST: Mutex<[u64; WATCHED.len()]> = Mutex::new([0; WATCHED.len()]);
 
 /// The counters that have moved since the last call.
-fn all_moved() -> Vec<(&'static str, u64)> {
+fn moved() -> Vec<(&'static str, u64)> {
     let counters = Counters::read(&scene().interface).expect("reading the kernel's counters");
     let now = WATCHED.map(|name| counters.get(name));
     let before = std::mem::replace(&mut *LAST.lock().unwrap(), now);
     (0..WATCHED.len()).map(|at| (WATCHED[at], now[at] - before[at])).filter(|(_, by)| *by > 0).collect()
-}
-
-/// Those of them that speak against a bypass. Datagrams have no pipes, though on the kernel they are still the control.
-fn moved() -> Vec<(&'static str, u64)> {
-    let is_excused = |name: &str| scene().piped && scene().accelerated && name.starts_with("Udp");
-    all_moved().into_iter().filter(|(name, _)| !is_excused(name)).collect()
 }
 
 /// Repeats `burst` until it gets past the kernel, and starts to watch from there.
@@ -63,7 +57,7 @@ pub fn promoted_by(mut burst: impl FnMut()) {
 /// Checks that the flow is in a lane, or soon will be. Nothing may be queued on it.
 #[track_caller]
 pub fn promoted(socket: Fd, peer: &Peer) {
-    if peer.has_bypass() { promoted_by(|| ping_pong(socket, peer)) } else { ping_pong(socket, peer) }
+    promoted_by(|| ping_pong(socket, peer));
 }
 
 /// Waits, without any traffic, for a connection to be frozen since the last check, and starts to watch from there.
@@ -100,7 +94,7 @@ pub fn in_kernel_by(packets: u32, mut burst: impl FnMut()) {
     for repeat in 0..REPEATS {
         moved();
         burst();
-        let seen = all_moved();
+        let seen = moved();
         let received: u64 = seen.iter().filter(|(name, _)| name.contains("In")).map(|(_, by)| by).sum();
         assert!(received >= packets.into(), "the flow left the kernel at repeat {repeat}, which saw only {seen:?}");
         thread::sleep(Duration::from_millis(5));

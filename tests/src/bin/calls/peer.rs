@@ -84,11 +84,6 @@ impl Peer {
         Self { addressed: true, ..self }
     }
 
-    /// Whether its flow can leave the kernel in this scene.
-    pub fn has_bypass(&self) -> bool {
-        self.kind == SocketType::STREAM || !scene().piped
-    }
-
     pub fn is_addressed(&self) -> bool {
         self.addressed
     }

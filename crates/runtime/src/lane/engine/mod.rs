@@ -1,5 +1,6 @@
 //! What is under a lane's lock: the core, and what ties it to the rings, the clock, the stats file and the process's policy.
 
+mod datagram_piping;
 mod piping;
 
 use std::net::SocketAddr;
@@ -172,8 +173,9 @@ impl Engine {
         self.core.watch.waker().is_none()
     }
 
-    pub(crate) fn side(&self) -> Option<&PrivateFd> {
-        self.side.set()
+    /// The epoll sets of its UDP sockets and of its pipes' bells, unless they are empty.
+    pub(crate) fn sides(&self) -> [Option<&PrivateFd>; 2] {
+        [self.side.set(), self.pipes.bells.as_ref().and_then(Side::set)]
     }
 
     /// Has a thread that holds no lock see to the core's evictions and strays.
@@ -364,6 +366,9 @@ impl Engine {
 
     /// Drives until the rings are empty, or as near as a flood allows.
     pub(crate) fn drain(&mut self, now: Time) {
+        if self.mode == Mode::Pipe {
+            self.drive_pipes(now);
+        }
         for _ in 0..DRAIN {
             if !self.core.watch.has_backlog() {
                 break;
@@ -412,8 +417,10 @@ impl Engine {
         self.core.settle(now, |handle, slot, transfers, _| {
             self.notes[handle.key()].report(slot);
             count_transfers(self.transfers, transfers);
-            let Kind::Tcp(tcp) = &mut slot.kind else { return None };
-            policy::judge_in_lane(settings(), &mut tcp.tally, now, is_crowded)
+            match &mut slot.kind {
+                Kind::Tcp(tcp) => policy::judge_in_lane(settings(), &mut tcp.tally, now, is_crowded),
+                _ => (self.mode == Mode::Pipe && transfers > 0 && is_crowded()).then_some(Reason::Crowded),
+            }
         });
         self.batch.end(now);
         self.core.wire.tx.reap();
@@ -421,6 +428,9 @@ impl Engine {
         self.core.wire.follow_capture(self.index, now);
         if self.side.is_nearly_due(now) {
             self.look_aside(now);
+        }
+        if self.pipes.bells.as_ref().is_some_and(|bells| bells.is_nearly_due(now)) {
+            self.answer_bells(now);
         }
         self.post_requests();
     }
@@ -431,15 +441,9 @@ impl Engine {
         self.post_requests();
     }
 
-    /// Finds the sockets to which the kernel has delivered something, and the pipes whose bells have been rung.
+    /// Finds the UDP sockets to which the kernel has delivered something.
     pub(crate) fn look_aside(&mut self, now: Time) {
-        for key in self.side.look(now) {
-            if self.mode == Mode::Pipe { self.hear_pipe(key) } else { self.core.ask_kernel(key, now, true) }
-        }
-        // A spin sees all that comes through a pipe.
-        if self.mode == Mode::Pipe && self.pipes.iter_mut().all(|piped| piped.is_settled()) {
-            self.side.due = Time::NEVER;
-        }
+        self.side.look(now).for_each(|key| self.core.ask_kernel(key, now, true));
         self.post_requests();
     }
 
@@ -454,7 +458,7 @@ impl Engine {
 
     #[inline]
     fn next_duty(&self) -> Time {
-        self.core.next_timer().min(self.side.due)
+        self.core.next_timer().min(self.side.due).min(self.pipes.bells.as_ref().map_or(Time::NEVER, |bells| bells.due))
     }
 
     /// When a thread with nothing better to do should settle the lane.

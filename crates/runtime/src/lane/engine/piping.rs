@@ -10,24 +10,27 @@ use sidelane_lane::express::{Miss, Spin};
 use sidelane_lane::{Kind, SlotKey, ready};
 
 use super::Engine;
-use crate::lane::piped::Piped;
+use crate::lane::pipes::Piped;
+use crate::lane::side::Side;
 use crate::os::clock;
 use crate::state::socket::Socket;
 
-/// Marks a bell among the lane's other descriptors.
-const BELL: SlotKey = 1 << 32;
+/// Marks a bell among the connections' sockets. Above it, that of a UDP socket has its pipe's serial.
+pub(super) const BELL: SlotKey = 1 << 32;
+pub(super) const SERIAL_SHIFT: u32 = 33;
 /// A pipe's books are kept after this many transfers.
 const REVIEW_EVERY: u64 = 64;
 /// How long an end waits for the other to join. If that is busy, it asks at least every two seconds.
-const LONELY: Duration = Duration::from_secs(3);
+pub(super) const LONELY: Duration = Duration::from_secs(3);
 
 impl Engine {
     /// Gives a socket a slot, in which it is shown as it is once it has been [looked at](Engine::look_at_pipe).
     pub(crate) fn insert_piped(&mut self, socket: Arc<Socket>, piped: Piped, now: Time) -> Result<SlotKey, Errno> {
         let (key, fd, flow) = (self.slots.vacant_key(), socket.fd(), piped.flow);
-        self.side.add(fd, ready::IN | ready::OUT | ready::PEER_CLOSED, key, now)?;
-        self.side.add(piped.bell.number(), ready::IN, key | BELL, now).inspect_err(|_| self.side.remove(fd))?;
-        self.pipes.replace(key, Some(Box::new(piped)));
+        let bells = self.bells();
+        bells.add(fd, ready::IN | ready::OUT | ready::PEER_CLOSED, key, now)?;
+        bells.add(piped.bell.number(), ready::IN, key | BELL, now).inspect_err(|_| bells.remove(fd))?;
+        self.pipes.edit(key, |stream, _| *stream = Some(Box::new(piped)));
         self.insert(socket, Kind::Piped(Box::new(flow)), now)?;
         self.route(flow, key, now);
         Ok(key)
@@ -36,28 +39,51 @@ impl Engine {
     /// Takes one out. Waiters must then be told to let go of the lane's ends.
     pub(crate) fn remove_piped(&mut self, key: SlotKey) -> Box<Piped> {
         self.report_pipe(key, clock::now());
-        let piped = self.pipes.replace(key, None).expect("the slot has a pipe");
-        [self.notes[key].fd, piped.bell.number()].into_iter().for_each(|fd| self.side.remove(fd));
+        let piped = self.pipes.edit(key, |stream, _| stream.take()).expect("the slot has a pipe");
+        [self.notes[key].fd, piped.bell.number()].into_iter().for_each(|fd| self.bells().remove(fd));
         self.remove(key);
         piped
+    }
+
+    pub(super) fn bells(&mut self) -> &mut Side {
+        self.pipes.bells.as_mut().expect("a lane of pipes has a set for their bells")
     }
 
     /// Shows what has come through the pipes. A way that is still in the kernel has no other sign than the kernel's.
     #[inline(never)]
     pub(super) fn drive_pipes(&mut self, now: Time) {
-        if self.side.due != Time::NEVER {
-            self.look_aside(now);
+        if self.bells().due != Time::NEVER {
+            self.answer_bells(now);
         }
         for index in 0..self.pipes.len() {
-            if self.pipes.has_news(index) {
-                let key = self.pipes.nth(index).0;
+            if self.pipes.ends()[index].has_news() {
+                let key = self.pipes.key(index);
                 self.look_at_pipe(key, 0);
+                self.collect_datagrams(key, now);
             }
         }
     }
 
-    /// Follows an event of the descriptor with this `token`.
-    pub(super) fn hear_pipe(&mut self, token: SlotKey) {
+    /// Each answer costs a writer another ring. So it is for a thread that is about to sleep, as a spin sees all that comes
+    /// through a pipe.
+    pub(crate) fn answer_bells(&mut self, now: Time) {
+        for token in self.bells().look(now) {
+            let key = token % BELL;
+            if let Some(udp) = self.pipes.of_udp(key) {
+                let rung = udp.peers.values().find(|pipe| usize::from(pipe.serial) == token >> SERIAL_SHIFT);
+                rung.inspect(|pipe| pipe.answer_bell());
+                self.collect_datagrams(key, now);
+            } else {
+                self.hear_pipe(token);
+            }
+        }
+        if self.pipes.iter_mut().all(|piped| piped.is_settled()) {
+            self.bells().due = Time::NEVER;
+        }
+    }
+
+    /// Follows an event of a connection's descriptor with this `token`.
+    fn hear_pipe(&mut self, token: SlotKey) {
         let Some(piped) = self.pipes.get(token & !BELL) else { return };
         if token & BELL == 0 {
             piped.ask_kernel();
@@ -103,10 +129,12 @@ impl Engine {
     /// What the background thread does now and then, since no call may come. Returns when a cork is next due.
     pub(crate) fn review_pipes(&mut self, now: Time) -> Time {
         let mut due = Time::NEVER;
-        self.look_aside(now);
+        self.answer_bells(now);
         self.drive_pipes(now);
+        self.settle(now);
         for index in 0..self.pipes.len() {
-            let (key, piped) = self.pipes.nth(index);
+            let key = self.pipes.key(index);
+            let Some(piped) = self.pipes.get(key) else { continue };
             due = due.min(piped.release(now));
             if !piped.has_peer() && now.since(piped.since) > LONELY {
                 self.evict(key, Reason::PlainPeer);
@@ -118,6 +146,12 @@ impl Engine {
         due
     }
 
+    /// What a read has met that finds nothing in its `own` pipes. The others are looked at between two attempts.
+    #[inline(always)]
+    pub(super) fn miss_beside(&self, own: usize) -> Miss {
+        if self.pipes.len() > own { Miss::Other } else { Miss::Nothing }
+    }
+
     /// As [`express::read`](sidelane_lane::express::read).
     #[inline(never)]
     pub(crate) fn read_pipe_at_once(
@@ -127,20 +161,15 @@ impl Engine {
         least: usize,
         spin: Spin<impl Fn() -> bool>,
     ) -> Result<usize, Miss> {
-        // The other pipes are looked at between two attempts.
-        let nothing = if self.pipes.len() > 1 { Miss::Other } else { Miss::Nothing };
+        let nothing = self.miss_beside(1);
         let piped = self.pipes.get(key).filter(|piped| piped.is_settled()).ok_or(Miss::Unusual)?;
         if piped.unread() == 0 {
             let (way, tail) = (piped.end.incoming(), piped.tail);
-            let has_news = |_| {
+            let has_news = || {
                 way.prefetch(tail);
                 piped.end.has_news()
             };
-            (0..spin.looks)
-                .take_while(|look| *look == 0 || (spin.goes_on)())
-                .any(has_news)
-                .then_some(())
-                .ok_or(nothing)?;
+            spin_for(&spin, has_news).then_some(()).ok_or(nothing)?;
         }
         let happened = piped.look();
         let is_enough = piped.unread() >= least && piped.reads_ring();
@@ -168,4 +197,9 @@ impl Engine {
             self.core.wire.capture_piped(&piped.flow, (piped.head - len as u64, piped.tail), parts, len);
         }
     }
+}
+
+#[inline(always)]
+pub(super) fn spin_for(spin: &Spin<impl Fn() -> bool>, has_news: impl Fn() -> bool) -> bool {
+    (0..spin.looks).take_while(|look| *look == 0 || (spin.goes_on)()).any(|_| has_news())
 }

@@ -214,6 +214,9 @@ fn segments_of_one_call() {
     see!(s.sendmsg(&[b"aaa", b"abbbbc"], None, &control(4), 0), peer.recv(99), peer.recv(99), peer.recv(99));
     in_lane(s, &peer);
     see!(s.sendmsg(&[&noise(1000)], None, &control(1), 0), s.sendmsg(&[&noise(4000)], None, &control(2000), 0));
+    while !peer.hears_nothing() {
+        see!(peer.recv(4000));
+    }
     promoted(s, &peer);
 }
 

@@ -263,7 +263,8 @@ impl Walk {
         self.peer.send(b"whose");
         let taken = second.recv(9, MSG_DONTWAIT);
         self.unread.extend(taken.is_err().then_some(5));
-        see!(taken, second.close());
+        // A socket that may share its port has no pipes.
+        see!(taken, second.close(), s.set(SOL_SOCKET, SO_REUSEADDR, c_int::from(!scene().piped)));
     }
 
     /// Writes while the peer's port is closed.

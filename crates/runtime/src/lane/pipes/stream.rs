@@ -6,20 +6,18 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{MSG_MORE, MSG_PEEK, MSG_TRUNC};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
 use sidelane_flow::{Counters, Flow, Options, Reason, Time};
 use sidelane_lane::ready;
 use sidelane_linux::received;
 use sidelane_linux::socket::{progress, push};
-use sidelane_ring::pipe::{Closed, Head, PIPE_BYTES, Pipe, Way};
+use sidelane_ring::pipe::{Closed, Head, PIPE_BYTES};
 
-use crate::os::private::PrivateFd;
+use super::end::{End, NOTHING, PipeBell};
 use crate::os::sys;
 use crate::state::socket::Socket;
 
@@ -28,46 +26,14 @@ const TUNED_WINDOW: u32 = 256 << 10;
 const TUNED_SEND_BUFFER: u32 = PIPE_BYTES as u32 - TUNED_WINDOW;
 /// The kernel allows no smaller one.
 const LEAST_WINDOW: u32 = 2048;
-const NOTHING: u64 = u64::MAX;
-/// A peer rings when it is asked to. One whose rings outlast so many reads is left.
-const MOST_RINGS: usize = 64;
 /// A cork holds fewer bytes than a loopback segment has at the least, and for as long as the kernel's does.
 const CORK: (u64, Duration) = (32 << 10, Duration::from_millis(200));
-
-/// What a thread that spins can look at without the lane's lock.
-pub(crate) struct End {
-    pipe: Pipe,
-    is_second: bool,
-    /// The head that the socket's readiness is up to date with.
-    seen: AtomicU64,
-    /// The tail at which it is writable again, if it is not.
-    awaited: AtomicU64,
-}
-
-impl End {
-    #[inline(always)]
-    pub(crate) fn outgoing(&self) -> Way<'_> {
-        self.pipe.way(self.is_second)
-    }
-
-    #[inline(always)]
-    pub(crate) fn incoming(&self) -> Way<'_> {
-        self.pipe.way(!self.is_second)
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_news(&self) -> bool {
-        let awaited = self.awaited.load(Relaxed);
-        self.incoming().head().0 != self.seen.load(Relaxed) || (awaited != NOTHING && self.outgoing().tail() >= awaited)
-    }
-}
 
 pub(crate) struct Piped {
     pub(crate) end: Arc<End>,
     pub(crate) flow: Flow,
     pub(crate) socket: Arc<Socket>,
-    /// It leads to the other end, which writes to it for a sleeper, and closes it when it leaves.
-    pub(crate) bell: PrivateFd,
+    pub(crate) bell: PipeBell,
     /// Why it must be handed back, once it must.
     pub(crate) leaves: Option<Reason>,
     /// Whether the agent that would end it has gone.
@@ -98,11 +64,11 @@ pub(crate) struct Piped {
 impl Piped {
     pub(crate) fn new(
         socket: Arc<Socket>,
-        (pipe, is_second, bell): (Pipe, bool, PrivateFd),
+        (end, bell): (End, PipeBell),
         (flow, syn, options): (Flow, u64, &Options),
         now: Time,
     ) -> Self {
-        let end = Arc::new(End { pipe, is_second, seen: 0.into(), awaited: NOTHING.into() });
+        let end = Arc::new(end);
         let (leaves, is_orphan, counters, start, owed) = Default::default();
         let (head, taken, send_buffer, has_user_timeout, is_corked, held, tail, kernel) = Default::default();
         #[rustfmt::skip]
@@ -111,8 +77,7 @@ impl Piped {
             has_user_timeout, is_corked, held, tail, owed, kernel,
         };
         piped.set_options(options);
-        piped.end.incoming().await_bytes();
-        piped.end.outgoing().join();
+        piped.end.join();
         piped
     }
 
@@ -223,19 +188,11 @@ impl Piped {
 
     /// Follows a ring of the bell, and asks for the next. So a sleeper always has one to come, or one that is unheard.
     pub(crate) fn answer_bell(&mut self) {
-        // Its end may have come with the ring, and gives no event of its own.
-        let hear = |_| rustix::net::recv(&self.bell, &mut [0; 64], RecvFlags::DONTWAIT).map(|(len, _)| len);
-        if (0..MOST_RINGS).map(hear).find(|heard| !matches!(heard, Ok(1..))) != Some(Err(Errno::AGAIN)) {
+        if !self.bell.silence() {
             self.leave(Reason::Unpiped);
             self.ask_kernel();
         }
         self.end.incoming().await_bytes();
-    }
-
-    #[inline(never)]
-    pub(crate) fn ring(&self) {
-        // One that is full has been rung already.
-        let _ = rustix::net::send(&self.bell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 
     /// Brings the socket's readiness up to date. `happened` has the events that are news even if they held before.
@@ -315,7 +272,7 @@ impl Piped {
             return len;
         }
         match way.consume(self.tail + len as u64) {
-            Ok(rings) => rings.then(|| self.ring()),
+            Ok(rings) => rings.then(|| self.bell.ring()),
             Err(Closed) => {
                 self.leave(Reason::Unpiped);
                 return 0;
@@ -379,7 +336,7 @@ impl Piped {
             self.end.outgoing().rewind(self.head);
         }
         match self.end.outgoing().write(self.head, parts, len, self.held.map(|(from, _)| from)) {
-            Ok(rings) => rings.then(|| self.ring()),
+            Ok(rings) => rings.then(|| self.bell.ring()),
             Err(Closed) => {
                 self.leave(Reason::Unpiped);
                 return 0;

@@ -1,0 +1,215 @@
+//! The pipes of a UDP socket, one for each local peer. Its [latch](Latch) keeps their order with what the kernel delivers.
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use sidelane_flow::{Flow, Time};
+use sidelane_lane::{Marks, Recent};
+use sidelane_ring::pipe::{Head, Header, Inbox, Latch, Outbox};
+
+use super::end::{End, OwnLatch, PipeBell};
+use crate::os::clock::now;
+
+/// A reader cannot open its latch while a flood keeps the kernel's queue from staying empty. So after the first of these
+/// many sends in a row by the kernel, and ever more seldom up to the second, the writer pauses for it,
+const PAUSE_AFTER: (u32, u32) = (16, 2048);
+/// for this long for each send. That is a small part of what they have cost.
+const PAUSE: Duration = Duration::from_nanos(40);
+
+/// The pipe to one peer.
+pub(crate) struct PeerPipe {
+    pub(crate) flow: Flow,
+    pub(super) end: Arc<End>,
+    pub(crate) bell: PipeBell,
+    /// Tells its bell from the socket's others.
+    pub(crate) serial: u16,
+    pub(crate) since: Time,
+    /// The interface that its datagrams are said to arrive by.
+    pub(crate) interface: u32,
+    /// The peer's.
+    latch: Latch,
+    outbox: Outbox,
+    inbox: Inbox,
+    /// The incoming head as of the first and the second look of a [`PipedUdp::collect`].
+    heads: [Head; 2],
+    has_peer: bool,
+    /// How many sends in a row have been left to the kernel.
+    detours: u32,
+}
+
+impl PeerPipe {
+    pub(crate) fn has_peer(&mut self) -> bool {
+        self.has_peer = self.has_peer || self.end.incoming().head().has_joined();
+        self.has_peer
+    }
+
+    /// Sends `count` datagrams in this traffic `class`, each as its parts and its length. Returns false if they must all go by
+    /// the kernel.
+    #[inline(always)]
+    pub(crate) fn send<'a>(
+        &mut self,
+        class: u8,
+        count: u32,
+        datagrams: impl IntoIterator<Item = (impl AsRef<[IoSlice<'a>]>, usize)>,
+    ) -> bool {
+        if !(self.is_open() || self.awaits_turn(count)) {
+            return false;
+        }
+        let way = self.end.outgoing();
+        for (parts, len) in datagrams {
+            self.outbox.stage(way, &self.latch, class, parts.as_ref(), len as u16);
+        }
+        self.detours = 0;
+        self.outbox.publish(way).map(|rings| rings.then(|| self.bell.ring())).is_ok()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_open(&mut self) -> bool {
+        self.has_peer && self.latch.count().load(SeqCst) == 0 && self.outbox.has_room(self.end.outgoing())
+    }
+
+    /// Returns whether the pipe takes the send after all.
+    #[cold]
+    fn awaits_turn(&mut self, count: u32) -> bool {
+        if !self.has_peer() || self.end.outgoing().head().is_closed() {
+            return false;
+        }
+        self.detours = self.detours.wrapping_add(1);
+        let is_due = self.detours.is_power_of_two() || self.detours.is_multiple_of(PAUSE_AFTER.1);
+        if is_due && self.detours >= PAUSE_AFTER.0 {
+            let until = now() + PAUSE * self.detours.min(PAUSE_AFTER.1);
+            while !self.is_open() && now() < until {}
+        }
+        // Another CPU may be the one to deliver them, so the filter's count could come too late for the next send.
+        self.is_open() || {
+            self.latch.count().fetch_add(count, SeqCst);
+            false
+        }
+    }
+
+    /// Follows a ring of the bell, and asks for the next.
+    pub(crate) fn answer_bell(&self) {
+        (!self.bell.silence()).then(|| self.close());
+        self.end.incoming().await_bytes();
+    }
+
+    /// Has both ends send by the kernel from now on.
+    pub(crate) fn close(&self) {
+        _ = [self.end.incoming(), self.end.outgoing()].map(|way| way.close());
+    }
+
+    #[inline(always)]
+    fn next(&self, head: Head) -> Option<Header> {
+        self.inbox.next(self.end.incoming(), head)
+    }
+
+    #[inline(always)]
+    fn take(&mut self, header: &Header, buffer: &mut [u8]) -> Marks {
+        self.inbox.take(self.end.incoming(), header, buffer);
+        Marks { traffic_class: header.class, interface: self.interface, ..Marks::default() }
+    }
+}
+
+/// A socket's pipes.
+pub(crate) struct PipedUdp {
+    latch: Arc<OwnLatch>,
+    pub(crate) peers: Recent<SocketAddr, PeerPipe>,
+    serial: u16,
+    /// Those that have datagrams, by index.
+    active: Vec<usize>,
+    payload: Vec<u8>,
+}
+
+impl PipedUdp {
+    pub(crate) fn new(latch: Arc<OwnLatch>) -> Self {
+        let (peers, serial, active) = Default::default();
+        Self { latch, peers, serial, active, payload: Vec::with_capacity(u16::MAX.into()) }
+    }
+
+    /// The serial of the next pipe.
+    pub(crate) fn next_serial(&mut self) -> u16 {
+        while self.peers.values().any(|pipe| pipe.serial == self.serial) {
+            self.serial = self.serial.wrapping_add(1);
+        }
+        self.serial
+    }
+
+    /// Takes on a pipe to the peer that has `latch`, who may write to it once it has been [told of room](Self::show_room).
+    pub(crate) fn add(&mut self, (mut end, bell): (End, PipeBell), latch: Latch, (flow, interface): (Flow, u32)) {
+        end.latch = Some(self.latch.clone());
+        end.join();
+        let (end, serial, since) = (Arc::new(end), self.next_serial(), now());
+        let (outbox, inbox, heads, has_peer, detours) = Default::default();
+        let pipe =
+            PeerPipe { flow, end, bell, serial, since, interface, latch, outbox, inbox, heads, has_peer, detours };
+        self.peers.insert(flow.remote(), pipe);
+        self.active.reserve(self.peers.len());
+    }
+
+    pub(crate) fn are_closed(&self) -> bool {
+        self.peers.values().all(|pipe| pipe.end.outgoing().head().is_closed())
+    }
+
+    /// Whether a pipe or the latch has news. It starts to load the next datagram too.
+    #[inline(always)]
+    pub(crate) fn has_news(&self) -> bool {
+        self.peers.values().any(|pipe| {
+            pipe.end.incoming().prefetch(pipe.inbox.tail());
+            pipe.end.has_news()
+        })
+    }
+
+    /// See [`OwnLatch::take_news`].
+    #[inline]
+    pub(crate) fn take_kernel_news(&self) -> bool {
+        self.latch.take_news()
+    }
+
+    /// Takes the next datagram of a sole peer, if it fits. The socket's buffer has this much `room`.
+    #[inline(always)]
+    pub(crate) fn receive_alone(&mut self, buffer: &mut [u8], room: usize) -> Option<(usize, Flow, Marks)> {
+        let is_alone = self.peers.len() == 1;
+        let (_, pipe) = self.peers.first_mut().filter(|_| is_alone)?;
+        let head = pipe.end.incoming().head();
+        let header = pipe.next(head).filter(|header| header.len <= buffer.len())?;
+        let marks = pipe.take(&header, buffer);
+        pipe.inbox.show(pipe.end.incoming(), room);
+        (pipe.inbox.tail() == head.position()).then(|| pipe.end.seen.store(head.0, Relaxed));
+        Some((header.len, pipe.flow, marks))
+    }
+
+    /// Gives `take` all that the pipes hold, in the order of sending. [`Self::show_room`] must follow.
+    ///
+    /// Whatever was sent before a datagram of the first look is seen by the second.
+    pub(crate) fn collect(&mut self, mut take: impl FnMut(&Flow, &[u8], Marks)) {
+        self.peers.values_mut().for_each(|pipe| pipe.heads[0] = pipe.end.incoming().head());
+        self.active.clear();
+        let is_alone = self.peers.len() == 1;
+        for (index, pipe) in self.peers.values_mut().enumerate() {
+            pipe.heads[1] = if is_alone { pipe.heads[0] } else { pipe.end.incoming().head() };
+            pipe.end.seen.store(pipe.heads[0].0, Relaxed);
+            (pipe.heads[1].position() != pipe.inbox.tail()).then(|| self.active.push(index));
+        }
+        loop {
+            let (mut first, mut is_owed) = (None::<(usize, Header)>, false);
+            for (index, pipe) in self.active.iter().map(|index| (*index, &self.peers[*index])) {
+                let Some(header) = pipe.next(pipe.heads[1]) else { continue };
+                is_owed |= pipe.inbox.tail() < pipe.heads[0].position();
+                first = first.filter(|(_, first)| !header.precedes(first)).or(Some((index, header)));
+            }
+            let Some((index, header)) = first.filter(|_| is_owed) else { return };
+            self.payload.resize(self.payload.len().max(header.len), 0);
+            let (pipe, payload) = (&mut self.peers[index], &mut self.payload[..header.len]);
+            let marks = pipe.take(&header, payload);
+            take(&pipe.flow, payload, marks);
+        }
+    }
+
+    /// Tells the writers how much `room` the socket's buffer has.
+    pub(crate) fn show_room(&self, room: usize) {
+        self.peers.values().for_each(|pipe| pipe.inbox.show(pipe.end.incoming(), room));
+    }
+}
