@@ -76,6 +76,30 @@ pub fn touch_kernel() {
     }
 }
 
+/// Makes the C library's `call` for a send or a receive that the runtime has no part in, and otherwise `serves` it.
+///
+/// On a crowded core each line of code and data is a miss, so this much is kept apart from the rest.
+#[inline(always)]
+pub fn unless_served(
+    (fd, flags, direction): (c_int, c_int, Direction),
+    call: impl FnOnce() -> isize,
+    serves: impl FnOnce() -> isize,
+) -> isize {
+    #[inline(never)]
+    fn apart(serves: impl FnOnce() -> isize) -> isize {
+        serves()
+    }
+    let (pass, is_send) = (table::pass(fd, flags), direction == Direction::Send);
+    if pass.is_none() && (table::is_followed(fd) || (is_send && flags & calls::MSG_WARM != 0)) {
+        return apart(serves);
+    }
+    is_send.then(touch_kernel);
+    match pass {
+        Some(pass) => pass.moved(direction, call()),
+        None => call(),
+    }
+}
+
 enum Step {
     Over(Result<usize, Errno>),
     Kernel(Trip),

@@ -129,10 +129,9 @@ fn is_beneath_hooks(object: &Object) -> bool {
     }
     // SAFETY: the loader set the field before it ran any of our code. The call has no preconditions.
     let (loader, vdso) = unsafe { (_r_debug.loader, libc::getauxval(libc::AT_SYSINFO_EHDR) as usize) };
-    [loader, vdso, gate as *const () as usize]
-        .into_iter()
-        .chain(real::addresses())
-        .any(|address| object.contains(address))
+    let mut beneath = [loader, vdso, gate as *const () as usize].into_iter().chain(real::addresses());
+    // The unwinder makes no call, but has the bytes of one. Finding that out would cost a small program a millisecond.
+    beneath.any(|address| object.contains(address)) || object.name().ends_with("/libgcc_s.so.1")
 }
 
 unsafe extern "C" fn serve(call: &mut Call) -> bool {

@@ -1,16 +1,16 @@
 //! Looks for what no hook would see: descriptors that none saw made, and system calls that pass through none.
 
-use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::fs::{FileType, fstat, readlink, stat};
+use rustix::fs::{readlink, stat};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::socket_domain;
 use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
+use sidelane_linux::socket::cookie;
 use sidelane_runtime::process::{self, Refusal};
 use sidelane_runtime::{Epoll, Pollable, Socket, calls, private};
 
@@ -20,7 +20,7 @@ static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 
 /// A descriptor that is neither followed nor the runtime's.
 enum Stranger {
-    /// A socket, by its inode.
+    /// A socket, by its cookie.
     Socket(u64),
     Epoll,
     IoUring,
@@ -30,17 +30,24 @@ enum Stranger {
 impl Stranger {
     fn at(fd: RawFd) -> Option<Self> {
         // SAFETY: the number is only lent for the call, which fails if it is not open.
-        let status = fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;
+        match cookie(unsafe { BorrowedFd::borrow_raw(fd) }) {
+            Ok(cookie) => return Some(Self::Socket(cookie)),
+            Err(error) if error.raw_os_error() == Some(libc::EBADF) && !is_open(fd) => return None,
+            Err(_) => {}
+        }
         // A name takes ten times as long to read.
-        Some(match FileType::from_raw_mode(status.st_mode) {
-            FileType::Socket => Self::Socket(status.st_ino),
-            _ => match readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?.as_bytes() {
-                b"anon_inode:[eventpoll]" => Self::Epoll,
-                b"anon_inode:[io_uring]" => Self::IoUring,
-                _ => Self::Other,
-            },
+        Some(match readlink(format!("/proc/self/fd/{fd}"), Vec::new()).ok()?.as_bytes() {
+            b"anon_inode:[eventpoll]" => Self::Epoll,
+            b"anon_inode:[io_uring]" => Self::IoUring,
+            _ => Self::Other,
         })
     }
+}
+
+/// One that was opened with `O_PATH` fails other calls as if it were not.
+fn is_open(fd: RawFd) -> bool {
+    // SAFETY: the number is only lent for the call.
+    rustix::io::fcntl_getfd(unsafe { BorrowedFd::borrow_raw(fd) }).is_ok()
 }
 
 /// Those below `end`.
@@ -63,7 +70,7 @@ pub fn adopt_inherited() {
     if inline::paths().iter().any(|path| path.contains("/liburing")) {
         catch_inline_calls();
     }
-    let mut sockets = BTreeMap::<u64, Vec<RawFd>>::new();
+    let mut sockets = Vec::new();
     for (fd, stranger) in strangers(1 << 16).unwrap_or_default() {
         match stranger {
             Stranger::Epoll => {
@@ -71,22 +78,22 @@ pub fn adopt_inherited() {
                 sidelane_runtime::epoll::escape(&epoll);
                 table::insert(fd, Pollable::Epoll(epoll));
             }
-            Stranger::Socket(inode) if is_of_ip(fd) => sockets.entry(inode).or_default().push(fd),
+            Stranger::Socket(cookie) if is_of_ip(fd) => sockets.push((cookie, fd)),
             _ => {}
         }
     }
     if !sockets.is_empty() && !inline::has_begun() {
         catch_inline_calls();
     }
-    for fds in sockets.into_values() {
+    sockets.sort_unstable();
+    for fds in sockets.chunk_by(|one, other| one.0 == other.0) {
+        let first = fds[0].1;
         // A server's helper may get thousands, and use none.
-        if let [fd] = fds[..]
-            && fd > libc::STDERR_FILENO
-        {
-            table::insert_inherited(fd);
-        } else if let Some(socket) = calls::adopt(fds[0]).map(Pollable::Socket) {
-            table::insert(fds[0], socket.clone());
-            fds[1..].iter().for_each(|copy| table::insert_duplicate(*copy, socket.clone()));
+        if fds.len() == 1 && first > libc::STDERR_FILENO {
+            table::insert_inherited(first);
+        } else if let Some(socket) = calls::adopt(first).map(Pollable::Socket) {
+            table::insert(first, socket.clone());
+            fds[1..].iter().for_each(|(_, copy)| table::insert_duplicate(*copy, socket.clone()));
         }
     }
 }

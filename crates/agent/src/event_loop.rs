@@ -105,6 +105,8 @@ impl EventLoop {
     }
 
     pub fn run(mut self) -> Result<(), Error> {
+        // A program may be waiting for an answer while other threads here load programs for half a second.
+        sidelane_linux::scheduler::take_short_turns();
         self.service.attach_named();
         let outcome = self.serve();
         self.service.close();

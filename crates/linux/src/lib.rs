@@ -24,6 +24,7 @@ pub mod policy;
 pub mod received;
 pub mod repair;
 pub mod routing;
+pub mod scheduler;
 pub mod seccomp;
 pub mod socket;
 mod sockopt;

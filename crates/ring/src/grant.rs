@@ -32,6 +32,8 @@ pub struct Grant {
     pub unfinished_checksums: bool,
     /// Whether the sockets prefer busy polling, so that a look at empty rings must run the driver.
     pub busy_polls: bool,
+    /// Whether the standby may die together with the client, so that nobody would send what the lane has queued.
+    pub is_unguarded: bool,
     /// How many frames each RX ring holds.
     pub ring: u32,
     /// How each queue's UMEM is divided.

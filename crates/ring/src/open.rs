@@ -125,6 +125,7 @@ impl<F> Rings<F> {
             why: None,
             unfinished_checksums: false,
             busy_polls: false,
+            is_unguarded: false,
             ring: 0,
             layout: Layout { frame: FRAME as u32, lanes: XDP_LANES, tx_queues: 1, rx_frames: 0 },
             tenancy: 0,

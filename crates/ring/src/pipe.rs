@@ -2,7 +2,8 @@
 //!
 //! A way's writer moves its *head* and its reader its *tail*, each by compare-and-swap on a word that also says whether the
 //! way is closed. So whoever closes a way learns exactly which bytes were accepted and not read, even while an end is
-//! stopped in the middle of a call. The other end may write anything here. That can cost only this flow its bytes.
+//! stopped in the middle of a call. The other end may write anything here. That can cost only this flow its bytes,
+//! and the datagrams of the same socket their order.
 
 mod datagrams;
 
@@ -39,8 +40,6 @@ const SHIFT: u32 = 5;
 #[repr(C, align(128))]
 struct Writer {
     head: AtomicU64,
-    /// The position that is at the start of the ring. It changes only while that is empty.
-    origin: AtomicU64,
     /// How many bytes the kernel was given before the first of the ring.
     start: AtomicU64,
     /// How far the reader may go while the head is corked.
@@ -59,8 +58,12 @@ struct Reader {
     flush: AtomicU32,
 }
 
+/// The position that is at the start of the ring. It changes only while that is empty, so both ends keep it in their caches.
+#[repr(C, align(128))]
+struct Origin(AtomicU64);
+
 #[repr(C)]
-struct Words(Writer, Reader);
+struct Words(Writer, Reader, Origin);
 
 /// The way takes and gives no more. What it has unread comes by the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,11 +146,11 @@ impl Pipe {
     #[inline(always)]
     pub fn way(&self, is_second: bool) -> Way<'_> {
         // SAFETY: `over` checked the bounds and the alignment, and any bits are valid atomics.
-        let (Words(writer, reader), bytes) = unsafe {
+        let (Words(writer, reader, Origin(origin)), bytes) = unsafe {
             let side = usize::from(is_second);
             (&self.words.as_ref()[side], self.words.cast::<u8>().add(WORDS + side * PIPE_BYTES))
         };
-        Way { writer, reader, bytes }
+        Way { writer, reader, origin, bytes }
     }
 }
 
@@ -156,13 +159,21 @@ impl Pipe {
 pub struct Way<'a> {
     writer: &'a Writer,
     reader: &'a Reader,
+    origin: &'a AtomicU64,
     bytes: NonNull<u8>,
 }
 
 /// Moves a head or a tail, and takes its wish for the bell if that `is_due`. Returns whether it did.
+///
+/// `old` is a guess. The other end spins on a head, so a look at that would fetch its line once more.
 #[inline(always)]
-fn advance(word: &AtomicU64, to: u64, is_corked: bool, is_due: impl Fn() -> bool) -> Result<bool, Closed> {
-    let mut old = word.load(Relaxed);
+fn advance(
+    word: &AtomicU64,
+    mut old: u64,
+    to: u64,
+    is_corked: bool,
+    is_due: impl Fn() -> bool,
+) -> Result<bool, Closed> {
     for _ in 0..ATTEMPTS {
         if old & CLOSED != 0 {
             break;
@@ -220,7 +231,7 @@ impl Way<'_> {
     /// The two pieces of the ring that hold `len` bytes from `position` on.
     #[inline(always)]
     fn pieces(self, position: u64, len: usize) -> [(*mut u8, usize); 2] {
-        let offset = position.wrapping_sub(self.writer.origin.load(Relaxed)) as usize % PIPE_BYTES;
+        let offset = position.wrapping_sub(self.origin.load(Relaxed)) as usize % PIPE_BYTES;
         let (len, start) = (len.min(PIPE_BYTES), self.bytes.as_ptr());
         let first = len.min(PIPE_BYTES - offset);
         [(start.wrapping_add(offset), first), (start, len - first)]
@@ -235,12 +246,12 @@ impl Way<'_> {
     /// Whether a writer at `head` should look whether the ring is empty, and then [rewind](Way::rewind).
     #[inline(always)]
     pub fn is_cold(self, head: u64) -> bool {
-        head.wrapping_sub(self.writer.origin.load(Relaxed)) >= WARM_BYTES
+        head.wrapping_sub(self.origin.load(Relaxed)) >= WARM_BYTES
     }
 
     /// For its writer, who has seen the tail at its own `head`.
     pub fn rewind(self, head: u64) {
-        self.writer.origin.store(head, Relaxed);
+        self.origin.store(head, Relaxed);
     }
 
     /// Puts the first `len` bytes of `parts` at `head`. There must be room. Returns whether the reader wants the bell.
@@ -250,7 +261,9 @@ impl Way<'_> {
     pub fn write(self, head: u64, parts: &[IoSlice<'_>], len: usize, corked: Option<u64>) -> Result<bool, Closed> {
         self.copy_in(head, parts, len);
         corked.inspect(|shown| self.writer.shown.store(*shown, Release));
-        advance(&self.writer.head, head + len as u64, corked.is_some(), || corked.is_none())
+        advance(&self.writer.head, head << SHIFT | JOINED | STARTED, head + len as u64, corked.is_some(), || {
+            corked.is_none()
+        })
     }
 
     #[inline(always)]
@@ -289,7 +302,9 @@ impl Way<'_> {
     /// Moves the tail. Returns whether the writer wants the bell.
     #[inline(always)]
     pub fn consume(self, tail: u64) -> Result<bool, Closed> {
-        advance(&self.reader.tail, tail, false, || tail >= self.reader.awaited.load(SeqCst))
+        advance(&self.reader.tail, self.reader.tail.load(Relaxed), tail, false, || {
+            tail >= self.reader.awaited.load(SeqCst)
+        })
     }
 
     /// Asks for the bell at the next write. The head must be looked at afterwards.

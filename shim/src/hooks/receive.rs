@@ -10,7 +10,7 @@ use sidelane_runtime::{Direction, MOST_MESSAGES, Received, Socket, Stop, Visit, 
 use super::check_room;
 use super::poll::duration;
 use crate::address::{self, Room};
-use crate::call::{self, Served, Trip, by_hint, on_socket, with_any_socket, with_socket};
+use crate::call::{self, Served, Trip, by_hint, on_socket, unless_served, with_any_socket, with_socket};
 use crate::message::{self, single, with_parts};
 use crate::{inside, life, real, survey, table};
 
@@ -19,27 +19,30 @@ const ODD: &str = "a receive with bad arguments";
 hooks! {
     fn read | __read(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
         // An empty read returns before it reaches the protocol.
-        if !table::is_followed(fd) || len == 0 {
-            return real::read(fd, buffer, len);
+        let call = move || real::read(fd, buffer, len);
+        if len == 0 {
+            return call();
         }
-        receive_parts(fd, &single(buffer, len), 1, 0, || real::read(fd, buffer, len))
+        unless_served((fd, 0, Direction::Receive), call, move || receive_parts(fd, &single(buffer, len), 1, 0, call))
     }
 
     fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
         if !table::is_followed(fd) || count as usize > message::MOST_PARTS || message::is_empty(parts, count) {
             return real::readv(fd, parts, count);
         }
-        receive_parts(fd, parts, count as usize, 0, || real::readv(fd, parts, count))
+        let call = move || real::readv(fd, parts, count);
+        unless_served((fd, 0, Direction::Receive), call, move || receive_parts(fd, parts, count as usize, 0, call))
     }
 
     fn recv(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize {
-        receive_parts(fd, &single(buffer, len), 1, flags, || real::recv(fd, buffer, len, flags))
+        let call = move || real::recv(fd, buffer, len, flags);
+        unless_served((fd, flags, Direction::Receive), call, move || receive_parts(fd, &single(buffer, len), 1, flags, call))
     }
 
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr, length: *mut socklen_t) -> isize {
         let (part, call) = (single(buffer, len), || real::recvfrom(fd, buffer, len, flags, from, length));
         if from.is_null() || !table::is_followed(fd) {
-            return receive_parts(fd, &part, 1, flags, call);
+            return unless_served((fd, flags, Direction::Receive), call, || receive_parts(fd, &part, 1, flags, call));
         }
         let Some(room) = length.as_ref().copied().filter(|room| *room as c_int >= 0) else {
             let trip = call::detour(fd, ODD);
@@ -192,9 +195,6 @@ unsafe fn receive_parts(
     flags: c_int,
     call: impl FnOnce() -> isize,
 ) -> isize {
-    if let Some(pass) = table::pass(fd, flags) {
-        return pass.moved(Direction::Receive, call());
-    }
     // SAFETY: the caller vouches for them.
     unsafe {
         match receive(fd, parts, count, flags, |_, received| received.len) {

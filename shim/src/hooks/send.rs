@@ -12,14 +12,15 @@ use sidelane_flow::{Protocol, Reason};
 use sidelane_runtime::calls::MSG_WARM;
 use sidelane_runtime::{Direction, MOST_MESSAGES, Socket, Stop, calls, send_many};
 
-use crate::call::{self, Served, Trip, by_hint, on_socket, with_socket};
+use crate::call::{self, Served, Trip, by_hint, on_socket, unless_served, with_socket};
 use crate::errno::fail;
 use crate::message::{self, header, single, with_parts};
 use crate::{address, inside, real, table};
 
 hooks! {
     fn write | __write(fd: c_int, buffer: *const c_void, len: usize) -> isize {
-        send_message(fd, &header(&single(buffer, len), 1), 0, move || real::write(fd, buffer, len))
+        let call = move || real::write(fd, buffer, len);
+        unless_served((fd, 0, Direction::Send), call, move || send_followed(fd, &header(&single(buffer, len), 1), 0, call))
     }
 
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
@@ -30,7 +31,8 @@ hooks! {
     }
 
     fn send | __send(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> isize {
-        send_message(fd, &header(&single(buffer, len), 1), flags, move || real::send(fd, buffer, len, flags))
+        let call = move || real::send(fd, buffer, len, flags);
+        unless_served((fd, flags, Direction::Send), call, move || send_followed(fd, &header(&single(buffer, len), 1), flags, call))
     }
 
     fn sendto(fd: c_int, buffer: *const c_void, len: usize, flags: c_int, to: *const sockaddr, length: socklen_t) -> isize {
@@ -89,15 +91,19 @@ hooks! {
 /// # Safety
 /// The header is valid.
 #[inline(always)]
-unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl FnOnce() -> isize) -> isize {
-    if !table::is_followed(fd) && flags & MSG_WARM == 0 {
-        call::touch_kernel();
-        return call();
+unsafe fn send_message(fd: c_int, message: &msghdr, flags: c_int, call: impl Fn() -> isize + Copy) -> isize {
+    // SAFETY: the caller vouches for the header.
+    let serves = || unsafe { send_followed(fd, message, flags, call) };
+    if message.msg_controllen > 0 && table::is_followed(fd) {
+        return serves();
     }
-    if let Some(pass) = (message.msg_controllen == 0).then(|| table::pass(fd, flags)).flatten() {
-        call::touch_kernel();
-        return pass.moved(Direction::Send, call());
-    }
+    unless_served((fd, flags, Direction::Send), call, serves)
+}
+
+/// # Safety
+/// The header is valid.
+#[inline(always)]
+unsafe fn send_followed(fd: c_int, message: &msghdr, flags: c_int, call: impl FnOnce() -> isize) -> isize {
     // SAFETY: the caller vouches for the header.
     unsafe {
         let served = match send_by_hint(fd, message, flags) {

@@ -3,7 +3,7 @@
 //! | word | is one of |
 //! |---|---|
 //! | `LEVEL` | `std`, `net`, or an interface for the direct level to adopt the connection on |
-//! | `DEED` | `messages`, `backlog`, `linger` for a linger of zero, or `nothing` |
+//! | `DEED` | `messages`; `backlog`, or `trickle` for the same in small writes; `linger` for a linger of zero, or `nothing` |
 //! | `DEATH` | `kill`, `interrupt`, `terminate`, `abort` or `exec`; or `stop`, to wait for one |
 
 use std::io::{self, Read, Write};
@@ -21,6 +21,7 @@ fn die(deed: &str, death: &str, mut write: impl FnMut(&[u8]) -> io::Result<usize
     let words: Vec<u8> = (0..400_000).map(|at| (at % 251) as u8).collect();
     let (len, each) = match deed {
         "messages" => (500, 100),
+        "trickle" => (words.len(), 100),
         "backlog" => (words.len(), words.len()),
         _ => (0, 1),
     };

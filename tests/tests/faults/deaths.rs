@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 
+use rustix::process::{Pid, kill_process};
 use sidelane_testbed::{Process, Signal, eventually, patient};
 use sidelane_tests::{AUTO, Cgroup, EAGER, PATIENCE, PORT, Rig, Share, agent_pid, connect, start_agent};
 
@@ -101,22 +102,57 @@ fn killing_the_whole_cgroup_of_a_program_and_its_agent_loses_nothing() {
     });
 }
 
-/// Has a program that is about to listen at `address` queue its backlog and stop. It is killed after `meanwhile`.
-fn dies_with_a_backlog(rig: &Rig, program: Process, address: SocketAddr, meanwhile: impl FnOnce()) {
+/// As when a container that has its own agent is killed. Neither that nor its standby gets to run again.
+#[test]
+fn the_end_of_a_pid_namespace_loses_nothing() {
+    let rig = crate::rig::rig().with_program("last-words");
+    for (port, (deed, len)) in (PORT..).zip([("messages", 500), ("trickle", 400_000)]) {
+        rig.write(
+            "init",
+            format!("./sidelane run --profile latency --spin 20 -- ./last-words std {port} {deed} stop; exit"),
+        );
+        let container = rig.start(&rig.server, "unshare --pid --fork --mount-proc --kill-child sh init");
+        let peer = chat_and_end(&rig, rig.server.address(port));
+        assert!(eventually(PATIENCE, || rig.server.pids().into_iter().any(is_stopped)));
+        rig.server
+            .pids()
+            .into_iter()
+            .for_each(|pid| _ = kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::STOP));
+        drop(container);
+        assert!(eventually(PATIENCE, || rig.server.pids().is_empty()));
+        assert_words(peer.take(len as u64), len);
+    }
+}
+
+fn is_stopped(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| status.contains("(stopped)"))
+}
+
+#[track_caller]
+fn assert_words(mut peer: impl Read, len: usize) {
+    let mut words = Vec::new();
+    peer.read_to_end(&mut words).unwrap();
+    assert!(words.iter().copied().eq((0..len).map(|at| (at % 251) as u8)), "{} bytes came", words.len());
+}
+
+/// Chats with a program that is about to listen at `address` until that is bypassed, and then has it say its last words.
+fn chat_and_end(rig: &Rig, address: SocketAddr) -> TcpStream {
     rig.server.await_port(address.port());
-    let mut peer = &patient(connect(&rig.client, address));
+    let mut peer = patient(connect(&rig.client, address));
     let mut exchange = |_| peer.write_all(b"x").and_then(|()| peer.read_exact(&mut [0])).unwrap();
     let chat = || Share::during(&rig.server, &rig.client, || (0..300).for_each(&mut exchange)).is_bypassed();
     assert!(eventually(PATIENCE, chat));
     peer.write_all(b".").unwrap();
-    let status = format!("/proc/{}/status", program.id());
-    assert!(eventually(PATIENCE, || fs::read_to_string(&status).unwrap().contains("(stopped)")));
+    peer
+}
+
+/// Has such a program queue its backlog and stop. It is killed after `meanwhile`.
+fn dies_with_a_backlog(rig: &Rig, program: Process, address: SocketAddr, meanwhile: impl FnOnce()) {
+    let peer = chat_and_end(rig, address);
+    assert!(eventually(PATIENCE, || is_stopped(program.id())));
     meanwhile();
     drop(program);
-
-    let mut words = Vec::new();
-    peer.read_to_end(&mut words).unwrap();
-    assert!(words.iter().copied().eq((0..400_000).map(|at| (at % 251) as u8)), "{} bytes came", words.len());
+    assert_words(&peer, 400_000);
     assert!(eventually(PATIENCE, || rig.server.pids().is_empty()) && !rig.server.is_attached());
 }
 

@@ -6,6 +6,7 @@ use sidelane_control::{Channel, LaneId, Reply};
 use sidelane_flow::{Flow, Mode, Reason};
 use sidelane_linux::foreign::Foreign;
 use sidelane_linux::routing::{Link, Query};
+use sidelane_ring::Grant;
 
 use super::Service;
 use crate::checkpoints::Checkpoints;
@@ -115,7 +116,7 @@ impl Service {
         client.checkpoints.insert(lane, checkpoints);
         client.lanes.push(lane);
         *granted = fds;
-        Ok(Reply::Lane(grant))
+        Ok(Reply::Lane(Grant { is_unguarded: self.standby.is_confined, ..grant }))
     }
 
     /// As [`Service::open_lane`], with the descriptors sent to `socket`.

@@ -62,6 +62,10 @@ impl Service {
         let (flow, mut fds) = (matched.flow, Vec::new());
         let is_second = self.join_pair(id, &matched, Held::Latches(latches), &mut fds)?;
         filter.map(|it| backlog::filter(socket.as_fd(), it.as_fd())).transpose().inspect_err(|_| self.part(&flow))?;
+        // A client that has given up waiting has looked for the filter already.
+        if !self.clients[id].is_waiting() {
+            backlog::unfilter(socket.as_fd());
+        }
         granted.extend(fds.into_iter().chain(copies));
         let interface = self.host.routing.owner_of(flow.local().ip());
         Ok(Reply::PipedDatagrams { flow, is_second, path: matched.way.path, interface, options })

@@ -153,6 +153,9 @@ impl Service {
 
     /// A client that has given up waiting has had the standby deliver its packets.
     fn has_given_up(&self, id: ClientId) -> bool {
-        self.clients[id].checkpoints.values().any(|file| is_disowned(&**file))
+        let client = &self.clients[id];
+        // One that has only pipes has no file to say so in.
+        client.checkpoints.values().any(|file| is_disowned(&**file))
+            || (client.checkpoints.is_empty() && !client.is_waiting())
     }
 }

@@ -37,11 +37,16 @@ pub(crate) struct Standby {
     orders: Channel,
     /// What it has been given of each interface, for the one that may replace it.
     entrusted: HashMap<u32, Vec<OwnedFd>>,
+    /// Whether it is in a PID namespace that can end, which kills all its processes at once.
+    pub is_confined: bool,
 }
 
 impl Standby {
     pub fn start() -> io::Result<Self> {
-        Ok(Self { orders: spawn()?, entrusted: HashMap::new() })
+        /// The inode of the first one, on every kernel.
+        const HOSTS_NAMESPACE: u64 = 0xefff_fffc;
+        let is_confined = !rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|it| it.st_ino == HOSTS_NAMESPACE);
+        Ok(Self { orders: spawn()?, entrusted: HashMap::new(), is_confined })
     }
 
     /// A way to it, for one client. One that has been killed or takes no orders is replaced first.

@@ -21,6 +21,7 @@ fn grant(queues: u32) -> Grant {
         ring: RING,
         layout: LAYOUT,
         tenancy: 0,
+        is_unguarded: false,
     }
 }
 

@@ -7,13 +7,15 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use super::{Closed, Head, PIPE_BYTES, SHIFT, Way, advance};
+use super::{Closed, Head, JOINED, PIPE_BYTES, SHIFT, Way, advance};
 use crate::Error;
 use crate::shared::{Atomics, Shared};
 
 const HEADER: usize = 8;
+/// Each datagram begins a cache line, so that a small one crosses between cores in one piece.
+const LINE: usize = 64;
 /// What a datagram costs of its reader's buffer beside its bytes. The kernel charges more.
-const OVERHEAD: usize = 512;
+const OVERHEAD: usize = 512 - LINE;
 /// A send is let in while there is any room, so the ring keeps this much for the last.
 const SPARE: usize = 128 << 10;
 
@@ -75,7 +77,7 @@ impl Header {
 
     #[inline(always)]
     fn span(&self) -> u64 {
-        (HEADER + self.len.next_multiple_of(HEADER)) as u64
+        (HEADER + self.len).next_multiple_of(LINE) as u64
     }
 }
 
@@ -83,6 +85,8 @@ impl Header {
 #[derive(Default)]
 pub struct Outbox {
     head: u64,
+    /// The head before what is staged.
+    shown: u64,
     count: u32,
     /// What is left of the reader's buffer, at the least.
     credit: usize,
@@ -114,8 +118,9 @@ impl Outbox {
 
     /// Shows the reader all that is staged, or none of it. Returns whether the reader wants the bell.
     #[inline(always)]
-    pub fn publish(&self, way: Way<'_>) -> Result<bool, Closed> {
-        advance(&way.writer.head, self.head, false, || true)
+    pub fn publish(&mut self, way: Way<'_>) -> Result<bool, Closed> {
+        let shown = std::mem::replace(&mut self.shown, self.head);
+        advance(&way.writer.head, shown << SHIFT | JOINED, self.head, false, || true)
     }
 }
 

@@ -79,7 +79,7 @@ fn corked_bytes_are_hidden_from_the_reader_and_not_from_whoever_closes() {
 fn no_word_that_a_peer_writes_leads_outside_the_ring() {
     let (pipe, mut buffer) = (pipe(), vec![0; PIPE_BYTES + 1]);
     let way = pipe.way(true);
-    let words: [&AtomicU64; 3] = [&way.writer.head, &way.writer.origin, &way.reader.tail];
+    let words: [&AtomicU64; 3] = [&way.writer.head, way.origin, &way.reader.tail];
     for value in [u64::MAX, u64::MAX << SHIFT, 1, (PIPE_BYTES as u64 + 1) << SHIFT] {
         for word in words {
             word.store(value, Relaxed);

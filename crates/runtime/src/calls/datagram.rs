@@ -109,7 +109,7 @@ pub(super) fn send_datagram(
             socket.record.lock().candidate(&to).into_iter().for_each(|candidate| candidate.refuse(Reason::SharedGroup));
         }
         drop(driver);
-        return Err(Stop::Kernel(send_aside(socket)));
+        return Err(Stop::Kernel(send_aside(socket, to)));
     }
     Ok(len)
 }
@@ -162,12 +162,13 @@ fn send_segments(
     send_each(engine, key, way, (len, size), segments)
 }
 
-/// Prepares for a datagram that the kernel sends, after those that the lane has.
-pub(super) fn send_aside(socket: &Arc<Socket>) -> Visit {
+/// Prepares for a datagram that the kernel sends, after those that the lane has. It goes `to` this peer, if that is known.
+pub(super) fn send_aside(socket: &Arc<Socket>, to: Option<SocketAddr>) -> Visit {
     match enter(socket) {
         Entry::Kernel(visit) => return visit,
         Entry::Lane(mut engine, key) => {
             engine.kick();
+            engine.close_peers_latches(key, to);
             engine.slots[key].kind.udp().kernel_has_sent = true;
         }
         Entry::Wrecked => {}

@@ -73,7 +73,7 @@ pub fn unusual_send(socket: &Arc<Socket>, flags: i32) -> Visit {
         // Its completions come by the kernel's error queue.
         _ if flags & libc::MSG_ZEROCOPY != 0 => hand_back_for(socket, Reason::UnusualOption, "MSG_ZEROCOPY"),
         Protocol::Udp if flags & libc::MSG_MORE != 0 => socket.corked.store(true, SeqCst),
-        Protocol::Udp => return send_aside(socket),
+        Protocol::Udp => return send_aside(socket, None),
         Protocol::Tcp => {}
     }
     detour(

@@ -121,6 +121,8 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         }
         return outcome;
     }
+    // What has arrived fits the buffer that it found.
+    engine.drain(now());
     set()?;
     socket.read_habits();
     engine.reread_options(key);

@@ -47,9 +47,10 @@ pub(super) fn write_stream(
     {
         runtime::current().let_go(socket, Reason::Bulk);
     }
-    let mut write = Write { parts, flags, wanted, done: 0, resumed };
-    transfer(socket, &mut write, flags, resumed.then(|| Begun::now(socket, Direction::Send, flags)))?;
-    Ok(write.done)
+    let mut write = Write { parts, flags, wanted, done: 0, resumed, must_leave: false };
+    let outcome = transfer(socket, &mut write, flags, resumed.then(|| Begun::now(socket, Direction::Send, flags)));
+    write.must_leave.then(|| runtime::current().let_go(socket, Reason::Unguarded));
+    outcome.map(|()| write.done)
 }
 
 struct Read<'a, 'b> {
@@ -239,6 +240,8 @@ struct Write<'a, 'b> {
     done: usize,
     /// Whether the application's call had moved bytes before this write.
     resumed: bool,
+    /// Whether it has left bytes in a lane that [may hold none](Engine::writes_through).
+    must_leave: bool,
 }
 
 impl Write<'_, '_> {
@@ -300,7 +303,8 @@ impl Transfer for Write<'_, '_> {
                 true => 0,
                 false => self.with_rest(|rest| engine.send(key, rest, more)),
             };
-            let tcp = engine.slots[key].kind.tcp();
+            let (writes_through, tcp) = (engine.writes_through, engine.slots[key].kind.tcp());
+            writes_through.then(|| tcp.connection.hurry());
             self.done += taken;
             tcp.wants_room |= self.done < self.wanted;
             if taken > 0 {
@@ -310,6 +314,7 @@ impl Transfer for Write<'_, '_> {
                 return Ok(false);
             }
             time.0 = Some(engine.after_send(key));
+            self.must_leave = engine.slots[key].eviction == Some(Reason::Unguarded);
             if self.done == self.wanted {
                 return Ok(true);
             }

@@ -14,8 +14,9 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub(super) fn new(now: Time) -> Self {
-        Self { allowed_from: if settings().profile == Profile::Auto { now } else { Time::NEVER }, waiting: None }
+    pub(super) fn new(may_wait: bool, now: Time) -> Self {
+        let is_used = may_wait && settings().profile == Profile::Auto;
+        Self { allowed_from: if is_used { now } else { Time::NEVER }, waiting: None }
     }
 
     /// Whether this thread's frames may wait.

@@ -13,23 +13,18 @@ use crate::os::sys::{self, Event};
 use crate::policy::kernel_interval;
 
 pub(crate) struct Side {
-    set: PrivateFd,
+    pub(super) set: PrivateFd,
     /// When it is next looked at.
     pub(super) due: Time,
     /// When it last had something.
     heard: Time,
-    sockets: usize,
+    pub(super) sockets: usize,
 }
 
 impl Side {
     /// It is made with the lane, as the background thread must take no descriptor.
     pub(crate) fn new() -> Result<Self, Errno> {
         Ok(Self { set: PrivateFd::new(create(CreateFlags::CLOEXEC)?), due: Time::NEVER, heard: Time(0), sockets: 0 })
-    }
-
-    /// The set, unless it is empty.
-    pub(super) fn set(&self) -> Option<&PrivateFd> {
-        (self.sockets > 0).then_some(&self.set)
     }
 
     pub(super) fn add(&mut self, fd: RawFd, events: u32, key: SlotKey, now: Time) -> Result<(), Errno> {

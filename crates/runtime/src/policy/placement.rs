@@ -170,7 +170,7 @@ impl Backoff {
             Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),
             // More of it while it is banned only renews the ban.
             Reason::Bulk if !self.allows(now) => return self.not_before = self.not_before.max(now + CALM_AFTER),
-            Reason::Bulk | Reason::Crowded => (CALM_AFTER, Duration::from_secs(4)),
+            Reason::Bulk | Reason::Crowded | Reason::Unguarded => (CALM_AFTER, Duration::from_secs(4)),
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
         let doubled = if now.since(self.not_before) > FORGIVEN_AFTER { Duration::ZERO } else { 2 * self.pause };

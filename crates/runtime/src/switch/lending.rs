@@ -66,7 +66,5 @@ fn await_agent<'a>(link: &mut Link, sockets: impl Iterator<Item = &'a Socket>) {
     // It may not have seen the death yet, so a pipe is ended by name.
     for socket in sockets {
         let _ = link.connect().and_then(|()| link.call(&Request::Unpipe, &[sys::borrow(socket.fd())]));
-        // It was in a lane, so any filter is ours.
-        (socket.protocol() == Protocol::Udp).then(|| salvage::unfilter(socket));
     }
 }

@@ -245,8 +245,9 @@ impl Link {
 
     /// Lets the lost agent's standby go, unless it may yet be needed.
     pub(super) fn shed_lost(&mut self) {
-        let serves_pipes = self.agent.is_none() && !self.lanes.with_pipes().is_empty();
-        self.lost.take_if(|lost| !lost.has_connections() && self.orphans.is_empty() && !serves_pipes);
+        // The next agent can take a socket's unread datagrams.
+        let is_wanted = !self.orphans.is_empty() || (self.agent.is_none() && !self.lanes.with_pipes().is_empty());
+        self.lost.take_if(|lost| !(is_wanted || lost.has_connections() || lost.pipes > 0));
     }
 
     /// Whether connections have lost their agent, and so get no frames.
@@ -263,8 +264,11 @@ impl Link {
         Ok(self.ask(|agent| agent.call(request, fds)).ok_or(Reason::AgentGone)??.0)
     }
 
-    pub(super) fn count_pipes(&mut self, more: isize) {
-        self.agent.iter_mut().for_each(|agent| agent.pipes = agent.pipes.saturating_add_signed(more));
+    /// Counts connections that enter or leave the pipes of the agent, or of one that `is_lost`.
+    pub(super) fn count_pipes(&mut self, more: isize, is_lost: bool) {
+        let client = if is_lost { &mut self.lost } else { &mut self.agent };
+        client.iter_mut().for_each(|client| client.pipes = client.pipes.saturating_add_signed(more));
+        self.shed_lost();
     }
 
     pub(super) fn hang_up(&mut self) {

@@ -11,6 +11,7 @@ pub(crate) mod groups;
 pub(crate) mod lending;
 pub(crate) mod link;
 pub(crate) mod moves;
+mod parting;
 mod pipes;
 pub(crate) mod queue;
 mod salvage;

@@ -65,8 +65,7 @@ pub(super) fn await_copies(engine: &mut Engine, key: SlotKey) -> Option<u32> {
 
 /// Takes off the filter of a member, or of a socket with pipes.
 pub(super) fn unfilter(socket: &Socket) {
-    // It fails only if the descriptor has gone.
-    let _ = sys::set_option(socket.fd(), libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &[0; 4]);
+    sidelane_linux::backlog::unfilter(sys::borrow(socket.fd()));
 }
 
 pub(super) fn take_out(engine: &mut Engine, key: SlotKey) -> (Arc<Socket>, Tcp) {

@@ -266,6 +266,12 @@ impl Connection {
         sent
     }
 
+    /// Has the next poll send what only Nagle's algorithm holds back.
+    pub fn hurry(&mut self) {
+        let (queued, sender) = (self.queued(), &mut self.transmitter.sender);
+        (!sender.is_corked(queued)).then(|| sender.push(queued));
+    }
+
     /// Sends an RST. Unread bytes stay readable. For as long as the connection is kept, it answers the peer with more.
     pub fn reset(&mut self, wire: &mut impl Wire) {
         self.transmitter.queue.checkpoint.lose();

@@ -230,7 +230,18 @@ impl Interface {
         let busy_polls = self.budget.is_some_and(|budget| lane.prefer_busy_polling(budget));
         let queues = if mode == Mode::Tc { 0 } else { self.queues() };
         let unfinished_checksums = unfinished_checksums && mode != Mode::Tc;
-        let grant = Grant { lane: number, queues, mode, why, unfinished_checksums, busy_polls, ring, layout, tenancy };
+        let grant = Grant {
+            lane: number,
+            queues,
+            mode,
+            why,
+            unfinished_checksums,
+            busy_polls,
+            ring,
+            layout,
+            tenancy,
+            is_unguarded: false,
+        };
 
         let fds = self.publish(number, &lane);
         self.slots[number as usize] = Slot::Open(lane, ring);

@@ -110,7 +110,7 @@ impl Engine {
         let Some((pipe, class)) = pipe.filter(|pipe| is_wanted(&pipe.flow, pipe.interface)).zip(class) else {
             return false;
         };
-        if !pipe.send(class, count, datagrams.clone()) {
+        if !pipe.send(class, datagrams.clone()) {
             return false;
         }
         udp.count_out(count, len);
@@ -120,14 +120,20 @@ impl Engine {
         true
     }
 
+    /// Precedes a send by the kernel `to` a peer of the socket at `key`, or to any.
+    pub(crate) fn close_peers_latches(&mut self, key: SlotKey, to: Option<SocketAddr>) {
+        let Some(pipes) = self.pipes.of_udp(key) else { return };
+        match to {
+            Some(to) => pipes.peers.find(to).into_iter().for_each(PeerPipe::close_latch),
+            None => pipes.peers.values_mut().for_each(PeerPipe::close_latch),
+        }
+    }
+
     /// As [`express::send`](sidelane_lane::express::send), with all that must follow.
     #[inline(never)]
     pub(crate) fn send_piped_at_once(&mut self, key: SlotKey, bytes: &[u8], to: Option<SocketAddr>) -> bool {
         let (udp, len) = (self.core.slots[key].kind.udp(), bytes.len());
         let to = to.or(udp.connected).filter(|_| udp.segment_size == 0 || len <= udp.segment_size.into());
-        // The general path counts a send that is left to the kernel.
-        let is_open = |to: &_| self.pipes.of_udp(key).and_then(|it| it.peers.find(*to)).is_some_and(PeerPipe::is_open);
-        let to = to.filter(is_open);
         to.is_some_and(|to| self.send_piped(key, (to, None, |_: &_, _| true), (1, len), [([IoSlice::new(bytes)], len)]))
     }
 }

@@ -59,6 +59,8 @@ pub(crate) struct Engine {
     last_reader: u32,
     /// Whether the agent that granted the lane has gone. No frame arrives any more.
     pub(crate) orphaned: bool,
+    /// Whether every byte must be on the wire or in the kernel when its send returns. See [`Grant::is_unguarded`].
+    pub(crate) writes_through: bool,
     pub(super) rx: Receiver<PrivateFd>,
     batch: Batch,
     side: Side,
@@ -101,6 +103,7 @@ impl Engine {
         now: Time,
     ) -> Self {
         let checksums = if grant.unfinished_checksums { Checksums::MaybeUnfinished } else { Checksums::Finished };
+        let writes_through = grant.is_unguarded && !settings().keeps_bulk;
         Self {
             core: Core::new(Egress::new(rings.tx, id.interface), Arc::new(rings.watch), checksums, now),
             id,
@@ -111,8 +114,9 @@ impl Engine {
             shard,
             last_reader: shard,
             orphaned: false,
+            writes_through,
             rx: rings.rx,
-            batch: Batch::new(now),
+            batch: Batch::new(!writes_through, now),
             side,
             pipes: Pipes::default(),
             replies: Replies::default(),
@@ -173,9 +177,9 @@ impl Engine {
         self.core.watch.waker().is_none()
     }
 
-    /// The epoll sets of its UDP sockets and of its pipes' bells, unless they are empty.
+    /// The epoll sets of its UDP sockets unless that is empty, and that of its pipes' bells.
     pub(crate) fn sides(&self) -> [Option<&PrivateFd>; 2] {
-        [self.side.set(), self.pipes.bells.as_ref().and_then(Side::set)]
+        [(self.side.sockets > 0).then_some(&self.side.set), self.pipes.bells.as_ref().map(|bells| &bells.set)]
     }
 
     /// Has a thread that holds no lock see to the core's evictions and strays.
@@ -418,6 +422,7 @@ impl Engine {
             self.notes[handle.key()].report(slot);
             count_transfers(self.transfers, transfers);
             match &mut slot.kind {
+                Kind::Tcp(tcp) if self.writes_through && tcp.connection.unsent() > 0 => Some(Reason::Unguarded),
                 Kind::Tcp(tcp) => policy::judge_in_lane(settings(), &mut tcp.tally, now, is_crowded),
                 _ => (self.mode == Mode::Pipe && transfers > 0 && is_crowded()).then_some(Reason::Crowded),
             }

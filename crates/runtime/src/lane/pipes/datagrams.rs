@@ -14,10 +14,10 @@ use super::end::{End, OwnLatch, PipeBell};
 use crate::os::clock::now;
 
 /// A reader cannot open its latch while a flood keeps the kernel's queue from staying empty. So after the first of these
-/// many sends in a row by the kernel, and ever more seldom up to the second, the writer pauses for it,
-const PAUSE_AFTER: (u32, u32) = (16, 2048);
-/// for this long for each send. That is a small part of what they have cost.
-const PAUSE: Duration = Duration::from_nanos(40);
+/// many refusals in a row, and ever more seldom up to the second, the writer pauses for it,
+const PAUSE_AFTER: (u32, u32) = (32, 4096);
+/// for this long for each. That is a small part of what the kernel's sends have cost.
+const PAUSE: Duration = Duration::from_nanos(20);
 
 /// The pipe to one peer.
 pub(crate) struct PeerPipe {
@@ -36,7 +36,7 @@ pub(crate) struct PeerPipe {
     /// The incoming head as of the first and the second look of a [`PipedUdp::collect`].
     heads: [Head; 2],
     has_peer: bool,
-    /// How many sends in a row have been left to the kernel.
+    /// How often in a row it has refused a send.
     detours: u32,
 }
 
@@ -46,16 +46,15 @@ impl PeerPipe {
         self.has_peer
     }
 
-    /// Sends `count` datagrams in this traffic `class`, each as its parts and its length. Returns false if they must all go by
+    /// Sends datagrams in this traffic `class`, each as its parts and its length. Returns false if they must all go by
     /// the kernel.
     #[inline(always)]
     pub(crate) fn send<'a>(
         &mut self,
         class: u8,
-        count: u32,
         datagrams: impl IntoIterator<Item = (impl AsRef<[IoSlice<'a>]>, usize)>,
     ) -> bool {
-        if !(self.is_open() || self.awaits_turn(count)) {
+        if !(self.is_open() || self.awaits_turn()) {
             return false;
         }
         let way = self.end.outgoing();
@@ -67,14 +66,14 @@ impl PeerPipe {
     }
 
     #[inline(always)]
-    pub(crate) fn is_open(&mut self) -> bool {
+    fn is_open(&mut self) -> bool {
         self.has_peer && self.latch.count().load(SeqCst) == 0 && self.outbox.has_room(self.end.outgoing())
     }
 
     /// Returns whether the pipe takes the send after all.
     #[cold]
-    fn awaits_turn(&mut self, count: u32) -> bool {
-        if !self.has_peer() || self.end.outgoing().head().is_closed() {
+    fn awaits_turn(&mut self) -> bool {
+        if !self.is_in_use() {
             return false;
         }
         self.detours = self.detours.wrapping_add(1);
@@ -83,11 +82,17 @@ impl PeerPipe {
             let until = now() + PAUSE * self.detours.min(PAUSE_AFTER.1);
             while !self.is_open() && now() < until {}
         }
-        // Another CPU may be the one to deliver them, so the filter's count could come too late for the next send.
-        self.is_open() || {
-            self.latch.count().fetch_add(count, SeqCst);
-            false
-        }
+        self.is_open()
+    }
+
+    fn is_in_use(&mut self) -> bool {
+        self.has_peer() && !self.end.outgoing().head().is_closed()
+    }
+
+    /// Precedes a send by the kernel. Another CPU may be the one to deliver that, so the filter's count could come too late
+    /// for the next send.
+    pub(crate) fn close_latch(&mut self) {
+        self.is_in_use().then(|| self.latch.count().fetch_add(1, SeqCst));
     }
 
     /// Follows a ring of the bell, and asks for the next.

@@ -33,7 +33,7 @@ pub(crate) struct Piped {
     pub(crate) end: Arc<End>,
     pub(crate) flow: Flow,
     pub(crate) socket: Arc<Socket>,
-    pub(crate) bell: PipeBell,
+    pub(crate) bell: Arc<PipeBell>,
     /// Why it must be handed back, once it must.
     pub(crate) leaves: Option<Reason>,
     /// Whether the agent that would end it has gone.
@@ -68,7 +68,7 @@ impl Piped {
         (flow, syn, options): (Flow, u64, &Options),
         now: Time,
     ) -> Self {
-        let end = Arc::new(end);
+        let (end, bell) = (Arc::new(end), Arc::new(bell));
         let (leaves, is_orphan, counters, start, owed) = Default::default();
         let (head, taken, send_buffer, has_user_timeout, is_corked, held, tail, kernel) = Default::default();
         #[rustfmt::skip]
