@@ -8,7 +8,8 @@ use sidelane_testbed::sockperf::PingPong;
 use crate::loads::{clients, requests};
 use crate::rig::{AUTO, AUTO_SERVER, KERNEL, OURS, PORT, Profiles, Rig, Setup};
 use crate::row::{Player, Row, Turn, afresh};
-use crate::servers::{iperf3, redis};
+use crate::servers::{iperf3, redis, unbound};
+use crate::web::quic;
 
 /// The kernel, and the default profile on both ends and on the server alone.
 macro_rules! on_one_host {
@@ -42,6 +43,8 @@ pub const ROWS: &[Row] = &[
     },
     Row { name: "local-redis", about: "redis GET on one connection", contenders: on_one_host!(|rig| redis(rig, 1)) },
     Row { name: "local-redis-50", about: "the same on 50", contenders: on_one_host!(|rig| redis(rig, 50)) },
+    Row { name: "local-dns", about: "unbound, whose port may be shared", contenders: on_one_host!(unbound) },
+    Row { name: "local-quic", about: "ngtcp2's HTTP/3 server, likewise", contenders: on_one_host!(quic) },
     Row { name: "local-bulk", about: "one iperf3 stream", contenders: on_one_host!(iperf3) },
     Row {
         name: "local-clients",

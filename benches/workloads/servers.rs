@@ -59,7 +59,7 @@ fn mosquitto(mut rig: Rig) -> Player {
     Box::new(move || requests(&rig, "publish", "", 1))
 }
 
-fn unbound(mut rig: Rig) -> Player {
+pub fn unbound(mut rig: Rig) -> Player {
     rig.write("unbound.conf", include_str!("../../tests/programs/unbound.conf"));
     rig.serve("unbound -d -c ./unbound.conf");
     Box::new(move || requests(&rig, "resolve", "8", 1))

@@ -110,7 +110,7 @@ fn grpc(mut rig: Rig) -> Player {
     Box::new(turn)
 }
 
-fn quic(mut rig: Rig) -> Player {
+pub fn quic(mut rig: Rig) -> Player {
     // Its client takes a count and not a time, and does not time single requests.
     const REQUESTS_PER_MILLISECOND: u128 = 20;
     let host = rig.network.server.ipv4();

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use sidelane_testbed::{Host, PATIENCE, eventually};
-use sidelane_tests::{PORT, Pair, Rig};
+use sidelane_tests::{PORT, Pair, Rig, attach_to_netfilter};
 
 use crate::agent::Agent;
 use crate::machine::{self, plug, rig_of};
@@ -88,14 +88,39 @@ fn macvlan() {
     assert_runs(&rig_on_nic("macvlan mode bridge"), |_| ());
 }
 
-#[test]
-fn bridge() {
-    let rig = rig_of(|host| {
+fn rig_on_bridge() -> Rig {
+    rig_of(|host| {
         plug(host, 0, "nic0");
         host.ip(&format!("link add {} type bridge", host.interface()));
         host.ip(&format!("link set nic0 master {} up", host.interface()));
+    })
+}
+
+#[test]
+fn bridge() {
+    assert_runs(&rig_on_bridge(), |_| ());
+}
+
+/// The parts of the host's policy that need modules which many kernels lack.
+#[test]
+fn netfilter() {
+    const ACCEPT: i32 = 1;
+    let rig = rig_on_bridge();
+    let shell = |line: &str| assert!(rig.server.command("sh").args(["-c", line]).status().unwrap().success(), "{line}");
+    let await_objection =
+        |words| assert!(eventually(PATIENCE, || rig.status("").contains(words)), "{}", rig.status(""));
+    shell("for module in /spare/*.ko; do insmod $module; done; rmmod ebtable_filter");
+    let _elsewhere = rig.client.run(|| attach_to_netfilter(ACCEPT));
+    assert_runs(&rig, |run| {
+        let program = rig.server.run(|| attach_to_netfilter(ACCEPT));
+        await_objection("at a netfilter hook");
+        drop(program);
+        run.check();
+        shell("insmod /spare/*-ebtable_filter.ko");
+        await_objection("legacy ebtables");
+        shell("rmmod ebtable_filter");
+        run.check();
     });
-    assert_runs(&rig, |_| ());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! `cargo xtask test` builds it and runs them as root. `PRODUCT_DIR` names another folder to take it from.
 
 mod agent;
+mod bpf;
 mod cgroup;
 mod duplex;
 mod echo;
@@ -16,6 +17,7 @@ mod tools;
 mod tracer;
 
 pub use agent::{agent_pid, standby_pids, start_agent};
+pub use bpf::{attach_bpf, attach_to_netfilter};
 pub use cgroup::Cgroup;
 pub use duplex::duplex;
 pub use echo::{EchoClient, connect, random_bytes};

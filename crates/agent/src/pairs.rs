@@ -43,12 +43,17 @@ struct Pair {
     kept: Option<[OwnedFd; 2]>,
 }
 
+struct Wish {
+    made: Instant,
+    inode: u64,
+    is_deaf: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Pairs {
     /// By the flow of the first end.
     pairs: HashMap<Flow, Pair>,
-    /// When each was made, and by the socket with which inode.
-    wishes: HashMap<Flow, (Instant, u64)>,
+    wishes: HashMap<Flow, Wish>,
     /// By the inode of their sockets.
     latches: HashMap<u64, Weak<OwnedFd>>,
 }
@@ -57,17 +62,22 @@ impl Pairs {
     /// Gives the inode of the other end of `flow` if that has asked for a pipe, and otherwise notes that this one has.
     ///
     /// No descriptor is kept for that, so a socket with a plain peer closes as ever.
-    pub fn wish(&mut self, flow: Flow, inode: u64, now: Instant) -> Result<u64, Reason> {
+    pub fn wish(&mut self, flow: Flow, (inode, is_deaf): (u64, bool), now: Instant) -> Result<u64, Reason> {
         let peer = flow.reversed();
-        let wish = self.wishes.get(&peer).filter(|(then, _)| now < *then + WISH_LASTS).map(|(_, inode)| *inode);
+        let wish = self.wishes.get(&peer).filter(|wish| now < wish.made + WISH_LASTS).map(|wish| wish.inode);
         if let Some(inode) = self.pairs.get(&peer).map(|pair| pair.ends[0].inode).or(wish).filter(|_| flow != peer) {
             return Ok(inode);
         }
         if self.wishes.len() >= MOST_WISHES {
             self.wishes.clear();
         }
-        self.wishes.insert(flow, (now, inode));
+        self.wishes.insert(flow, Wish { made: now, inode, is_deaf });
         Err(Reason::PlainPeer)
+    }
+
+    /// Whether the end of `flow` has lately asked for a pipe that it would only write to.
+    pub fn is_deaf(&self, flow: &Flow) -> bool {
+        self.wishes.get(flow).is_some_and(|wish| wish.is_deaf && wish.made.elapsed() < WISH_LASTS)
     }
 
     /// Whether the end that waits in the pipe of `flow` is not the peer of the socket with this `inode`. Either address

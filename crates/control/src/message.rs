@@ -113,6 +113,8 @@ pub enum Request {
         remote: SocketAddr,
         /// Whether the socket has another pipe. If not it gets a filter, which the client must take off after its last.
         is_filtered: bool,
+        /// Whether it sends to that peer.
+        sends: bool,
     },
     /// Carries a socket, and ends its pipes if it has any. Answered by [`Reply::Done`] once the kernel has been given what
     /// was unread in both ways, and the agent has dropped both descriptors.
@@ -293,6 +295,8 @@ pub enum Reply {
         path: Path,
         /// The index of the interface that has its local address.
         interface: u32,
+        /// If not, only the kernel may deliver to the socket.
+        reads: bool,
         /// The options that the socket has.
         options: Options,
     },

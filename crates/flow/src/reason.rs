@@ -82,9 +82,11 @@ reasons! {
         "run `sidelane agent` in a terminal to see its error";
 
     // The path.
-    Loopback lasting "the peer is on this host, and a pipe cannot serve this socket";
-    PlainPeer passing "the peer is on this host, and has not asked for a pipe" "run it under sidelane too";
+    Loopback passing "the peer is on this host, and a pipe cannot serve this socket";
+    PlainPeer passing "the peer is on this host, and has not asked for a pipe" "run it under sidelane too, or look at its reason";
     TooManyPipes passing "the process has as many pipes as it may" "raise `ulimit -n` to 4,096";
+    FewPiped passing "most of the socket's datagrams come by the kernel, and are read faster there"
+        "run its other peers under sidelane too";
     Unpiped passing "the other end has left the pipe" "look at that end's reason";
     NoRoute passing "there is no route to the peer";
     NoNeighbour passing "the next hop's Ethernet address is not resolved yet";

@@ -509,8 +509,11 @@ impl Udp {
             if (self.accounted >= counted || now >= self.short_since + PATIENCE)
                 && self.latch(watch).is_some_and(|latch| latch.compare_exchange(counted, 0, SeqCst, SeqCst).is_ok())
             {
+                // A filter counts those too that the kernel then drops.
+                if self.own_latch.is_none() || self.accounted != counted {
+                    self.drops = self.kernel_losses(socket, watch);
+                }
                 (self.accounted, self.in_doubt, self.short_since, self.straggler) = (0, 0, Time::NEVER, true);
-                self.drops = self.kernel_losses(socket, watch);
             }
         }
         self.show(socket, u32::from(is_news && self.kernel_readable) * ready::IN);

@@ -94,7 +94,7 @@ impl Head {
         self.0 & JOINED != 0
     }
 
-    /// Whether it gives the kernel no more bytes.
+    /// Whether it gives the kernel no more bytes. Of datagrams: whether it takes any from the other way.
     #[inline]
     pub fn has_started(self) -> bool {
         self.0 & STARTED != 0

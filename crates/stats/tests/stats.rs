@@ -34,7 +34,7 @@ fn totals_keep_what_closed_sockets_carried() {
     assert_eq!(
         before.to_string(),
         "1 socket accelerated: 3 packets and 30 bytes in, 0 packets and 0 bytes out; retransmits 0, drops 0, promotions 1\n\
-         2 sockets in the kernel (Loopback): the peer is on this host, where only TCP sockets have pipes"
+         2 sockets in the kernel (Loopback): the peer is on this host, and a pipe cannot serve this socket"
     );
 }
 

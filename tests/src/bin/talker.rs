@@ -1,4 +1,4 @@
-//! A UDP socket that does as each line of its input says, and answers as `caller` does: `talker PORT`.
+//! A UDP socket that does as each line of its input says, and answers as `caller` does: `talker PORT [shared]`.
 //!
 //! | line | it |
 //! |---|---|
@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 
 struct Talker {
     socket: UdpSocket,
@@ -55,8 +55,10 @@ impl Talker {
 
 fn main() -> io::Result<()> {
     let port: u16 = std::env::args().nth(1).and_then(|port| port.parse().ok()).expect("a port");
-    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port))?;
-    let mut talker = Talker { socket, sent: HashMap::new(), taken: HashMap::new() };
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    socket.set_reuse_address(std::env::args().nth(2).is_some())?;
+    socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).into())?;
+    let mut talker = Talker { socket: socket.into(), sent: HashMap::new(), taken: HashMap::new() };
     for (number, order) in io::stdin().lines().enumerate() {
         println!("{number}: {:?}.", talker.obey(&order?).map_err(|error| error.kind()));
     }

@@ -5,12 +5,12 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::Duration;
 
 use sidelane_testbed::{Process, eventually};
-use sidelane_tests::{Cgroup, EAGER, Echoes, PATIENCE, PORT, Pair, Rig, start_agent};
+use sidelane_tests::{Cgroup, EAGER, Echoes, PATIENCE, PORT, Pair, Rig, attach_bpf, attach_to_netfilter, start_agent};
 
 use crate::serve;
 
@@ -205,22 +205,6 @@ fn only_the_agents_own_setting_skips_the_policy() {
     }
 }
 
-/// Attaches a program of this type that only returns `verdict`, for as long as the result lives.
-fn attach(kind: u32, verdict: i32, target: u32, attach_type: u32, place: &[u32]) -> OwnedFd {
-    let bpf = |command: i32, attributes: &[u32]| {
-        // SAFETY: the kernel only reads the attributes and what they point to, and a descriptor that it returns is new.
-        unsafe {
-            let fd = libc::syscall(libc::SYS_bpf, command, attributes.as_ptr(), size_of_val(attributes));
-            assert!(fd >= 0, "bpf({command}): {}", std::io::Error::last_os_error());
-            OwnedFd::from_raw_fd(fd as i32)
-        }
-    };
-    let code = [0xb7 | u64::from(verdict.cast_unsigned()) << 32, 0x95];
-    let [code_at, licence] = [code.as_ptr() as u64, c"GPL".as_ptr() as u64].map(|at| [at as u32, (at >> 32) as u32]);
-    let program = bpf(5, &[&[kind, 2][..], &code_at, &licence, &[0; 11], &[attach_type]].concat());
-    bpf(28, &[&[program.as_raw_fd().cast_unsigned(), target, attach_type, 0], place].concat())
-}
-
 #[test]
 fn a_bpf_program_at_the_cgroup_or_the_interface_gets_every_packet() {
     let cgroup = Cgroup::new();
@@ -242,14 +226,14 @@ fn a_bpf_program_at_the_cgroup_or_the_interface_gets_every_packet() {
     };
 
     let (cgroup_skb, ingress, folder) = (8, 0, File::open(&cgroup.0).unwrap());
-    let program = attach(cgroup_skb, 1, folder.as_raw_fd().cast_unsigned(), ingress, &[]);
+    let program = attach_bpf(cgroup_skb, 1, folder.as_raw_fd().cast_unsigned(), ingress, &[]);
     await_kernel(&mut pair, "at the ingress of cgroup /sidelane-test-");
     bystander.await_bypass(&rig.server);
     drop(program);
     pair.await_bypass(&rig.server);
 
     let (classifier, next, server0, tcx_egress) = (3, -1, 12, 47);
-    let program = rig.server.run(|| attach(classifier, next, server0, tcx_egress, &[]));
+    let program = rig.server.run(|| attach_bpf(classifier, next, server0, tcx_egress, &[]));
     await_kernel(&mut bystander, "at tcx egress on server0");
     drop(program);
     bystander.await_bypass(&rig.server);
@@ -257,8 +241,6 @@ fn a_bpf_program_at_the_cgroup_or_the_interface_gets_every_packet() {
 
 #[test]
 fn a_bpf_program_at_a_netfilter_hook_is_obeyed() {
-    let (netfilter, drop_it, attach_type, ipv4, input, priority) = (32, 0, 45, 2, 1, 1);
-    let program = Cell::new(None);
-    let attach = || attach(netfilter, drop_it, 0, attach_type, &[ipv4, input, priority]);
-    assert_stops(Rig::new(), |rig| program.set(Some(rig.server.run(attach))), |_| program.set(None));
+    let (program, drop_it) = (Cell::new(None), || attach_to_netfilter(0));
+    assert_stops(Rig::new(), |rig| program.set(Some(rig.server.run(drop_it))), |_| program.set(None));
 }

@@ -28,7 +28,15 @@ fn launcher() -> String {
 
 impl Talker {
     fn on(rig: &Rig, host: &Host, prefix: &str, port: u16) -> Self {
-        let mut caller = Caller::run(rig, host, &format!("{prefix} ./talker {port}"));
+        Self::of(Caller::run(rig, host, &format!("{prefix} ./talker {port}")), host, port)
+    }
+
+    /// One with `SO_REUSEADDR`.
+    fn sharing(rig: &Rig, prefix: &str, port: u16) -> Self {
+        Self::of(Caller::run(rig, &rig.server, &format!("{prefix} ./talker {port} shared")), &rig.server, port)
+    }
+
+    fn of(mut caller: Caller, host: &Host, port: u16) -> Self {
         caller.does("rest");
         Self { caller, host: host.clone(), address: host.address(port) }
     }
@@ -133,6 +141,26 @@ fn the_next_socket_on_a_dead_readers_port_gets_its_datagrams() {
         writer.reach(&mut reader);
     }
     assert!(eventually(PATIENCE, || writer.reach(&mut reader) == 100 && rig.status("").contains("PlainPeer")));
+}
+
+#[test]
+fn a_socket_that_may_share_its_port_only_sends_by_its_pipe_and_yields_to_the_next_at_once() {
+    let rig = rig();
+    let (mut server, mut client) = (Talker::sharing(&rig, &launcher(), READER), Talker::new(&rig, 7001));
+    server.await_bypass(&mut client);
+    assert_eq!((client.reach(&mut server), server.reach(&mut client)), (100, 0));
+    let mut next = Talker::sharing(&rig, "", READER);
+    assert_eq!((client.reach(&mut next), server.caller.ask("rest")), (100, "Ok([])".into()));
+}
+
+#[test]
+fn a_socket_whose_datagrams_are_mostly_plain_leaves_its_pipes() {
+    let rig = rig();
+    let (mut reader, mut writer) = (Talker::new(&rig, READER), Talker::new(&rig, 7001));
+    let mut plain = Talker::on(&rig, &rig.server, "", 7002);
+    writer.await_bypass(&mut reader);
+    assert!(eventually(PATIENCE, || plain.reach(&mut reader) == 100 && !rig.status("").contains("lane: lo")));
+    writer.await_bypass(&mut reader);
 }
 
 #[test]

@@ -14,6 +14,8 @@ use crate::workspace::Workspace;
 const TOOLS: [&str; 4] = ["busybox", "ethtool", "ip", "sockperf"];
 /// Besides the NIC's driver. The guest loads none on demand.
 const MODULES: [&str; 8] = ["virtio_pci", "8021q", "bonding", "bridge", "macvlan", "tcp_diag", "udp_diag", "xsk_diag"];
+/// Those that a test loads by itself.
+const SPARE_MODULES: [&str; 2] = ["nfnetlink_hook", "ebtable_filter"];
 const PRODUCT: [&str; 2] = ["sidelane", "libsidelane_preload.so"];
 
 /// Makes the archive in `folder`, and returns its path.
@@ -47,8 +49,10 @@ pub fn build(
             copy(library, library)?;
         }
     }
-    for (order, (name, module)) in kernel.modules(shell, &[&MODULES[..], &[driver]].concat())?.iter().enumerate() {
-        shell.write_file(root.join(format!("modules/{order:02}-{name}.ko")), module)?;
+    for (place, names) in [("modules", &[&MODULES[..], &[driver]].concat()[..]), ("spare", &SPARE_MODULES)] {
+        for (order, (name, module)) in kernel.modules(shell, names)?.iter().enumerate() {
+            shell.write_file(root.join(format!("{place}/{order:02}-{name}.ko")), module)?;
+        }
     }
     shell.write_file(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;

@@ -28,7 +28,7 @@ impl Nic {
                 "unnamed named groups copy tc interrupts under-vlan vlan active-backup lacp vlan-on-bond bridge macvlan"
             }
             Self::Virtio => "unnamed named groups zero-copy copy busy-polling levels kills memory",
-            Self::VirtioQueues => "unnamed named copy vlan bridge macvlan",
+            Self::VirtioQueues => "unnamed named copy vlan bridge macvlan netfilter",
             Self::VirtioJumbo => "unnamed named",
             Self::Vmxnet3 => "unnamed named zero-copy",
             Self::E1000e => "unnamed named copy",

@@ -172,8 +172,8 @@ impl Service {
             Request::Thaw { flow, snapshot, options } => self.thaw(id, &flow, &snapshot, &options),
             Request::Abandon(flow) => self.abandon(id, &flow),
             Request::Pipe => socket.and_then(|socket| self.pipe(id, socket, &mut granted)),
-            Request::PipeDatagrams { remote, is_filtered } => {
-                socket.and_then(|socket| self.pipe_datagrams(id, &socket, (remote, is_filtered), &mut granted))
+            Request::PipeDatagrams { remote, is_filtered, sends } => {
+                socket.and_then(|socket| self.pipe_datagrams(id, &socket, (remote, is_filtered, sends), &mut granted))
             }
             Request::LeavePipe(flow) => Ok(self.leave_pipe(id, &flow)),
             Request::Unpipe => socket.and_then(|socket| self.unpipe(&socket)),

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use rustix::io::fcntl_dupfd_cloexec;
 use sidelane_control::{Notice, Reply};
-use sidelane_flow::{Flow, Options, Protocol, Reason};
+use sidelane_flow::{Flow, Path, Protocol, Reason};
 use sidelane_linux::candidate::{Association, Bound, Connection};
 use sidelane_linux::foreign::Foreign;
-use sidelane_linux::routing::{LOOPBACK, Query};
+use sidelane_linux::routing::{LOOPBACK, Query, Route};
 use sidelane_linux::socket::progress;
 use sidelane_linux::{backlog, filters};
 
@@ -32,7 +32,10 @@ struct Matched {
 impl Service {
     pub(super) fn pipe(&mut self, id: ClientId, socket: Foreign, granted: &mut Vec<OwnedFd>) -> Result<Reply, Refused> {
         let Connection { flow, query, options, .. } = Connection::examine(socket.as_fd(), self.host.namespace)?;
-        let matched = self.match_end(id, &socket, query, &options)?;
+        if options.timestamps.any() {
+            return Err(Refused::new(Reason::Loopback, "timestamps"));
+        }
+        let matched = self.match_end(id, &socket, (query, None), false)?;
         let syn = progress(socket.as_fd()).ok().and_then(|progress| progress.syn()).ok_or(Reason::Loss)?;
         let is_second = self.join_pair(id, &matched, Held::Connection(socket, syn), granted)?;
         Ok(Reply::Piped { flow, is_second, syn, options })
@@ -42,19 +45,24 @@ impl Service {
         &mut self,
         id: ClientId,
         socket: &Foreign,
-        (remote, is_filtered): (SocketAddr, bool),
+        (remote, is_filtered, sends): (SocketAddr, bool, bool),
         granted: &mut Vec<OwnedFd>,
     ) -> Result<Reply, Refused> {
         let bound = Bound::examine(socket.as_fd(), self.host.namespace, is_filtered)?;
         let Association { query, options, receives, shares_port, .. } = Association::examine(bound, remote)?;
-        // Nothing would tell a pipe when the kernel begins to choose another socket.
-        if shares_port {
-            return Err(Refused::new(Reason::Loopback, "SO_REUSEADDR or SO_REUSEPORT"));
+        let obstacles = [
+            // Nothing would tell a pipe when the kernel begins to choose another socket.
+            (shares_port, "SO_REUSEADDR or SO_REUSEPORT"),
+            (options.timestamps.any(), "timestamps"),
+            (!receives, "another peer"),
+        ];
+        let deafness = obstacles.into_iter().find_map(|(holds, what)| holds.then_some(what));
+        let early = self.host.local_way(&query)?;
+        let is_heard = sends && !self.pairs.is_deaf(&early.0.flow.reversed());
+        if let Some(what) = deafness.filter(|_| !is_heard).or((query.device != 0).then_some("SO_BINDTODEVICE")) {
+            return Err(Refused::new(Reason::Loopback, what));
         }
-        if !receives || query.device != 0 {
-            return Err(Refused::new(Reason::Loopback, if receives { "SO_BINDTODEVICE" } else { "another peer" }));
-        }
-        let matched = self.match_end(id, socket, query, &options)?;
+        let matched = self.match_end(id, socket, (query, Some(early)), deafness.is_some())?;
         let latches = [self.pairs.latch(matched.inode)?, self.pairs.latch(matched.peers_inode)?];
         let copies = [fcntl_dupfd_cloexec(&latches[0], 0)?, fcntl_dupfd_cloexec(&latches[1], 0)?];
         let filter = (!is_filtered).then(|| filters::counting(latches[0].as_fd())).transpose();
@@ -67,23 +75,19 @@ impl Service {
             backlog::unfilter(socket.as_fd());
         }
         granted.extend(fds.into_iter().chain(copies));
-        let interface = self.host.routing.owner_of(flow.local().ip());
-        Ok(Reply::PipedDatagrams { flow, is_second, path: matched.way.path, interface, options })
+        let (interface, reads) = (self.host.routing.owner_of(flow.local().ip()), deafness.is_none());
+        Ok(Reply::PipedDatagrams { flow, is_second, path: matched.way.path, interface, reads, options })
     }
 
+    /// A connection's route is looked up only once it matters, as its peer is most often plain.
     fn match_end(
         &mut self,
         id: ClientId,
         socket: &Foreign,
-        query: Query,
-        options: &Options,
+        (query, early): (Query, Option<(Route, Path)>),
+        is_deaf: bool,
     ) -> Result<Matched, Refused> {
-        // That of a connection is looked up only once it matters, as its peer is most often plain.
-        let early = (query.flow.protocol() == Protocol::Udp).then(|| self.host.local_way(&query)).transpose()?;
         let flow = early.map_or(query.flow, |(route, _)| route.flow);
-        if options.timestamps.any() {
-            return Err(Refused::new(Reason::Loopback, "timestamps"));
-        }
         self.check_capacity()?;
         if self.flows.get(&flow).is_some() {
             return Err(Reason::InUse.into());
@@ -99,7 +103,7 @@ impl Service {
         if self.pairs.is_stale(&flow.reversed(), inode) {
             self.part(&flow);
         }
-        let peers_inode = self.pairs.wish(flow, inode, Instant::now())?;
+        let peers_inode = self.pairs.wish(flow, (inode, is_deaf), Instant::now())?;
         let (route, path) = early.map_or_else(|| self.host.local_way(&query), Ok)?;
         let udp_inode = early.and(Some(inode));
         let (tracked, cgroup) = (self.track(&flow)?, self.host.policy.cgroup_of(&flow, udp_inode));

@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use super::{Closed, Head, JOINED, PIPE_BYTES, SHIFT, Way, advance};
+use super::{Closed, Head, JOINED, PIPE_BYTES, SHIFT, STARTED, Way, advance};
 use crate::Error;
 use crate::shared::{Atomics, Shared};
 
@@ -93,6 +93,11 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    /// How many datagrams it has sent.
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
     /// Whether the reader's buffer has room. If so, datagrams of 64 KB in all may be [staged](Self::stage).
     #[inline(always)]
     pub fn has_room(&mut self, way: Way<'_>) -> bool {
@@ -120,7 +125,7 @@ impl Outbox {
     #[inline(always)]
     pub fn publish(&mut self, way: Way<'_>) -> Result<bool, Closed> {
         let shown = std::mem::replace(&mut self.shown, self.head);
-        advance(&way.writer.head, shown << SHIFT | JOINED, self.head, false, || true)
+        advance(&way.writer.head, shown << SHIFT | JOINED | STARTED, self.head, false, || true)
     }
 }
 

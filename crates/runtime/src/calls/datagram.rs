@@ -251,6 +251,7 @@ impl Receive<'_, '_> {
         if udp.queue.is_empty() && udp.is_latched(&engine.core.watch) {
             engine.ask_kernel(key, time.now());
         }
+        engine.show_more_room(key);
         self.describe(engine, key, taken);
         Ok(true)
     }
@@ -282,6 +283,7 @@ impl Receive<'_, '_> {
         }
         let has_more = self.by_kernel && outcome.is_ok() && udp.is_assured_of_more(socket, &engine.core.watch);
         engine.touch(key);
+        engine.judge_pipes(key);
         if !has_more {
             engine.ask_kernel(key, time.now());
         }

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use rustix::event::epoll::{CreateFlags, create};
 use rustix::io::Errno;
 use sidelane_flow::Time;
-use sidelane_lane::SlotKey;
+use sidelane_lane::{SlotKey, ready};
 
 use crate::os::private::PrivateFd;
 use crate::os::sys::{self, Event};
@@ -50,17 +50,20 @@ impl Side {
         self.sockets > 0 && now + kernel_interval(self.heard, now) / 2 >= self.due
     }
 
-    /// The sockets to which the kernel has delivered something.
-    pub(super) fn look(&mut self, now: Time) -> impl Iterator<Item = SlotKey> + use<> {
+    /// The sockets to which the kernel has delivered something, and whether each has an error. If their arrivals `are_told` in
+    /// another way too, those do not make the looks more frequent.
+    pub(super) fn look(&mut self, now: Time, are_told: bool) -> impl Iterator<Item = (SlotKey, bool)> + use<> {
         let mut events = [MaybeUninit::uninit(); 32];
         let count = sys::epoll_wait(self.set.number(), &mut events, None).unwrap_or(0);
-        self.heard = if count > 0 { now } else { self.heard };
-        self.due = match (self.sockets, count) {
+        let news = if are_told && count < events.len() { 0 } else { count };
+        self.heard = if news > 0 { now } else { self.heard };
+        self.due = match (self.sockets, news) {
             (0, _) => Time::NEVER,
             (_, 0) => now + 2 * kernel_interval(self.heard, now),
             _ => now,
         };
         // SAFETY: the kernel has written the first `count` events.
-        events.into_iter().take(count).map(|event| unsafe { event.assume_init() }.data as SlotKey)
+        let events = events.into_iter().take(count).map(|event| unsafe { event.assume_init() });
+        events.map(|Event { events, data }| (data as SlotKey, events & ready::ALWAYS != 0))
     }
 }

@@ -89,6 +89,28 @@ pub(crate) fn judge_in_lane(
     bulk.or_else(|| is_crowded().then_some(Reason::Crowded))
 }
 
+/// Whether a UDP socket's pipes save more than it costs to read the kernel's datagrams beside them.
+#[derive(Default)]
+pub(crate) struct PipeShare {
+    reads: u64,
+    /// The pipes' count as of the first of those.
+    piped: u64,
+}
+
+impl PipeShare {
+    /// It is well above the backlog with which a flood enters its pipe.
+    const READS: u64 = 512;
+    /// A datagram in a pipe makes up for so many.
+    const WORTH: u64 = 2;
+
+    /// Counts a read from the kernel, by when the pipes have carried so many datagrams in all.
+    pub(crate) fn judge(&mut self, piped: u64) -> Option<Reason> {
+        self.reads = (self.reads + 1) % Self::READS;
+        (self.reads == 1).then(|| self.piped = piped);
+        (self.reads == 0 && Self::WORTH * (piped - self.piped) < Self::READS).then_some(Reason::FewPiped)
+    }
+}
+
 pub(crate) fn judge_distance(profile: Profile, round_trip: Duration) -> Result<(), Reason> {
     if profile == Profile::Auto && round_trip > NEAR { Err(Reason::Distant) } else { Ok(()) }
 }
@@ -170,7 +192,9 @@ impl Backoff {
             Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),
             // More of it while it is banned only renews the ban.
             Reason::Bulk if !self.allows(now) => return self.not_before = self.not_before.max(now + CALM_AFTER),
-            Reason::Bulk | Reason::Crowded | Reason::Unguarded => (CALM_AFTER, Duration::from_secs(4)),
+            Reason::Bulk | Reason::Crowded | Reason::Unguarded | Reason::FewPiped => {
+                (CALM_AFTER, Duration::from_secs(4))
+            }
             _ => (Duration::from_micros(250), Duration::from_secs(1)),
         };
         let doubled = if now.since(self.not_before) > FORGIVEN_AFTER { Duration::ZERO } else { 2 * self.pause };

@@ -78,10 +78,10 @@ fn note_local(socket: &Socket, remote: SocketAddr) {
 
 fn join(link: &mut Link, socket: &Arc<Socket>, remote: SocketAddr, sponsor: Sponsor) -> Result<(), Refusal> {
     let ways = udp::carried_ways(socket, remote)?.0;
-    let admit = |engine: &mut Driver, key: SlotKey, (flow, path), options| {
+    let admit = |engine: &mut Driver, key: SlotKey, (flow, path, inbound), options| {
         let path = udp::narrowed(socket, &flow, path);
         let headers = ways.outbound.then(|| Datagrams::new(flow, &path, &options));
-        let (inbound, is_unconfirmed, hop_limit, guard, last_used) = (true, false, None, None, now());
+        let (is_unconfirmed, hop_limit, guard, last_used) = (false, None, None, now());
         let peer = Peer { flow, path, headers, inbound, is_unconfirmed, hop_limit, guard, last_used };
         engine.slots[key].kind.udp().admit(peer);
         socket.record.lock().candidate(&remote).into_iter().for_each(|candidate| candidate.steered = ways);
@@ -90,7 +90,9 @@ fn join(link: &mut Link, socket: &Arc<Socket>, remote: SocketAddr, sponsor: Spon
     if let Some((mut engine, key)) = in_pipe_lane(link, socket) {
         flows.extend(engine.slots[key].kind.udp().flows());
         // The kernel has now carried the other way too. The agent has judged both.
-        if let Some(known) = engine.slots[key].kind.udp().peers.get(&remote).map(|peer| (peer.flow, peer.path)) {
+        if let Some(known) =
+            engine.slots[key].kind.udp().peers.get(&remote).map(|peer| (peer.flow, peer.path, peer.inbound))
+        {
             let options =
                 sidelane_linux::socket::options(sys::borrow(socket.fd()), socket.protocol(), remote.is_ipv6());
             admit(&mut engine, key, known, options.map_err(|_| Reason::UnseenUse)?);
@@ -98,9 +100,10 @@ fn join(link: &mut Link, socket: &Arc<Socket>, remote: SocketAddr, sponsor: Spon
         }
     }
     let had_filter = repair::is_filtered(sys::borrow(socket.fd()));
-    let request = Request::PipeDatagrams { remote, is_filtered: !flows.is_empty() };
+    let request = Request::PipeDatagrams { remote, is_filtered: !flows.is_empty(), sends: ways.outbound };
     let outcome = grants::with_pipe(link, socket, sponsor, &request, |link, reply, (pipe, bell), fds| {
-        let (Reply::PipedDatagrams { flow, is_second, path, interface, options }, [own, peers]) = (reply, &fds[..])
+        let (Reply::PipedDatagrams { flow, is_second, path, interface, reads, options }, [own, peers]) =
+            (reply, &fds[..])
         else {
             return Err(Reason::Fault.into());
         };
@@ -115,12 +118,13 @@ fn join(link: &mut Link, socket: &Arc<Socket>, remote: SocketAddr, sponsor: Spon
         };
         let is_new = key.is_none();
         let key = udp::take_in(&mut engine, socket, key, &options).map_err(|_| Reason::NoDescriptors)?;
-        if engine.add_datagram_pipe(key, (End::new(pipe, is_second), bell), latches, (flow, interface)).is_err() {
+        if engine.add_datagram_pipe(key, (End::new(pipe, is_second), bell), latches, (flow, interface, reads)).is_err()
+        {
             is_new.then(|| engine.remove(key));
             return Err(Reason::NoMemory.into());
         }
         engine.note_other_pipes();
-        admit(&mut engine, key, (flow, path), options);
+        admit(&mut engine, key, (flow, path, reads), options);
         engine.route(flow, key, now());
         udp::settle_in(&mut engine, socket, key);
         Ok(())

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use sidelane_flow::{Flow, Time};
+use sidelane_flow::{Counters, Flow, Time};
 use sidelane_lane::express::{Miss, Spin};
 use sidelane_lane::{Marks, SlotKey, ready};
 use sidelane_ring::pipe::Latch;
@@ -15,14 +15,15 @@ use super::{Engine, Slot};
 use crate::lane::pipes::{End, OwnLatch, PeerPipe, PipeBell, PipedUdp};
 
 impl Engine {
-    /// Gives the socket at `key` a pipe for a flow, whose datagrams are said to come by an interface. The latches are its
+    /// Gives the socket at `key` a pipe for a flow, whose local address is an interface's, and which it may
+    /// read or not. The latches are its
     /// own and its peer's.
     pub(crate) fn add_datagram_pipe(
         &mut self,
         key: SlotKey,
         (end, bell): (End, PipeBell),
         [own, peers]: [Latch; 2],
-        way: (Flow, u32),
+        way: (Flow, u32, bool),
     ) -> Result<(), Errno> {
         let (serial, now) = (self.pipes.of_udp(key).map_or(0, PipedUdp::next_serial), self.core.now);
         self.bells().add(bell.number(), ready::IN, key | BELL | usize::from(serial) << SERIAL_SHIFT, now)?;
@@ -54,21 +55,42 @@ impl Engine {
         was_last
     }
 
-    /// The flows of the socket at `key` whose other ends have not come to their pipes in time.
+    /// The flows of the socket at `key` whose pipes have been of no use for a while.
     pub(crate) fn lonely_flows(&mut self, key: SlotKey, now: Time) -> Vec<Flow> {
         let pipes = self.pipes.of_udp(key).into_iter().flat_map(|pipes| pipes.peers.values_mut());
-        pipes.filter_map(|pipe| (!pipe.has_peer() && now.since(pipe.since) > LONELY).then_some(pipe.flow)).collect()
+        pipes.filter_map(|pipe| (pipe.useless_for(now) > LONELY).then_some(pipe.flow)).collect()
     }
 
     /// Queues all that the pipes of the socket at `key` hold, if it has any.
     pub(super) fn collect_datagrams(&mut self, key: SlotKey, now: Time) {
         let Some(pipes) = self.pipes.of_udp(key) else { return };
-        pipes.take_kernel_news().then(|| self.side.hasten(now));
+        let has_kernel_news = pipes.take_kernel_news();
         let Slot { socket, kind, .. } = &mut self.core.slots[key];
         let udp = kind.udp();
         pipes.collect(|flow, payload, marks| udp.input_piped(socket, flow, payload, marks, now));
         pipes.show_room(udp.queue.room());
         self.core.touch(key);
+        // The datagram is counted before it is there.
+        if has_kernel_news && !self.note_delivery(key, now) {
+            self.side.hasten(now);
+        }
+    }
+
+    /// Follows a read from the kernel's half of the socket at `key`.
+    pub(crate) fn judge_pipes(&mut self, key: SlotKey) {
+        let Counters { packets_in, packets_out, .. } = self.core.slots[key].counters();
+        if let Some(reason) = self.pipes.of_udp(key).and_then(|pipes| pipes.share.judge(packets_in + packets_out)) {
+            self.evict(key, reason);
+        }
+    }
+
+    /// Follows a read from the queue of the socket at `key`, for which the writers of its pipes may be waiting.
+    #[inline(always)]
+    pub(crate) fn show_more_room(&mut self, key: SlotKey) {
+        if let Some(pipes) = self.pipes.of_udp(key) {
+            let queue = &self.core.slots[key].kind.udp().queue;
+            (queue.is_empty() || pipes.has_much_more_room(queue.room())).then(|| pipes.show_room(queue.room()));
+        }
     }
 
     /// As [`express::receive`](sidelane_lane::express::receive).

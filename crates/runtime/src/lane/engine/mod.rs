@@ -282,7 +282,7 @@ impl Engine {
     /// See [`express::receive_waiting`].
     #[inline(always)]
     pub(crate) fn receive_waiting(&mut self, key: SlotKey, buffer: &mut [u8]) -> Option<(usize, Flow, Marks)> {
-        express::receive_waiting(&mut self.core, key, buffer)
+        express::receive_waiting(&mut self.core, key, buffer).inspect(|_| self.show_more_room(key))
     }
 
     /// See [`express::send`]. [`Engine::after_send`] must follow.
@@ -448,8 +448,21 @@ impl Engine {
 
     /// Finds the UDP sockets to which the kernel has delivered something.
     pub(crate) fn look_aside(&mut self, now: Time) {
-        self.side.look(now).for_each(|key| self.core.ask_kernel(key, now, true));
+        for (key, has_error) in self.side.look(now, self.mode == Mode::Pipe) {
+            if has_error { self.core.ask_kernel(key, now, true) } else { _ = self.note_delivery(key, now) }
+        }
         self.post_requests();
+    }
+
+    /// Follows a sign that the kernel has given the UDP socket at `key` a datagram. Returns whether it has one.
+    fn note_delivery(&mut self, key: SlotKey, now: Time) -> bool {
+        let Some(Slot { socket, kind: Kind::Udp(udp), .. }) = self.core.slots.get_mut(key) else { return false };
+        if udp.kernel_readable {
+            udp.show(socket, ready::IN);
+            return true;
+        }
+        self.core.ask_kernel(key, now, true);
+        self.core.slots[key].kind.udp().kernel_readable
     }
 
     /// Whether so many frames can be sent now.

@@ -67,7 +67,7 @@ impl Engine {
     /// Each answer costs a writer another ring. So it is for a thread that is about to sleep, as a spin sees all that comes
     /// through a pipe.
     pub(crate) fn answer_bells(&mut self, now: Time) {
-        for token in self.bells().look(now) {
+        for (token, _) in self.bells().look(now, false) {
             let key = token % BELL;
             if let Some(udp) = self.pipes.of_udp(key) {
                 let rung = udp.peers.values().find(|pipe| usize::from(pipe.serial) == token >> SERIAL_SHIFT);

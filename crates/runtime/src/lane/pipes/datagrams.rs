@@ -12,12 +12,20 @@ use sidelane_ring::pipe::{Head, Header, Inbox, Latch, Outbox};
 
 use super::end::{End, OwnLatch, PipeBell};
 use crate::os::clock::now;
+use crate::policy::PipeShare;
 
-/// A reader cannot open its latch while a flood keeps the kernel's queue from staying empty. So after the first of these
-/// many refusals in a row, and ever more seldom up to the second, the writer pauses for it,
-const PAUSE_AFTER: (u32, u32) = (32, 4096);
-/// for this long for each. That is a small part of what the kernel's sends have cost.
-const PAUSE: Duration = Duration::from_nanos(20);
+/// A send by the kernel takes about this long, and so paces a flood to a reader who is no slower. A writer that finds its pipe
+/// full waits for room with the time that it has saved,
+const SAVING: Duration = Duration::from_micros(4);
+/// of which it keeps up to the first of these, and spends up to the second on one send.
+const SAVED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_micros(100));
+/// A reader cannot open its latch while a flood keeps the kernel's queue from staying empty. So after this many refusals in a
+/// row the writer waits for that too,
+const FLOOD: u32 = 16;
+/// and saves this much at each, which is a small part of what the kernel's sends cost.
+const LEVY: Duration = Duration::from_nanos(20);
+/// A reader tells of more room in such steps.
+const ROOM_STEP: usize = 8 << 10;
 
 /// The pipe to one peer.
 pub(crate) struct PeerPipe {
@@ -26,9 +34,12 @@ pub(crate) struct PeerPipe {
     pub(crate) bell: PipeBell,
     /// Tells its bell from the socket's others.
     pub(crate) serial: u16,
-    pub(crate) since: Time,
-    /// The interface that its datagrams are said to arrive by.
+    /// When it was last seen to be of use, and how many datagrams it had sent by then.
+    used: (Time, u32),
+    /// The interface that has its local address.
     pub(crate) interface: u32,
+    /// If not, all the peer's datagrams come by the kernel.
+    reads: bool,
     /// The peer's.
     latch: Latch,
     outbox: Outbox,
@@ -38,10 +49,20 @@ pub(crate) struct PeerPipe {
     has_peer: bool,
     /// How often in a row it has refused a send.
     detours: u32,
+    /// See [`SAVING`]: the time, as of so many sends.
+    saved: (Duration, u32),
 }
 
 impl PeerPipe {
-    pub(crate) fn has_peer(&mut self) -> bool {
+    /// For how long it has had no peer, or could only send and has not.
+    pub(crate) fn useless_for(&mut self, now: Time) -> Duration {
+        if self.has_peer() && (self.reads || self.outbox.count() != self.used.1) {
+            self.used = (now, self.outbox.count());
+        }
+        now.since(self.used.0)
+    }
+
+    fn has_peer(&mut self) -> bool {
         self.has_peer = self.has_peer || self.end.incoming().head().has_joined();
         self.has_peer
     }
@@ -76,17 +97,25 @@ impl PeerPipe {
         if !self.is_in_use() {
             return false;
         }
-        self.detours = self.detours.wrapping_add(1);
-        let is_due = self.detours.is_power_of_two() || self.detours.is_multiple_of(PAUSE_AFTER.1);
-        if is_due && self.detours >= PAUSE_AFTER.0 {
-            let until = now() + PAUSE * self.detours.min(PAUSE_AFTER.1);
-            while !self.is_open() && now() < until {}
+        self.detours = self.detours.saturating_add(1);
+        let (count, (saved, before)) = (self.outbox.count(), self.saved);
+        let mut saved = (saved + SAVING * count.wrapping_sub(before) + LEVY).min(SAVED.0);
+        if self.latch.count().load(SeqCst) == 0 || (self.detours >= FLOOD && saved >= SAVED.1) {
+            let (start, patience) = (now(), saved.min(SAVED.1));
+            while !self.is_open() && now().since(start) < patience {
+                // Each look takes a line from the reader's cache.
+                (0..16).for_each(|_| std::hint::spin_loop());
+            }
+            saved = saved.saturating_sub(now().since(start));
         }
+        self.saved = (saved, count);
         self.is_open()
     }
 
+    /// Whether the peer takes datagrams from it.
     fn is_in_use(&mut self) -> bool {
-        self.has_peer() && !self.end.outgoing().head().is_closed()
+        let head = self.end.incoming().head();
+        self.has_peer() && head.has_started() && !head.is_closed()
     }
 
     /// Precedes a send by the kernel. Another CPU may be the one to deliver that, so the filter's count could come too late
@@ -123,15 +152,18 @@ pub(crate) struct PipedUdp {
     latch: Arc<OwnLatch>,
     pub(crate) peers: Recent<SocketAddr, PeerPipe>,
     serial: u16,
+    /// The room that its writers were last told of.
+    shown: usize,
     /// Those that have datagrams, by index.
     active: Vec<usize>,
     payload: Vec<u8>,
+    pub(crate) share: PipeShare,
 }
 
 impl PipedUdp {
     pub(crate) fn new(latch: Arc<OwnLatch>) -> Self {
-        let (peers, serial, active) = Default::default();
-        Self { latch, peers, serial, active, payload: Vec::with_capacity(u16::MAX.into()) }
+        let (peers, serial, shown, active, share) = Default::default();
+        Self { latch, peers, serial, shown, active, share, payload: Vec::with_capacity(u16::MAX.into()) }
     }
 
     /// The serial of the next pipe.
@@ -143,13 +175,34 @@ impl PipedUdp {
     }
 
     /// Takes on a pipe to the peer that has `latch`, who may write to it once it has been [told of room](Self::show_room).
-    pub(crate) fn add(&mut self, (mut end, bell): (End, PipeBell), latch: Latch, (flow, interface): (Flow, u32)) {
+    pub(crate) fn add(
+        &mut self,
+        (mut end, bell): (End, PipeBell),
+        latch: Latch,
+        (flow, interface, reads): (Flow, u32, bool),
+    ) {
         end.latch = Some(self.latch.clone());
+        reads.then(|| end.outgoing().begin(0));
         end.join();
-        let (end, serial, since) = (Arc::new(end), self.next_serial(), now());
+        let (end, serial, used) = (Arc::new(end), self.next_serial(), (now(), 0));
         let (outbox, inbox, heads, has_peer, detours) = Default::default();
-        let pipe =
-            PeerPipe { flow, end, bell, serial, since, interface, latch, outbox, inbox, heads, has_peer, detours };
+        let saved = (SAVED.0, 0);
+        let pipe = PeerPipe {
+            flow,
+            end,
+            bell,
+            serial,
+            used,
+            interface,
+            reads,
+            latch,
+            outbox,
+            inbox,
+            heads,
+            has_peer,
+            detours,
+            saved,
+        };
         self.peers.insert(flow.remote(), pipe);
         self.active.reserve(self.peers.len());
     }
@@ -177,7 +230,7 @@ impl PipedUdp {
     #[inline(always)]
     pub(crate) fn receive_alone(&mut self, buffer: &mut [u8], room: usize) -> Option<(usize, Flow, Marks)> {
         let is_alone = self.peers.len() == 1;
-        let (_, pipe) = self.peers.first_mut().filter(|_| is_alone)?;
+        let (_, pipe) = self.peers.first_mut().filter(|(_, pipe)| is_alone && pipe.reads)?;
         let head = pipe.end.incoming().head();
         let header = pipe.next(head).filter(|header| header.len <= buffer.len())?;
         let marks = pipe.take(&header, buffer);
@@ -196,7 +249,7 @@ impl PipedUdp {
         for (index, pipe) in self.peers.values_mut().enumerate() {
             pipe.heads[1] = if is_alone { pipe.heads[0] } else { pipe.end.incoming().head() };
             pipe.end.seen.store(pipe.heads[0].0, Relaxed);
-            (pipe.heads[1].position() != pipe.inbox.tail()).then(|| self.active.push(index));
+            (pipe.reads && pipe.heads[1].position() != pipe.inbox.tail()).then(|| self.active.push(index));
         }
         loop {
             let (mut first, mut is_owed) = (None::<(usize, Header)>, false);
@@ -213,8 +266,15 @@ impl PipedUdp {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_much_more_room(&self, room: usize) -> bool {
+        room >= self.shown + ROOM_STEP
+    }
+
     /// Tells the writers how much `room` the socket's buffer has.
-    pub(crate) fn show_room(&self, room: usize) {
-        self.peers.values().for_each(|pipe| pipe.inbox.show(pipe.end.incoming(), room));
+    pub(crate) fn show_room(&mut self, room: usize) {
+        self.shown = room;
+        let heard = self.peers.values().filter(|pipe| pipe.reads);
+        heard.for_each(|pipe| pipe.inbox.show(pipe.end.incoming(), room));
     }
 }
