@@ -121,9 +121,16 @@ pub fn set_option(socket: &Arc<Socket>, level: i32, name: i32, value: &[u8]) -> 
         }
         return outcome;
     }
+    // QUIC programs set the same traffic class before every send.
+    let setting =
+        value.try_into().ok().filter(|_| socket.protocol() == Protocol::Udp).map(|value| (level, name, value));
+    if setting.is_some() && setting == *engine.last_setting(key) {
+        return Ok(());
+    }
     // What has arrived fits the buffer that it found.
     engine.drain(now());
     set()?;
+    *engine.last_setting(key) = setting;
     socket.read_habits();
     engine.reread_options(key);
     engine.look_at_pipe(key, 0);

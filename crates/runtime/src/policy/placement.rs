@@ -186,7 +186,7 @@ impl Backoff {
             Reason::Attaching => return self.not_before = now + Duration::from_millis(4),
             Reason::Asymmetric => (Duration::from_millis(250), Duration::from_secs(1)),
             Reason::PlainPeer => {
-                self.asking = (2 * asking).clamp(Duration::from_micros(250), Duration::from_secs(2));
+                self.asking = (4 * asking).clamp(Duration::from_micros(250), Duration::from_secs(2));
                 return self.not_before = now + self.asking;
             }
             Reason::Policy => (Duration::from_millis(50), Duration::from_secs(2)),

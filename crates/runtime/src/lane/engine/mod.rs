@@ -81,7 +81,11 @@ struct Notes {
     reader: (u32, u32),
     /// The descriptor that the socket had then.
     fd: RawFd,
+    last_setting: Option<Setting>,
 }
+
+/// An option's level, name and value.
+type Setting = (i32, i32, [u8; 4]);
 
 impl Notes {
     /// Brings the socket's counters in the stats file up to date.
@@ -139,7 +143,7 @@ impl Engine {
         let key = self.core.insert(socket, kind, now);
         self.core.slots[key].wants_marks = wants_marks;
         let earlier = Counters { promotions: row.counters().promotions.wrapping_add(1), ..row.counters() };
-        let notes = Notes { row, earlier, reader: (0, 0), fd };
+        let notes = Notes { row, earlier, reader: (0, 0), fd, last_setting: None };
         self.notes.resize(self.notes.len().max(key + 1), notes);
         self.notes[key] = notes;
         Ok(key)
@@ -199,6 +203,11 @@ impl Engine {
 
     pub(crate) fn take_evicted(&mut self) -> Vec<(Arc<Socket>, Reason)> {
         self.core.take_evicted().into_iter().map(|(key, reason)| (self.slots[key].socket.clone(), reason)).collect()
+    }
+
+    /// The option that was last set on the socket at `key` in this lane, if that is known.
+    pub(crate) fn last_setting(&mut self, key: SlotKey) -> &mut Option<Setting> {
+        &mut self.notes[key].last_setting
     }
 
     /// Gives a socket's flows the options that its kernel socket has now.
