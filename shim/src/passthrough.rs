@@ -1,6 +1,6 @@
-//! Calls that go straight to the C library, on a connection that a crowded core keeps in the kernel.
+//! Calls that go straight to the C library, on a socket that a crowded core or its peers keep in the kernel.
 //!
-//! There every line of code is a cache miss, so counting each call in the runtime costs several percent. Instead the
+//! On such a core every line of code is a cache miss, so counting each call in the runtime costs several percent. Instead the
 //! descriptor is opened for a number of calls, which one visit covers together. They stay outside, and touch only its cell.
 //! A call that never returns keeps the socket in the kernel, as a leaked visit does.
 
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use sidelane_runtime::{Direction, Socket, calls};
 
-/// The runtime looks at the connection again after this many calls.
+/// The runtime looks at the socket again after this many calls.
 const CALLS: u32 = 255;
 /// The other parts of a cell's state: whether it has the visit, and one of the calls that are under way.
 const OPEN: u32 = CALLS + 1;

@@ -47,7 +47,7 @@ pub fn pass(fd: RawFd, flags: c_int) -> Option<Pass> {
     HINTS.get(fd as usize)?.1.pass(flags)
 }
 
-/// Opens the cell of a connection's descriptor for more calls while its core is crowded, and otherwise shuts it.
+/// Opens the cell of a descriptor for more calls while its socket rests, and otherwise shuts it.
 #[inline]
 pub fn review_passthrough(fd: RawFd, socket: &Arc<Socket>) {
     end_passthrough(fd, socket);

@@ -77,6 +77,7 @@ impl Demo {
             ("TCP", true, Network::new as fn() -> Network, &contenders[..]),
             ("UDP", false, Network::new, &contenders),
             ("local TCP", true, Network::local, &piped),
+            ("local UDP", false, Network::local, &piped),
         ]
         .map(|table| (table, Vec::from_iter(table.3.iter().map(|_| Vec::new()))));
         for round in 1..=self.rounds {
@@ -104,7 +105,7 @@ impl Demo {
         println!(
             "\nThe link is a veth pair between two network namespaces: there is no NIC or wire in these figures.\n\
              Frames arrive by a tc ingress program, the default, or by native XDP and an AF_XDP socket in copy mode.\n\
-             Local TCP goes over 127.0.0.1, where sidelane puts it through a pipe of shared memory.\n\
+             The local rows go over 127.0.0.1, where sidelane puts them through a pipe of shared memory.\n\
              \"bypassed\" is the share of frames that the kernel's stack never saw, by its own counters."
         );
 

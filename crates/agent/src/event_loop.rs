@@ -94,7 +94,7 @@ impl EventLoop {
             let events = if token == LISTENER { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
             fd.map_or(Ok(()), |fd| epoll::add(&poller, fd, EventData::new_u64(token), events)).doing(ACTION)?;
         }
-        let standby = Standby::start().doing("start the standby")?;
+        let standby = Standby::start(!matches!(life, Life::Service)).doing("start the standby")?;
         let service = Service::new(host, config, standby, poller.clone(), mailbox.clone(), log);
         Ok(Self { service, poller, mailbox, entrance, life, accept_at: None, idle_since: None, stop_at: None })
     }

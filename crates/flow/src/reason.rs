@@ -123,8 +123,8 @@ reasons! {
     Quiet passing "the flow has not shown itself chatty" "use `--profile latency` to promote at once";
     Distant passing "the round trip is too long for the bypass to matter" "use `--profile latency` to promote regardless";
     Bulk passing "the flow carries bulk data, which the kernel's offloads move faster" "use `--keep-bulk` to accelerate it regardless";
-    Unguarded passing "the connection has bytes that must wait, and its agent would die with the program's container"
-        "run the agent outside the container";
+    Unguarded passing "the connection has bytes that must wait, and its agent would die with the program"
+        "run the agent as a service of the host";
     Crowded passing "many threads take short turns on one core, where the kernel is faster"
         "use fewer threads or more cores, or wait for many sockets in one thread";
     InUse passing "another thread is inside the kernel on this socket";

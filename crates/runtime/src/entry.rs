@@ -133,11 +133,15 @@ pub fn is_plain(flags: i32) -> bool {
     flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) == 0
 }
 
-/// Begins a visit for any number of plain calls, if the socket is a connection that is in the kernel for a crowded core and
-/// will not be tried just yet. Returns whether it did.
+/// Begins a visit for any number of plain calls, if the socket is in the kernel and will not be tried just yet. Returns
+/// whether it did.
 #[inline]
 pub fn begin_passthrough(socket: &Socket) -> bool {
-    socket.protocol() == Protocol::Tcp && socket.record.lock().is_resting() && socket.place.arrive()
+    let rests = match socket.protocol() {
+        Protocol::Tcp => socket.record.lock().is_resting(),
+        Protocol::Udp => !socket.has_joined() && socket.habits.drop_offset() == 0 && socket.record.lock().take_rest(),
+    };
+    rests && socket.place.arrive()
 }
 
 /// Ends that visit, whose calls have sent and received so many bytes.

@@ -44,6 +44,9 @@ hooks! {
         if from.is_null() || !table::is_followed(fd) {
             return unless_served((fd, flags, Direction::Receive), call, || receive_parts(fd, &part, 1, flags, call));
         }
+        if let Some(pass) = table::pass(fd, flags) {
+            return pass.moved(Direction::Receive, call());
+        }
         let Some(room) = length.as_ref().copied().filter(|room| *room as c_int >= 0) else {
             let trip = call::detour(fd, ODD);
             return trip.moved(Direction::Receive, call(), || None);

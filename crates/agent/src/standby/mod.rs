@@ -37,15 +37,17 @@ pub(crate) struct Standby {
     orders: Channel,
     /// What it has been given of each interface, for the one that may replace it.
     entrusted: HashMap<u32, Vec<OwnedFd>>,
-    /// Whether it is in a PID namespace that can end, which kills all its processes at once.
+    /// Whether it may be killed at once with the agent and a client, as all in a PID namespace or a cgroup can be.
     pub is_confined: bool,
 }
 
 impl Standby {
-    pub fn start() -> io::Result<Self> {
+    /// An agent that a program has started `shares_cgroup` with it.
+    pub fn start(shares_cgroup: bool) -> io::Result<Self> {
         /// The inode of the first one, on every kernel.
         const HOSTS_NAMESPACE: u64 = 0xefff_fffc;
-        let is_confined = !rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|it| it.st_ino == HOSTS_NAMESPACE);
+        let is_confined = !rustix::fs::stat("/proc/self/ns/pid").is_ok_and(|it| it.st_ino == HOSTS_NAMESPACE)
+            || (shares_cgroup && sidelane_linux::cgroup::is_held_below());
         Ok(Self { orders: spawn()?, entrusted: HashMap::new(), is_confined })
     }
 

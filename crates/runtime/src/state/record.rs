@@ -80,6 +80,8 @@ pub(crate) struct Record<S> {
     /// Whether it has left a lane for bulk, and has not been judged fit for one since.
     was_bulk: bool,
     asymmetries: u8,
+    /// How many datagrams in a row have been of flows that may not be tried just now.
+    futile: u8,
     tally: Tally,
     backoff: Backoff,
 }
@@ -131,6 +133,7 @@ impl<S: Member> Record<S> {
             was_passed: false,
             was_bulk: false,
             asymmetries: 0,
+            futile: 0,
             skipped: 0,
             is_owed_a_try: false,
             pending: Pending::default(),
@@ -219,6 +222,13 @@ impl<S: Member> Record<S> {
             && !self.backoff.allows(now())
     }
 
+    /// The same for a UDP socket, whose datagrams have lately been counted in vain. They must be so again for the next rest.
+    #[inline]
+    pub(crate) fn take_rest(&mut self) -> bool {
+        const FUTILE: u8 = 16;
+        (self.futile >= FUTILE).then(|| self.futile = 0).is_some()
+    }
+
     /// Whether an attempt at promotion is worth its cost.
     pub(crate) fn may_try(&mut self) -> bool {
         // A program that goes on without arming its one-shot again may never do so.
@@ -280,6 +290,9 @@ impl<S: Member> Record<S> {
             direction == Direction::Receive && (candidate.local.is_none() || candidate.local == to);
         candidate.carried.outbound |= direction == Direction::Send;
         candidate.datagrams = candidate.datagrams.saturating_add(1);
+        let is_futile = candidate.refused
+            || (candidate.is_local && [candidate.backoff, self.backoff].iter().any(|it| !it.allows(now())));
+        self.futile = if is_futile { self.futile.saturating_add(1) } else { 0 };
         let is_new_here = candidate.is_local && candidate.datagrams <= ONE_EXCHANGE;
         if candidate.refused || candidate.carried == candidate.steered || is_new_here {
             return false;
