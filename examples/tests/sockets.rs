@@ -36,7 +36,8 @@ fn the_echo_client_says_why_it_is_not_accelerated() {
     let host = &Network::new().client;
     let _plain = host.run(|| TcpListener::bind(("127.0.0.1", PORT))).unwrap();
     let run = Process::spawn(host.command(CLIENT).arg(format!("127.0.0.1:{PORT}")), LIMIT).wait();
-    let reason = "not accelerated: the peer is on this host, and has not asked for a pipe; run it under sidelane too\n";
+    let reason = "not accelerated: the peer is on this host, and has not asked for a pipe; \
+        run it under sidelane too, or look at its reason\n";
     assert!(run.status.code() == Some(1) && run.stderr == reason, "{run}");
 }
 

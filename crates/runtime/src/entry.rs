@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use sidelane_flow::{Protocol, Reason};
 
 use crate::lane::{Driver, SlotKey};
+use crate::os::clock::now;
 use crate::state::lane_set::LaneSet;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
@@ -139,7 +140,9 @@ pub fn is_plain(flags: i32) -> bool {
 pub fn begin_passthrough(socket: &Socket) -> bool {
     let rests = match socket.protocol() {
         Protocol::Tcp => socket.record.lock().is_resting(),
-        Protocol::Udp => !socket.has_joined() && socket.habits.drop_offset() == 0 && socket.record.lock().take_rest(),
+        Protocol::Udp => {
+            !socket.has_joined() && socket.habits.drop_offset() == 0 && socket.record.lock().futility.take_rest(now)
+        }
     };
     rests && socket.place.arrive()
 }

@@ -162,14 +162,25 @@ impl Feed {
         in_lane + kernel.get("UdpRcvbufErrors") + kernel.get("Udp6RcvbufErrors")
     }
 
-    fn assert_bypassed_when_calm(&mut self) {
-        let before = (self.sent, self.rig.server.counters().kernel_packets());
-        for _ in 0..20 {
+    /// Sends so many rounds of 20 datagrams, and waits after each. Returns how many the kernel carried.
+    fn calm_rounds(&mut self, rounds: usize) -> u64 {
+        let before = self.rig.server.counters().kernel_packets();
+        for _ in 0..rounds {
             self.send([100; 20]);
             self.read();
         }
-        let carried = self.rig.server.counters().kernel_packets() - before.1;
-        assert!(carried < u64::from(self.sent - before.0) / 10, "the kernel still carried {carried}");
+        self.rig.server.counters().kernel_packets() - before
+    }
+
+    /// The first promotion is made in the background, which a busy machine may delay.
+    fn await_bypass(&mut self) {
+        assert!(eventually(PATIENCE, || self.calm_rounds(5) == 0), "the flow stays in the kernel");
+    }
+
+    #[track_caller]
+    fn assert_bypassed_when_calm(&mut self) {
+        let (before, carried) = (self.sent, self.calm_rounds(20));
+        assert!(carried < u64::from(self.sent - before) / 10, "the kernel still carried {carried}");
     }
 }
 
@@ -196,8 +207,7 @@ fn datagrams_keep_their_order_across_steering_and_latching() {
 fn merged_datagrams_bypass_the_kernel_and_a_full_ring_loses_none() {
     // The kernel doubles this, and would hold some 5,000 of them.
     let mut feed = Feed::new(2 << 20);
-    feed.read();
-    feed.assert_bypassed_when_calm();
+    feed.await_bypass();
     for (calls, fits_ring) in [(100, true), (350, false), (100, true)] {
         let before = feed.rig.server.counters().kernel_packets();
         feed.reader.signal(Signal::STOP);
@@ -212,8 +222,7 @@ fn merged_datagrams_bypass_the_kernel_and_a_full_ring_loses_none() {
 #[test]
 fn what_a_slow_reader_loses_is_counted_and_the_rest_is_in_order() {
     let mut feed = Feed::new(100_000);
-    feed.read();
-    feed.assert_bypassed_when_calm();
+    feed.await_bypass();
     feed.send(std::iter::repeat_n(500, 30_000));
     let lost = u64::from(feed.read().abs_diff(feed.sent));
     assert!(lost > 0, "the reader kept up");

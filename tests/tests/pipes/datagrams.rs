@@ -100,7 +100,8 @@ fn datagrams_of_several_pipes_and_a_plain_sender_keep_their_order() {
         let mut agent = Some(start_agent(&rig, &rig.server, "--allow-user nobody"));
         let mut reader = Talker::on(&rig, &rig.server, &format!("{AS_NOBODY} {}", launcher()), READER);
         let mut writers = [Talker::new(&rig, 7001), Talker::new(&rig, 7002), Talker::on(&rig, &rig.server, "", 7003)];
-        writers[..2].iter_mut().for_each(|writer| writer.await_bypass(&mut reader));
+        let are_piped = || writers[..2].iter_mut().map(|writer| writer.reach(&mut reader)).sum::<u64>() == 0;
+        assert!(eventually(PATIENCE, are_piped), "the flows stay in the kernel");
         let runs = [(7001, 3), (7002, 1), (7001, 1), (7002, 5), (7003, 2), (7001, 1), (7003, 1), (7002, 2)];
         runs.iter().for_each(|(port, count)| writers[port - 7001].send(&reader, *count));
         meanwhile(&mut reader, &mut writers, &mut agent);
@@ -161,6 +162,19 @@ fn a_socket_whose_datagrams_are_mostly_plain_leaves_its_pipes() {
     writer.await_bypass(&mut reader);
     assert!(eventually(PATIENCE, || plain.reach(&mut reader) == 100 && !rig.status("").contains("lane: lo")));
     writer.await_bypass(&mut reader);
+}
+
+/// By then the writer asks only every two seconds, and the reader gets many datagrams by the kernel before it has.
+#[test]
+fn a_flood_gets_its_pipe_when_a_plain_reader_is_replaced() {
+    let rig = rig();
+    let (mut plain, mut writer) = (Talker::on(&rig, &rig.server, "", READER), Talker::new(&rig, 7001));
+    let end = Instant::now() + Duration::from_millis(1500);
+    while Instant::now() < end {
+        assert_eq!(writer.reach(&mut plain), 100);
+    }
+    drop(plain);
+    writer.await_bypass(&mut Talker::new(&rig, READER));
 }
 
 #[test]

@@ -89,28 +89,6 @@ pub(crate) fn judge_in_lane(
     bulk.or_else(|| is_crowded().then_some(Reason::Crowded))
 }
 
-/// Whether a UDP socket's pipes save more than it costs to read the kernel's datagrams beside them.
-#[derive(Default)]
-pub(crate) struct PipeShare {
-    reads: u64,
-    /// The pipes' count as of the first of those.
-    piped: u64,
-}
-
-impl PipeShare {
-    /// It is well above the backlog with which a flood enters its pipe.
-    const READS: u64 = 512;
-    /// A datagram in a pipe makes up for so many.
-    const WORTH: u64 = 2;
-
-    /// Counts a read from the kernel, by when the pipes have carried so many datagrams in all.
-    pub(crate) fn judge(&mut self, piped: u64) -> Option<Reason> {
-        self.reads = (self.reads + 1) % Self::READS;
-        (self.reads == 1).then(|| self.piped = piped);
-        (self.reads == 0 && Self::WORTH * (piped - self.piped) < Self::READS).then_some(Reason::FewPiped)
-    }
-}
-
 pub(crate) fn judge_distance(profile: Profile, round_trip: Duration) -> Result<(), Reason> {
     if profile == Profile::Auto && round_trip > NEAR { Err(Reason::Distant) } else { Ok(()) }
 }
@@ -172,8 +150,8 @@ impl Backoff {
         now >= self.not_before
     }
 
-    pub(crate) fn is_long(&self) -> bool {
-        self.pause.max(self.asking) >= CALM_AFTER
+    pub(crate) fn is_in_long_pause(&self, clock: impl FnOnce() -> Time) -> bool {
+        self.pause.max(self.asking) >= CALM_AFTER && !self.allows(clock())
     }
 
     pub(crate) fn strike(&mut self, reason: Reason, now: Time) {

@@ -21,7 +21,7 @@ use crate::loan::Lender;
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::os::sys;
-use crate::policy::{self, Backoff, Tally};
+use crate::policy::{self, Backoff, Futility, Tally};
 use crate::setup::settings;
 use crate::stats::Listing;
 
@@ -80,8 +80,7 @@ pub(crate) struct Record<S> {
     /// Whether it has left a lane for bulk, and has not been judged fit for one since.
     was_bulk: bool,
     asymmetries: u8,
-    /// How many datagrams in a row have been of flows that may not be tried just now.
-    futile: u8,
+    pub(crate) futility: Futility,
     tally: Tally,
     backoff: Backoff,
 }
@@ -133,7 +132,7 @@ impl<S: Member> Record<S> {
             was_passed: false,
             was_bulk: false,
             asymmetries: 0,
-            futile: 0,
+            futility: Futility::default(),
             skipped: 0,
             is_owed_a_try: false,
             pending: Pending::default(),
@@ -217,16 +216,7 @@ impl<S: Member> Record<S> {
     /// Whether it stays in the kernel for a good while, whatever it carries meanwhile.
     #[inline]
     pub(crate) fn is_resting(&self) -> bool {
-        matches!(self.listing.reason(), Reason::Crowded | Reason::PlainPeer)
-            && self.backoff.is_long()
-            && !self.backoff.allows(now())
-    }
-
-    /// The same for a UDP socket, whose datagrams have lately been counted in vain. They must be so again for the next rest.
-    #[inline]
-    pub(crate) fn take_rest(&mut self) -> bool {
-        const FUTILE: u8 = 16;
-        (self.futile >= FUTILE).then(|| self.futile = 0).is_some()
+        matches!(self.listing.reason(), Reason::Crowded | Reason::PlainPeer) && self.backoff.is_in_long_pause(now)
     }
 
     /// Whether an attempt at promotion is worth its cost.
@@ -291,8 +281,8 @@ impl<S: Member> Record<S> {
         candidate.carried.outbound |= direction == Direction::Send;
         candidate.datagrams = candidate.datagrams.saturating_add(1);
         let is_futile = candidate.refused
-            || (candidate.is_local && [candidate.backoff, self.backoff].iter().any(|it| !it.allows(now())));
-        self.futile = if is_futile { self.futile.saturating_add(1) } else { 0 };
+            || (candidate.is_local && [candidate.backoff, self.backoff].iter().any(|it| it.is_in_long_pause(now)));
+        self.futility.count(is_futile, now);
         let is_new_here = candidate.is_local && candidate.datagrams <= ONE_EXCHANGE;
         if candidate.refused || candidate.carried == candidate.steered || is_new_here {
             return false;

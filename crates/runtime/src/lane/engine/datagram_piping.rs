@@ -15,9 +15,8 @@ use super::{Engine, Slot};
 use crate::lane::pipes::{End, OwnLatch, PeerPipe, PipeBell, PipedUdp};
 
 impl Engine {
-    /// Gives the socket at `key` a pipe for a flow, whose local address is an interface's, and which it may
-    /// read or not. The latches are its
-    /// own and its peer's.
+    /// Gives the socket at `key` a pipe for a flow, whose local address is an interface's, and which it may read or not.
+    /// The latches are its own and its peer's.
     pub(crate) fn add_datagram_pipe(
         &mut self,
         key: SlotKey,
@@ -79,7 +78,7 @@ impl Engine {
     /// Follows a read from the kernel's half of the socket at `key`.
     pub(crate) fn judge_pipes(&mut self, key: SlotKey) {
         let Counters { packets_in, packets_out, .. } = self.core.slots[key].counters();
-        if let Some(reason) = self.pipes.of_udp(key).and_then(|pipes| pipes.share.judge(packets_in + packets_out)) {
+        if let Some(reason) = self.pipes.of_udp(key).and_then(|pipes| pipes.judge(packets_in + packets_out)) {
             self.evict(key, reason);
         }
     }

@@ -6,24 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use sidelane_flow::{Flow, Time};
+use sidelane_flow::{Flow, Reason, Time};
 use sidelane_lane::{Marks, Recent};
 use sidelane_ring::pipe::{Head, Header, Inbox, Latch, Outbox};
 
 use super::end::{End, OwnLatch, PipeBell};
 use crate::os::clock::now;
-use crate::policy::PipeShare;
+use crate::policy::{Pacing, PipeShare};
 
-/// A send by the kernel takes about this long, and so paces a flood to a reader who is no slower. A writer that finds its pipe
-/// full waits for room with the time that it has saved,
-const SAVING: Duration = Duration::from_micros(4);
-/// of which it keeps up to the first of these, and spends up to the second on one send.
-const SAVED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_micros(100));
-/// A reader cannot open its latch while a flood keeps the kernel's queue from staying empty. So after this many refusals in a
-/// row the writer waits for that too,
-const FLOOD: u32 = 16;
-/// and saves this much at each, which is a small part of what the kernel's sends cost.
-const LEVY: Duration = Duration::from_nanos(20);
 /// A reader tells of more room in such steps.
 const ROOM_STEP: usize = 8 << 10;
 
@@ -47,10 +37,7 @@ pub(crate) struct PeerPipe {
     /// The incoming head as of the first and the second look of a [`PipedUdp::collect`].
     heads: [Head; 2],
     has_peer: bool,
-    /// How often in a row it has refused a send.
-    detours: u32,
-    /// See [`SAVING`]: the time, as of so many sends.
-    saved: (Duration, u32),
+    pacing: Pacing,
 }
 
 impl PeerPipe {
@@ -82,7 +69,7 @@ impl PeerPipe {
         for (parts, len) in datagrams {
             self.outbox.stage(way, &self.latch, class, parts.as_ref(), len as u16);
         }
-        self.detours = 0;
+        self.pacing.note_send();
         self.outbox.publish(way).map(|rings| rings.then(|| self.bell.ring())).is_ok()
     }
 
@@ -97,18 +84,15 @@ impl PeerPipe {
         if !self.is_in_use() {
             return false;
         }
-        self.detours = self.detours.saturating_add(1);
-        let (count, (saved, before)) = (self.outbox.count(), self.saved);
-        let mut saved = (saved + SAVING * count.wrapping_sub(before) + LEVY).min(SAVED.0);
-        if self.latch.count().load(SeqCst) == 0 || (self.detours >= FLOOD && saved >= SAVED.1) {
-            let (start, patience) = (now(), saved.min(SAVED.1));
+        let patience = self.pacing.patience(self.outbox.count(), self.latch.count().load(SeqCst) != 0);
+        if !patience.is_zero() {
+            let start = now();
             while !self.is_open() && now().since(start) < patience {
                 // Each look takes a line from the reader's cache.
                 (0..16).for_each(|_| std::hint::spin_loop());
             }
-            saved = saved.saturating_sub(now().since(start));
+            self.pacing.spend(now().since(start));
         }
-        self.saved = (saved, count);
         self.is_open()
     }
 
@@ -157,7 +141,7 @@ pub(crate) struct PipedUdp {
     /// Those that have datagrams, by index.
     active: Vec<usize>,
     payload: Vec<u8>,
-    pub(crate) share: PipeShare,
+    share: PipeShare,
 }
 
 impl PipedUdp {
@@ -185,26 +169,16 @@ impl PipedUdp {
         reads.then(|| end.outgoing().begin(0));
         end.join();
         let (end, serial, used) = (Arc::new(end), self.next_serial(), (now(), 0));
-        let (outbox, inbox, heads, has_peer, detours) = Default::default();
-        let saved = (SAVED.0, 0);
-        let pipe = PeerPipe {
-            flow,
-            end,
-            bell,
-            serial,
-            used,
-            interface,
-            reads,
-            latch,
-            outbox,
-            inbox,
-            heads,
-            has_peer,
-            detours,
-            saved,
-        };
+        let (outbox, inbox, heads, has_peer, pacing) = Default::default();
+        let pipe =
+            PeerPipe { flow, end, bell, serial, used, interface, reads, latch, outbox, inbox, heads, has_peer, pacing };
         self.peers.insert(flow.remote(), pipe);
         self.active.reserve(self.peers.len());
+    }
+
+    /// See [`PipeShare::judge`].
+    pub(crate) fn judge(&mut self, piped: u64) -> Option<Reason> {
+        self.share.judge(piped, || !self.peers.values_mut().all(PeerPipe::has_peer))
     }
 
     pub(crate) fn are_closed(&self) -> bool {
