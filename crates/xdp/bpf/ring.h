@@ -134,12 +134,19 @@ INLINE u64 lines_of(struct __sk_buff *skb, const struct parcel *parcel) {
     return whole * lines_with_note(parcel, parcel->headers + parcel->size) + lines_with_note(parcel, parcel->headers + last);
 }
 
-// Ends a record whose frame has been copied.
+// Begins a record for a frame of `len` bytes. Its last line comes first, as the reader keeps taking the first.
+INLINE struct record *begin(struct ring *ring, const struct parcel *parcel, u64 position, u64 len) {
+    struct record *record = record_at(ring, position);
+    if (unlikely(parcel->is_noted) && is_in_range(&len, MAX_RECEIVE - sizeof parcel->note))
+        *(struct note *)(record->frame + len) = parcel->note;
+    return record;
+}
+
+// Ends one whose frame has been copied.
 INLINE void seal(struct ring *ring, const struct parcel *parcel, u64 position, u64 len, u32 flags) {
     struct record *record = record_at(ring, position);
     if (unlikely(parcel->is_stamped)) stamp(record->frame);
-    if (unlikely(parcel->is_noted) && is_in_range(&len, MAX_RECEIVE - sizeof parcel->note)) {
-        *(struct note *)(record->frame + len) = parcel->note;
+    if (unlikely(parcel->is_noted)) {
         len += sizeof parcel->note;
         record->frame[0] = NOTE_MARK;
         if (parcel->note.latch == NOBODY) ((struct ethernet *)record->frame)->type = 0;
@@ -154,7 +161,7 @@ __attribute__((noinline)) int copy_datagram(struct __sk_buff *skb, struct ring *
     u64 headers = is_ipv4 ? UDP4_HEADERS : UDP6_HEADERS, start = index * parcel->size, left = parcel->payload - start;
     u64 len = left < parcel->size ? left : parcel->size;
     u64 position = (parcel->position + index * lines_with_note(parcel, headers + parcel->size)) & ~0ull >> HEAD_SHIFT;
-    struct record *record = record_at(ring, position);
+    struct record *record = begin(ring, parcel, position, headers + len);
     bpf_skb_load_bytes(skb, 0, record->frame, headers);
     if (is_in_range(&len, MAX_RECEIVE - UDP6_HEADERS))
         bpf_skb_load_bytes(skb, headers + start, record->frame + headers, len);
@@ -170,8 +177,8 @@ INLINE void fill(struct __sk_buff *skb, struct ring *ring, u32 number, struct pa
         parcel->position = position;
         for (u32 index = 0; index < SEGMENTS && index < parcel->datagrams; index++) copy_datagram(skb, ring, parcel, index);
     } else {
-        struct record *record = record_at(ring, position);
-        // The reader keeps taking the first line, so that is written last and in one go with its tag.
+        struct record *record = begin(ring, parcel, position, len);
+        // The first line is written in one go with its tag.
         u64 rest = len - FIRST_BYTES, all = len;
         if (is_in_range(&rest, MAX_RECEIVE - FIRST_BYTES)) {
             bpf_skb_load_bytes(skb, FIRST_BYTES, record->frame + FIRST_BYTES, rest);
