@@ -1,6 +1,7 @@
 //! Echoes one connection while it promotes it and hands it back without pause, on the runtime itself.
 //!
-//! If the agent dies, it prints `lost` and echoes on.
+//! If the agent dies, it prints `lost` and echoes on. With `--relay` it does the same to a connection with another switcher
+//! on its host, and passes its client's bytes through that.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -13,20 +14,28 @@ use std::{env, process, thread};
 use clap::Parser;
 use fastrand::Rng;
 use rustix::io::Errno;
-use sidelane_flow::{Profile, Protocol, Reason, Settings};
+use rustix::net::{RecvFlags, recv};
+use sidelane_flow::{Mode, Profile, Protocol, Reason, Settings};
 use sidelane_runtime::process::{Hooks, epoch, install, join};
 use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, calls, launch};
+
+const NAP: Duration = Duration::from_micros(100);
 
 #[derive(Parser)]
 struct Options {
     port: u16,
     /// Report after this many hand-backs, and then only echo
     switches: usize,
+    /// The port of the other switcher
+    #[arg(long)]
+    relay: Option<u16>,
 }
 
 struct Echo {
     stream: TcpStream,
     socket: Arc<Socket>,
+    /// A relay's client, which the kernel carries.
+    client: Option<TcpStream>,
     /// Read, and not yet written.
     queue: VecDeque<u8>,
     rng: Rng,
@@ -42,13 +51,19 @@ fn main() {
 
     let born = epoch();
     let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, options.port)).unwrap();
-    let (stream, _) = listener.accept().unwrap();
+    let (accepted, _) = listener.accept().unwrap();
+    accepted.set_nodelay(true).unwrap();
+    let (stream, client) = match options.relay {
+        Some(port) => (TcpStream::connect((accepted.local_addr().unwrap().ip(), port)).unwrap(), Some(accepted)),
+        None => (accepted, None),
+    };
     stream.set_nodelay(true).and(stream.set_nonblocking(true)).unwrap();
     let socket = Socket::new(stream.as_raw_fd(), Protocol::Tcp, true, born);
     socket.habits.set_non_blocking(true);
-    let mut echo = Echo { stream, socket, queue: VecDeque::new(), rng: Rng::new() };
+    let mut echo = Echo { stream, socket, client, queue: VecDeque::new(), rng: Rng::new() };
 
     let (mut switches, mut with_unread, mut with_unacknowledged) = (0, 0, 0);
+    let mut has_asked = false;
     while switches < options.switches {
         echo.work();
         // The kernel keeps a connection while it recovers from a loss, and after one while anything is unread.
@@ -61,9 +76,24 @@ fn main() {
             println!("lost");
             break;
         }
-        assert!(!outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
+        if outcome == Err(Reason::PlainPeer) {
+            has_asked = true;
+            thread::sleep(NAP);
+        }
+        let had_asked = outcome.is_ok() && std::mem::take(&mut has_asked);
+        let is_left = echo.client.is_some() && outcome == Err(Reason::Closing);
+        assert!(is_left || !outcome.is_err_and(Reason::is_lasting), "refused for good: {outcome:?}");
         echo.work();
-        let was_promoted = matches!(calls::status(&echo.socket), Status::Accelerated(_));
+        let is_piped = echo.is_piped();
+        // The end that asked first joins last, and only that one ends the pipe. So both have been in it.
+        for turn in 0.. {
+            if !echo.is_piped() || (had_asked && turn >= echo.rng.usize(..20)) {
+                break;
+            }
+            echo.work();
+            thread::yield_now();
+        }
+        let was_promoted = is_piped || matches!(calls::status(&echo.socket), Status::Accelerated(_));
         // Whether the ACK is back by the end of the thaw is up to the scheduler, so this is counted in the lane.
         if echo.rng.bool() {
             echo.read(2000);
@@ -72,7 +102,8 @@ fn main() {
         let in_flight = matches!(calls::queue_length(&echo.socket, QueueLength::Unacknowledged), Ok(1..));
         calls::hand_back(&echo.socket, Reason::UnusualCall);
         if was_promoted && calls::status(&echo.socket) != Status::InKernel(Reason::AgentGone) {
-            assert_eq!(calls::status(&echo.socket), Status::InKernel(Reason::UnusualCall));
+            // The other end may have ended a pipe.
+            assert!(is_piped || calls::status(&echo.socket) == Status::InKernel(Reason::UnusualCall));
             switches += 1;
             with_unread += usize::from(echo.kernel_queue(libc::FIONREAD) > 0);
             with_unacknowledged += usize::from(in_flight);
@@ -82,7 +113,7 @@ fn main() {
     println!("switched {switches} {with_unread} {with_unacknowledged}");
     loop {
         echo.work();
-        thread::sleep(Duration::from_micros(100));
+        thread::sleep(NAP);
     }
 }
 
@@ -96,15 +127,28 @@ impl Echo {
         }
     }
 
+    fn is_piped(&self) -> bool {
+        calls::status(&self.socket) == Status::Accelerated(Mode::Pipe)
+    }
+
+    fn end(&self) -> ! {
+        calls::closing(&self.socket, self.stream.as_raw_fd());
+        process::exit(0)
+    }
+
     fn read(&mut self, length: usize) {
         let mut buffer = vec![0; length];
+        match self.client.as_ref().map(|client| recv(client, &mut buffer[..], RecvFlags::DONTWAIT)) {
+            Some(Ok((0, _))) => self.end(),
+            Some(Ok((length, _))) => self.queue.extend(&buffer[..length]),
+            None | Some(Err(Errno::AGAIN)) => {}
+            Some(Err(error)) => panic!("the client failed: {error}"),
+        }
         let outcome = calls::receive(&self.socket, &mut [IoSliceMut::new(&mut buffer)], 0).map(|received| received.len);
-        match complete(outcome, Direction::Receive, || (&self.stream).read(&mut buffer)) {
-            Some(0) => {
-                calls::closing(&self.socket, self.stream.as_raw_fd());
-                process::exit(0)
-            }
-            length => self.queue.extend(&buffer[..length.unwrap_or(0)]),
+        match (complete(outcome, Direction::Receive, || (&self.stream).read(&mut buffer)), &mut self.client) {
+            (Some(0), _) => self.end(),
+            (Some(length), Some(client)) => client.write_all(&buffer[..length]).unwrap(),
+            (length, _) => self.queue.extend(&buffer[..length.unwrap_or(0)]),
         }
     }
 

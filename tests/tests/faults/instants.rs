@@ -14,27 +14,55 @@ use crate::rig::{ENDINGS, STALL, rig};
 /// The calls are the same in every mode, so only one suite tries them all.
 const STRIDE: usize = if matches!(crate::MODE, Mode::Tc) { 1 } else { 7 };
 
-/// Lets the agent run up to the first change that a freeze makes to a socket. Returns how many calls that took.
-fn run_to_freeze(agent: &Tracer) -> usize {
-    run_to_option(agent, libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_ATTACH_BPF])
+/// What the program's connection is promoted to.
+#[derive(Clone, Copy)]
+pub struct Carrier {
+    /// If so, the peer reaches the program through a relay on its host, which switches too.
+    pub is_pipe: bool,
 }
 
-/// The same, up to any `call` on the option that has this level and name.
+const WIRE: Carrier = Carrier { is_pipe: false };
+
+impl Carrier {
+    /// Lets the agent run up to its next call. A pipe takes hundreds that only examine the two sockets, and those do not count.
+    fn step(self, agent: &Tracer) -> libc::c_long {
+        use libc::{SYS_fcntl, SYS_fstat, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_prlimit64, SYS_socket};
+        let examining =
+            [SYS_fcntl, SYS_fstat, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_prlimit64, SYS_socket];
+        std::iter::repeat_with(|| agent.step().0).find(|call| !(self.is_pipe && examining.contains(call))).unwrap()
+    }
+
+    /// Lets the agent run up to the making of a pipe, or to the first change that a freeze makes to a socket. Returns how many
+    /// calls that took.
+    fn run_to_promotion(self, agent: &Tracer) -> usize {
+        if self.is_pipe {
+            (1..).find(|_| self.step(agent) == libc::SYS_memfd_create).unwrap()
+        } else {
+            run_to_option(agent, libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_ATTACH_BPF])
+        }
+    }
+
+    /// Starts the program and any relay, for a peer that connects to `port`. Each makes so many `switches`.
+    pub fn start(self, rig: &Rig, port: u16, switches: u64) -> (Process, Option<Process>) {
+        let start = |port, options: &str| {
+            let process = rig.start(&rig.server, &format!("./switcher {port} {switches} {options}"));
+            rig.server.await_port(port);
+            process
+        };
+        let own = if self.is_pipe { port + 2000 } else { port };
+        (start(own, ""), self.is_pipe.then(|| start(port, &format!("--relay {own}"))))
+    }
+}
+
+/// Lets the agent run up to any `call` on the option that has this level and name. Returns how many calls that took.
 fn run_to_option(agent: &Tracer, call: libc::c_long, option: [i32; 2]) -> usize {
     let is_there = |(made, arguments): (_, [u64; 6])| made == call && arguments[1..3] == option.map(|word| word as u64);
     (1..).find(|_| is_there(agent.step())).unwrap()
 }
 
-/// Stops the agent at the start of a freeze, once the switches have found their pace.
-fn seize_at_freeze(agent: u32) -> Tracer {
-    let tracer = Tracer::seize(agent);
-    (0..3).for_each(|_| _ = run_to_freeze(&tracer));
-    tracer
-}
-
 /// What the peer does meanwhile. A silent one learns of an end only if it is told, having nothing to send again.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Peer {
+pub enum Peer {
     Silent,
     Busy,
 }
@@ -42,27 +70,32 @@ enum Peer {
 struct Trial {
     agent: Process,
     server: Process,
+    relay: Option<Process>,
+    carrier: Carrier,
     stream: TcpStream,
     peer: Peer,
 }
 
 impl Trial {
     /// Even numbers are over IPv4, and odd ones over IPv6.
-    fn new(rig: &Rig, agent: Process, number: usize, peer: Peer) -> Self {
+    fn new(rig: &Rig, agent: Process, number: usize, (carrier, peer): (Carrier, Peer)) -> Self {
         let port = PORT + number as u16;
-        let mut server = rig.start(&rig.server, &format!("./switcher {port} 1000000"));
-        rig.server.await_port(port);
+        let (mut server, relay) = carrier.start(rig, port, 1_000_000);
         let address = [rig.server.ipv4().into(), rig.server.ipv6().into()][number % 2];
         let stream = connect(&rig.client, SocketAddr::new(address, port));
         server.await_output("switching");
-        Self { agent, server, stream, peer }
+        Self { agent, server, relay, carrier, stream, peer }
     }
 
-    /// Traces the agent from the start of a freeze. Returns how a busy peer fared.
+    /// Traces the agent from the start of a promotion, once the switches have found their pace. Returns how a busy peer fared.
     fn trace(&self, work: impl FnOnce(Tracer) + Send) -> io::Result<usize> {
-        let agent = self.agent.id();
+        let (agent, carrier) = (self.agent.id(), self.carrier);
         thread::scope(|scope| {
-            let tracing = scope.spawn(move || work(seize_at_freeze(agent)));
+            let tracing = scope.spawn(move || {
+                let tracer = Tracer::seize(agent);
+                (0..3).for_each(|_| _ = carrier.run_to_promotion(&tracer));
+                work(tracer)
+            });
             duplex(&self.stream, 30_000, |_| self.peer == Peer::Busy && !tracing.is_finished())
         })
     }
@@ -70,7 +103,7 @@ impl Trial {
     /// Kills `victim` after that many calls of the agent.
     fn kill(&self, victim: &Process, calls: usize) -> io::Result<usize> {
         self.trace(|tracer| {
-            (0..calls).for_each(|_| _ = tracer.step());
+            (0..calls).for_each(|_| _ = self.carrier.step(&tracer));
             victim.signal(Signal::KILL);
         })
     }
@@ -78,7 +111,11 @@ impl Trial {
     /// Waits for the program to find its agent gone.
     fn await_loss(&self, call: usize) {
         let has_noticed = eventually(PATIENCE, || self.server.stdout().contains("lost"));
-        assert!(has_noticed, "the program hangs or has failed after call {call}: {}", self.server.stderr());
+        assert!(has_noticed, "the program hangs or has failed after call {call}: {}", self.complaints());
+    }
+
+    fn complaints(&self) -> String {
+        [&self.server].into_iter().chain(&self.relay).map(Process::stderr).collect()
     }
 
     /// Waits for the end of the connection, without sending.
@@ -89,53 +126,57 @@ impl Trial {
     }
 }
 
-/// The median number of calls that the agent makes from one freeze to the next, and the agent. The last of them
+/// The median number of calls that the agent makes from one promotion to the next, and the agent. The last of them
 /// examine the socket again, so a longer freeze or thaw fits too.
-fn measure_cycle(rig: &Rig, peer: Peer) -> (usize, Process) {
-    let (trial, mut cycles) = (Trial::new(rig, start_agent(rig, &rig.server, ""), 999, peer), [0; 21]);
-    trial.trace(|tracer| cycles.fill_with(|| run_to_freeze(&tracer))).unwrap();
+fn measure_cycle(rig: &Rig, scene: (Carrier, Peer)) -> (usize, Process) {
+    let (trial, mut cycles) = (Trial::new(rig, start_agent(rig, &rig.server, ""), 999, scene), [0; 21]);
+    trial.trace(|tracer| cycles.fill_with(|| scene.0.run_to_promotion(&tracer))).unwrap();
     let median = *cycles.select_nth_unstable(10).1;
-    assert!(median > 50, "a cycle of {median} calls has no room for a freeze and a thaw");
+    assert!(
+        median > if scene.0.is_pipe { 30 } else { 50 },
+        "a cycle of {median} calls has no room for a promotion and a hand-back"
+    );
     (median, trial.agent)
 }
 
-fn kill_the_agent_at_each_call(peer: Peer) {
+pub fn kill_the_agent_at_each_call(carrier: Carrier, peer: Peer) {
     let rig = rig().with_program("switcher");
-    let (calls, _) = measure_cycle(&rig, peer);
+    let (calls, _) = measure_cycle(&rig, (carrier, peer));
     for call in (0..calls).step_by(STRIDE) {
         assert!(eventually(PATIENCE, || !rig.server.is_attached()));
-        let trial = Trial::new(&rig, start_agent(&rig, &rig.server, ""), call, peer);
+        let trial = Trial::new(&rig, start_agent(&rig, &rig.server, ""), call, (carrier, peer));
         let outcome = trial.kill(&trial.agent, call);
         trial.await_loss(call);
         let outcome = outcome.and_then(|_| duplex(&trial.stream, 1000, |read| read < 10_000));
-        assert!(outcome.is_ok(), "{outcome:?} after call {call}: {}", trial.server.stderr());
+        assert!(outcome.is_ok(), "{outcome:?} after call {call}: {}", trial.complaints());
     }
 }
 
-fn kill_the_program_at_each_call(peer: Peer) {
+pub fn kill_the_program_at_each_call(carrier: Carrier, peer: Peer) {
     let rig = rig().with_program("switcher");
-    let (calls, mut agent) = measure_cycle(&rig, peer);
+    let (calls, mut agent) = measure_cycle(&rig, (carrier, peer));
     for call in (0..calls).step_by(STRIDE) {
-        let trial = Trial::new(&rig, agent, call, peer);
+        let trial = Trial::new(&rig, agent, call, (carrier, peer));
         let ending = trial.kill(&trial.server, call).map_or_else(|error| error.kind(), |_| trial.await_end());
         // A socket with nothing unread is closed in order.
         let expected = if peer == Peer::Silent { &ENDINGS[..1] } else { &ENDINGS };
         assert!(expected.contains(&ending), "{ending} after call {call}");
+        // A relay fails at any other ending than that.
+        assert!(peer == Peer::Busy || trial.complaints().is_empty(), "after call {call}: {}", trial.complaints());
         agent = trial.agent;
     }
     assert!(eventually(PATIENCE, || rig.server.tool("ss", "-H --tcp state established").is_empty()));
     assert!(agent.is_running());
 }
 
-#[test]
-fn a_connection_waits_for_an_agent_that_stalls_in_a_freeze_or_a_thaw() {
+/// Stalls the agent before each of these calls on an option.
+pub fn stall_the_agent(carrier: Carrier, calls: &[(libc::c_long, [i32; 2])]) {
     let rig = rig().with_program("switcher");
     let mut agent = start_agent(&rig, &rig.server, "");
-    // A freeze reads the windows, and a thaw sets them. Between the two requests a stalled agent may be given up.
-    for (number, call) in [libc::SYS_getsockopt, libc::SYS_setsockopt].into_iter().enumerate() {
-        let trial = Trial::new(&rig, agent, number, Peer::Busy);
+    for (number, &(call, option)) in calls.iter().enumerate() {
+        let trial = Trial::new(&rig, agent, number, (carrier, Peer::Busy));
         let stall = |tracer: Tracer| {
-            run_to_option(&tracer, call, [libc::IPPROTO_TCP, libc::TCP_REPAIR_WINDOW]);
+            run_to_option(&tracer, call, option);
             thread::sleep(STALL);
         };
         trial.trace(stall).and_then(|_| duplex(&trial.stream, 1000, |read| read < 100_000)).unwrap();
@@ -145,21 +186,28 @@ fn a_connection_waits_for_an_agent_that_stalls_in_a_freeze_or_a_thaw() {
 }
 
 #[test]
+fn a_connection_waits_for_an_agent_that_stalls_in_a_freeze_or_a_thaw() {
+    // A freeze reads the windows, and a thaw sets them. Between the two requests a stalled agent may be given up.
+    let windows = [libc::IPPROTO_TCP, libc::TCP_REPAIR_WINDOW];
+    stall_the_agent(WIRE, &[(libc::SYS_getsockopt, windows), (libc::SYS_setsockopt, windows)]);
+}
+
+#[test]
 fn a_silent_peer_is_served_whenever_the_agent_is_killed() {
-    kill_the_agent_at_each_call(Peer::Silent);
+    kill_the_agent_at_each_call(WIRE, Peer::Silent);
 }
 
 #[test]
 fn a_busy_peer_is_served_whenever_the_agent_is_killed() {
-    kill_the_agent_at_each_call(Peer::Busy);
+    kill_the_agent_at_each_call(WIRE, Peer::Busy);
 }
 
 #[test]
 fn a_silent_peer_is_told_whenever_the_program_is_killed() {
-    kill_the_program_at_each_call(Peer::Silent);
+    kill_the_program_at_each_call(WIRE, Peer::Silent);
 }
 
 #[test]
 fn a_busy_peer_is_told_whenever_the_program_is_killed() {
-    kill_the_program_at_each_call(Peer::Busy);
+    kill_the_program_at_each_call(WIRE, Peer::Busy);
 }

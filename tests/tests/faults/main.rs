@@ -4,6 +4,7 @@ mod deaths;
 mod instants;
 mod kills;
 mod limits;
+mod piped;
 mod rig;
 mod succession;
 mod survival;

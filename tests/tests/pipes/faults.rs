@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use fastrand::Rng;
+use rustix::process::{Pid, kill_process};
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, PORT, Rig, start_agent};
+use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, PORT, Rig, standby_pids, start_agent};
 
 use crate::caller::{Caller, rig, spoil_pipe};
 
@@ -116,6 +117,60 @@ fn a_full_pipe_is_handed_back_without_an_agent_or_privilege() {
     caller.does("finish");
     server.signal(Signal::CONT);
     assert_eq!(caller.ask("rest"), written);
+}
+
+#[test]
+fn a_pipe_goes_on_while_the_agent_is_stalled_and_its_end_waits() {
+    let rig = rig();
+    let agent = start_agent(&rig, &rig.server, "");
+    let _server = rig.mirror(EAGER, PORT, "");
+    let mut caller = Caller::piped(&rig, EAGER);
+    agent.signal(Signal::STOP);
+    assert_eq!(["stream", "send"].map(|order| caller.does(order)), [0; 2]);
+    caller.tell("spawn");
+    thread::sleep(Duration::from_millis(5500));
+    agent.signal(Signal::CONT);
+    assert_eq!((caller.answer(), caller.ask("check")), ("Ok(0)".into(), "Ok(60000)".into()));
+    caller.await_pipe();
+}
+
+#[test]
+fn ends_that_started_before_any_agent_find_one_and_outlive_it_with_its_standby() {
+    let (rig, launcher) = (rig(), format!("{AS_NOBODY} ./sidelane run {EAGER} --"));
+    let server = rig.start(&rig.server, &format!("{launcher} ./mirror {PORT}"));
+    let mut caller = Caller::start(&rig, &launcher, rig.server.address(PORT));
+    caller.assert_in_kernel();
+    for _ in 0..2 {
+        let agent = start_agent(&rig, &rig.server, "--allow-user nobody");
+        caller.await_pipe();
+        server.signal(Signal::STOP);
+        assert_eq!(caller.does("send"), 0);
+        let [standby] = standby_pids(&rig.server)[..] else { panic!("there is not one standby") };
+        kill_process(Pid::from_raw(standby as i32).unwrap(), Signal::KILL).unwrap();
+        drop(agent);
+        server.signal(Signal::CONT);
+        assert_eq!(caller.ask("check"), "Ok(60000)");
+        caller.does("stream");
+    }
+}
+
+#[test]
+fn a_program_or_an_agent_that_is_short_of_descriptors_leaves_further_connections_in_the_kernel() {
+    for is_agent in [false, true] {
+        let rig = rig();
+        let (agent, server) = (start_agent(&rig, &rig.server, ""), rig.mirror(EAGER, PORT, "--epoll"));
+        let (mut first, short) = (Caller::piped(&rig, EAGER), if is_agent { &agent } else { &server }.id());
+        let mut second = Caller::piped(&rig, EAGER);
+        let has_number = |fd: &u32| fs::symlink_metadata(format!("/proc/{short}/fd/{fd}")).is_ok();
+        for spare in 0..4 {
+            let limit = (0..).filter(|fd| !has_number(fd)).nth(spare).unwrap();
+            rig.server.tool("prlimit", &format!("--pid {short} --nofile={limit}:"));
+            ["send", "spawn", "check", "chat", "stream"].into_iter().for_each(|order| _ = second.does(order));
+            assert!(second.does("chat") > 0 && first.does("chat") == 0, "with {spare} to spare");
+        }
+        rig.server.tool("prlimit", &format!("--pid {short} --nofile=1024:"));
+        second.await_pipe();
+    }
 }
 
 #[test]
