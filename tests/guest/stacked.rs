@@ -1,6 +1,7 @@
 //! Devices that are stacked on a NIC. All of them get `tc` mode, even by name.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
 
 use sidelane_testbed::{Host, PATIENCE, eventually};
 use sidelane_tests::{PORT, Pair, Rig, attach_to_netfilter};
@@ -101,23 +102,41 @@ fn bridge() {
     assert_runs(&rig_on_bridge(), |_| ());
 }
 
-/// The parts of the host's policy that need modules which many kernels lack.
+#[track_caller]
+fn shell(line: &str) {
+    assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
+}
+
+/// Loads a module that many kernels lack.
+fn load(name: &str) {
+    shell(&format!("for module in /spare/{name}/*.ko; do insmod $module; done"));
+}
+
+#[track_caller]
+fn await_objection(rig: &Rig, words: &str) {
+    assert!(eventually(PATIENCE, || rig.status("").contains(words)), "{}", rig.status(""));
+}
+
 #[test]
 fn netfilter() {
     const ACCEPT: i32 = 1;
     let rig = rig_on_bridge();
-    let shell = |line: &str| assert!(rig.server.command("sh").args(["-c", line]).status().unwrap().success(), "{line}");
-    let await_objection =
-        |words| assert!(eventually(PATIENCE, || rig.status("").contains(words)), "{}", rig.status(""));
-    shell("for module in /spare/*.ko; do insmod $module; done; rmmod ebtable_filter");
+    load("nfnetlink_hook");
     let _elsewhere = rig.client.run(|| attach_to_netfilter(ACCEPT));
     assert_runs(&rig, |run| {
         let program = rig.server.run(|| attach_to_netfilter(ACCEPT));
-        await_objection("at a netfilter hook");
+        await_objection(&rig, "at a netfilter hook");
         drop(program);
         run.check();
-        shell("insmod /spare/*-ebtable_filter.ko");
-        await_objection("legacy ebtables");
+    });
+}
+
+#[test]
+fn ebtables() {
+    let rig = rig_on_bridge();
+    assert_runs(&rig, |run| {
+        load("ebtable_filter");
+        await_objection(&rig, "legacy ebtables");
         shell("rmmod ebtable_filter");
         run.check();
     });

@@ -4,6 +4,12 @@ use std::io;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
+/// The calls with which the agent examines a socket. They change nothing.
+pub const EXAMINING: [libc::c_long; 7] = {
+    use libc::*;
+    [SYS_fcntl, SYS_fstat, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_prlimit64, SYS_socket]
+};
+
 /// A traced thread, which is stopped between calls of these methods. It runs free once this is dropped.
 pub struct Tracer {
     thread: libc::pid_t,

@@ -7,7 +7,7 @@ use std::thread;
 
 use sidelane::Mode;
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
+use sidelane_tests::{EXAMINING, PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
 use crate::rig::{ENDINGS, STALL, rig};
 
@@ -26,10 +26,7 @@ const WIRE: Carrier = Carrier { is_pipe: false };
 impl Carrier {
     /// Lets the agent run up to its next call. A pipe takes hundreds that only examine the two sockets, and those do not count.
     fn step(self, agent: &Tracer) -> libc::c_long {
-        use libc::{SYS_fcntl, SYS_fstat, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_prlimit64, SYS_socket};
-        let examining =
-            [SYS_fcntl, SYS_fstat, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_prlimit64, SYS_socket];
-        std::iter::repeat_with(|| agent.step().0).find(|call| !(self.is_pipe && examining.contains(call))).unwrap()
+        std::iter::repeat_with(|| agent.step().0).find(|call| !(self.is_pipe && EXAMINING.contains(call))).unwrap()
     }
 
     /// Lets the agent run up to the making of a pipe, or to the first change that a freeze makes to a socket. Returns how many

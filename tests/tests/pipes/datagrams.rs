@@ -6,7 +6,7 @@ use std::{env, thread};
 
 use fastrand::Rng;
 use sidelane_testbed::{Host, Network, Process, Signal, eventually};
-use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, Rig, start_agent, stop_dump};
+use sidelane_tests::{AS_NOBODY, EAGER, EXAMINING, Footprint, PATIENCE, Rig, Tracer, start_agent, stop_dump};
 
 use crate::caller::{Caller, spoil_pipe};
 
@@ -112,6 +112,45 @@ fn datagrams_of_several_pipes_and_a_plain_sender_keep_their_order() {
             writers[0].await_bypass(&mut reader);
         }
     }
+}
+
+/// Kills the agent after so many calls from the making of a pipe on, leaving out the examination of sockets. Returns whether it
+/// had answered both ends by then.
+fn kill_while_piping(agent: &Process, calls: usize) -> bool {
+    let (tracer, mut filters) = (Tracer::seize(agent.id()), 0);
+    while tracer.step().0 != libc::SYS_memfd_create {}
+    let steps = std::iter::repeat_with(|| tracer.step()).filter(|(call, _)| !EXAMINING.contains(call));
+    let is_done = steps.take(calls).any(|(call, arguments)| {
+        filters += usize::from(call == libc::SYS_setsockopt && arguments[2] == libc::SO_ATTACH_BPF as u64);
+        filters == 2 && call == libc::SYS_epoll_pwait
+    });
+    agent.signal(Signal::KILL);
+    is_done
+}
+
+#[test]
+fn no_datagram_is_lost_whenever_the_agent_is_killed() {
+    let rig = rig();
+    let launcher = format!("{AS_NOBODY} {}", launcher());
+    let last = (0..1000).find(|calls| {
+        let agent = start_agent(&rig, &rig.server, "--allow-user nobody");
+        let [mut reader, mut writer] = [READER, 7001].map(|port| Talker::on(&rig, &rig.server, &launcher, port));
+        let is_done = thread::scope(|scope| {
+            let killing = scope.spawn(|| kill_while_piping(&agent, *calls));
+            while !killing.is_finished() {
+                writer.reach(&mut reader);
+            }
+            killing.join().unwrap()
+        });
+        agent.wait();
+        assert!(eventually(PATIENCE, || writer.reach(&mut reader) == 100), "after {calls} calls");
+        if calls % 8 == 0 {
+            let _next = start_agent(&rig, &rig.server, "--allow-user nobody");
+            writer.await_bypass(&mut reader);
+        }
+        is_done
+    });
+    assert!(last > Some(20), "{last:?}");
 }
 
 #[test]

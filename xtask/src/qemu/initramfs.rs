@@ -49,8 +49,9 @@ pub fn build(
             copy(library, library)?;
         }
     }
-    for (place, names) in [("modules", &[&MODULES[..], &[driver]].concat()[..]), ("spare", &SPARE_MODULES)] {
-        for (order, (name, module)) in kernel.modules(shell, names)?.iter().enumerate() {
+    let spare = SPARE_MODULES.map(|name| (format!("spare/{name}"), vec![name]));
+    for (place, names) in spare.into_iter().chain([("modules".into(), [&MODULES[..], &[driver]].concat())]) {
+        for (order, (name, module)) in kernel.modules(shell, &names)?.iter().enumerate() {
             shell.write_file(root.join(format!("{place}/{order:02}-{name}.ko")), module)?;
         }
     }

@@ -28,7 +28,7 @@ impl Nic {
                 "unnamed named groups copy tc interrupts under-vlan vlan active-backup lacp vlan-on-bond bridge macvlan"
             }
             Self::Virtio => "unnamed named groups zero-copy copy busy-polling levels kills memory",
-            Self::VirtioQueues => "unnamed named copy vlan bridge macvlan netfilter",
+            Self::VirtioQueues => "unnamed named copy vlan bridge macvlan netfilter ebtables",
             Self::VirtioJumbo => "unnamed named",
             Self::Vmxnet3 => "unnamed named zero-copy",
             Self::E1000e => "unnamed named copy",
@@ -56,6 +56,8 @@ impl fmt::Display for Nic {
 
 /// These are about zero-copy mode, which no driver of the guest has in the stable kernel.
 const NEED_ZERO_COPY: [&str; 5] = ["interrupts", "busy-polling", "levels", "kills", "memory"];
+/// Only the stable kernel has legacy ebtables.
+const NEED_STABLE: [&str; 1] = ["ebtables"];
 
 #[derive(Debug)]
 pub struct Cell {
@@ -102,7 +104,8 @@ impl Selection {
         for kernel in if self.kernel.is_empty() { usual } else { &self.kernel } {
             for &nic in if self.nic.is_empty() { Nic::value_variants() } else { &self.nic } {
                 let cases = if self.slice { nic.slice(kernel) } else { nic.cases() }.split_whitespace();
-                let cases = cases.filter(|case| *kernel != Release::Stable || !NEED_ZERO_COPY.contains(case));
+                let impossible = if *kernel == Release::Stable { &NEED_ZERO_COPY[..] } else { &NEED_STABLE };
+                let cases = cases.filter(|case| !impossible.contains(case));
                 let cases = cases.filter(|case| self.case.is_empty() || self.case.iter().any(|it| it == case));
                 cells.extend(cases.map(|case| Cell { kernel: kernel.clone(), nic, case }));
             }
