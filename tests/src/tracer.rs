@@ -46,6 +46,13 @@ impl Tracer {
         }
     }
 
+    /// Lets it run up to any `call` on the socket option that has this level and name. Returns how many calls that took.
+    pub fn run_to_option(&self, call: libc::c_long, option: [i32; 2]) -> usize {
+        let is_there =
+            |(made, arguments): (_, [u64; 6])| made == call && arguments[1..3] == option.map(|word| word as u64);
+        (1..).find(|_| is_there(self.step())).unwrap()
+    }
+
     fn request(&self, request: libc::c_uint, data: libc::c_int) -> io::Result<()> {
         // SAFETY: no request that is made here takes a pointer.
         let result = unsafe { libc::ptrace(request, self.thread, 0usize, data as usize) };

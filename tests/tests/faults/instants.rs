@@ -35,7 +35,7 @@ impl Carrier {
         if self.is_pipe {
             (1..).find(|_| self.step(agent) == libc::SYS_memfd_create).unwrap()
         } else {
-            run_to_option(agent, libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_ATTACH_BPF])
+            agent.run_to_option(libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_ATTACH_BPF])
         }
     }
 
@@ -49,12 +49,6 @@ impl Carrier {
         let own = if self.is_pipe { port + 2000 } else { port };
         (start(own, ""), self.is_pipe.then(|| start(port, &format!("--relay {own}"))))
     }
-}
-
-/// Lets the agent run up to any `call` on the option that has this level and name. Returns how many calls that took.
-fn run_to_option(agent: &Tracer, call: libc::c_long, option: [i32; 2]) -> usize {
-    let is_there = |(made, arguments): (_, [u64; 6])| made == call && arguments[1..3] == option.map(|word| word as u64);
-    (1..).find(|_| is_there(agent.step())).unwrap()
 }
 
 /// What the peer does meanwhile. A silent one learns of an end only if it is told, having nothing to send again.
@@ -173,7 +167,7 @@ pub fn stall_the_agent(carrier: Carrier, calls: &[(libc::c_long, [i32; 2])]) {
     for (number, &(call, option)) in calls.iter().enumerate() {
         let trial = Trial::new(&rig, agent, number, (carrier, Peer::Busy));
         let stall = |tracer: Tracer| {
-            run_to_option(&tracer, call, option);
+            tracer.run_to_option(call, option);
             thread::sleep(STALL);
         };
         trial.trace(stall).and_then(|_| duplex(&trial.stream, 1000, |read| read < 100_000)).unwrap();

@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 use fastrand::Rng;
 use rustix::process::{Pid, kill_process};
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, PORT, Rig, standby_pids, start_agent};
+use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, PORT, Rig, Tracer, standby_pids, start_agent};
 
 use crate::caller::{Caller, rig, spoil_pipe};
 
@@ -132,6 +132,31 @@ fn a_pipe_goes_on_while_the_agent_is_stalled_and_its_end_waits() {
     agent.signal(Signal::CONT);
     assert_eq!((caller.answer(), caller.ask("check")), ("Ok(0)".into(), "Ok(60000)".into()));
     caller.await_pipe();
+}
+
+/// It lifts a socket's limits while it gives that the unread bytes.
+#[test]
+fn an_agent_that_is_killed_while_it_ends_a_pipe_leaves_the_buffers_as_they_were() {
+    let (rig, launcher) = (rig(), format!("{AS_NOBODY} ./sidelane run {EAGER} --"));
+    for (calls, port) in (1..8).zip(PORT..) {
+        let agent = start_agent(&rig, &rig.server, "--allow-user nobody");
+        let server = rig.start(&rig.server, &format!("{launcher} ./mirror {port}"));
+        let mut caller = Caller::start(&rig, &launcher, rig.server.address(port));
+        caller.await_pipe();
+        server.signal(Signal::STOP);
+        assert_eq!(caller.does("send"), 0);
+        let tracer = Tracer::seize(agent.id());
+        caller.tell("spawn");
+        tracer.run_to_option(libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_SNDBUFFORCE]);
+        (0..calls).for_each(|_| _ = tracer.step());
+        agent.signal(Signal::KILL);
+        server.signal(Signal::CONT);
+        assert_eq!((caller.answer(), caller.ask("check")), ("Ok(0)".into(), "Ok(60000)".into()));
+        let memory = rig.server.tool("ss", "-H --tcp --memory state established");
+        let sizes = memory.split(',').filter_map(|field| field.strip_prefix("rb").or(field.strip_prefix("tb")));
+        let are_usual = Vec::from_iter(sizes.map(|size| size.parse::<u32>().unwrap() < 64 << 20));
+        assert_eq!(are_usual, [true; 4], "after {calls} calls: {memory}");
+    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ use crate::foreign::Foreign;
 use crate::inject::Injector;
 use crate::sockopt::*;
 use crate::{Error, filters};
+pub use room::lower_limits;
 pub use saved::{SavedOptions, SavedSocket};
 
 // Values of `TCP_REPAIR_QUEUE`.

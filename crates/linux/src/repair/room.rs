@@ -2,8 +2,9 @@
 
 use std::os::fd::BorrowedFd;
 
-use linux_raw_sys::net::SOCK_RCVBUF_LOCK;
+use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK};
 use rustix::net::{SendFlags, send};
+use sidelane_flow::Options;
 
 use crate::sockopt::*;
 use crate::{Error, Step};
@@ -66,4 +67,16 @@ impl<'a> Room<'a> {
         }
         Ok(())
     }
+}
+
+/// Puts back the limits that these `options` have, after an agent has died with them lifted. Without privilege a buffer gets no
+/// more than the application could have asked for.
+pub fn lower_limits(fd: BorrowedFd<'_>, options: &Options) -> Result<(), Error> {
+    let (send, receive) = (options.send_buffer as i32 / 2, options.receive_buffer as i32 / 2);
+    SO_SNDBUFFORCE.set(fd, send).or_else(|_| SO_SNDBUF.set(fd, send))?;
+    SO_RCVBUFFORCE.set(fd, receive).or_else(|_| SO_RCVBUF.set(fd, receive))?;
+    let locks = (SOCK_SNDBUF_LOCK * u32::from(options.is_send_buffer_locked))
+        | (SOCK_RCVBUF_LOCK * u32::from(options.is_receive_buffer_locked));
+    SO_BUF_LOCK.set(fd, locks as i32)?;
+    TCP_NOTSENT_LOWAT.set(fd, options.unsent_limit.unwrap_or(0) as i32)
 }

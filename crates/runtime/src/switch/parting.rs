@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::sockopt::{set_socket_linger, socket_linger};
+use sidelane_flow::Options;
 use sidelane_lane::ready;
+use sidelane_linux::repair::lower_limits;
 use sidelane_linux::socket::progress;
 use sidelane_ring::pipe::Flush;
 
@@ -26,11 +28,13 @@ struct Writer {
     bell: Arc<PipeBell>,
     /// What the kernel counts as written before the ring's first byte.
     before: Option<u64>,
+    options: Options,
 }
 
 impl Writer {
-    fn of(Piped { socket, end, bell, start, syn, .. }: &Piped) -> Self {
-        Self { socket: socket.clone(), end: end.clone(), bell: bell.clone(), before: start.map(|start| syn + start) }
+    fn of(Piped { socket, end, bell, start, syn, options, .. }: &Piped) -> Self {
+        let before = start.map(|start| syn + start);
+        Self { socket: socket.clone(), end: end.clone(), bell: bell.clone(), before, options: *options }
     }
 }
 
@@ -99,7 +103,7 @@ pub(super) fn part_alone(link: &mut Link, piped: &Piped) -> Result<(), (Vec<u8>,
 }
 
 /// Closes the outgoing way, and gives the kernel what is left of it. Failing that, it resets the connection.
-fn flush(link: &mut Link, Writer { socket, end, bell, before }: &Writer) {
+fn flush(link: &mut Link, Writer { socket, end, bell, before, options }: &Writer) {
     let (fd, way) = (sys::borrow(socket.fd()), end.outgoing());
     let unread = way.take_unread();
     let mut is_done = || {
@@ -116,6 +120,9 @@ fn flush(link: &mut Link, Writer { socket, end, bell, before }: &Writer) {
             Err(_) => true,
         }
     };
+    if way.is(Flush::Begun) && !way.is(Flush::Assured) {
+        let _ = lower_limits(fd, options);
+    }
     way.note(Flush::Begun);
     let is_done_at_once = is_done();
     // Otherwise the reader must go to the kernel and make room. A death meanwhile must not pass for the stream's end.

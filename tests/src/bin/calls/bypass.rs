@@ -26,8 +26,8 @@ const WATCHED: [&str; 7] = [
 ];
 const ROUNDS: u32 = 8;
 const REPEATS: u32 = 20;
-/// Enough to start the agent and attach the interface on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// After many hand-backs one end of a pipe pauses for a second at a time, and the other then asks only every two.
+const PATIENCE: Duration = Duration::from_secs(8);
 
 static LAST: Mutex<[u64; WATCHED.len()]> = Mutex::new([0; WATCHED.len()]);
 

@@ -50,7 +50,7 @@ pub(crate) struct Piped {
     taken: u64,
     /// What the sender's own buffer adds to the peer's window.
     send_buffer: u32,
-    has_user_timeout: bool,
+    pub(crate) options: Options,
     is_corked: bool,
     /// From which position on bytes are held back, and until when.
     held: Option<(u64, Time)>,
@@ -70,11 +70,11 @@ impl Piped {
     ) -> Self {
         let (end, bell) = (Arc::new(end), Arc::new(bell));
         let (leaves, is_orphan, counters, start, owed) = Default::default();
-        let (head, taken, send_buffer, has_user_timeout, is_corked, held, tail, kernel) = Default::default();
+        let (head, taken, send_buffer, is_corked, held, tail, kernel) = Default::default();
         #[rustfmt::skip]
         let mut piped = Self {
             end, flow, socket, bell, leaves, is_orphan, since: now, counters, syn, start, head, taken, send_buffer,
-            has_user_timeout, is_corked, held, tail, owed, kernel,
+            options: *options, is_corked, held, tail, owed, kernel,
         };
         piped.set_options(options);
         piped.end.join();
@@ -85,7 +85,7 @@ impl Piped {
         let size = |bytes: u32, is_locked, most| if is_locked { bytes } else { bytes.min(most) };
         let send_buffer = size(options.send_buffer, options.is_send_buffer_locked, TUNED_SEND_BUFFER);
         self.send_buffer = send_buffer.min(options.unsent_limit.unwrap_or(u32::MAX));
-        (self.has_user_timeout, self.is_corked) = (options.user_timeout.is_some(), options.cork);
+        (self.options, self.is_corked) = (*options, options.cork);
         self.end.incoming().set_window(size(options.receive_buffer, options.is_receive_buffer_locked, TUNED_WINDOW));
     }
 
@@ -300,7 +300,7 @@ impl Piped {
         }
         let room = self.buffers().min(PIPE_BYTES).saturating_sub(self.look_at_tail());
         // The kernel would take more, or begin to time the wait.
-        if room < len && (self.buffers() > PIPE_BYTES || self.has_user_timeout) {
+        if room < len && (self.buffers() > PIPE_BYTES || self.options.user_timeout.is_some()) {
             self.leave(Reason::Bulk);
             return Ok(0);
         }
