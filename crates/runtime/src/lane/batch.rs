@@ -2,7 +2,7 @@
 
 use sidelane_flow::{Profile, Time};
 
-use crate::policy::Batching;
+use crate::policy::{Batching, Punctuality};
 use crate::setup::settings;
 use crate::thread;
 
@@ -11,12 +11,17 @@ pub(super) struct Batch {
     allowed_from: Time,
     /// Since when frames have been waiting, and how many.
     waiting: Option<(Time, usize)>,
+    punctuality: Punctuality,
 }
 
 impl Batch {
     pub(super) fn new(may_wait: bool, now: Time) -> Self {
         let is_used = may_wait && settings().profile == Profile::Auto;
-        Self { allowed_from: if is_used { now } else { Time::NEVER }, waiting: None }
+        Self {
+            allowed_from: if is_used { now } else { Time::NEVER },
+            waiting: None,
+            punctuality: Punctuality::default(),
+        }
     }
 
     /// Whether this thread's frames may wait.
@@ -54,7 +59,7 @@ impl Batch {
     #[inline]
     pub(super) fn end(&mut self, now: Time) {
         if let Some((since, _)) = self.waiting.take() {
-            self.allowed_from = Batching::next_after(since, now);
+            self.allowed_from = self.punctuality.next_after(since, now);
         }
     }
 }

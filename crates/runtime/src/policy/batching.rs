@@ -33,11 +33,28 @@ impl Batching {
     pub(crate) fn is_due(since: Time, now: Time) -> bool {
         now.since(since) >= Self::LONGEST
     }
+}
 
-    /// When the next batch may begin. A program that has kept frames waiting for long gets none for a while.
-    pub(crate) fn next_after(since: Time, now: Time) -> Time {
+/// How many of a lane's batches have left in time, less the price of those that have not.
+#[derive(Default)]
+pub(crate) struct Punctuality(u32);
+
+impl Punctuality {
+    /// One late batch in so many is forgiven. A virtual machine that stalls makes some of any program's late.
+    const PRICE: u32 = 200;
+    const MOST: u32 = 16 * Self::PRICE;
+
+    /// When the next batch may begin, after one that began at `since`. A program that often keeps frames waiting for long gets
+    /// none for a while.
+    pub(crate) fn next_after(&mut self, since: Time, now: Time) -> Time {
         let waited = now.since(since);
-        if waited > 10 * Self::LONGEST { now + (200 * waited).min(Duration::from_secs(5)) } else { now }
+        let left = if waited > 10 * Batching::LONGEST {
+            self.0.checked_sub(Self::PRICE)
+        } else {
+            Some(Self::MOST.min(self.0 + 1))
+        };
+        self.0 = left.unwrap_or(0);
+        if left.is_some() { now } else { now + (Self::PRICE * waited).min(Duration::from_secs(5)) }
     }
 }
 
@@ -60,5 +77,15 @@ mod tests {
         );
         assert!(!Batching::after_wait(50).admits(true, 16, after(0), after(9)));
         assert!(!Batching::after_wait(50).admits(true, 2, after(0), after(100)));
+    }
+
+    #[test]
+    fn a_rare_stall_does_not_end_the_batches_and_a_slow_handler_does() {
+        let bans = |late_every: u64| {
+            let mut punctuality = Punctuality::default();
+            let waits = (1..=10_000u64).map(|batch| if batch % late_every == 0 { 5000 } else { 50 });
+            waits.filter(|waited| punctuality.next_after(after(0), after(*waited)) > after(*waited)).count()
+        };
+        assert_eq!([bans(500), bans(100), bans(1)], [0, 100, 10_000]);
     }
 }

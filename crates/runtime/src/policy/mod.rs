@@ -7,7 +7,7 @@ mod placement;
 mod simulation;
 mod spinning;
 
-pub(crate) use batching::Batching;
+pub(crate) use batching::{Batching, Punctuality};
 pub(crate) use piping::{Futility, Pacing, PipeShare};
 pub(crate) use placement::{
     Backoff, IDLE, Purse, is_bulk_send, is_bulk_write, judge_distance, judge_in_kernel, judge_in_lane, moment_to_switch,

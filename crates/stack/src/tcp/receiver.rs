@@ -30,6 +30,8 @@ pub(super) struct Receiver {
     pub promised: usize,
     /// When the ACK that is owed goes out as a rule; [`Time::NEVER`] if none is.
     ack_at: Time,
+    /// Whether that was [put off](Self::is_put_off) at the last poll.
+    was_put_off: bool,
     /// The most that is held for the application, promises aside.
     limit: usize,
     /// `None` if the application chose the limit.
@@ -70,6 +72,7 @@ impl Receiver {
             acknowledged: snapshot.rcv_nxt,
             promised,
             ack_at: Time(0),
+            was_put_off: false,
             limit: FIRST_WINDOW,
             round: Some(Round { end: promised as u64, began: now, read: 0, shortest: Duration::MAX }),
             capacity,
@@ -216,12 +219,31 @@ impl Receiver {
         }
     }
 
-    /// When the ACK goes out. If our last segment `was_answer`, a busy server is spared a bare one for each request.
+    /// Whether the ACK waits for the application. If our last segment `was_answer`, a busy server is so spared a bare one for
+    /// each request.
+    #[inline]
+    fn is_put_off(&self, was_answer: bool) -> bool {
+        self.is_delayed() && was_answer && self.unread.len() as isize >= distance(self.acknowledged, self.next)
+    }
+
+    #[inline]
+    fn is_delayed(&self) -> bool {
+        self.owes_ack() && !self.owes_ack_now()
+    }
+
+    /// When the ACK goes out.
     #[inline]
     pub fn ack_due(&self, was_answer: bool) -> Time {
-        let is_delayed = self.owes_ack() && !self.owes_ack_now();
-        let is_unread = || self.unread.len() as isize >= distance(self.acknowledged, self.next);
-        if is_delayed && was_answer && is_unread() { self.ack_at + UNREAD_DELAY } else { self.ack_at }
+        if self.is_put_off(was_answer) { self.ack_at + UNREAD_DELAY } else { self.ack_at }
+    }
+
+    /// Gives an application that has come to such a request the usual time to answer it.
+    #[inline]
+    pub fn follow_reader(&mut self, was_answer: bool, now: Time) {
+        let is_put_off = self.is_put_off(was_answer);
+        if std::mem::replace(&mut self.was_put_off, is_put_off) && !is_put_off && self.is_delayed() {
+            self.ack_at = (now + ACK_DELAY).min(self.ack_at + UNREAD_DELAY);
+        }
     }
 
     #[inline]

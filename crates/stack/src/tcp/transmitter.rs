@@ -257,6 +257,7 @@ impl Transmitter {
         if receiver.has_ended_round() {
             receiver.tune(self.recovery.round_trip.smoothed(), self.now);
         }
+        receiver.follow_reader(self.has_answered, self.now);
         self.flush(receiver, wire);
         self.recovery.on_poll(self.sender.flight, self.now);
         let is_corked = self.sender.is_corked(self.queue.len());

@@ -75,11 +75,31 @@ fn the_ack_of_a_request_waits_until_that_is_read_but_not_for_long() {
         if is_read {
             rig.read();
             rig.poll();
+            rig.assert_silent();
+            rig.wait(Duration::from_micros(500));
         } else {
             rig.wait(ms(6));
         }
         assert_eq!(rig.only().ack, 4);
     }
+}
+
+#[test]
+fn a_late_answer_carries_the_ack_though_it_is_written_under_a_cork() {
+    let mut rig = Rig::new();
+    rig.send(b"pong");
+    rig.only();
+    rig.input(peer(0, 4, b"ping"));
+    rig.wait(ms(2));
+    rig.read();
+    rig.connection.set_options(&Options { cork: true, ..Options::default() });
+    rig.poll();
+    rig.send(b"head");
+    rig.send(b"body");
+    rig.connection.set_options(&Options::default());
+    rig.poll();
+    let answer = rig.only();
+    assert_eq!((answer.ack, answer.payload.len()), (4, 8));
 }
 
 #[test]
