@@ -28,4 +28,4 @@ pub use share::Share;
 pub use sidelane_testbed::{Fate, Middle};
 pub use stat::Stat;
 pub use tools::stop_dump;
-pub use tracer::{EXAMINING, Tracer};
+pub use tracer::Tracer;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 /// The calls with which the agent examines a socket. They change nothing.
-pub const EXAMINING: [libc::c_long; 7] = {
+const EXAMINING: [libc::c_long; 7] = {
     use libc::*;
     [SYS_fcntl, SYS_fstat, SYS_getpeername, SYS_getsockname, SYS_getsockopt, SYS_prlimit64, SYS_socket]
 };
@@ -46,11 +46,16 @@ impl Tracer {
         }
     }
 
-    /// Lets it run up to any `call` on the socket option that has this level and name. Returns how many calls that took.
-    pub fn run_to_option(&self, call: libc::c_long, option: [i32; 2]) -> usize {
+    /// The same, past the calls that only examine a socket.
+    pub fn step_to_change(&self) -> (libc::c_long, [u64; 6]) {
+        std::iter::repeat_with(|| self.step()).find(|(call, _)| !EXAMINING.contains(call)).unwrap()
+    }
+
+    /// Lets it run up to any `call` on the socket option that has this level and name.
+    pub fn run_to_option(&self, call: libc::c_long, option: [i32; 2]) {
         let is_there =
             |(made, arguments): (_, [u64; 6])| made == call && arguments[1..3] == option.map(|word| word as u64);
-        (1..).find(|_| is_there(self.step())).unwrap()
+        while !is_there(self.step()) {}
     }
 
     fn request(&self, request: libc::c_uint, data: libc::c_int) -> io::Result<()> {

@@ -102,6 +102,15 @@ pub struct Connection {
 impl Connection {
     /// Examines a descriptor that should be a TCP socket of the given [`namespace`](crate::socket::namespace).
     pub fn examine(fd: BorrowedFd<'_>, namespace: u64) -> Result<Self, Error> {
+        Self::examine_for(fd, namespace, true)
+    }
+
+    /// The same for a pipe, beside which the kernel goes on mending any loss.
+    pub fn examine_for_pipe(fd: BorrowedFd<'_>, namespace: u64) -> Result<Self, Error> {
+        Self::examine_for(fd, namespace, false)
+    }
+
+    fn examine_for(fd: BorrowedFd<'_>, namespace: u64, is_to_freeze: bool) -> Result<Self, Error> {
         if SO_PROTOCOL.read(fd) == Ok(libc::IPPROTO_MPTCP) {
             return Err(unusual("MPTCP"));
         }
@@ -132,7 +141,7 @@ impl Connection {
         // The out-of-order queue cannot be read. It is empty if nothing is held or nothing ever came out of order.
         let reordered = received > 0 && info.tcpi_rcv_ooopack > 0;
         let recovering = info.tcpi_unacked > 0 && (info.tcpi_ca_state >= RECOVERING || info.tcpi_sacked > 0);
-        if reordered || recovering {
+        if is_to_freeze && (reordered || recovering) {
             return Err(Reason::Loss.into());
         }
         let flow = Flow::new(Protocol::Tcp, local, remote);

@@ -8,7 +8,7 @@ use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Ipv6Addr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
 use clap::Parser;
@@ -20,6 +20,8 @@ use sidelane_runtime::process::{Hooks, epoch, install, join};
 use sidelane_runtime::{Destination, Direction, QueueLength, Socket, Status, Stop, calls, launch};
 
 const NAP: Duration = Duration::from_micros(100);
+/// In a pipe, should both ends take themselves for the first.
+const LONGEST_STAY: Duration = Duration::from_millis(500);
 
 #[derive(Parser)]
 struct Options {
@@ -86,8 +88,9 @@ fn main() {
         echo.work();
         let is_piped = echo.is_piped();
         // The end that asked first joins last, and only that one ends the pipe. So both have been in it.
+        let joined = Instant::now();
         for turn in 0.. {
-            if !echo.is_piped() || (had_asked && turn >= echo.rng.usize(..20)) {
+            if !echo.is_piped() || (had_asked && turn >= echo.rng.usize(..20)) || joined.elapsed() > LONGEST_STAY {
                 break;
             }
             echo.work();

@@ -1,5 +1,5 @@
-//! `kill -9` of either side, or a stall of the agent, before each system call that the agent makes in a promotion and a
-//! hand-back.
+//! `kill -9` of either side, or a stall of the agent, before each system call with which the agent changes anything in a
+//! promotion and a hand-back.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -7,7 +7,7 @@ use std::thread;
 
 use sidelane::Mode;
 use sidelane_testbed::{Process, Signal, eventually};
-use sidelane_tests::{EXAMINING, PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
+use sidelane_tests::{PATIENCE, PORT, Rig, Tracer, connect, duplex, start_agent};
 
 use crate::rig::{ENDINGS, STALL, rig};
 
@@ -24,19 +24,15 @@ pub struct Carrier {
 const WIRE: Carrier = Carrier { is_pipe: false };
 
 impl Carrier {
-    /// Lets the agent run up to its next call. A pipe takes hundreds that only examine the two sockets, and those do not count.
-    fn step(self, agent: &Tracer) -> libc::c_long {
-        std::iter::repeat_with(|| agent.step().0).find(|call| !(self.is_pipe && EXAMINING.contains(call))).unwrap()
-    }
-
     /// Lets the agent run up to the making of a pipe, or to the first change that a freeze makes to a socket. Returns how many
     /// calls that took.
     fn run_to_promotion(self, agent: &Tracer) -> usize {
-        if self.is_pipe {
-            (1..).find(|_| self.step(agent) == libc::SYS_memfd_create).unwrap()
-        } else {
-            agent.run_to_option(libc::SYS_setsockopt, [libc::SOL_SOCKET, libc::SO_ATTACH_BPF])
-        }
+        let filter = [libc::SOL_SOCKET, libc::SO_ATTACH_BPF].map(|word| word as u64);
+        let is_there = |(call, arguments): (_, [u64; 6])| match self.is_pipe {
+            true => call == libc::SYS_memfd_create,
+            false => call == libc::SYS_setsockopt && arguments[1..3] == filter,
+        };
+        (1..).find(|_| is_there(agent.step_to_change())).unwrap()
     }
 
     /// Starts the program and any relay, for a peer that connects to `port`. Each makes so many `switches`.
@@ -94,7 +90,7 @@ impl Trial {
     /// Kills `victim` after that many calls of the agent.
     fn kill(&self, victim: &Process, calls: usize) -> io::Result<usize> {
         self.trace(|tracer| {
-            (0..calls).for_each(|_| _ = self.carrier.step(&tracer));
+            (0..calls).for_each(|_| _ = tracer.step_to_change());
             victim.signal(Signal::KILL);
         })
     }
@@ -123,10 +119,7 @@ fn measure_cycle(rig: &Rig, scene: (Carrier, Peer)) -> (usize, Process) {
     let (trial, mut cycles) = (Trial::new(rig, start_agent(rig, &rig.server, ""), 999, scene), [0; 21]);
     trial.trace(|tracer| cycles.fill_with(|| scene.0.run_to_promotion(&tracer))).unwrap();
     let median = *cycles.select_nth_unstable(10).1;
-    assert!(
-        median > if scene.0.is_pipe { 30 } else { 50 },
-        "a cycle of {median} calls has no room for a promotion and a hand-back"
-    );
+    assert!(median > 30, "a cycle of {median} calls has no room for a promotion and a hand-back");
     (median, trial.agent)
 }
 

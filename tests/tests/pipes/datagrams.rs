@@ -6,7 +6,7 @@ use std::{env, thread};
 
 use fastrand::Rng;
 use sidelane_testbed::{Host, Network, Process, Signal, eventually};
-use sidelane_tests::{AS_NOBODY, EAGER, EXAMINING, Footprint, PATIENCE, Rig, Tracer, start_agent, stop_dump};
+use sidelane_tests::{AS_NOBODY, EAGER, Footprint, PATIENCE, Rig, Tracer, start_agent, stop_dump};
 
 use crate::caller::{Caller, spoil_pipe};
 
@@ -119,7 +119,7 @@ fn datagrams_of_several_pipes_and_a_plain_sender_keep_their_order() {
 fn kill_while_piping(agent: &Process, calls: usize) -> bool {
     let (tracer, mut filters) = (Tracer::seize(agent.id()), 0);
     while tracer.step().0 != libc::SYS_memfd_create {}
-    let steps = std::iter::repeat_with(|| tracer.step()).filter(|(call, _)| !EXAMINING.contains(call));
+    let steps = std::iter::repeat_with(|| tracer.step_to_change());
     let is_done = steps.take(calls).any(|(call, arguments)| {
         filters += usize::from(call == libc::SYS_setsockopt && arguments[2] == libc::SO_ATTACH_BPF as u64);
         filters == 2 && call == libc::SYS_epoll_pwait

@@ -31,7 +31,8 @@ struct Matched {
 
 impl Service {
     pub(super) fn pipe(&mut self, id: ClientId, socket: Foreign, granted: &mut Vec<OwnedFd>) -> Result<Reply, Refused> {
-        let Connection { flow, query, options, .. } = Connection::examine(socket.as_fd(), self.host.namespace)?;
+        let Connection { flow, query, options, .. } =
+            Connection::examine_for_pipe(socket.as_fd(), self.host.namespace)?;
         if options.timestamps.any() {
             return Err(Refused::new(Reason::Loopback, "timestamps"));
         }

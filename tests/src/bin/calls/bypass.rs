@@ -62,6 +62,8 @@ pub fn promoted(socket: Fd, peer: &Peer) {
 
 /// Waits, without any traffic, for a connection to be frozen since the last check, and starts to watch from there.
 pub fn await_freeze() {
+    /// Where nothing is frozen, all of it passes.
+    const PATIENCE: Duration = Duration::from_secs(3);
     let (deadline, is_freeze) = (Instant::now() + PATIENCE, |(name, _): &(&str, u64)| *name == "TcpEstabResets");
     while !moved().iter().any(is_freeze) && scene().accelerated && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(2));
