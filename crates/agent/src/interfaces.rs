@@ -100,6 +100,15 @@ impl Interfaces {
             .for_each(|index| _ = self.get(index).map(|it| it.count_change()));
     }
 
+    /// See [`Interface::use_wakeups`].
+    pub fn use_wakeups(&mut self, is_allowed: bool) {
+        for slot in self.slots.values_mut() {
+            if let State::Attached(attachment) = &mut slot.state {
+                attachment.interface.use_wakeups(is_allowed);
+            }
+        }
+    }
+
     /// Says whether an interface's NIC should have a rule for a connection, if it keeps any for us.
     pub fn wish_rule(&self, index: u32, flow: &Flow, is_wanted: bool) {
         if let Some(Slot { state: State::Attached(attachment) | State::Retiring(attachment, _), .. }) =
@@ -237,6 +246,7 @@ impl Interfaces {
                 && let Some(cause) = cause(&mut attachment.interface, &slot.link)
             {
                 self.terms.log.say(format_args!("detaching {}: {cause}", slot.link.name));
+                attachment.interface.use_wakeups(false);
                 retired.push(index);
             }
         }

@@ -19,7 +19,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 11;
+pub const VERSION: u32 = 12;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]

@@ -17,7 +17,8 @@ pub enum Class {
 }
 
 /// Describes a lane's descriptors. The board, the ledgers, the mapped ring and its bell come first. In `tc` mode the UMEM and
-/// socket to send from follow; in the others, the gauges, and then each queue's UMEM and socket.
+/// socket to send from follow, and the set with the wake-up socket; in the others, the gauges, and then
+/// each queue's UMEM and socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     /// The lane's number on its interface.

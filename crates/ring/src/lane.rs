@@ -20,6 +20,8 @@ pub(crate) struct Lane<F> {
     pub tx_port: usize,
     /// Readable when a sleeper should wake.
     pub waker: Option<F>,
+    /// In `tc` mode, an epoll set with the agent's wake-up socket. It is not readable, but makes a `poll` look again.
+    pub wakeups: Option<F>,
     pub board: Arc<Shared<Board>>,
     pub grant: Grant,
     /// For busy polling: whether a frame has been read since the rings were last found empty.

@@ -18,7 +18,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::MAX_RECEIVE;
 use crate::bell::Bell;
-use crate::shared::Mapping;
+use crate::shared::{Atomics, Mapping};
 
 const LINE: usize = 64;
 const LINES: u64 = 16_384;
@@ -32,9 +32,9 @@ const FETCHED_LINES: usize = 24;
 /// The size of `struct ring`: the control words, the lines, and room for a record that starts in the last of them.
 pub const MAPPED_RING_BYTES: usize = size_of::<Control>() + LINES as usize * LINE + 65_536 + 2 * LINE;
 
-// The state has the count of lines in use, whether the reader wants the bell rung, and then the next free position.
-const ASLEEP: u64 = 0x8000;
-const HEAD_SHIFT: u32 = 16;
+// The state has the count of lines in use, how the reader sleeps, and then the next free position.
+const ASLEEP: u64 = Sleep::InEpoll as u64 | Sleep::InPoll as u64;
+const HEAD_SHIFT: u32 = 17;
 const POSITIONS: u64 = u64::MAX >> HEAD_SHIFT;
 
 /// The flag of a frame whose TCP or UDP checksum the kernel would not add up.
@@ -45,11 +45,39 @@ const SIZE_SHIFT: u32 = 16;
 /// How often to look for a record that has been begun. Its writer cannot sleep, but its virtual CPU may be preempted.
 const PATIENCE: u32 = 1 << 22;
 
+/// How a reader sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// On an epoll set that has its lane's [wakers](crate::Watch::wakers).
+    InEpoll = 0x8000,
+    /// In a `poll` of them, which can be ended more cheaply.
+    InPoll = 0x10000,
+}
+
+/// The start of a mapped ring.
 #[repr(C, align(128))]
-struct Control {
+pub struct Control {
     state: AtomicU64,
     salt: AtomicU64,
+    /// They are the agent's and the writers'.
+    pub wakeups: Wakeups,
 }
+
+/// Which packets a lane's wake-up socket takes, and how many.
+#[repr(C)]
+pub struct Wakeups {
+    /// Where they arrive.
+    pub interface: AtomicU32,
+    /// The bit that they have in their marks.
+    pub mark: AtomicU32,
+    /// Counts them.
+    pub sent: AtomicU32,
+    /// The count at which the socket has no more room.
+    pub limit: AtomicU32,
+}
+
+// SAFETY: it has only atomics.
+unsafe impl Atomics for Control {}
 
 #[repr(C)]
 struct Header {
@@ -222,13 +250,13 @@ impl MappedRing {
     }
 
     /// Has the next writer ring the bell. Returns false if a record has been begun, whose writer may not.
-    pub fn arm(&self) -> bool {
+    pub fn arm(&self, sleep: Sleep) -> bool {
         // Another sleeper may yet have to see the last ring.
         if self.has_frame() {
             return false;
         }
         self.bell.silence();
-        self.control().state.fetch_or(ASLEEP, SeqCst) >> HEAD_SHIFT == self.cursor.load(Relaxed)
+        self.control().state.fetch_or(sleep as u64, SeqCst) >> HEAD_SHIFT == self.cursor.load(Relaxed)
     }
 }
 

@@ -87,8 +87,8 @@ pub fn map<F: AsFd>(grant: &Grant, Descriptors { granted: fds, set }: Descriptor
         (source, Some(ring), ports, tx_queue as usize, set)
     };
     let tx = Ring::tx(ports[tx_port].socket.as_fd(), TX_FRAMES)?;
-    let (waker, grant) = (Some(waker), grant.clone());
-    Ok(Rings::new(Lane { source, beside, ports, tx_port, waker, board, grant, has_read: false.into() }, tx))
+    let (waker, wakeups, grant) = (Some(waker), is_tc.then(next).transpose()?, grant.clone());
+    Ok(Rings::new(Lane { source, beside, ports, tx_port, waker, wakeups, board, grant, has_read: false.into() }, tx))
 }
 
 fn map_umem(file: BorrowedFd<'_>, layout: Layout) -> Result<Mapping, Error> {
@@ -137,7 +137,17 @@ impl<F> Rings<F> {
         let tx = Ring::anonymous(1).map_err(|errno| Error::Map("a TX ring", errno))?;
         let (ports, has_read) = (Box::default(), false.into());
         Ok(Self::new(
-            Lane { source: Source::Nowhere, beside: None, ports, tx_port: 0, waker: None, board, grant, has_read },
+            Lane {
+                source: Source::Nowhere,
+                beside: None,
+                ports,
+                tx_port: 0,
+                waker: None,
+                wakeups: None,
+                board,
+                grant,
+                has_read,
+            },
             tx,
         ))
     }

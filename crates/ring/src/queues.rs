@@ -18,7 +18,7 @@ const MARK: OFlags = OFlags::APPEND;
 ///
 /// Each `poll` of a zero-copy socket wakes its driver, by an interrupt on most. An epoll set polls only the sockets that
 /// have had frames.
-pub(crate) fn new_epoll() -> rustix::io::Result<OwnedFd> {
+pub fn new_epoll() -> rustix::io::Result<OwnedFd> {
     let set = epoll::create(CreateFlags::CLOEXEC)?;
     fcntl_setfl(&set, MARK).map(|()| set)
 }

@@ -10,7 +10,7 @@ use sidelane_flow::Mode;
 use sidelane_flow::port::Frame;
 
 use crate::lane::{Lane, Source};
-use crate::mapped::MappedRing;
+use crate::mapped::{MappedRing, Sleep};
 use crate::transmit::Transmitter;
 
 /// How many frames one queue may give before the others get a turn.
@@ -139,11 +139,11 @@ impl<F: AsFd> Receiver<F> {
         }
     }
 
-    /// Has the [waker](crate::Watch::waker) become readable at the next frame. Returns false if there may be one
+    /// Has a [waker](crate::Watch::wakers) become readable at the next frame. Returns false if there may be one
     /// already, so that the caller must not sleep.
-    pub fn arm(&mut self) -> bool {
+    pub fn arm(&mut self, sleep: Sleep) -> bool {
         self.recycle();
-        self.lane.mapped().is_none_or(MappedRing::arm)
+        self.lane.mapped().is_none_or(|ring| ring.arm(sleep))
     }
 
     fn give_back(&self) {

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::lane::{Lane, Source};
+use crate::mapped::Sleep;
 use crate::shared::Copies;
 
 /// Looks at a lane without a lock.
@@ -35,10 +36,17 @@ impl<F: AsFd> Watch<F> {
 }
 
 impl<F> Watch<F> {
-    /// What to sleep on, once the receiver is [armed](crate::Receiver::arm). Vacant rings have none.
+    /// What to sleep on, once the receiver is [armed](crate::Receiver::arm) in the same way.
+    ///
+    /// `poll` must get them in this order. A wake-up that comes before it has got to the first is found in the second.
     #[inline]
-    pub fn waker(&self) -> Option<&F> {
-        self.0.waker.as_ref()
+    pub fn wakers(&self, sleep: Sleep) -> impl Iterator<Item = &F> {
+        self.0.wakeups.iter().filter(move |_| sleep == Sleep::InPoll).chain(&self.0.waker)
+    }
+
+    /// Whether the rings are [vacant](crate::Rings::vacant).
+    pub fn is_vacant(&self) -> bool {
+        self.0.waker.is_none()
     }
 
     /// The AF_XDP socket that sends.

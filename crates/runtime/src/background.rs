@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use sidelane_flow::{Reason, Time};
 use sidelane_linux::seccomp;
+use sidelane_ring::Sleep;
 
 use crate::lane::Lane;
 use crate::os::bell::Bell;
@@ -252,7 +253,7 @@ impl Keeper {
                 parked |= lane.set();
                 lane.is_parked.store(true, SeqCst);
                 lane.lock().into_iter().for_each(|mut engine| engine.drain(now));
-                alarm = alarm.min(lane.prepare_sleep(fds, now));
+                alarm = alarm.min(lane.prepare_sleep(Sleep::InPoll, fds, now));
             }
         }
         self.tick = if is_attended { (2 * self.tick).min(TICKS.1) } else { TICKS.0 / 2 };

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::netdevice;
 use sidelane_control::{Client, Denial, Failure, Hello, LaneId, Notice, Owner, Refusal, Reply, Request, VERSION};
 use sidelane_flow::{Flow, Path, Protocol, Reason, Settings, Time};
-use sidelane_ring::{Grant, Receiver, Rings, Watch, Withheld};
+use sidelane_ring::{Grant, Receiver, Rings, Sleep, Watch, Withheld};
 
 use crate::error::{Cause, Error};
 use crate::{affinity, agent, process};
@@ -157,15 +157,16 @@ impl Lease {
         others: impl Iterator<Item = BorrowedFd<'a>>,
         limit: Duration,
     ) {
-        let limit = if rx.arm() { limit } else { Duration::ZERO };
-        let own = self.watch.waker().into_iter().map(AsFd::as_fd).chain([self.agent.notices()]);
+        let limit = if rx.arm(Sleep::InPoll) { limit } else { Duration::ZERO };
+        let wakers = self.watch.wakers(Sleep::InPoll).count();
+        let own = self.watch.wakers(Sleep::InPoll).map(AsFd::as_fd).chain([self.agent.notices()]);
         let mut fds: Vec<_> = own.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         for fd in others {
             fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
         }
         // The caller looks again whatever ended the sleep.
         let _ = poll(&mut fds, Timespec::try_from(limit).ok().as_ref());
-        if fds[1..].iter().any(|fd| !fd.revents().is_empty()) {
+        if fds[wakers..].iter().any(|fd| !fd.revents().is_empty()) {
             self.look_at = Time(0);
         }
     }

@@ -4,11 +4,11 @@
 #include "steer.h"
 
 enum { RINGS = LANES };
-#include "ring.h"
+#include "wakeup.h"
 
 // Not inlined and not static, or Linux 6.12 would go through it for each way to classify a packet: ten times the work.
-__attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct packet *packet) {
-    if (!packet) return UNFIT;
+__attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct packet *packet, u64 *state) {
+    if (!packet || !state) return UNFIT;
     if (is_anothers(skb, (void *)(long)skb->data, (void *)(long)skb->data_end, packet)) return ANOTHERS;
     struct ring *ring = inner(&rings, packet->route.lane);
     if (unlikely(!ring || skb->len > MAX_RECEIVE)) return UNFIT;
@@ -25,9 +25,10 @@ __attribute__((noinline)) enum outcome copy(struct __sk_buff *skb, const struct 
     parcel.flags = is_plain && is_verified(skb, packet->protocol) ? VERIFIED : 0;
     // UDP without a count is one datagram, which the kernel would fragment.
     if (unlikely(skb->gso_size) && (packet->protocol != UDP || skb->gso_segs)) parcel.flags |= skb->gso_size << SIZE_SHIFT;
-    u64 state;
-    if (!reserve(ring, lines_of(skb, &parcel), &state)) return FULL;
-    fill(skb, ring, packet->route.lane, &parcel, state);
+    u64 before;
+    if (!reserve(ring, lines_of(skb, &parcel), &before)) return FULL;
+    fill(skb, ring, &parcel, before);
+    *state = before;
     return DELIVERED;
 }
 
@@ -47,9 +48,13 @@ int sidelane_copy(struct __sk_buff *skb) {
 
     // The kernel's own verdict, since a bond may receive on the addresses of its ports.
     bool is_ours = !packet.is_steered || kind == PACKET_HOST || (packet.protocol == UDP && kind != PACKET_OTHERHOST);
-    enum outcome outcome = is_ours && is_for_lane(board, &packet) ? copy(skb, &packet) : UNFIT;
-    // tcx has no verdict for a packet that was consumed: it takes `TC_ACT_STOLEN` for "next".
-    if (outcome == DELIVERED) return TCX_DROP;
+    u64 state = 0;
+    enum outcome outcome = is_ours && is_for_lane(board, &packet) ? copy(skb, &packet, &state) : UNFIT;
+    if (outcome == DELIVERED) {
+        if (!unlikely(state & ASLEEP)) return TCX_DROP;
+        // A macvlan may take any frame but those of this host's own flows.
+        return consume(skb, wake(skb, packet.route.lane, state, packet.is_steered && kind == PACKET_HOST, 0));
+    }
     if (packet.protocol == UDP && skb->gso_segs) packet.more = skb->gso_segs - 1;
     return leave(board, &packet, outcome, is_ours) ? TCX_NEXT : TCX_DROP;
 }

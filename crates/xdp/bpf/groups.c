@@ -8,7 +8,7 @@
 
 // A lane that has members has a post: one index into `rings`, `bells` and `boards`.
 enum { RINGS = 1024, READERS = 64, CHANNELS = 65536 };
-#include "ring.h"
+#include "wakeup.h"
 
 // A group and a port on an interface. Addresses are as IPv6 has them. A source or its port that is zero stands for any.
 struct __attribute__((aligned(8))) channel {
@@ -36,10 +36,10 @@ struct {
     MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, struct audience);
 } audiences SECTION(".maps");
 
-// The audience that a CPU is serving. Which readers have room set aside, which get a copy, and their rings' states.
+// The audience that a CPU is serving. Which readers have room set aside, get a copy, or sleep, and their rings' states.
 struct draft {
     struct audience audience;
-    u64 reserved, served, states[READERS], vouched;
+    u64 reserved, served, asleep, states[READERS], vouched;
 };
 
 struct {
@@ -139,7 +139,8 @@ __attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, 
     struct reader *reader = &draft->audience.readers[index];
     struct ring *ring = inner(&rings, reader->post);
     parcel->note.latch = draft->served >> index & 1 ? reader->latch : NOBODY;
-    if (ring) fill(skb, ring, reader->post, parcel, draft->states[index]);
+    if (ring) fill(skb, ring, parcel, draft->states[index]);
+    draft->asleep |= (u64)!!(draft->states[index] & ASLEEP) << index;
     return 0;
 }
 
@@ -167,7 +168,7 @@ __attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audien
 // Each loop over the readers has a function of its own. The verifier would go through a second for each end of the first.
 __attribute__((noinline)) int book_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel) {
     if (!draft) return 0;
-    draft->reserved = draft->served = 0;
+    draft->reserved = draft->served = draft->asleep = 0;
     for (u32 i = 0; i < READERS && i < READ_ONCE(draft->audience.count); i++) {
         u64 booking = book(skb, &draft->audience.readers[i], parcel, &draft->states[i]);
         draft->reserved |= (booking & RESERVED) << i;
@@ -182,6 +183,14 @@ __attribute__((noinline)) int fill_all(struct __sk_buff *skb, struct draft *draf
     return 0;
 }
 
+// Returns the marks of the wake-up sockets.
+__attribute__((noinline)) int wake_all(struct __sk_buff *skb, struct draft *draft, bool is_spent) {
+    u32 marks = 0;
+    for (u32 i = 0; draft && i < READERS && READ_ONCE(draft->asleep) >> i; i++)
+        if (draft->asleep >> i & 1) marks = wake(skb, draft->audience.readers[i].post, draft->states[i], is_spent, marks);
+    return marks;
+}
+
 __attribute__((noinline)) int settle_all(struct audience *audience, u32 count) {
     for (u32 i = 0; audience && i < READERS && i < READ_ONCE(audience->count); i++) settle(&audience->readers[i], count);
     return 0;
@@ -193,17 +202,18 @@ __attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct draft *dra
     struct audience *audience = &draft->audience;
     book_all(skb, draft, parcel);
     fill_all(skb, draft, parcel);
+    bool is_spent = 0;
     if (!parcel->is_noted) {
         skb->priority = COUNTED;
-        return TCX_NEXT;
-    }
-    if (may_be_owed(skb, port, draft->vouched) || audience->flags & HAS_OUTSIDER ||
-        draft->served != ~0ull >> (64 - audience->count)) {
+    } else if (may_be_owed(skb, port, draft->vouched) || audience->flags & HAS_OUTSIDER ||
+               draft->served != ~0ull >> (64 - audience->count)) {
         write_receipt(skb, audience, draft->served);
-        return TCX_NEXT;
+    } else {
+        settle_all(audience, parcel->datagrams ?: 1);
+        is_spent = 1;
     }
-    settle_all(audience, parcel->datagrams ?: 1);
-    return TCX_DROP;
+    u32 marks = unlikely(draft->asleep) ? wake_all(skb, draft, is_spent) : 0;
+    return is_spent ? consume(skb, marks) : TCX_NEXT;
 }
 
 INLINE struct address6 mapped(u32 address) {
@@ -285,7 +295,7 @@ int sidelane_groups(struct __sk_buff *skb) {
         parcel.is_noted = 0;
         parcel.datagrams = skb->gso_segs;
     }
-    return serve_all(skb, draft, &parcel, net16(flow.port)) == TCX_DROP ? TCX_DROP : TCX_NEXT;
+    return serve_all(skb, draft, &parcel, net16(flow.port));
 }
 
 // At tcx egress. But on the loopback interface, an aimed datagram is the copy of one that is sent, which must not leave.

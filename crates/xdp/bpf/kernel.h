@@ -47,7 +47,7 @@ enum { NO_PREALLOC = 1, MMAPABLE = 1 << 10 };
     ATTRIBUTE(value_size, sizeof(value))
 
 enum { XDP_DROP = 1, XDP_PASS = 2, XDP_REDIRECT = 4 };
-enum { TCX_NEXT = -1, TCX_DROP = 2 };
+enum { TCX_NEXT = -1, TCX_PASS = 0, TCX_DROP = 2 };
 enum { ACCEPT = -1, DROP = 0 };
 enum { PACKET_HOST = 0, PACKET_MULTICAST = 2, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
 enum { AF_INET = 2, AF_INET6 = 10 };
@@ -77,6 +77,7 @@ static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)
 static u64 (*const bpf_ktime_get_ns)(void) = (void *)5;
 static long (*const bpf_skb_store_bytes)(void *skb, u32 offset, const void *from, u32 len, u64 flags) = (void *)9;
 static long (*const bpf_l4_csum_replace)(void *skb, u32 offset, u64 from, u64 to, u64 size) = (void *)11;
+static long (*const bpf_skb_vlan_push)(void *skb, u16 protocol, u16 tag) = (void *)18;
 static long (*const bpf_skb_load_bytes)(const void *skb, u32 offset, void *to, u32 len) = (void *)26;
 static long (*const bpf_skb_pull_data)(void *skb, u32 len) = (void *)39;
 static u64 (*const bpf_get_socket_cookie)(void *skb) = (void *)46;

@@ -1,13 +1,14 @@
 // Writing frames into mapped rings, of which there are `RINGS`.
 //
-// sidelane-ring's `mapped.rs` has the format. A client can write all of its ring, which can cost it only its own frames.
+// sidelane-ring's `mapped.rs` has the format. A client can write all of its ring, which can cost others no frame.
 #pragma once
 #include "offloads.h"
 
 enum { LINE = 64, RING_LINES = 16384, MAX_RECEIVE = 14 + 40 + 65535 };
 
-// The ring's state: the lines in use, whether the reader wants the bell rung, and from bit 16 the next free line.
-enum { USED = 0x7fff, ASLEEP = 0x8000, HEAD_SHIFT = 16 };
+// The ring's state: the lines in use, whether a reader sleeps on the bell or polls the wake-up socket too, and from bit
+// 17 the next free line.
+enum { USED = 0x7fff, ON_BELL = 0x8000, ON_SOCKET = 0x10000, ASLEEP = ON_BELL | ON_SOCKET, HEAD_SHIFT = 17 };
 
 // How often a writer may lose the race for the state before the ring counts as full.
 enum { ATTEMPTS = 32 };
@@ -23,8 +24,15 @@ struct record {
 
 enum { FIRST_BYTES = LINE - sizeof(struct record) };
 
+// What its wake-up socket takes, how many packets it has been sent, and the count at which it has no more room.
+struct wakeups {
+    u32 interface, mark, sent, limit;
+};
+
 struct ring {
-    u64 state, salt, apart[14];
+    u64 state, salt;
+    struct wakeups wakeups;
+    u64 apart[12];
     u8 lines[RING_LINES][LINE];
     // A record that starts near the end goes on here.
     u8 spill[65536 + 2 * LINE];
@@ -36,14 +44,6 @@ struct {
         MAP(MAP_ARRAY, MMAPABLE, 1, u32, struct ring);
     } *values[];
 } rings SECTION(".maps");
-
-struct {
-    MAP(MAP_ARRAY_OF_MAPS, 0, RINGS, u32, u32);
-    struct {
-        ATTRIBUTE(type, MAP_RINGBUF);
-        ATTRIBUTE(max_entries, 65536);
-    } *values[];
-} bells SECTION(".maps");
 
 INLINE u64 lines_for(u64 len) { return (sizeof(struct record) + len + LINE - 1) / LINE; }
 
@@ -170,8 +170,8 @@ __attribute__((noinline)) int copy_datagram(struct __sk_buff *skb, struct ring *
     return 0;
 }
 
-// Fills the lines that were taken from a ring in this `state`, and wakes its reader.
-INLINE void fill(struct __sk_buff *skb, struct ring *ring, u32 number, struct parcel *parcel, u64 state) {
+// Fills the lines that were taken from a ring in this `state`. Its reader may then have to be woken.
+INLINE void fill(struct __sk_buff *skb, struct ring *ring, struct parcel *parcel, u64 state) {
     u64 position = state >> HEAD_SHIFT, len = skb->len;
     if (unlikely(parcel->datagrams)) {
         parcel->position = position;
@@ -188,9 +188,6 @@ INLINE void fill(struct __sk_buff *skb, struct ring *ring, u32 number, struct pa
         }
         seal(ring, parcel, position, len, parcel->flags);
     }
-    void *bell;
-    if (unlikely(state & ASLEEP) && (bell = entry(&bells, number)))
-        bpf_ringbuf_output(bell, &state, sizeof state, RB_FORCE_WAKEUP);
 }
 
 INLINE void *inner(void *maps, u32 index) {

@@ -1,20 +1,17 @@
 //! Preferred busy polling, on the agent's side: the socket options need `CAP_NET_ADMIN`, which clients lack.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use libc::{SO_BUSY_POLL, SO_BUSY_POLL_BUDGET, SO_INCOMING_NAPI_ID, SO_PREFER_BUSY_POLL, SOL_SOCKET, c_int};
 
 use crate::error::{Doing, Error};
+use crate::sockopt;
 
 /// Whether a bound socket knows its NAPI. Some kernels tell it only with its first frame, and some drivers never.
 pub(crate) fn has_napi(socket: BorrowedFd<'_>) -> Result<bool, Error> {
-    let (mut napi, mut len) = (0u32, size_of::<u32>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes.
-    let status = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), SOL_SOCKET, SO_INCOMING_NAPI_ID, (&raw mut napi).cast(), &mut len)
-    };
-    outcome(status).doing("read a queue's NAPI, which needs CONFIG_NET_RX_BUSY_POLL").map(|()| napi != 0)
+    let napi = sockopt::get(socket, SOL_SOCKET, SO_INCOMING_NAPI_ID);
+    napi.doing("read a queue's NAPI, which needs CONFIG_NET_RX_BUSY_POLL").map(|napi| napi != 0)
 }
 
 /// Has each system call on the socket run the driver for up to `budget` frames.
@@ -32,11 +29,5 @@ pub(crate) fn end(socket: BorrowedFd<'_>) {
 }
 
 fn set(socket: BorrowedFd<'_>, name: c_int, value: c_int) -> io::Result<()> {
-    let len = size_of_val(&value) as libc::socklen_t;
-    // SAFETY: the pointer and the length are those of `value`.
-    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), SOL_SOCKET, name, (&raw const value).cast(), len) })
-}
-
-fn outcome(status: c_int) -> io::Result<()> {
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    sockopt::set(socket, SOL_SOCKET, name, &value)
 }

@@ -14,6 +14,7 @@ use crate::busy;
 use crate::error::Error;
 use crate::mapped::{Arrays, Entry};
 use crate::queue::Queue;
+use crate::wakeup::Wakeup;
 
 /// How many milliseconds a closed lane's last frames get to complete.
 const LAST_COMPLETION: u32 = 250;
@@ -27,6 +28,8 @@ pub(crate) struct Lane {
     /// By queue. In `tc` mode, just the one that sends.
     pub sockets: Vec<OwnedFd>,
     pub ring: Entry<2>,
+    /// In `tc` mode. An AF_XDP socket wakes its sleepers itself.
+    pub wakeup: Option<Wakeup>,
     source: Source,
     tx: Ring<Descriptor>,
     tx_queue: usize,
@@ -91,7 +94,7 @@ impl Lane {
         (ring, source): (Entry<2>, Source),
         tx: Ring<Descriptor>,
     ) -> Self {
-        Self { sockets, ring, source, tx, tx_queue: tx_queue as usize, tx_frames, queues: queues.clone() }
+        Self { sockets, ring, wakeup: None, source, tx, tx_queue: tx_queue as usize, tx_frames, queues: queues.clone() }
     }
 
     /// Each socket after the file of its UMEM.

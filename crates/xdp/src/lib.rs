@@ -21,7 +21,9 @@ mod owners;
 mod plan;
 mod programs;
 mod queue;
+mod sockopt;
 mod steering;
+mod wakeup;
 
 pub use error::Error;
 pub use groups::Groups;

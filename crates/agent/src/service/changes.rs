@@ -99,6 +99,9 @@ impl Service {
 
     fn check_policy(&mut self) {
         let start = Instant::now();
+        if self.interfaces.any_attached() {
+            self.interfaces.use_wakeups(self.host.policy.leaves_ingress_alone());
+        }
         self.recall(|host, oversight, flow, promoted| {
             // A reserved port is past the policy, as its user has asked.
             let is_judged = !promoted.recalled && !matches!(promoted.kind, Kind::Routed);

@@ -2,12 +2,16 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsFd;
 use std::process::Stdio;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sidelane_agent::Config;
-use sidelane_control::{Notice, Request};
+use sidelane_control::{Notice, Reply, Request};
 use sidelane_flow::{Ending, Reason};
+use sidelane_ring::Control;
+use sidelane_ring::shared::Shared;
 use sidelane_testbed::{Network, Process, eventually};
 
 use crate::connection::InLane;
@@ -283,4 +287,22 @@ fn policy_routing_decides_and_reinjection_stays_local_all_the_same() {
     let caught = catch(&mut client, &peer, b"round the bend");
     client.order(&Request::Reinject(caught));
     assert_eq!(datagram(&ours), b"round the bend");
+}
+
+#[test]
+fn wake_up_sockets_rest_while_a_chain_is_at_the_ingress_hook() {
+    let rig = Rig::new();
+    let (mut client, server) = (rig.client(), &rig.network.server);
+    let interface = client.freeze(rig.tcp(V4).0).unwrap().path.interface;
+    client.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
+    let (_, fds) = client.requests.wait::<Reply>(PATIENCE).unwrap();
+    let ring = Shared::<Control>::map(fds[2].as_fd(), 0, "the ring").unwrap();
+    let is_in_use = || ring.wakeups.limit.load(SeqCst) as i32 > 0;
+    for family in ["netdev", "inet"] {
+        assert!(eventually(PATIENCE, is_in_use));
+        server
+            .nft(&format!("table {family} t {{ chain c {{ type filter hook ingress device server0 priority 0; }}; }}"));
+        assert!(eventually(PATIENCE, || !is_in_use()));
+        server.nft(&format!("delete table {family} t"));
+    }
 }

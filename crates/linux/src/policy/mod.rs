@@ -18,7 +18,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use sidelane_flow::Flow;
-use sidelane_policy::{Setup, Subject};
+use sidelane_policy::{Hook, Setup, Subject};
 
 use self::cgroups::Cgroups;
 use self::devices::Devices;
@@ -58,6 +58,11 @@ impl Policy {
         let (family, is_bridged) = (netlink::family(subject.flow.local().ip()), devices.iter().any(|it| it.is_bridge));
         self.firewall.opaque().map_or(Ok(()), |opaque| opaque.check(family, is_bridged))?;
         sidelane_policy::judge(subject, Setup { bases: &bases, devices, cgroup }, &mut self.firewall)
+    }
+
+    /// Whether no chain of the firewall is at any device's ingress hook.
+    pub fn leaves_ingress_alone(&mut self) -> bool {
+        self.firewall.bases().is_ok_and(|bases| bases.iter().all(|base| base.hook != Hook::Ingress))
     }
 
     /// Whether a flow may be judged otherwise than before the last call.

@@ -5,7 +5,7 @@ use std::thread;
 
 use super::*;
 
-const USED: u64 = ASLEEP - 1;
+const USED: u64 = Sleep::InEpoll as u64 - 1;
 
 impl MappedRing {
     /// A ring that is some way before the end of all positions.
@@ -104,14 +104,14 @@ fn a_full_ring_refuses_and_overwrites_nothing() {
 #[test]
 fn nobody_sleeps_on_a_record_that_has_been_begun() {
     let ring = MappedRing::plain();
-    assert!(ring.arm());
+    assert!(ring.arm(Sleep::InEpoll) && ring.arm(Sleep::InPoll));
     let first = ring.reserve(1).unwrap();
     let second = ring.reserve(1).unwrap();
     assert_eq!((first & ASLEEP, second & ASLEEP), (ASLEEP, 0), "only one writer rings");
     ring.publish(second, b"2");
-    assert!(!ring.has_frame() && !ring.arm());
+    assert!(!ring.has_frame() && !ring.arm(Sleep::InPoll));
     ring.publish(first, b"1");
-    assert!(ring.has_backlog() && !ring.arm());
+    assert!(ring.has_backlog() && !ring.arm(Sleep::InPoll));
     assert_eq!([ring.read(), ring.read()], [Some(b"1".to_vec()), Some(b"2".to_vec())]);
-    assert!(ring.arm());
+    assert!(ring.arm(Sleep::InPoll));
 }

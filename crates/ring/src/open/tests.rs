@@ -45,6 +45,7 @@ fn plain(count: u32, start: u32) -> (Rings<OwnedFd>, Arc<Lane<OwnedFd>>) {
         ports,
         tx_port: 0,
         waker: None,
+        wakeups: None,
         board,
         grant: grant(count),
         has_read: false.into(),
@@ -208,7 +209,7 @@ fn vacant_rings_are_inert_and_hold_nothing_of_their_lane() {
     drop(old);
     assert!(Arc::into_inner(lane).is_some());
 
-    assert!(!watch.pending() && watch.waker().is_none() && !rx.has_frame() && rx.receive().is_none());
+    assert!(!watch.pending() && watch.is_vacant() && !rx.has_frame() && rx.receive().is_none());
     assert!(!tx.push(60, |_| unreachable!()));
     tx.kick();
     tx.reap();

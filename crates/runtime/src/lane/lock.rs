@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use sidelane_flow::{Mode, Reason, Time};
 use sidelane_lane::SlotKey;
+use sidelane_ring::Sleep;
 
 use super::engine::{Engine, Watch};
 use super::pipes::Ends;
@@ -267,16 +268,16 @@ impl Lane {
     }
 
     /// Adds the descriptors to sleep on, and returns when to wake. [`Lane::after_sleep`] must follow.
-    pub(crate) fn prepare_sleep(&'static self, fds: &mut Vec<libc::pollfd>, now: Time) -> Time {
+    pub(crate) fn prepare_sleep(&'static self, sleep: Sleep, fds: &mut Vec<libc::pollfd>, now: Time) -> Time {
         self.sleepers.fetch_add(1, Relaxed);
         let Some(mut engine) = self.lock() else { return Time::NEVER };
         engine.settle(now);
         if engine.mode == Mode::Pipe {
             engine.answer_bells(now);
         }
-        let awaited = engine.watch.waker().into_iter().chain(engine.sides().into_iter().flatten());
+        let awaited = engine.watch.wakers(sleep).chain(engine.sides().into_iter().flatten());
         fds.extend(awaited.map(|fd| sys::readable(fd.number())));
-        match engine.rx.arm() {
+        match engine.rx.arm(sleep) {
             false => now,
             true if engine.has_unsent() => now + KICK_AGAIN,
             true => engine.next_timer(),

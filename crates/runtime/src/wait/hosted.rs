@@ -11,6 +11,7 @@ use rustix::event::epoll::{CreateFlags, create};
 use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 use sidelane_flow::Time;
+use sidelane_ring::Sleep;
 
 use super::epoll::Waiting;
 use super::pause::{Limit, Spin, Wait, Woken};
@@ -127,7 +128,7 @@ impl Hosted {
         runtime.collect_lane();
         let mut due = Time::NEVER;
         for lane in runtime.lanes.among(self.epoll.lanes()) {
-            due = due.min(lane.prepare_sleep(&mut self.armed, now));
+            due = due.min(lane.prepare_sleep(Sleep::InEpoll, &mut self.armed, now));
             // The loop may be busy, or not run at all. So it is no sleeper that the background thread could rely on.
             lane.after_sleep(&[], now);
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use sidelane_flow::Time;
+use sidelane_ring::Sleep;
 
 use crate::lane::{Ends, Lane, Watch};
 use crate::os::bell::{Bell, Signal};
@@ -232,7 +233,7 @@ impl Wait {
         fds.extend(awaited.kernel_fds());
         let mut alarm = self.limit.deadline.min(self.now + LONGEST_SLEEP);
         for Watched { lane, .. } in &self.watches {
-            alarm = alarm.min(lane.prepare_sleep(&mut fds, self.now));
+            alarm = alarm.min(lane.prepare_sleep(Sleep::InPoll, &mut fds, self.now));
         }
         match &bell {
             Some((bell, fd)) => {

@@ -23,6 +23,7 @@ use crate::memory::{Placement, Policy, sealed_file};
 use crate::plan::{LARGEST_XDP_MTU, Plan, SLACK};
 use crate::programs::{Native, Programs};
 use crate::queue::{Binding, Queue};
+use crate::wakeup::Wakeup;
 
 /// What a NIC's ring is taken to hold if its driver does not say.
 const USUAL_NIC_RING: u32 = 4096;
@@ -101,6 +102,7 @@ pub struct Interface {
     /// Present if lanes are to busy-poll.
     budget: Option<u16>,
     tendings: u32,
+    uses_wakeups: bool,
 }
 
 impl Interface {
@@ -153,6 +155,7 @@ impl Interface {
             setup,
             budget: None,
             tendings: 0,
+            uses_wakeups: false,
         })
     }
 
@@ -217,7 +220,7 @@ impl Interface {
         self.next_lane = number + 1;
         let _near = placement.node.and_then(Policy::prefer);
         let tenancy = self.programs.board.lanes[number as usize].reset();
-        let (lane, ring) = match &self.programs.native {
+        let (mut lane, ring) = match &self.programs.native {
             None => (Lane::with_ring(&self.queues, layout, number, &self.programs.rings)?, 0),
             Some(Native { gauges, .. }) => {
                 let ring = self.plan.next_ring(self.slots.iter().filter_map(|slot| match slot {
@@ -243,20 +246,23 @@ impl Interface {
             is_unguarded: false,
         };
 
-        let fds = self.publish(number, &lane);
+        let fds = self.publish(number, &mut lane);
         self.slots[number as usize] = Slot::Open(lane, ring);
         fds.map(|fds| (grant, fds)).inspect_err(|_| self.close_lane(number))
     }
 
-    /// Shows a lane's sockets to the XDP program, and copies the descriptors that its client needs.
-    fn publish(&mut self, number: u32, lane: &Lane) -> Result<Vec<OwnedFd>, Error> {
+    /// Shows a lane's sockets to the programs, and copies the descriptors that its client needs.
+    fn publish(&mut self, number: u32, lane: &mut Lane) -> Result<Vec<OwnedFd>, Error> {
         if let Some(Native { sockets, .. }) = &mut self.programs.native {
             for (socket, key) in lane.sockets.iter().zip(number * QUEUES..) {
                 sockets.set(key, socket.as_fd(), 0).doing("enter a socket in the XDP program's map")?;
             }
+        } else {
+            lane.wakeup = Some(Wakeup::new(lane.ring.maps[0].as_fd(), self.device.index, number)?);
         }
         let fds = [&self.programs.board_fd, &self.ledgers].into_iter().chain(&lane.ring.maps);
         let fds = fds.chain(self.programs.native.iter().map(|native| &native.gauges)).chain(lane.ports());
+        let fds = fds.chain(lane.wakeup.iter().map(|wakeup| &wakeup.set));
         fds.map(OwnedFd::try_clone).collect::<Result<_, _>>().doing(COPYING)
     }
 
@@ -285,10 +291,26 @@ impl Interface {
         }
     }
 
-    /// Under native XDP, tops up starving fill rings and follows the queues' traffic. Call it about every 100 ms; it
-    /// seldom makes a system call.
+    /// Says whether sleepers may be woken by their wake-up sockets. Those get their packets after netfilter's ingress
+    /// hook and any device that this one is a port of, and neither must see them.
+    pub fn use_wakeups(&mut self, is_allowed: bool) {
+        self.uses_wakeups = is_allowed;
+        self.wakeups().filter(|_| !is_allowed).for_each(Wakeup::suspend);
+    }
+
+    fn wakeups(&mut self) -> impl Iterator<Item = &mut Wakeup> {
+        self.slots
+            .iter_mut()
+            .filter_map(|slot| if let Slot::Open(lane, _) = slot { lane.wakeup.as_mut() } else { None })
+    }
+
+    /// Empties the wake-up sockets. Under native XDP, tops up starving fill rings and follows the queues' traffic. Call it
+    /// about every 100 ms; it seldom makes a system call.
     pub fn tend(&mut self) -> Health {
         self.collect_closed();
+        if !(self.uses_wakeups && self.wakeups().all(Wakeup::tend)) {
+            self.use_wakeups(false);
+        }
         if self.setup.mode == Mode::Tc {
             return Health::Sound;
         }

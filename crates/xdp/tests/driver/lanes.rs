@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, thread};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sidelane_flow::{Mode, Reason};
+use sidelane_ring::Sleep;
 use sidelane_ring::shared::{Board, Gauges, LANES, Ring, Shared, XDP_LANES};
 use sidelane_testbed::{Link, allow_files, eventually};
 use sidelane_xdp::Health;
@@ -28,10 +28,9 @@ fn every_lane_receives_on_every_queue_and_transmits() {
             let mut lane = rig.lane();
             for _ in 0..20 * queues {
                 let udp = rig.udp(V4, &lane);
-                assert!(lane.rx.arm());
+                assert!(lane.rx.arm(Sleep::InEpoll));
                 udp.peer.send(b"where?").unwrap();
-                let mut fds = [PollFd::new(lane.watch.waker().unwrap(), PollFlags::IN)];
-                assert_eq!(poll(&mut fds, Some(&Timespec::try_from(PATIENCE).unwrap())), Ok(1));
+                assert!(lane.sleep(Sleep::InEpoll, PATIENCE));
                 let frame = lane.next();
                 lane.push(&answer(&frame, &udp.flow, b"here"));
                 lane.tx.kick();

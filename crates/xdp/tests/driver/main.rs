@@ -6,3 +6,4 @@ mod offloads;
 mod rig;
 mod tcp;
 mod udp;
+mod waking;

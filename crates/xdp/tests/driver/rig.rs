@@ -5,8 +5,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use sidelane_flow::{Flow, Mode, Protocol};
-use sidelane_ring::{Grant, Receiver, Rings, Transmitter, Watch};
+use sidelane_ring::{Grant, Receiver, Rings, Sleep, Transmitter, Watch};
 use sidelane_testbed::{Host, Link, Network, eventually};
 use sidelane_xdp::{Error, Interface};
 
@@ -136,6 +137,12 @@ impl Lane {
     #[track_caller]
     pub fn await_frame(&self) {
         assert!(eventually(PATIENCE, || self.watch.pending()), "no frame came");
+    }
+
+    /// Whether a sleep of this kind ends within `limit`.
+    pub fn sleep(&self, sleep: Sleep, limit: Duration) -> bool {
+        let mut fds = Vec::from_iter(self.watch.wakers(sleep).map(|fd| PollFd::new(fd, PollFlags::IN)));
+        poll(&mut fds, Some(&limit.try_into().unwrap())).unwrap() > 0
     }
 
     #[track_caller]

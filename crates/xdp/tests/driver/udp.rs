@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sidelane_flow::Mode;
 use sidelane_testbed::{Link, eventually};
 
@@ -45,31 +44,6 @@ fn one_kick_sends_a_burst_in_order() {
             assert!(!lane.tx.unsent());
             (0..burst).for_each(|number| assert_eq!(read(&udp.peer), number.to_be_bytes()));
         }
-    });
-}
-
-#[test]
-fn a_sleeper_is_woken_by_a_frame_and_by_nothing_else() {
-    in_each_mode(|mut rig| {
-        let mut lane = rig.lane();
-        let (udp, watch) = (rig.udp(V4, &lane), lane.watch.clone());
-        let readable = |tv_sec| {
-            let mut fds = [PollFd::new(watch.waker().unwrap(), PollFlags::IN)];
-            poll(&mut fds, Some(&Timespec { tv_sec, tv_nsec: 0 })).unwrap() == 1
-        };
-        // More rings than the bell has room for.
-        for _ in 0..1000 {
-            assert!(lane.rx.arm() && !readable(0));
-            udp.peer.send(b"wake").unwrap();
-            assert!(readable(10) && watch.pending());
-            assert!(lane.rx.receive().is_some() && !watch.pending());
-        }
-
-        // A frame that came before the sleep either forbids it or ends it.
-        udp.deliver(&mut lane, b"rung for");
-        udp.peer.send(b"early").unwrap();
-        lane.await_frame();
-        assert!(!lane.rx.arm() || readable(0));
     });
 }
 

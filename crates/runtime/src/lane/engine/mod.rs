@@ -178,7 +178,7 @@ impl Engine {
     }
 
     pub(crate) fn is_vacant(&self) -> bool {
-        self.core.watch.waker().is_none()
+        self.core.watch.is_vacant()
     }
 
     /// The epoll sets of its UDP sockets unless that is empty, and that of its pipes' bells.
