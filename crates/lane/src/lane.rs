@@ -4,6 +4,7 @@
 //! gone out or when there is nothing to read, where that delays no message.
 
 use std::io::IoSlice;
+use std::time::Duration;
 
 use sidelane_flow::note::Note;
 use sidelane_flow::port::{Frame, Latches, Peek, Source};
@@ -21,6 +22,9 @@ use crate::tally::Direction;
 
 /// The most frames in one drive, so that a flood cannot hold the caller.
 pub const BUDGET: usize = 128;
+/// Most kernels tick at least this often. For a shorter sleep they set the CPU's timer twice, and each time a virtual
+/// machine pays microseconds.
+const TICK: Duration = Duration::from_millis(4);
 
 /// The buffer of a caller that waits to read, for a frame's payload to go straight to.
 pub struct Sink<'a> {
@@ -53,6 +57,8 @@ pub struct Lane<S, P, L> {
     pub checksums: Checksums,
     /// When the oldest work that is still put off was put off.
     unsettled_since: Time,
+    /// The latest deadline that must be kept to the microsecond.
+    pressing_until: Time,
     ports: Ports<S>,
     missed: u32,
     strays: Strays,
@@ -71,6 +77,7 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
             now,
             checksums,
             unsettled_since: Time::NEVER,
+            pressing_until: Time(0),
             ports: Ports::new(),
             strays: Strays::default(),
             evicted: Vec::new(),
@@ -157,6 +164,11 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
     #[inline]
     pub fn next_timer(&self) -> Time {
         self.slots.timers.next()
+    }
+
+    /// When a sleep that begins now must end, for the timers of promoted connections.
+    pub fn alarm(&self) -> Time {
+        if self.now < self.pressing_until { self.next_timer() } else { self.next_timer().max(self.now + TICK) }
     }
 
     /// Asks the driver to hand a promoted socket back. The first reason stands.
@@ -441,7 +453,11 @@ impl<S: Socket, P: Port, L: Latches> Lane<S, P, L> {
             let Slot { socket, kind, .. } = &mut self.slots[key];
             let (deadline, reason) = match kind {
                 Kind::Tcp(tcp) if tcp.is_promoted() => {
-                    (Some(tcp.poll(socket, self.now, &mut self.wire)), tcp.reason_to_leave(socket, self.now))
+                    let deadline = tcp.poll(socket, self.now, &mut self.wire);
+                    if tcp.connection.is_pressing() {
+                        self.pressing_until = self.pressing_until.max(deadline);
+                    }
+                    (Some(deadline), tcp.reason_to_leave(socket, self.now))
                 }
                 Kind::Udp(_) | Kind::Piped(_) => (Some(Time::NEVER), None),
                 _ => (self.endpoint().poll(key), None),

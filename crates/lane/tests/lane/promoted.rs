@@ -182,3 +182,19 @@ fn a_review_sees_the_transfers_and_may_evict() {
     assert_eq!((lane.unsettled_since(), lane.slots[ours].last_used), (Time::NEVER, now));
     assert_eq!(lane.take_evicted(), [(ours, Reason::Bulk)]);
 }
+
+#[test]
+fn a_sleep_is_short_only_for_an_ack_that_no_answer_is_expected_to_carry() {
+    let (mut link, ours, theirs) = connected();
+    let sleep_after_reading = |link: &mut Link| {
+        link.near.rx.frames.push_back(segment_of(&mut link.far, theirs, b"ping"));
+        link.near.run();
+        assert_eq!(link.near.read(ours, 100), b"ping");
+        link.near.settle();
+        link.near.lane.alarm().since(link.near.lane.now)
+    };
+    assert_eq!(sleep_after_reading(&mut link), Duration::from_micros(500));
+    link.near.write(ours, b"pong");
+    link.pass(2 * STEP);
+    assert_eq!(sleep_after_reading(&mut link), Duration::from_millis(4));
+}

@@ -280,7 +280,7 @@ impl Lane {
         match engine.rx.arm(sleep) {
             false => now,
             true if engine.has_unsent() => now + KICK_AGAIN,
-            true => engine.next_timer(),
+            true => engine.alarm(),
         }
     }
 

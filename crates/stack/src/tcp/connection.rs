@@ -313,6 +313,12 @@ impl Connection {
         self.stirred
     }
 
+    /// Whether the next poll must be on time. For a probe, or an ACK that an answer may carry, Linux would wait much longer.
+    #[inline]
+    pub fn is_pressing(&self) -> bool {
+        self.transmitter.is_pressing(&self.receiver)
+    }
+
     /// Changes the options. What they release goes out at the next poll.
     pub fn set_options(&mut self, options: &Options) {
         self.transmitter.set_options(options);

@@ -208,6 +208,11 @@ impl Transmitter {
         self.unsent() > 0 || (self.recovery.is_alert() && self.sender.flight > 0)
     }
 
+    #[inline]
+    pub fn is_pressing(&self, receiver: &Receiver) -> bool {
+        self.blocked || self.recovery.deadline() != Time::NEVER || (receiver.owes_ack() && !self.has_answered)
+    }
+
     /// When [`Self::expire`] is due.
     #[inline]
     pub fn deadline(&self) -> Time {
