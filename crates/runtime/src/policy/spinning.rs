@@ -11,13 +11,15 @@ use sidelane_flow::{Profile, Settings, Time};
 const AUTO_SPIN: Duration = Duration::from_micros(200);
 /// For a thread that asks to spin, unless a setting says how long.
 const CHOSEN_SPIN: Duration = Duration::from_millis(100);
-/// A thread reads its [`Usage`] this often. The pause doubles for as long as it shares its core.
+/// A thread reads its [`Usage`] this often. The pause doubles each time that it has shared its core.
 const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(320));
 /// What being woken on an idle core counts as queueing.
 const WAKING: Duration = Duration::from_micros(3);
 
 /// A thread whose turns are shorter spends them filling caches. The kernel's stack is shared, and so stays warm.
 const SHORT_TURN: Duration = Duration::from_micros(250);
+/// With turns as short as this, any company is too much: a sleep on a lane costs some microseconds more than one in `recv`.
+const TINY_TURN: Duration = Duration::from_micros(20);
 
 /// How long a spin goes without looking at the kernel's descriptors, if they last had something at `heard`.
 #[inline]
@@ -44,6 +46,7 @@ impl Usage {
         let queued = self.queued.saturating_sub(earlier.queued).saturating_sub(WAKING * turns);
         match queued {
             _ if queued <= ran / 4 => Core::Own,
+            _ if queued > ran / 2 && ran < TINY_TURN * turns => Core::Crowded,
             _ if queued <= ran || ran > SHORT_TURN * turns => Core::Shared,
             _ if queued <= 2 * ran => Core::Busy,
             _ => Core::Crowded,
@@ -75,8 +78,10 @@ pub(crate) struct Spinning {
     /// As of the last look, and of the one before.
     core: [Core; 2],
     usage: Usage,
-    /// When that is next read, and the pause before.
-    next_look: (Time, Duration),
+    /// When that is next read.
+    next_look: Time,
+    /// The pause after a look that finds company. It shrinks slowly, as a spin delays a sibling that runs only now and then.
+    pause: Duration,
 }
 
 impl Spinning {
@@ -86,7 +91,8 @@ impl Spinning {
         skip: 0,
         core: [Core::Own; 2],
         usage: Usage::NONE,
-        next_look: (Time(0), LOOK_EVERY.0),
+        next_look: Time(0),
+        pause: LOOK_EVERY.0,
     };
     const MISS: u8 = 3;
     /// At this, 256 waits are skipped.
@@ -128,7 +134,7 @@ impl Spinning {
 
     #[inline]
     fn core(&mut self, now: Time, usage: impl FnOnce() -> Option<Usage>) -> Core {
-        if now >= self.next_look.0 {
+        if now >= self.next_look {
             self.look(now, usage());
         }
         self.core[0]
@@ -137,9 +143,10 @@ impl Spinning {
     #[cold]
     fn look(&mut self, now: Time, usage: Option<Usage>) {
         self.core = [usage.map_or(Core::Own, |it| it.core_since(self.usage)), self.core[0]];
-        let is_settled = usage.is_none() || !self.core.contains(&Core::Own);
-        let pause = if is_settled { (2 * self.next_look.1).min(LOOK_EVERY.1) } else { LOOK_EVERY.0 };
-        (self.usage, self.next_look) = (usage.unwrap_or(self.usage), (now + pause, pause));
+        let is_calm = usage.is_some() && self.core[0] == Core::Own;
+        self.next_look = now + if is_calm { LOOK_EVERY.0 } else { self.pause };
+        self.pause = (if is_calm { self.pause * 7 / 8 } else { 2 * self.pause }).clamp(LOOK_EVERY.0, LOOK_EVERY.1);
+        self.usage = usage.unwrap_or(self.usage);
     }
 
     /// A spin has run out.
