@@ -41,14 +41,17 @@ struct Frames([Frame; ROOM as usize]);
 // SAFETY: it has only atomics.
 unsafe impl Atomics for Frames {}
 
+/// The packet socket and its ring.
+type Open = (Socket, Shared<Frames>);
+
 /// A lane's means to be woken quickly. Dropping it blocks for some milliseconds.
 pub(crate) struct Wakeup {
     /// For the client.
     pub set: OwnedFd,
     ring: Shared<Control>,
     /// Opening the socket waits for a grace period.
-    opener: Option<JoinHandle<Result<(Socket, Shared<Frames>), Error>>>,
-    open: Option<(Socket, Shared<Frames>)>,
+    opener: Option<JoinHandle<Result<Open, Error>>>,
+    open: Option<Open>,
     /// How many packets it has had.
     taken: u32,
     /// How many had been sent at the last look, unless it has been suspended since.
@@ -108,7 +111,7 @@ impl Wakeup {
     }
 }
 
-fn open(set: OwnedFd, interface: u32, mark: u32) -> Result<(Socket, Shared<Frames>), Error> {
+fn open(set: OwnedFd, interface: u32, mark: u32) -> Result<Open, Error> {
     // It is bound to no interface, which would give it an error by going down.
     let protocol = i32::from((libc::ETH_P_8021AD as u16).to_be());
     let socket = Socket::new(Domain::PACKET, Type::RAW, Some(protocol.into())).doing(OPENING)?;

@@ -82,7 +82,7 @@ pub struct Frames {
 /// A lane's number, and the size of the RX rings that it holds.
 enum Slot {
     Free,
-    Open(Lane, u32),
+    Open(Box<Lane>, u32),
     Closing(JoinHandle<()>, u32),
 }
 
@@ -247,7 +247,7 @@ impl Interface {
         };
 
         let fds = self.publish(number, &mut lane);
-        self.slots[number as usize] = Slot::Open(lane, ring);
+        self.slots[number as usize] = Slot::Open(Box::new(lane), ring);
         fds.map(|fds| (grant, fds)).inspect_err(|_| self.close_lane(number))
     }
 
