@@ -136,21 +136,38 @@ fn promotions_never_cost_a_busy_server_much_and_all_are_made() {
     }
 }
 
-/// A thread that waits every 20 µs, and the scheduler's account of it.
+/// A thread that waits 50,000 times a second, and the scheduler's account of it.
 struct Waiter {
+    /// How long it runs after each wait.
+    turn: Duration,
     spinning: Spinning,
     usage: Usage,
     now: Time,
 }
 
 impl Waiter {
+    fn with_turns_of(turn: u64) -> Self {
+        Self { turn: micros(turn), spinning: Spinning::EAGER, usage: Usage::default(), now: Time(0) }
+    }
+
+    /// After a second of queueing so long before each turn: whether its connections are promoted, and whether they leave.
+    fn verdict(&mut self, queued: u64) -> (bool, bool) {
+        self.spins(queued, |_| false);
+        (self.spinning.admits(&Settings::default(), self.now, || Some(self.usage)), self.spinning.is_crowded())
+    }
+
+    /// Takes a turn after queueing so long. Returns whether the wait after it spins.
+    fn wait(&mut self, queued: u64) -> bool {
+        let Usage { ran, queued: before, turns } = self.usage;
+        self.usage = Usage { ran: ran + self.turn, queued: before + micros(queued), turns: turns + 1 };
+        self.now = self.now + micros(20);
+        !self.spinning.budget(&Settings::default(), self.now, || Some(self.usage)).is_zero()
+    }
+
     /// The percentage of a second's waits that spin, if it queues so long before each and `misses` picks those that run out.
     fn spins(&mut self, queued: u64, misses: impl Fn(u32) -> bool) -> usize {
         let spins = (0..50_000).filter(|wait| {
-            let Usage { ran, queued: before, turns } = self.usage;
-            self.usage = Usage { ran: ran + micros(8), queued: before + micros(queued), turns: turns + 1 };
-            self.now = self.now + micros(20);
-            let spins = !self.spinning.budget(&Settings::default(), self.now, || Some(self.usage)).is_zero();
+            let spins = self.wait(queued);
             (spins && misses(*wait)).then(|| self.spinning.miss());
             spins
         });
@@ -160,7 +177,7 @@ impl Waiter {
 
 #[test]
 fn a_thread_spins_while_its_core_is_its_own_and_messages_are_near() {
-    let mut waiter = Waiter { spinning: Spinning::EAGER, usage: Usage::default(), now: Time(0) };
+    let mut waiter = Waiter::with_turns_of(8);
     assert_eq!(waiter.spins(2, |wait| wait % 20 == 0), 100, "bursts, on an idle core");
     assert!(waiter.spins(12, |_| false) <= 1, "a crowded core");
     assert!(waiter.spins(2, |_| false) >= 65, "the others have left");
@@ -170,13 +187,30 @@ fn a_thread_spins_while_its_core_is_its_own_and_messages_are_near() {
 
 #[test]
 fn connections_leave_a_crowded_core_and_come_back_only_to_a_much_calmer_one() {
-    let mut waiter = Waiter { spinning: Spinning::EAGER, usage: Usage::default(), now: Time(0) };
-    let verdicts = [2, 8, 15, 60, 15, 2].map(|queued| {
-        waiter.spins(queued, |_| false);
-        let Waiter { spinning, usage, now } = &mut waiter;
-        (spinning.admits(&Settings::default(), *now, || Some(*usage)), spinning.is_crowded())
-    });
+    let mut waiter = Waiter::with_turns_of(40);
+    let verdicts = [2, 30, 60, 300, 60, 2].map(|queued| waiter.verdict(queued));
     assert_eq!(verdicts, [(true, false), (true, false), (false, false), (false, true), (false, false), (true, false)]);
+}
+
+#[test]
+fn less_company_is_a_crowd_for_a_thread_whose_turns_are_tiny() {
+    let mut waiter = Waiter::with_turns_of(8);
+    assert_eq!(
+        [2, 6, 10, 2].map(|queued| waiter.verdict(queued)),
+        [(true, false), (true, false), (false, true), (true, false)]
+    );
+}
+
+#[test]
+fn a_thread_seldom_spins_in_the_way_of_a_sibling_that_comes_back_whenever_it_does() {
+    let mut waiter = Waiter::with_turns_of(40);
+    let mut queued = 0;
+    let spins = (0..50_000).filter(|_| {
+        let spins = waiter.wait(queued);
+        queued = if spins { 30 } else { 0 };
+        spins
+    });
+    assert!(spins.count() < 5000);
 }
 
 #[test]
