@@ -1,5 +1,7 @@
 //! Follows the guides, with the commands and the programs that their pages have.
 
+use std::time::Duration;
+
 use sidelane_testbed::{Host, PATIENCE, Process, Signal, eventually};
 use sidelane_tests::{AS_NOBODY, LIMIT, Rig, Share};
 
@@ -28,8 +30,12 @@ fn speed_up_a_server() {
     server.await_output("Ready to accept connections");
     let share = Share::during(&rig.server, &rig.client, || {
         let benchmark = follow(&rig, &rig.client, &benchmark);
-        let shows = |text: String| text.contains("lane: server0") && text.contains("Listening");
-        assert!(eventually(PATIENCE, || shows(follow(&rig, &rig.server, &status).wait().success().stdout)));
+        assert!(eventually(PATIENCE, || {
+            // One `status` after another would crowd the server's core.
+            std::thread::sleep(Duration::from_millis(200));
+            let text = follow(&rig, &rig.server, &status).wait().success().stdout;
+            text.contains("lane: server0") && text.contains("Listening")
+        }));
         assert!(benchmark.wait().success().stdout.contains("requests per second"));
     });
     server.signal(Signal::INT);
