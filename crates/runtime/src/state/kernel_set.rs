@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
@@ -43,8 +43,8 @@ pub(crate) struct KernelSet {
     barred: AtomicU32,
     /// When to ask the kernel even though lanes have events to report.
     pub(crate) due: AtomicU64,
-    /// Whether the kernel's events took all the room last time, so that it is the lanes' turn.
-    pub(crate) crowded_out: AtomicBool,
+    /// How many of the lanes' events the kernel's have left no room for. They come before it is asked again.
+    pub(crate) crowded_out: AtomicUsize,
 }
 
 impl KernelSet {

@@ -334,6 +334,11 @@ impl<S: Member> Set<S> {
         self.children().iter().any(|(_, child)| child.has_events())
     }
 
+    /// How many sockets outside the kernel's set may be ready.
+    pub(crate) fn backlog(&self) -> usize {
+        self.members.lock().ready.len()
+    }
+
     /// Reports ready sockets. A level-triggered one goes to the back of the list, so all get their turn.
     #[inline]
     pub(crate) fn harvest(&self, events: &mut [MaybeUninit<Event>], admissions: Option<u32>) -> usize {

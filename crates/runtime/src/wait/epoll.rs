@@ -122,9 +122,9 @@ fn gather(
     asks_kernel: bool,
     now: Time,
 ) -> Result<usize, Errno> {
-    if epoll.kernel.crowded_out.load(Relaxed) {
-        epoll.kernel.crowded_out.store(false, Relaxed);
+    if let owed @ 1.. = epoll.kernel.crowded_out.load(Relaxed) {
         let count = epoll.harvest(events, None);
+        epoll.kernel.crowded_out.store(if count < events.len() { 0 } else { owed.saturating_sub(count) }, Relaxed);
         if count > 0 {
             return Ok(count);
         }
@@ -136,7 +136,9 @@ fn gather(
         let thread = thread::current();
         (count > 0).then(|| thread.kernel_heard.set(now));
         epoll.kernel.due.store(if count > 0 { 0 } else { (now + thread.kernel_interval(now)).0 }, Relaxed);
-        epoll.kernel.crowded_out.store(count == events.len(), Relaxed);
+        if count > 0 {
+            epoll.kernel.crowded_out.store(epoll.backlog().saturating_sub(events.len() - count), Relaxed);
+        }
     }
     if epoll.nests.load(SeqCst) {
         let (reported, room) = events.split_at_mut(count);

@@ -21,6 +21,7 @@ cases![
     closed_socket,
     changed_during_a_wait,
     takes_turns,
+    takes_turns_with_kernel_descriptors,
     few_ready_among_many,
     beside_kernel_descriptors,
     set_in_a_poll,
@@ -199,6 +200,17 @@ fn takes_turns() {
     let pairs = crowd(6, epoll);
     pairs.iter().for_each(|(_, peer)| peer.send(b"x"));
     see!((0..3).flat_map(|_| epoll.wait_for(2, 0).unwrap()).map(|(tag, _)| tag).collect::<BTreeSet<_>>());
+    stayed();
+}
+
+fn takes_turns_with_kernel_descriptors() {
+    let epoll = Epoll::new();
+    let pairs = crowd(6, epoll);
+    pairs.iter().for_each(|(_, peer)| peer.send(b"x"));
+    for (tag, (pipe, feed)) in (10..13).map(|tag| (tag, Fd::pipe())) {
+        see!(feed.write(b"x"), epoll.add(pipe, EPOLLIN, tag));
+    }
+    see!((0..4).flat_map(|_| epoll.wait_for(4, 0).unwrap()).map(|(tag, _)| tag).collect::<BTreeSet<_>>());
     stayed();
 }
 
