@@ -68,7 +68,8 @@ impl Frames {
         agent.send(&Request::OpenLane { interface: index.unwrap().trim().parse().unwrap() }, &[]).unwrap();
         let (reply, fds) = agent.wait(PATIENCE).unwrap();
         let Reply::Lane(grant) = reply else { panic!("no lane: {reply:?}") };
-        let pool = Pool::map(fds[fds.len() - 3].as_fd(), fds[1].as_fd(), 0, grant.layout).unwrap();
+        let socket = &fds[if grant.queues == 0 { 5 } else { 6 }];
+        let pool = Pool::map(socket.as_fd(), fds[1].as_fd(), 0, grant.layout).unwrap();
         Self { pool, total: grant.layout.rx_frames, _agent: agent }
     }
 

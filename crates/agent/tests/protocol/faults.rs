@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::net::{SendFlags, sockopt};
 use sidelane_checkpoint::{Record, Ticket};
 use sidelane_control::{Error, LaneId, Notice, Reply, Request};
-use sidelane_flow::{Ending, Reason, Snapshot, WindowScales};
+use sidelane_flow::{Ending, Mode, Reason, Snapshot, WindowScales};
 use sidelane_ring::shared::{Board, Gauges, LANES, Ledger, Ring, Shared};
 use sidelane_testbed::{allow_files, eventually};
 
@@ -349,17 +349,21 @@ fn damage_shared_memory(rig: &Rig) {
     let (mut vandal, (ours, peer)) = (rig.client(), rig.tcp(V4));
     let interface = vandal.freeze(&ours).unwrap().path.interface;
     vandal.requests.send(&Request::OpenLane { interface }, &[]).unwrap();
-    let (_, fds) = vandal.requests.wait::<Reply>(PATIENCE).unwrap();
+    let (Reply::Lane(grant), fds) = vandal.requests.wait(PATIENCE).unwrap() else { panic!("no lane was granted") };
     let mut random = fastrand::Rng::with_seed(4);
     let rings = [libc::XDP_PGOFF_TX_RING as u64, libc::XDP_UMEM_PGOFF_FILL_RING, libc::XDP_UMEM_PGOFF_COMPLETION_RING];
     scribble(fds[0].as_fd(), 0, size_of::<Board>(), &mut random);
     // The ledgers, the mapped ring, and the gauges of a lane that has sockets.
     scribble(fds[1].as_fd(), 0, size_of::<Ledger>(), &mut random);
     scribble(fds[2].as_fd(), 0, size_of::<Gauges>(), &mut random);
-    if let [_, _, _, _, gauges, _, _, _, _] = &fds[..] {
-        scribble(gauges.as_fd(), 0, size_of::<Gauges>(), &mut random);
-    }
-    let [.., umem, socket, _checkpoints, _standby] = &fds[..] else { panic!("{fds:?}") };
+    let (umem, socket) = match (grant.mode, &fds[4..]) {
+        (Mode::Tc, [umem, socket, _wakeups, _checkpoints, _standby]) => (umem, socket),
+        (Mode::Copy, [gauges, umem, socket, _checkpoints, _standby]) => {
+            scribble(gauges.as_fd(), 0, size_of::<Gauges>(), &mut random);
+            (umem, socket)
+        }
+        other => panic!("{other:?}"),
+    };
     rings.into_iter().for_each(|offset| scribble(socket.as_fd(), offset, 4096, &mut random));
     let umem = File::from(umem.try_clone().unwrap());
     assert!(umem.write_all_at(&[0xff; 4096], 0).is_ok() && umem.set_len(0).is_err());
