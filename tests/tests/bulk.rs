@@ -14,10 +14,11 @@ fn assert_received(rig: &Rig, sent: &[u8]) {
     fs::remove_file(rig.path("received")).unwrap();
 }
 
-/// Moves 100 MB to an accelerated server and then from it. Returns the shares of the client and the server, each time.
+/// Moves a file to an accelerated server and then from it. Returns the shares of the client and the server, each time.
 fn socat_each_way(flags: &str, accelerate_client: bool) -> [[Share; 2]; 2] {
     let rig = Rig::new();
-    let sent = random_bytes(100_000_000);
+    // Under `latency` its start is in a lane, whose frames may be a fortieth of the size of the kernel's.
+    let sent = random_bytes(if flags == LATENCY { 400_000_000 } else { 100_000_000 });
     rig.start(&rig.server, "mkfifo sent").wait().success();
     let (listen, connect) = (format!("TCP-LISTEN:{PORT},reuseaddr"), format!("TCP:{}", rig.server.address(PORT)));
     let upload = (format!("socat -u {listen} CREATE:received"), format!("socat -u OPEN:sent {connect}"));

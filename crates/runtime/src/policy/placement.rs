@@ -24,6 +24,8 @@ const HEAVY: u64 = 32 << 10;
 const HUGE: usize = 64 << 10;
 /// It also wins with a one-way stream of full segments that are less than this far apart.
 const STREAM: (u64, Duration) = (1000, Duration::from_micros(20));
+/// A larger call stands for several of those.
+const SEGMENT: u64 = 1448;
 /// Smaller writes at this pace are being coalesced, as no round trip is so short. `latency` is not for that.
 const TORRENT: Duration = Duration::from_micros(4);
 
@@ -48,7 +50,8 @@ fn is_bulk(settings: &Settings, tally: &Tally, protocol: Protocol, margin: u32, 
     let (transfers, [sent, received]) = (tally.transfers(), tally.ways);
     let is_large = |Way { calls, bytes }| bytes * u64::from(margin) > HEAVY.max(LARGE * u64::from(calls));
     let is_alone = |way: Way, gap: Duration| {
-        way.calls >= WINDOW - WINDOW / 16 && now.since(tally.since) < gap * margin * transfers
+        let segments = u32::try_from(way.bytes / SEGMENT).unwrap_or(u32::MAX).max(transfers);
+        way.calls >= WINDOW - WINDOW / 16 && now.since(tally.since) < gap * margin * segments
     };
     let is_stream = |way: Way| way.bytes >= STREAM.0 * u64::from(way.calls) && is_alone(way, STREAM.1);
     let is_torrent = settings.profile == Profile::Auto && is_alone(sent, TORRENT);

@@ -96,6 +96,14 @@ fn bulk_leaves_early_and_stays_away() {
 }
 
 #[test]
+fn a_stream_is_bulk_by_the_pace_of_its_segments_however_they_are_read() {
+    for (gap, pattern) in [(15, &[(Receive, 1448)][..]), (40, &[(Receive, 7240), (Receive, 952)])] {
+        assert_eq!(place(Profile::Latency, gap, pattern).0, 0, "{pattern:?}");
+        assert_eq!(place(Profile::Latency, 10 * gap, pattern), (99, 1), "{pattern:?}");
+    }
+}
+
+#[test]
 fn only_auto_leaves_a_torrent_of_small_writes_or_a_quiet_flow_to_the_kernel() {
     for (gap, pattern) in [(2, &[(Send, 100)][..]), (20_000, &[(Send, 100), (Receive, 100)])] {
         assert_eq!([Profile::Auto, Profile::Latency].map(|profile| place(profile, gap, pattern)), [(0, 0), (99, 1)]);
