@@ -13,18 +13,29 @@ use sidelane_tests::{AUTO, NOBODY, PORT, Rig, Share, Stat, connect, http, random
 const CONNECTIONS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Repeats `round` for long enough that attaching and promotion take a small part of the time.
-fn keep_busy(rig: &Rig, mut round: impl FnMut()) -> Share {
+fn repeat_for(length: Duration, rig: &Rig, mut round: impl FnMut()) -> Share {
     Share::during(&rig.server, &rig.client, || {
         let start = Instant::now();
-        while start.elapsed() < Duration::from_secs(5) {
+        while start.elapsed() < length {
             round();
         }
     })
 }
 
+/// Repeats `round` until it is bypassed. A server may start on its client's core, and then waits in the kernel.
+fn warm_up(rig: &Rig, mut round: impl FnMut()) {
+    let is_bypassed = || repeat_for(Duration::from_millis(250), rig, &mut round).is_bypassed();
+    assert!(eventually(PATIENCE, is_bypassed), "{}", rig.status(""));
+}
+
+/// Repeats `round` for long enough that a promotion takes a small part of the time.
+fn keep_busy(rig: &Rig, round: impl FnMut()) -> Share {
+    repeat_for(Duration::from_secs(5), rig, round)
+}
+
 /// Repeats `round` before, during and after `event`. Returns the shares of the whole, and of the time after.
 fn keep_busy_across(rig: &Rig, mut round: impl FnMut(), event: impl FnOnce() + Send) -> [Share; 2] {
+    warm_up(rig, &mut round);
     let mut after = None;
     let whole = Share::during(&rig.server, &rig.client, || {
         let _ = keep_busy(rig, &mut round);
@@ -88,12 +99,14 @@ fn memcached_as_nobody_with_threads() {
     // Connections are dealt to the threads in turn.
     let (mut streams, mut count) = (connections(&rig), 0);
     assert_reply(&mut streams[0], "set count 0 0 1\r\n0\r\n", "STORED\r\n");
-    let share = keep_busy(&rig, || {
+    let mut round = || {
         for stream in &mut streams {
             count += 1;
             assert_reply(stream, "incr count 1\r\n", &format!("{count}\r\n"));
         }
-    });
+    };
+    warm_up(&rig, &mut round);
+    let share = keep_busy(&rig, round);
     let status = fs::read_to_string(format!("/proc/{}/status", memcached.id())).unwrap();
     assert!(status.contains(&format!("Uid:\t{NOBODY}\t")), "{status}");
     share.assert_bypassed();
@@ -156,6 +169,7 @@ fn haproxy_in_a_chroot_with_splice() {
     let mut round = |name, content: &[u8]| {
         clients.iter_mut().for_each(|client| assert!(client.get(name) == content, "{name} arrived changed"));
     };
+    warm_up(&rig, || round("page", &page));
     let before = keep_busy(&rig, || round("page", &page));
     round("large", &large);
     let after = keep_busy(&rig, || round("page", &page));
