@@ -99,10 +99,7 @@ fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), Strin
 }
 
 fn join() -> Result<(), Refusal> {
-    let attempt = || launch::connect_or_start(own_path().as_deref()).and_then(process::join);
-    // An agent that was started on demand may be just leaving.
-    let joined =
-        attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) });
+    let joined = launch::persist(|| launch::connect_or_start(own_path().as_deref()).and_then(process::join));
     let obstacle = match joined {
         // No later agent could help.
         Err(refusal) if [Reason::OldKernel, Reason::NoDescriptors, Reason::Filtered].contains(&refusal.reason) => {

@@ -68,6 +68,12 @@ pub fn connect_or_start(near: Option<&Path>) -> Result<OwnedFd, Refusal> {
     }
 }
 
+/// Makes an `attempt` to connect and say hello, and another if the agent has gone: one that was started on demand may be
+/// just leaving.
+pub fn persist<T>(attempt: impl Fn() -> Result<T, Refusal>) -> Result<T, Refusal> {
+    attempt().or_else(|refusal| if refusal.reason == Reason::AgentGone { attempt() } else { Err(refusal) })
+}
+
 fn find_command(near: Option<&Path>) -> Option<PathBuf> {
     let beside = near.and_then(Path::parent).into_iter().flat_map(|home| [home.to_owned(), home.with_file_name("bin")]);
     let path = std::env::var_os("PATH").unwrap_or_default();

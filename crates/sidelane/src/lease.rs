@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::netdevice;
-use sidelane_control::{Client, Denial, Failure, Hello, LaneId, Notice, Owner, Refusal, Reply, Request, VERSION};
+use sidelane_control::{
+    Client, Denial, Failure, Hello, LaneId, Notice, Owner, Refusal, Reply, Request, VERSION, launch,
+};
 use sidelane_flow::{Flow, Path, Protocol, Reason, Settings, Time};
 use sidelane_ring::{Grant, Receiver, Rings, Sleep, Watch, Withheld};
 
@@ -55,8 +57,8 @@ impl Lease {
     pub(crate) fn open(interface: &str) -> io::Result<(Self, Rings<OwnedFd>)> {
         let Settings { excluded_interfaces: excluded, mode, .. } = process::settings_over(process::defaults())?;
         let hello = Hello { version: VERSION, interfaces: vec![interface.into()], excluded, mode };
-        let greeted = affinity::unpinned(agent::connect).and_then(|to| Client::greet(to, &hello, Holder::default()));
-        let (mut agent, obstacle) = greeted.map_err(refused)?;
+        let greet = || Client::greet(affinity::unpinned(agent::connect)?, &hello, Holder::default());
+        let (mut agent, obstacle) = launch::persist(greet).map_err(refused)?;
         obstacle.map_or(Ok(()), |refusal| Err(refused(refusal)))?;
         let index = netdevice::name_to_index(agent.notices(), interface)?;
         let (lane, grant, rings) = agent.open_lane(index).map_err(failed)?;

@@ -5,6 +5,7 @@ use std::env;
 use std::mem::ManuallyDrop;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use sidelane_control::launch;
 use sidelane_flow::settings::Environment;
 use sidelane_flow::{Profile, Reason, Settings};
 use sidelane_linux::topology;
@@ -75,7 +76,7 @@ fn start_once(settings: Settings) -> Result<bool, Error> {
 fn install(settings: Settings) -> Option<Refusal> {
     let explain = |refusal: &Refusal| _ = EXPLAINED.try_lock().map(|mut latest| latest.replace(refusal.clone()));
     process::install(settings, Hooks { explain, ..Hooks::default() });
-    let obstacle = agent::connect().and_then(process::join).unwrap_or_else(Some);
+    let obstacle = launch::persist(|| agent::connect().and_then(process::join)).unwrap_or_else(Some);
     obstacle.as_ref().inspect(|refusal| process::show_obstacle(refusal.reason));
     // SAFETY: the handlers are functions of this image, which the C library forgets if the image is unloaded.
     let registered = unsafe {

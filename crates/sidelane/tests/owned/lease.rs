@@ -2,6 +2,8 @@
 
 use std::io::{Read, Write, pipe};
 use std::net::UdpSocket;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread;
@@ -11,6 +13,7 @@ use sidelane::Mode;
 use sidelane::direct::Event;
 use sidelane::frames::{Filter, Port};
 use sidelane_agent::Config;
+use sidelane_control::ADDRESS;
 use sidelane_testbed::{Host, Network, eventually};
 
 use crate::rig::*;
@@ -48,6 +51,19 @@ fn churn(from: &mut Port, to: &mut Port) {
             }
         }
     }
+}
+
+#[test]
+fn an_agent_that_is_just_leaving_is_replaced() {
+    let Network { server, .. } = &Network::new();
+    let leaving = server.run(|| UnixListener::bind_addr(&SocketAddr::from_abstract_name(ADDRESS).unwrap())).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let caller = leaving.accept().unwrap();
+            drop((leaving, caller));
+        });
+        assert_eq!(stack(server).mode(), Mode::Tc);
+    });
 }
 
 #[test]
