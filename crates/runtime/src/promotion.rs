@@ -81,7 +81,7 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     }
     // After a loss the moment is just after a receive, and for a one-shot just before it is armed.
     // A pipe comes with descriptors.
-    let is_timed = record.deferred || record.listing.reason() == Reason::Loss || is_local;
+    let is_timed = record.deferred || record.has_seen_loss || is_local;
     let (start, is_paid) = (now(), is_for_groups || record.pending.is_callers || record.pending.queued.contains(&peer));
     if !(is_paid || (peer.is_some() && !is_local) || thread::current().admits(settings(), start)) {
         return record.refuse(Reason::Crowded);

@@ -79,6 +79,8 @@ pub(crate) struct Record<S> {
     pub(crate) was_passed: bool,
     /// Whether it has left a lane for bulk, and has not been judged fit for one since.
     was_bulk: bool,
+    /// Whether it has been refused for loss since its last promotion. A later reason, such as a fork, does not undo that.
+    pub(crate) has_seen_loss: bool,
     asymmetries: u8,
     pub(crate) futility: Futility,
     tally: Tally,
@@ -131,6 +133,7 @@ impl<S: Member> Record<S> {
             piped: [0; 2],
             was_passed: false,
             was_bulk: false,
+            has_seen_loss: false,
             asymmetries: 0,
             futility: Futility::default(),
             skipped: 0,
@@ -164,6 +167,7 @@ impl<S: Member> Record<S> {
             self.listing.set_reason(reason);
             (self.pinned, self.tally) = (reason.is_lasting(), Tally::starting(now));
             self.was_bulk |= reason == Reason::Bulk;
+            self.has_seen_loss |= reason == Reason::Loss;
             self.backoff.strike(reason, now);
         }
     }
@@ -247,10 +251,8 @@ impl<S: Member> Record<S> {
         let has_earned = self.explain(verdict) || (is_owed && verdict.is_none());
         // A socket that has seen reordering is refused while it holds anything, as it does soon after each request.
         // So the next attempt waits for a receive, but only until the next verdict.
-        self.is_owed_a_try = has_earned
-            && direction == Direction::Send
-            && self.listing.reason() == Reason::Loss
-            && !(is_owed && verdict.is_some());
+        self.is_owed_a_try =
+            has_earned && direction == Direction::Send && self.has_seen_loss && !(is_owed && verdict.is_some());
         has_earned && !self.is_owed_a_try
     }
 
@@ -330,11 +332,11 @@ mod tests {
     use super::*;
     use Direction::{Receive, Send};
 
-    /// The transfers after which promotion is tried, on a connection that was refused for `reason`.
-    fn attempts(reason: Reason, pattern: &[Direction]) -> Vec<Direction> {
+    /// The transfers after which promotion is tried, on a connection that was refused for `reasons`.
+    fn attempts(reasons: &[Reason], pattern: &[Direction]) -> Vec<Direction> {
         crate::setup::install(sidelane_flow::Settings::default(), crate::setup::Hooks::default());
         let mut record = Record::<crate::Socket>::new(-1, Protocol::Tcp, Epoch::FIRST);
-        record.refuse(reason);
+        reasons.iter().for_each(|reason| record.refuse(*reason));
         let is_tried = |direction: &Direction| {
             // Any faster, and sends alone would be bulk.
             std::thread::sleep(std::time::Duration::from_micros(30));
@@ -345,9 +347,10 @@ mod tests {
 
     #[test]
     fn an_attempt_after_loss_follows_a_receive_if_there_is_one() {
-        assert_eq!(attempts(Reason::Quiet, &[Receive, Send]), [Send; 3]);
-        assert_eq!(attempts(Reason::Loss, &[Receive, Send]), [Receive; 3]);
-        assert_eq!(attempts(Reason::Loss, &[Send, Send, Receive, Send]), [Receive; 3]);
-        assert_eq!(attempts(Reason::Loss, &[Send]), [Send]);
+        assert_eq!(attempts(&[Reason::Quiet], &[Receive, Send]), [Send; 3]);
+        assert_eq!(attempts(&[Reason::Loss], &[Receive, Send]), [Receive; 3]);
+        assert_eq!(attempts(&[Reason::Loss], &[Send, Send, Receive, Send]), [Receive; 3]);
+        assert_eq!(attempts(&[Reason::Loss], &[Send]), [Send]);
+        assert_eq!(attempts(&[Reason::Loss, Reason::Forked], &[Receive, Send]), [Receive; 3]);
     }
 }

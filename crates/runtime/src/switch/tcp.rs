@@ -68,6 +68,7 @@ fn freeze(link: &mut Link, socket: &Arc<Socket>, progress: &Progress, sponsor: S
     let now = now();
     let mut record = socket.record.lock();
     record.history = Some(Box::new(History::at_freeze(record.history.as_deref(), progress, snapshot, now)));
+    record.has_seen_loss = false;
     drop(record);
     let adopted = Connection::adopt_in(checkpoint, flow, &path, snapshot, &options, now).and_then(|connection| {
         let drops = sidelane_linux::socket::drops(sys::borrow(socket.fd()));
