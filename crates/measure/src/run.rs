@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use rustix::thread::{CapabilitySet, capabilities};
 use sidelane_flow::Mode;
@@ -18,6 +18,8 @@ use crate::report::Sample;
 use crate::{Error, Plan, Report, Site, Step, serve, site};
 
 const CONNECTING: Duration = Duration::from_secs(10);
+/// How long a turn waits for both hosts to promote its flow. After that it is measured as it is, and its row shows it.
+const PROMOTING: Duration = Duration::from_secs(3);
 
 /// Runs `plan` against [`serve`](crate::serve) on another host.
 pub fn with_peer(plan: &Plan, site: &Site, server: SocketAddr) -> Result<Report, Error> {
@@ -97,7 +99,7 @@ fn take_turn(control: TcpStream, site: &Site, turn: Turn, bursts: &[Burst]) -> T
         Ok([site::kernel_packets()?, theirs])
     };
     let mut before = count()?;
-    let measure = |burst: &Burst| {
+    let mut measure = |burst: &Burst| -> Result<Sample, Error> {
         let started = SystemTime::now();
         let outcome = end.lines.send(burst).and_then(|()| end.lines.answer(PATIENCE + burst.duration));
         let Outcome { tally, warm_up } = outcome.step(format!("measure {} bytes", burst.size))?;
@@ -106,5 +108,13 @@ fn take_turn(control: TcpStream, site: &Site, turn: Turn, bursts: &[Burst]) -> T
         before = after;
         Ok(Sample { turn, burst: *burst, started, messages: tally.answered + warm_up, kernel_packets, tally })
     };
+    // Promotion is done in the background, so no count of exchanges says that it is over. The kernels' counters do.
+    let began = Instant::now();
+    while let Some(&first) = bursts.first().filter(|_| !turn.level.is_kernel() && began.elapsed() < PROMOTING) {
+        let trial = measure(&Burst { duration: Duration::ZERO, rate: None, ..first })?;
+        if 2 * trial.kernel_packets < trial.messages {
+            break;
+        }
+    }
     bursts.iter().map(measure).collect()
 }

@@ -9,8 +9,6 @@ use crate::orders::{Outcome, Role};
 use crate::pace;
 use crate::plan::{Burst, MAX_SIZE, Payload, Protocol};
 
-/// Enough exchanges for a flow to be promoted or steered at both ends.
-const SETTLING: u32 = 50;
 const WARM_UP: Duration = Duration::from_millis(10);
 /// However slow they are, a burst has enough exchanges that the packets which fetch the counters hardly count.
 const LEAST_WARM_UP: u64 = 32;
@@ -57,12 +55,14 @@ struct Pinger<C> {
 impl<C: Channel> Pinger<C> {
     /// Attaching may pause the link, so the first messages may be lost.
     fn settle(&mut self) -> io::Result<()> {
-        let (started, mut answered) = (Instant::now(), 0);
-        while answered < SETTLING && started.elapsed() < PATIENCE / 2 {
-            answered += u32::from(self.exchange(1)?);
+        let started = Instant::now();
+        while started.elapsed() < PATIENCE / 2 {
+            if self.exchange(1)? {
+                return Ok(());
+            }
         }
         let advice = "no message was answered; a firewall may drop them, and raw frames do not cross a router";
-        if answered == 0 { Err(io::Error::other(advice)) } else { Ok(()) }
+        Err(io::Error::other(advice))
     }
 
     /// Returns whether the reply came.
