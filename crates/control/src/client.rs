@@ -245,7 +245,8 @@ impl<O: Owner> Client<O> {
         fds: Result<Descriptors<O::Fd>, sidelane_ring::Error>,
     ) -> Result<Rings<O::Fd>, Failure> {
         let map = |mut fds: Descriptors<O::Fd>| {
-            Ok((fds.pop()?, sidelane_ring::open_store(fds.pop()?)?, sidelane_ring::map(grant, fds)?))
+            let (standby, store, group_ring) = (fds.pop()?, sidelane_ring::open_store(fds.pop()?)?, fds.pop()?);
+            Ok((standby, store, sidelane_ring::map(grant, fds, Some(group_ring))?))
         };
         match fds.and_then(map) {
             Ok((standby, store, rings)) => {

@@ -19,7 +19,7 @@ use sidelane_ring::{Class, Grant};
 pub const ADDRESS: &[u8] = b"sidelane/agent";
 
 /// Changes with every change to a message, to [`Reason`] or to shared memory.
-pub const VERSION: u32 = 12;
+pub const VERSION: u32 = 13;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -254,8 +254,8 @@ pub enum Reply {
         /// The index of that interface.
         interface: u32,
     },
-    /// A new lane. Carries the descriptors that the grant describes, the file for its checkpoints, and the way to the
-    /// standby: a stream socket for [`Rescue`]s.
+    /// A new lane. Carries the descriptors that the grant describes, the group ring, the file for its checkpoints, and
+    /// the way to the standby: a stream socket for [`Rescue`]s.
     Lane(Grant),
     /// The connection is the client's to run, once the next answer is [`Reply::Done`] or the agent has gone.
     Frozen {

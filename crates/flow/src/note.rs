@@ -4,7 +4,8 @@ use crate::{Stamp, group_address};
 
 /// The first byte of such a frame. No address of a steered frame begins so.
 const MARK: u8 = 5;
-const LEN: usize = 24;
+/// The bytes of a note.
+pub const LEN: usize = 24;
 
 /// What follows a group's frame, and that of a flow whose socket asks for hardware timestamps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +35,13 @@ impl Note {
             interface: u32::from_ne_bytes(numbers[4]),
             latch: u32::from_ne_bytes(numbers[5]),
         })
+    }
+
+    /// Makes a noted frame that of the member with this latch. A void one is of no protocol.
+    #[inline]
+    pub fn address(frame: &mut [u8], latch: u32) {
+        frame.last_chunk_mut().into_iter().for_each(|bytes| *bytes = latch.to_ne_bytes());
+        frame.get_mut(12..14).filter(|_| latch == Self::VOID).into_iter().for_each(|protocol| protocol.fill(0));
     }
 
     /// `frame` as the ingress program would write it with this note.

@@ -6,11 +6,13 @@
 //!
 //! Whenever the reader finds the ring empty some way in, it moves the writers back to the start. So a lane that keeps
 //! up touches few pages, and they stay in the cache.
+//!
+//! What its lane has to read in [the group ring](crate::group) comes out as if it were here.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::io::Result;
@@ -18,6 +20,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::MAX_RECEIVE;
 use crate::bell::Bell;
+use crate::group::{GroupRing, Pointer};
 use crate::shared::{Atomics, Mapping};
 
 const LINE: usize = 64;
@@ -39,6 +42,8 @@ const POSITIONS: u64 = u64::MAX >> HEAD_SHIFT;
 
 /// The flag of a frame whose TCP or UDP checksum the kernel would not add up.
 const VERIFIED: u32 = 1;
+/// That of a record which has a [`Pointer`] in the place of a frame.
+const POINTER: u32 = 2;
 /// Above the flags is the size of the segments in a merged packet.
 const SIZE_SHIFT: u32 = 16;
 
@@ -61,6 +66,12 @@ pub struct Control {
     salt: AtomicU64,
     /// They are the agent's and the writers'.
     pub wakeups: Wakeups,
+    /// Whether the lane has the group ring.
+    is_seated: AtomicU64,
+    /// The writers' own.
+    _seat: [AtomicU64; 3],
+    /// The [pin](Pointer::pin) of the last pointer that was read. Earlier blocks may be written anew.
+    pin_in_use: AtomicU64,
 }
 
 /// Which packets a lane's wake-up socket takes, and how many.
@@ -93,11 +104,12 @@ pub(crate) struct MappedRing {
     /// The position up to which the writers have their lines back.
     freed: AtomicU64,
     salt: u64,
+    group: Option<GroupRing>,
     bell: Bell,
     mapping: Mapping,
 }
 
-// SAFETY: the pointer leads to atomics in a mapping that moves with it.
+// SAFETY: the pointers lead to atomics in mappings that move with it. All else is touched only by [`MappedRing::frame`].
 unsafe impl Send for MappedRing {}
 // SAFETY: as above.
 unsafe impl Sync for MappedRing {}
@@ -116,9 +128,26 @@ impl MappedRing {
         // With its top bit set, no tag is zero.
         let salt = u64::from_ne_bytes(secret) | 1 << 63;
         mapping.place::<u8>(0, MAPPED_RING_BYTES)?;
-        let ring = Self { control: mapping.place(0, 1)?, cursor: 0.into(), freed: 0.into(), salt, bell, mapping };
+        let (control, cursor, freed) = (mapping.place(0, 1)?, 0.into(), 0.into());
+        let ring = Self { control, cursor, freed, salt, group: None, bell, mapping };
         ring.control().salt.store(salt, SeqCst);
         Ok(ring)
+    }
+
+    /// Lets the writers use the group ring for this lane.
+    pub fn join(&mut self, group: BorrowedFd<'_>) -> Result<()> {
+        self.group = Some(GroupRing::map(group)?);
+        self.control().is_seated.store(1, SeqCst);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn group_with_frame(&self, is_spin: bool) -> Option<&GroupRing> {
+        self.group.as_ref().filter(|group| group.has_frame(is_spin))
+    }
+
+    fn group_write(&self) -> Option<u64> {
+        self.group.as_ref()?.write_under_way()
     }
 
     #[inline(always)]
@@ -162,7 +191,7 @@ impl MappedRing {
     /// Whether the next record is whole.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.is_written(self.cursor.load(Relaxed))
+        self.is_written(self.cursor.load(Relaxed)) || self.group_with_frame(false).is_some()
     }
 
     /// The same for a spin. Another core has the lines of a small record and the header behind it, so they are asked
@@ -171,25 +200,58 @@ impl MappedRing {
     pub fn awaits_frame(&self) -> bool {
         let cursor = self.cursor.load(Relaxed);
         self.prefetch(cursor, 1..SPIN_LINES);
-        self.is_written(cursor)
+        self.is_written(cursor) || self.group_with_frame(true).is_some()
     }
 
     /// Whether any record has been begun. It waits for the next one, behind which other CPUs may have finished theirs.
     pub fn has_backlog(&self) -> bool {
-        let is_begun = || self.control().state.load(Acquire) >> HEAD_SHIFT != self.cursor.load(Relaxed);
+        let write = self.group_write();
+        let is_begun = || {
+            self.control().state.load(Acquire) >> HEAD_SHIFT != self.cursor.load(Relaxed)
+                || (write.is_some() && self.group_write() == write)
+        };
         (0..PATIENCE).find(|_| self.has_frame() || !is_begun()).is_some() && self.has_frame()
     }
 
     /// The bytes of the next record, which must be whole, and whether their checksum is verified.
+    ///
+    /// # Safety
+    /// No other thread calls this, and the bytes that it last gave are no longer in use.
     #[inline(always)]
-    pub fn frame(&self) -> (NonNull<[u8]>, bool) {
+    pub unsafe fn frame(&self) -> (NonNull<[u8]>, bool) {
         let cursor = self.cursor.load(Relaxed);
         let header = self.header(cursor);
+        // What is followed to in the group ring is older than any record here.
+        let group = self.group.as_ref().filter(|group| group.has_frame(false) || self.take_pointer(group, header));
+        // SAFETY: the caller vouches for it.
+        if let Some((bytes, flags)) = group.map(|group| unsafe { group.frame() }) {
+            return (bytes, flags & VERIFIED != 0);
+        }
         let len = (header.len.load(Relaxed) as usize).min(MAX_RECEIVE);
         self.prefetch(cursor, SPIN_LINES..Self::lines(len).min(FETCHED_LINES) + 1);
         // SAFETY: the mapping has room for the longest frame after the last line's header.
         let bytes = unsafe { self.record(cursor).add(1) }.cast();
         (NonNull::slice_from_raw_parts(bytes, len), header.flags.load(Relaxed) & VERIFIED != 0)
+    }
+
+    /// Goes where the next record points, if it does.
+    #[inline(always)]
+    fn take_pointer(&self, group: &GroupRing, header: &Header) -> bool {
+        let is_pointer = header.flags.load(Relaxed) & POINTER != 0;
+        is_pointer.then(|| self.follow_pointer(group));
+        is_pointer
+    }
+
+    #[inline(never)]
+    fn follow_pointer(&self, group: &GroupRing) {
+        // SAFETY: it is in the header's line, and any bits are valid.
+        let pointer = unsafe { self.record(self.cursor.load(Relaxed)).add(1).cast::<Pointer>().read() };
+        group.go_to(pointer);
+        // A store would take the line from the writers' cache.
+        if self.control().pin_in_use.load(Relaxed) != pointer.pin {
+            self.control().pin_in_use.store(pointer.pin, Release);
+        }
+        self.step(size_of::<Pointer>());
     }
 
     /// The payload of each segment that is merged in the next record, or zero.
@@ -212,6 +274,9 @@ impl MappedRing {
     /// Steps over the next record, whose `len` bytes stay as they are until the next step or [`Self::recycle`].
     #[inline(always)]
     pub fn step(&self, len: usize) {
+        if self.group.as_ref().is_some_and(GroupRing::step) {
+            return;
+        }
         if self.owed() >= 2 * WARM_LINES {
             self.free();
         }
@@ -257,6 +322,8 @@ impl MappedRing {
         }
         self.bell.silence();
         self.control().state.fetch_or(sleep as u64, SeqCst) >> HEAD_SHIFT == self.cursor.load(Relaxed)
+            && self.group_write().is_none()
+            && self.group_with_frame(false).is_none()
     }
 }
 

@@ -50,11 +50,15 @@ impl<F> Descriptors<F> {
 
 /// Maps the lane that `grant` describes, with the descriptors that came with it.
 pub fn open(grant: &Grant, fds: Vec<OwnedFd>) -> Result<Rings<OwnedFd>, Error> {
-    map(grant, Descriptors::new(fds, |fd| fd)?)
+    map(grant, Descriptors::new(fds, |fd| fd)?, None)
 }
 
-/// As [`open`]. The descriptors that the lane has no further use for are closed.
-pub fn map<F: AsFd>(grant: &Grant, Descriptors { granted: fds, set }: Descriptors<F>) -> Result<Rings<F>, Error> {
+/// As [`open`], for a lane that may also read a `group_ring`. The descriptors that it has no further use for are closed.
+pub fn map<F: AsFd>(
+    grant: &Grant,
+    Descriptors { granted: fds, set }: Descriptors<F>,
+    group_ring: Option<F>,
+) -> Result<Rings<F>, Error> {
     let (layout, is_tc) = (grant.layout, grant.mode == Mode::Tc);
     let queues = if is_tc { 0..=0 } else { layout.tx_queues..=QUEUES };
     if !layout.is_valid() || grant.lane >= layout.lanes || !queues.contains(&grant.queues) {
@@ -71,7 +75,8 @@ pub fn map<F: AsFd>(grant: &Grant, Descriptors { granted: fds, set }: Descriptor
         Ok::<_, Error>(Port { socket, umem, pool })
     };
     let (ring, bell) = (next()?, next()?);
-    let ring = MappedRing::map(ring.as_fd(), bell.as_fd()).map_err(|errno| Error::Map("the ring", errno))?;
+    let mut ring = MappedRing::map(ring.as_fd(), bell.as_fd()).map_err(|errno| Error::Map("the ring", errno))?;
+    group_ring.map_or(Ok(()), |group| ring.join(group.as_fd())).map_err(|errno| Error::Map("the group ring", errno))?;
     let (source, beside, ports, tx_port, waker) = if is_tc {
         let port = map_port(next()?, next()?, tx_queue)?;
         port.umem.populate(port.pool.address(tx_frames.start) as usize..port.pool.address(tx_frames.end) as usize);

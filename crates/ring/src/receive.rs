@@ -57,7 +57,8 @@ impl<F: AsFd> Receiver<F> {
                     #[inline(always)]
                     || ring.awaits_frame().then_some(()),
                 )?;
-                (0, ring.frame())
+                // SAFETY: a lane has one receiver, and its last frame was borrowed from it.
+                (0, unsafe { ring.frame() })
             }
             Source::Queues(queues, _) => {
                 let looks = if self.lane.grant.busy_polls { looks.min(POLLS) } else { looks };
@@ -76,7 +77,8 @@ impl<F: AsFd> Receiver<F> {
                     },
                 )?;
                 match beside.filter(|_| queue == BESIDE) {
-                    Some(ring) => (queue, ring.frame()),
+                    // SAFETY: as above.
+                    Some(ring) => (queue, unsafe { ring.frame() }),
                     None => (queue, (queues[queue].frame(&self.lane.ports[queue].umem), false)),
                 }
             }

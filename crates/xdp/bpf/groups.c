@@ -1,6 +1,6 @@
 // The programs for multicast, in every mode. All of an agent's interfaces share them, so a socket can have groups on each.
 //
-// `sidelane_groups`, at tcx ingress, gives each member of a group a copy of its datagrams, in its lane's mapped ring. The
+// `sidelane_groups`, at tcx ingress, gives each member of a group its datagrams, by the group ring or its lane's own. The
 // kernel gets a datagram too unless every socket that is owed it has had a copy. `sidelane_member`, the filter of each
 // member's socket, then keeps it from those that have. `groups/tables.rs` mirrors the keys and the values.
 #include "board.h"
@@ -8,6 +8,7 @@
 
 // A lane that has members has a post: one index into `rings`, `bells` and `boards`.
 enum { RINGS = 1024, READERS = 64, CHANNELS = 65536 };
+#include "group_ring.h"
 #include "wakeup.h"
 
 // A group and a port on an interface. Addresses are as IPv6 has them. A source or its port that is zero stands for any.
@@ -22,12 +23,13 @@ struct reader {
     u16 post, latch;
 };
 
-enum { OPEN = 1, HAS_OUTSIDER = 2, HAS_SOURCES = 4, WANTS_TIME = 8, WANTS_HARDWARE_TIME = 16 };
+enum { OPEN = 1, HAS_OUTSIDER = 2, HAS_SOURCES = 4, WANTS_TIME = 8, WANTS_HARDWARE_TIME = 16, SHARES = 32 };
 
 struct audience {
     u32 count, flags;
     // Of its key and all that it uses.
     u64 sum;
+    // In the order of their posts.
     struct reader readers[READERS];
 };
 
@@ -36,10 +38,12 @@ struct {
     MAP(MAP_HASH, NO_PREALLOC, CHANNELS, struct channel, struct audience);
 } audiences SECTION(".maps");
 
-// The audience that a CPU is serving. Which readers have room set aside, get a copy, or sleep, and their rings' states.
+// The audience that a CPU is serving. Which readers have room set aside, have that for a pointer, get the datagram, or
+// sleep, and their rings' states.
 struct draft {
     struct audience audience;
-    u64 reserved, served, asleep, states[READERS], vouched;
+    u64 reserved, pointed, served, asleep, states[READERS], vouched;
+    struct sharing sharing;
 };
 
 struct {
@@ -110,27 +114,34 @@ __attribute__((noinline)) int find_audience(struct channel *key, struct audience
     return sum == READ_ONCE(audience->sum) ? 1 : -1;
 }
 
-// Whether a reader's ring has room set aside for a datagram, and whether the reader gets it there.
-enum { RESERVED = 1, TAKEN = 2 };
-
-// Sets room aside for a reader's copy, or else counts the datagrams on its latch. No record is begun after the reader has
-// closed that latch and then found its ring empty: one that meets the closing is to be made void.
-__attribute__((noinline)) int book(struct __sk_buff *skb, struct reader *reader, struct parcel *parcel, u64 *state) {
-    if (!reader || !parcel || !state) return 0;
-    struct board *board = inner(&boards, reader->post);
-    struct ring *ring = inner(&rings, reader->post);
+// Sets room aside for a reader, or else counts the datagrams on its latch. No record is begun after the reader has closed
+// that latch and then found its rings empty: one that meets the closing is to be made void.
+__attribute__((noinline)) int book(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
+    if (!draft || !parcel) return 0;
+    struct reader reader = draft->audience.readers[index % READERS];
+    struct board *board = inner(&boards, reader.post);
+    struct ring *ring = inner(&rings, reader.post);
     if (!board || !ring) return 0;
-    u16 number = reader->latch;
-    u32 *latch = &board->latches[number], *pending = &board->copies[number].pending, count = parcel->datagrams ?: 1;
-    bool is_reserved = 0;
+    u32 *latch = &board->latches[reader.latch], *pending = &board->copies[reader.latch].pending, count = parcel->datagrams ?: 1;
+    u64 bit = 1ull << index % READERS, *state = &draft->states[index % READERS];
     if (parcel->is_noted && !READ_ONCE(*latch)) {
         __sync_fetch_and_add(pending, count);
-        is_reserved = reserve(ring, lines_of(skb, parcel), state);
-        if (is_reserved && !READ_ONCE(*latch)) return RESERVED | TAKEN;
+        enum way way = way_to(ring, reader.post, &draft->sharing);
+        bool is_reserved = way != FOLLOWED && reserve(ring, way == POINTED ? 1 : lines_of(skb, parcel), state);
+        if (is_reserved) draft->reserved |= bit;
+        if (is_reserved && way == POINTED) {
+            draft->pointed |= bit;
+            seat_anew(reader.post, *state, &draft->sharing);
+        }
+        if ((is_reserved || way == FOLLOWED) && !READ_ONCE(*latch)) {
+            if (way == FOLLOWED) follow(ring, reader.post, reader.latch, &draft->sharing);
+            draft->served |= bit;
+            return 0;
+        }
         __sync_fetch_and_add(pending, -count);
     }
     close_latch(latch, count);
-    return is_reserved;
+    return 0;
 }
 
 __attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
@@ -138,8 +149,12 @@ __attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, 
     if (!draft || !parcel || !(draft->reserved >> index & 1)) return 0;
     struct reader *reader = &draft->audience.readers[index];
     struct ring *ring = inner(&rings, reader->post);
+    if (!ring) return 0;
     parcel->note.latch = draft->served >> index & 1 ? reader->latch : NOBODY;
-    if (ring) fill(skb, ring, parcel, draft->states[index]);
+    if (draft->pointed >> index & 1)
+        point(ring, draft->states[index], &draft->sharing, reader->post, parcel->note.latch);
+    else
+        fill(skb, ring, parcel, draft->states[index]);
     draft->asleep |= (u64)!!(draft->states[index] & ASLEEP) << index;
     return 0;
 }
@@ -168,18 +183,14 @@ __attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audien
 // Each loop over the readers has a function of its own. The verifier would go through a second for each end of the first.
 __attribute__((noinline)) int book_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel) {
     if (!draft) return 0;
-    draft->reserved = draft->served = draft->asleep = 0;
-    for (u32 i = 0; i < READERS && i < READ_ONCE(draft->audience.count); i++) {
-        u64 booking = book(skb, &draft->audience.readers[i], parcel, &draft->states[i]);
-        draft->reserved |= (booking & RESERVED) << i;
-        draft->served |= (booking / TAKEN & 1) << i;
-    }
+    draft->reserved = draft->pointed = draft->served = draft->asleep = 0;
+    for (u32 i = 0; i < READERS && i < READ_ONCE(draft->audience.count); i++) book(skb, draft, parcel, i);
     return 0;
 }
 
 // An atomic operation would wait for the stores before it. With none between them, the rings' lines are fetched together.
 __attribute__((noinline)) int fill_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel) {
-    for (u32 i = 0; draft && i < READERS && i < READ_ONCE(draft->audience.count); i++) serve(skb, draft, parcel, i);
+    for (u32 i = 0; draft && i < READERS && READ_ONCE(draft->reserved) >> i; i++) serve(skb, draft, parcel, i);
     return 0;
 }
 
@@ -200,8 +211,13 @@ __attribute__((noinline)) int settle_all(struct audience *audience, u32 count) {
 __attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 port) {
     if (!draft || !parcel) return TCX_NEXT;
     struct audience *audience = &draft->audience;
+    draft->sharing.position = 0;
+    if (audience->flags & SHARES && parcel->is_noted && !parcel->datagrams && skb->len <= MAX_SHARED)
+        begin_sharing(&draft->sharing, audience->readers[0].post, skb->len, audience->count);
     book_all(skb, draft, parcel);
+    if (draft->sharing.position) write_shared(skb, &draft->sharing, parcel);
     fill_all(skb, draft, parcel);
+    if (draft->sharing.position) end_sharing();
     bool is_spent = 0;
     if (!parcel->is_noted) {
         skb->priority = COUNTED;

@@ -13,8 +13,9 @@ enum { USED = 0x7fff, ON_BELL = 0x8000, ON_SOCKET = 0x10000, ASLEEP = ON_BELL | 
 // How often a writer may lose the race for the state before the ring counts as full.
 enum { ATTEMPTS = 32 };
 
-// A record's flags: whether the kernel would skip its checksum, and from bit 16 the size to which it would split it.
-enum { VERIFIED = 1, SIZE_SHIFT = 16 };
+// A record's flags: whether the kernel would skip its checksum, whether it only points into the group ring, and from bit
+// 16 the size to which the kernel would split it.
+enum { VERIFIED = 1, POINTER = 2, SIZE_SHIFT = 16 };
 
 struct record {
     u64 tag;
@@ -29,10 +30,19 @@ struct wakeups {
     u32 interface, mark, sent, limit;
 };
 
+// Its reader's place in the group ring: whether it has that mapped, the ring's state and its own position after the last
+// record that it was given, and how many blocks it has been pointed into.
+struct seat {
+    u64 is_taken, state, next, pin;
+};
+
 struct ring {
     u64 state, salt;
     struct wakeups wakeups;
-    u64 apart[12];
+    struct seat seat;
+    // Which of those blocks the reader has got to.
+    u64 pin_in_use;
+    u64 apart[7];
     u8 lines[RING_LINES][LINE];
     // A record that starts near the end goes on here.
     u8 spill[65536 + 2 * LINE];
@@ -47,6 +57,8 @@ struct {
 
 INLINE u64 lines_for(u64 len) { return (sizeof(struct record) + len + LINE - 1) / LINE; }
 
+INLINE u64 after_reserving(u64 state, u64 lines) { return (state & ~(u64)ASLEEP) + (lines << HEAD_SHIFT | lines); }
+
 // Takes `lines` of the ring, and gives the state from before. The same step takes the reader's wish for the bell, so
 // that either it sees these lines before it sleeps or we see its wish.
 INLINE bool reserve(struct ring *ring, u64 lines, u64 *before) {
@@ -54,7 +66,7 @@ INLINE bool reserve(struct ring *ring, u64 lines, u64 *before) {
 #pragma nounroll
     for (int i = 0; i < ATTEMPTS && (state & USED) + lines <= RING_LINES; i++) {
         *before = state;
-        state = __sync_val_compare_and_swap(&ring->state, state, (state & ~(u64)ASLEEP) + (lines << HEAD_SHIFT | lines));
+        state = __sync_val_compare_and_swap(&ring->state, state, after_reserving(state, lines));
         if (state == *before) return 1;
     }
     return 0;
@@ -62,16 +74,31 @@ INLINE bool reserve(struct ring *ring, u64 lines, u64 *before) {
 
 INLINE struct record *record_at(struct ring *ring, u64 position) { return (void *)ring->lines[position % RING_LINES]; }
 
+// Stores a word after all that came before.
+INLINE void release(u64 *place, u64 word) {
+#ifdef ORDERED_STORES
+    BARRIER();
+    READ_ONCE(*place) = word;
+#else
+    __sync_lock_test_and_set(place, word);
+#endif
+}
+
 INLINE void publish(struct ring *ring, struct record *record, u64 position, u32 len, u32 flags) {
     record->len = len;
     record->flags = flags;
-    u64 tag = position ^ ring->salt;
-#ifdef ORDERED_STORES
-    BARRIER();
-    READ_ONCE(record->tag) = tag;
-#else
-    __sync_lock_test_and_set(&record->tag, tag);
-#endif
+    release(&record->tag, position ^ ring->salt);
+}
+
+// Copies a frame of `len` bytes, which are at `most` so many. The first line is written in one go with its tag.
+INLINE void copy_frame(struct __sk_buff *skb, u8 *to, u64 len, u64 most) {
+    u64 rest = len - FIRST_BYTES, all = len;
+    if (is_in_range(&rest, most - FIRST_BYTES)) {
+        bpf_skb_load_bytes(skb, FIRST_BYTES, to + FIRST_BYTES, rest);
+        bpf_skb_load_bytes(skb, 0, to, FIRST_BYTES);
+    } else if (is_in_range(&all, FIRST_BYTES)) {
+        bpf_skb_load_bytes(skb, 0, to, all);
+    }
 }
 
 // Writes the time over the destination address: 45 bits of nanoseconds above three ones, least significant byte first.
@@ -177,15 +204,7 @@ INLINE void fill(struct __sk_buff *skb, struct ring *ring, struct parcel *parcel
         parcel->position = position;
         for (u32 index = 0; index < SEGMENTS && index < parcel->datagrams; index++) copy_datagram(skb, ring, parcel, index);
     } else {
-        struct record *record = begin(ring, parcel, position, len);
-        // The first line is written in one go with its tag.
-        u64 rest = len - FIRST_BYTES, all = len;
-        if (is_in_range(&rest, MAX_RECEIVE - FIRST_BYTES)) {
-            bpf_skb_load_bytes(skb, FIRST_BYTES, record->frame + FIRST_BYTES, rest);
-            bpf_skb_load_bytes(skb, 0, record->frame, FIRST_BYTES);
-        } else if (is_in_range(&all, FIRST_BYTES)) {
-            bpf_skb_load_bytes(skb, 0, record->frame, all);
-        }
+        copy_frame(skb, begin(ring, parcel, position, len)->frame, len, MAX_RECEIVE);
         seal(ring, parcel, position, len, parcel->flags);
     }
 }

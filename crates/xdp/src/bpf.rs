@@ -7,6 +7,7 @@ pub(crate) const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
+pub(crate) const MAP_FREEZE: u32 = 22;
 pub(crate) const LINK_CREATE: u32 = 28;
 pub(crate) const LINK_DETACH: u32 = 34;
 

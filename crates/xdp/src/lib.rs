@@ -29,7 +29,7 @@ pub use error::Error;
 pub use groups::Groups;
 pub use hold::{Held, Hold};
 pub use interface::{Frames, Health, Interface, Setup};
-pub use mapped::shared_array;
+pub use mapped::{group_ring, shared_array};
 pub use memory::{Placement, sealed_file};
 pub use muter::Muter;
 pub use plan::{LARGEST_XDP_MTU, locked_bytes};

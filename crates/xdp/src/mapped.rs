@@ -2,14 +2,14 @@
 //! has ever had a descriptor of.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use sidelane_ring::MAPPED_RING_BYTES;
+use sidelane_ring::{GROUP_RING_BYTES, MAPPED_RING_BYTES};
 
-use crate::bpf::{MAP_CREATE, Maps, create};
+use crate::bpf::{MAP_CREATE, MAP_FREEZE, Maps, create, run};
 use crate::error::{Doing, Error};
 
 const ARRAY: u32 = 2;
@@ -20,6 +20,12 @@ const ACTION: &str = "give a lane its ring";
 /// Makes an array with one value of so many `bytes`, which whoever has the descriptor can map.
 pub fn shared_array(bytes: usize) -> io::Result<OwnedFd> {
     create(MAP_CREATE, &[ARRAY, 4, bytes as u32, 1, MMAPABLE])
+}
+
+/// Makes a group ring. Only programs can write it, so no lane can spoil another's datagrams.
+pub fn group_ring() -> Result<OwnedFd, Error> {
+    let freeze = |ring: OwnedFd| run(MAP_FREEZE, &[ring.as_raw_fd().cast_unsigned()]).map(|_| ring);
+    shared_array(GROUP_RING_BYTES).and_then(freeze).doing("make the group ring")
 }
 
 /// Arrays of maps with the same indices, beginning with `rings` and `bells` of `ring.h`.

@@ -1,6 +1,7 @@
 //! The programs for groups, from when they are first needed. Loading and attaching are slow, so each has a thread.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::panic;
 use std::thread::{self, JoinHandle};
 
@@ -18,6 +19,8 @@ pub(crate) struct Driver {
     /// `None` until they are asked for.
     groups: Option<Result<Box<Groups>, Refused>>,
     alarm: Option<JoinAlarm>,
+    /// Every lane gets it as it is opened, as no thread may be able to take a descriptor at a later join.
+    ring: Option<OwnedFd>,
     /// The interfaces that they are on their way to, or have failed to get to.
     unhooked: HashMap<u32, Refused>,
     posts: HashMap<LaneId, Post>,
@@ -28,18 +31,26 @@ pub(crate) struct Driver {
 impl Driver {
     pub fn new(mailbox: Mailbox) -> Self {
         let (unhooked, posts, threads) = Default::default();
-        Self { groups: None, alarm: None, unhooked, posts, threads, mailbox }
+        Self { groups: None, alarm: None, ring: None, unhooked, posts, threads, mailbox }
     }
 
     pub fn get(&mut self) -> Option<&mut Groups> {
         self.groups.as_mut()?.as_deref_mut().ok()
     }
 
+    /// A descriptor of the group ring, which is made if need be.
+    pub fn ring(&mut self) -> Result<OwnedFd, Refused> {
+        let ring = self.ring.take().map_or_else(sidelane_xdp::group_ring, Ok)?;
+        Ok(rustix::io::fcntl_dupfd_cloexec(self.ring.insert(ring), 0)?)
+    }
+
     /// The programs. It begins to load them if that is still to do.
     pub fn demand(&mut self) -> Result<&mut Groups, Refused> {
         if self.groups.is_none() {
+            let ring = self.ring()?;
+            let load = || Groups::load().and_then(|(mut groups, why)| groups.share_by(ring).map(|()| (groups, why)));
             self.spawn(|| {
-                News::Loaded(match panic::catch_unwind(Groups::load) {
+                News::Loaded(match panic::catch_unwind(load) {
                     Ok(Ok((groups, why))) => Ok((Box::new(groups), why.map(|why| why.to_string()))),
                     Ok(Err(error)) => Err(error.into()),
                     Err(_) => Err(Refused::new(Reason::DriverRefused, "the loader panicked")),

@@ -97,6 +97,7 @@ impl Service {
         }
         self.link_for(id, index)?;
         let interface = self.interfaces.ready(index)?;
+        let group_ring = self.driver.ring()?;
         // A process's threads can share a lane, but a process without one is not accelerated.
         if interface.is_short_of_lanes() && self.clients[id].lanes.iter().any(|lane| lane.interface == index) {
             return Err(Reason::TooManyLanes.into());
@@ -105,7 +106,7 @@ impl Service {
         let file = rustix::io::fcntl_dupfd_cloexec(checkpoints.as_fd(), 0)?;
         let standby = self.standby.entrance(Some(&checkpoints))?;
         let (grant, mut fds) = interface.open_lane()?;
-        fds.extend([file, standby]);
+        fds.extend([group_ring, file, standby]);
         if !fds.iter().all(has_room_for) {
             interface.close_lane(grant.lane);
             return Err(Reason::NoDescriptors.into());

@@ -40,7 +40,7 @@ impl MappedRing {
     }
 
     fn read(&self) -> Option<Vec<u8>> {
-        // SAFETY: the lines are not freed before the step.
+        // SAFETY: this thread alone reads, and the lines are not freed before the step.
         let frame = self.awaits_frame().then(|| unsafe { self.frame().0.as_ref() }.to_vec())?;
         self.step(frame.len());
         Some(frame)

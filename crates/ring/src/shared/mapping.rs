@@ -15,6 +15,7 @@ pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
     owner: Pid,
+    is_writable: bool,
 }
 
 // SAFETY: a mapping belongs to no thread, and this type only hands out raw pointers into it.
@@ -30,7 +31,9 @@ impl Mapping {
     pub fn with_access(fd: BorrowedFd<'_>, offset: u64, len: usize, access: ProtFlags) -> Result<Self> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, offset) }?;
-        let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, owner: getpid() };
+        let is_writable = access.contains(ProtFlags::WRITE);
+        let mapping =
+            Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, owner: getpid(), is_writable };
         // SAFETY: the range is the mapping just made, and this advice leaves its contents alone.
         unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }?;
         Ok(mapping)
@@ -40,8 +43,9 @@ impl Mapping {
     pub fn populate(&self, range: Range<usize>) {
         let start = range.start - range.start % rustix::param::page_size();
         if let Some(bytes) = self.bytes(start as u64, range.end - start) {
+            let advice = if self.is_writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
             // SAFETY: the range is within the mapping, and this advice leaves its contents alone.
-            let _ = unsafe { mm::madvise(bytes.as_ptr().cast(), bytes.len(), Advice::LinuxPopulateWrite) };
+            let _ = unsafe { mm::madvise(bytes.as_ptr().cast(), bytes.len(), advice) };
         }
     }
 
@@ -70,7 +74,7 @@ impl Mapping {
         // SAFETY: the kernel chooses the address. This is the one kind of mapping that Miri has too.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE) }?;
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, owner: getpid() })
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, owner: getpid(), is_writable: true })
     }
 
     #[cfg(test)]

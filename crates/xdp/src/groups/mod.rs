@@ -30,6 +30,8 @@ pub struct Groups {
     pub watch: Watch,
     object: Ebpf,
     posts: Arrays<3>,
+    group_rings: Arrays<1>,
+    group_ring: Option<Entry<1>>,
     /// By post: whether that is in use.
     tenants: Vec<Weak<()>>,
     targets: SockMap<MapData>,
@@ -83,9 +85,25 @@ impl Groups {
         let (tables, watch) = (Tables::of(&mut object)?, Watch::of(&mut object)?);
         let mut take = |name| object.take_map(name).expect("the programs define the map");
         let posts = [descriptor(take("rings"))?, descriptor(take("bells"))?, descriptor(take("boards"))?];
+        let group_rings = Arrays(Arc::new([descriptor(take("group_rings"))?]));
         let targets = take("targets").try_into().doing(LOADING)?;
         let (hooks, tenants) = (HashMap::new(), std::iter::repeat_with(Weak::new).take(POSTS).collect());
-        Ok(Self { hooks, tables, watch, object, posts: Arrays(Arc::new(posts)), tenants, targets })
+        Ok(Self {
+            hooks,
+            tables,
+            watch,
+            object,
+            posts: Arrays(Arc::new(posts)),
+            group_rings,
+            group_ring: None,
+            tenants,
+            targets,
+        })
+    }
+
+    /// Has them write a datagram for several lanes once, into this [ring](crate::group_ring).
+    pub fn share_by(&mut self, ring: OwnedFd) -> Result<(), Error> {
+        self.group_rings.add(0, [ring]).map(|entry| self.group_ring = Some(entry))
     }
 
     /// The ids of its BPF programs.

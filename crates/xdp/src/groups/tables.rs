@@ -90,12 +90,14 @@ struct Value {
 impl Value {
     fn new(key: Key, audience: &Audience) -> Self {
         let Audience { readers, is_open, has_outsider, has_sources, wants_time, wants_hardware_time } = audience;
-        let flags = [is_open, has_outsider, has_sources, wants_time, wants_hardware_time];
+        let mut readers = readers[..readers.len().min(READERS)].to_vec();
+        readers.sort_by_key(|reader| reader.post);
+        let (count, shares) = (readers.len(), readers.windows(2).any(|pair| pair[0].post != pair[1].post));
+        let flags = [is_open, has_outsider, has_sources, wants_time, wants_hardware_time, &shares];
         let flags = flags.into_iter().rev().fold(0, |flags, flag| flags << 1 | u32::from(*flag));
-        let count = readers.len().min(READERS);
         let mut bytes =
             [&key.group[..], &key.source, &key.interface.to_ne_bytes(), &key.port, &key.source_port].concat();
-        for Reader { cookie, post, latch } in &readers[..count] {
+        for Reader { cookie, post, latch } in &readers {
             bytes.extend([&cookie.to_ne_bytes()[..], &post.to_ne_bytes(), &latch.to_ne_bytes()].concat());
         }
         // As `find_audience` adds it up.

@@ -1,6 +1,7 @@
 //! The driver and the rings on a veth pair, with the kernel as the peer.
 
 mod attaching;
+mod groups;
 mod lanes;
 mod offloads;
 mod rig;
