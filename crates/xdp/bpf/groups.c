@@ -41,14 +41,24 @@ struct {
 // The audience that a CPU is serving. Which readers have room set aside, have that for a pointer, get the datagram, or
 // sleep, and their rings' states.
 struct draft {
+    // The flow that the audience is known to be open to, and in which edition of the tables.
+    struct channel flow;
+    u64 edition;
     struct audience audience;
     u64 reserved, pointed, served, asleep, states[READERS], vouched;
     struct sharing sharing;
 };
 
+enum { DRAFTS = 16 };
+
 struct {
-    MAP(MAP_PERCPU_ARRAY, 0, 1, u32, struct draft);
+    MAP(MAP_PERCPU_ARRAY, 0, DRAFTS, u32, struct draft);
 } drafts SECTION(".maps");
+
+// The agent counts it up after each edit of the tables.
+struct {
+    MAP(MAP_ARRAY, MMAPABLE, 1, u32, u64);
+} editions SECTION(".maps");
 
 // Whether the host's policy would pass a source's datagrams, where the audience is not open to all.
 struct {
@@ -238,7 +248,7 @@ INLINE struct address6 mapped(u32 address) {
     return mapped;
 }
 
-// Reads a datagram's flow, unless its source is one that the kernel may refuse. Only the kernel can make sense of one
+// Reads a datagram's flow, unless its source is one that the kernel refuses on any host. Only the kernel can make sense of one
 // that is not plain.
 INLINE bool read_flow(struct __sk_buff *skb, struct channel *flow, bool *is_plain) {
     void *start = (void *)(long)skb->data + sizeof(struct ethernet), *end = (void *)(long)skb->data_end;
@@ -248,7 +258,7 @@ INLINE bool read_flow(struct __sk_buff *skb, struct channel *flow, bool *is_plai
         if (!(header = transport4(ip, end)) || ip->protocol != UDP) return 0;
         u32 source = ip->source;
         u8 first = *(u8 *)&source;
-        if (!first || first == 127 || first >= 224 || bpf_map_lookup_elem(&locals, &source)) return 0;
+        if (!first || first == 127 || first >= 224) return 0;
         *is_plain = is_plain4(ip, header);
         flow->group = mapped(ip->destination);
         flow->source = mapped(source);
@@ -269,6 +279,32 @@ INLINE bool read_flow(struct __sk_buff *skb, struct channel *flow, bool *is_plai
     return 1;
 }
 
+enum finding { UNHEARD, UNJUDGED, ADMITTED };
+
+// Gives a draft the audience of a flow. That takes three hashes, so the answer is kept for as long as this `edition` lasts.
+__attribute__((noinline)) enum finding look_up(struct __sk_buff *skb, struct draft *draft, struct channel *flow, u64 edition) {
+    if (!draft || !flow) return UNHEARD;
+    struct audience *audience = &draft->audience;
+    // The top bit adds nothing. It makes the lookups depend on the edition, so that no processor can read that later.
+    struct channel key = {flow->group, {}, flow->interface + (edition >> 63), flow->port};
+    u32 source = flow->source.words[3] + (edition >> 63);
+    draft->flow.interface = 0;
+    if (find_audience(&key, audience) <= 0) return UNHEARD;
+    if (skb->protocol == net16(ETHERTYPE_IPV4) && bpf_map_lookup_elem(&locals, &source)) return UNHEARD;
+    key.source = flow->source;
+    if (unlikely(audience->flags & HAS_SOURCES) && find_audience(&key, audience) < 0) return UNHEARD;
+    if (!audience->count) return UNHEARD;
+    key.source_port = flow->source_port;
+    if (unlikely(!(audience->flags & OPEN))) {
+        u32 *verdict = bpf_map_lookup_elem(&verdicts, &key);
+        if (!verdict) bpf_ringbuf_output(&questions, &key, sizeof key, 0);
+        if (!verdict || !*verdict) return verdict ? UNHEARD : UNJUDGED;
+    }
+    draft->flow = key;
+    draft->edition = edition;
+    return ADMITTED;
+}
+
 // The kernel looks for no other receiver of a datagram that has its socket.
 INLINE int aim(struct __sk_buff *skb) {
     struct bpf_sock *target = entry(&targets, 0);
@@ -285,23 +321,20 @@ int sidelane_groups(struct __sk_buff *skb) {
     if (skb->pkt_type != PACKET_MULTICAST) return unlikely(skb->priority == AIMED) ? aim(skb) : TCX_NEXT;
     if (skb->vlan_present && skb->vlan_tci & VLAN_ID) return TCX_NEXT;
     reach_headers(skb);
-    struct channel flow, key;
+    struct channel flow;
     bool is_plain;
     if (!read_flow(skb, &flow, &is_plain)) return TCX_NEXT;
-    key = (struct channel){flow.group, {}, flow.interface, flow.port};
-    struct draft *draft = entry(&drafts, 0);
-    struct audience *audience = (void *)draft;
-    if (!draft) return TCX_NEXT;
+    struct draft *draft = entry(&drafts, mix(flow.interface << 16 | flow.port, flow.group.words[3]) / (~0ull / DRAFTS + 1));
+    u64 *latest = entry(&editions, 0);
+    if (!draft || !latest) return TCX_NEXT;
+    struct audience *audience = &draft->audience;
     draft->vouched = vouched(net16(flow.port));
-    if (find_audience(&key, audience) <= 0) return TCX_NEXT;
-    key.source = flow.source;
-    if (unlikely(audience->flags & HAS_SOURCES) && find_audience(&key, audience) < 0) return TCX_NEXT;
-    if (!audience->count) return TCX_NEXT;
-    if (unlikely(!(audience->flags & OPEN))) {
-        u32 *verdict = bpf_map_lookup_elem(&verdicts, &flow);
-        if (verdict && !*verdict) return TCX_NEXT;
-        if (!verdict) bpf_ringbuf_output(&questions, &flow, sizeof flow, 0);
-        if (!verdict) is_plain = 0;
+    u64 edition = READ_ONCE(*latest), difference = draft->edition ^ edition;
+    for (u32 i = 0; i < sizeof flow / sizeof(u64); i++) difference |= ((u64 *)&flow)[i] ^ ((u64 *)&draft->flow)[i];
+    if (difference) {
+        enum finding finding = look_up(skb, draft, &flow, edition);
+        if (finding == UNHEARD) return TCX_NEXT;
+        if (finding == UNJUDGED) is_plain = 0;
     }
     struct parcel parcel = {};
     if (is_plain && unlikely(skb->gso_size)) is_plain = split(skb, &parcel);

@@ -3,13 +3,17 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use aya::maps::{HashMap, MapData, RingBuf};
 use aya::{Ebpf, Pod};
 use rustix::io::Errno;
 use sidelane_flow::{canonical, mapped};
+use sidelane_ring::shared::{Atomics, Shared};
 
 use crate::error::{Doing, Error};
+use crate::programs::descriptor;
 
 /// The most sockets in one audience.
 pub const READERS: usize = 64;
@@ -121,6 +125,25 @@ unsafe impl Pod for Value {}
 // SAFETY: as above.
 unsafe impl Pod for Reader {}
 
+/// Counts the edits, each of which outdates what the programs remember of the maps.
+#[repr(C)]
+struct Edition(AtomicU64);
+
+// SAFETY: it is an atomic.
+unsafe impl Atomics for Edition {}
+
+impl Edition {
+    fn set<K: Pod, V: Pod>(&self, map: &mut HashMap<MapData, K, V>, key: K, value: Option<V>) -> Result<(), Error> {
+        let outcome = value.map(|value| map.insert(key, value, 0)).unwrap_or_else(|| map.remove(&key)).doing(ACTION);
+        self.0.fetch_add(1, SeqCst);
+        match outcome.as_ref().err().and_then(Error::errno) {
+            Some(Errno::NOENT) => Ok(()),
+            Some(Errno::TOOBIG) => Err(Error::MapFull),
+            _ => outcome,
+        }
+    }
+}
+
 /// The maps. It is readable when there is a [question](Tables::question).
 pub struct Tables {
     audiences: HashMap<MapData, Key, Value>,
@@ -128,6 +151,7 @@ pub struct Tables {
     questions: RingBuf<MapData>,
     locals: HashMap<MapData, [u8; 4], u32>,
     members: HashMap<MapData, u64, Reader>,
+    edition: Shared<Edition>,
 }
 
 impl AsFd for Tables {
@@ -145,6 +169,7 @@ impl Tables {
             questions: take("questions").try_into().doing(ACTION)?,
             locals: take("locals").try_into().doing(ACTION)?,
             members: take("members").try_into().doing(ACTION)?,
+            edition: Shared::map(descriptor(take("editions"))?.as_fd(), 0, "the edition")?,
         })
     }
 
@@ -156,37 +181,28 @@ impl Tables {
         to: Option<&Audience>,
     ) -> Result<(), Error> {
         let key = Key::new(channel, source, 0);
-        set(&mut self.audiences, key, to.map(|audience| Value::new(key, audience)))
+        self.edition.set(&mut self.audiences, key, to.map(|audience| Value::new(key, audience)))
     }
 
     /// Says whether what a source sends to a channel may skip the kernel, or forgets that.
     pub fn set_verdict(&mut self, channel: Channel, source: SocketAddr, passes: Option<bool>) -> Result<(), Error> {
-        set(&mut self.verdicts, Key::new(channel, Some(source.ip()), source.port()), passes.map(u32::from))
+        self.edition.set(&mut self.verdicts, Key::new(channel, Some(source.ip()), source.port()), passes.map(u32::from))
     }
 
     /// Tells the filter of the socket with this cookie where to count, or not to.
     pub fn set_member(&mut self, cookie: u64, reader: Option<Reader>) -> Result<(), Error> {
-        set(&mut self.members, cookie, reader)
+        self.edition.set(&mut self.members, cookie, reader)
     }
 
     /// Leaves to the kernel whatever claims to come from these addresses.
     pub fn set_locals(&mut self, addresses: &HashSet<Ipv4Addr>) -> Result<(), Error> {
-        addresses.iter().try_for_each(|address| set(&mut self.locals, address.octets(), Some(1)))?;
+        addresses.iter().try_for_each(|address| self.edition.set(&mut self.locals, address.octets(), Some(1)))?;
         let gone: Vec<_> = self.locals.keys().flatten().filter(|known| !addresses.contains(&(*known).into())).collect();
-        gone.into_iter().try_for_each(|address| set(&mut self.locals, address, None))
+        gone.into_iter().try_for_each(|address| self.edition.set(&mut self.locals, address, None))
     }
 
     /// The next flow that has had a datagram and no verdict: its channel and its source.
     pub fn question(&mut self) -> Option<(Channel, SocketAddr)> {
         Key::parse(&self.questions.next()?)
-    }
-}
-
-fn set<K: Pod, V: Pod>(map: &mut HashMap<MapData, K, V>, key: K, value: Option<V>) -> Result<(), Error> {
-    let outcome = value.map(|value| map.insert(key, value, 0)).unwrap_or_else(|| map.remove(&key)).doing(ACTION);
-    match outcome.as_ref().err().and_then(Error::errno) {
-        Some(Errno::NOENT) => Ok(()),
-        Some(Errno::TOOBIG) => Err(Error::MapFull),
-        _ => outcome,
     }
 }
