@@ -142,14 +142,19 @@ impl<'a> Turn<'a> {
         ends.into_iter().flat_map(rows).collect()
     }
 
-    /// On a veth the receiving host's kernel runs within the send, so all of that counts, for both sides. The subscribers
-    /// share a core, and their spinning is not counted.
+    /// On a veth the receiving host's kernel runs within the send. So one figure has all of that, and one leaves out what a
+    /// send takes when that host drops it on arrival. The subscribers share a core, and their spinning is not counted.
     fn cpu(&self) -> Vec<(String, f64)> {
-        let mut publisher = self.publisher(Role::Publisher, LATENCY);
+        let (server, mut publisher) = (&self.network.server, self.publisher(Role::Publisher, LATENCY));
+        let hook = format!("type filter hook ingress device {} priority 0; policy drop;", server.interface());
+        server.nft(&format!("add table netdev t; add chain netdev t c {{ {hook} }}"));
+        publisher.send(WARM_UP, SECOND);
+        let publishers = publisher.send(WARM_UP, SECOND);
+        server.nft("flush ruleset");
         let rows = |count| {
             let (send, figures) = self.feed(&mut publisher, Role::Yielder, count);
-            let receives: f64 = figures.iter().map(|figures| figures[3]).sum();
-            [("CPU time for a datagram", send + receives), ("the send's part of that", send)]
+            let all = send + figures.iter().map(|figures| figures[3]).sum::<f64>();
+            [("CPU time for a datagram", all), ("without the publisher's", all - publishers), ("in the send", send)]
                 .map(|(what, time)| (format!("with {count} subscribing, {what}, ns"), time))
         };
         [1, 8].into_iter().flat_map(rows).collect()

@@ -142,8 +142,8 @@ impl MappedRing {
     }
 
     #[inline(always)]
-    fn group_with_frame(&self, is_spin: bool) -> Option<&GroupRing> {
-        self.group.as_ref().filter(|group| group.has_frame(is_spin))
+    fn has_group_frame(&self, is_spin: bool) -> bool {
+        matches!(&self.group, Some(group) if group.has_frame(is_spin))
     }
 
     fn group_write(&self) -> Option<u64> {
@@ -191,7 +191,7 @@ impl MappedRing {
     /// Whether the next record is whole.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.is_written(self.cursor.load(Relaxed)) || self.group_with_frame(false).is_some()
+        self.is_written(self.cursor.load(Relaxed)) || self.has_group_frame(false)
     }
 
     /// The same for a spin. Another core has the lines of a small record and the header behind it, so they are asked
@@ -200,7 +200,7 @@ impl MappedRing {
     pub fn awaits_frame(&self) -> bool {
         let cursor = self.cursor.load(Relaxed);
         self.prefetch(cursor, 1..SPIN_LINES);
-        self.is_written(cursor) || self.group_with_frame(true).is_some()
+        self.is_written(cursor) || self.has_group_frame(true)
     }
 
     /// Whether any record has been begun. It waits for the next one, behind which other CPUs may have finished theirs.
@@ -222,9 +222,11 @@ impl MappedRing {
         let cursor = self.cursor.load(Relaxed);
         let header = self.header(cursor);
         // What is followed to in the group ring is older than any record here.
-        let group = self.group.as_ref().filter(|group| group.has_frame(false) || self.take_pointer(group, header));
-        // SAFETY: the caller vouches for it.
-        if let Some((bytes, flags)) = group.map(|group| unsafe { group.frame() }) {
+        if let Some(group) = &self.group
+            && (group.has_frame(false) || self.take_pointer(group, header))
+        {
+            // SAFETY: the caller vouches for it.
+            let (bytes, flags) = unsafe { group.frame() };
             return (bytes, flags & VERIFIED != 0);
         }
         let len = (header.len.load(Relaxed) as usize).min(MAX_RECEIVE);
@@ -274,7 +276,7 @@ impl MappedRing {
     /// Steps over the next record, whose `len` bytes stay as they are until the next step or [`Self::recycle`].
     #[inline(always)]
     pub fn step(&self, len: usize) {
-        if self.group.as_ref().is_some_and(GroupRing::step) {
+        if matches!(&self.group, Some(group) if group.step()) {
             return;
         }
         if self.owed() >= 2 * WARM_LINES {
@@ -323,7 +325,7 @@ impl MappedRing {
         self.bell.silence();
         self.control().state.fetch_or(sleep as u64, SeqCst) >> HEAD_SHIFT == self.cursor.load(Relaxed)
             && self.group_write().is_none()
-            && self.group_with_frame(false).is_none()
+            && !self.has_group_frame(false)
     }
 }
 
