@@ -39,12 +39,12 @@ pub const GROUP_RING_BYTES: usize = START + LINES as usize * LINE + 4096;
 struct Head {
     /// It is odd while a record is being written.
     sequence: AtomicU64,
-    salt: AtomicU64,
 }
 
 /// The frame and its note follow, and then a latch for each of the `seats`.
 #[repr(C)]
 struct Header {
+    /// Its position. The writer clears it before the record ahead is whole.
     tag: AtomicU64,
     seats: AtomicU32,
     len: AtomicU16,
@@ -67,7 +67,6 @@ pub(crate) struct Pointer {
 pub(crate) struct GroupRing {
     /// The position of the next record, or zero before the first pointer.
     cursor: AtomicU64,
-    salt: AtomicU64,
     /// The bit of the lane's seat.
     seat: AtomicU32,
     /// The latch that a pointer has given for the next record.
@@ -85,9 +84,9 @@ impl GroupRing {
         let mapping = Mapping::with_access(ring, 0, GROUP_RING_BYTES, ProtFlags::READ)?;
         mapping.populate(0..WARM_BYTES);
         mapping.place::<u8>(0, GROUP_RING_BYTES)?;
-        let ((cursor, salt, seat, is_shown), latch) = (Default::default(), FOLLOWING.into());
+        let ((cursor, seat, is_shown), latch) = (Default::default(), FOLLOWING.into());
         let (head, shown) = (mapping.place(0, 1)?, Box::new([0; LONGEST].into()));
-        Ok(Self { cursor, salt, seat, latch, is_shown, head, shown, mapping })
+        Ok(Self { cursor, seat, latch, is_shown, head, shown, mapping })
     }
 
     fn head(&self) -> &Head {
@@ -120,7 +119,7 @@ impl GroupRing {
             (1..SPIN_LINES).for_each(|line| self.mapping.prefetch(Self::offset(cursor) + line * LINE));
         }
         let header = self.header(cursor);
-        header.tag.load(Acquire) == cursor ^ self.salt.load(Relaxed)
+        header.tag.load(Acquire) == cursor
             && (header.seats.load(Relaxed) & self.seat.load(Relaxed) != 0 || self.latch.load(Relaxed) != FOLLOWING)
     }
 
@@ -131,7 +130,6 @@ impl GroupRing {
 
     /// Makes the record that is pointed to the next.
     pub fn go_to(&self, pointer: Pointer) {
-        self.salt.store(self.head().salt.load(Relaxed), Relaxed);
         self.seat.store(1u32.wrapping_shl(pointer.seat), Relaxed);
         self.latch.store(pointer.latch.into(), Relaxed);
         self.cursor.store(pointer.position, Relaxed);

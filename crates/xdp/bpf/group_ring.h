@@ -8,7 +8,7 @@
 enum { SEATS = 32, PINS = 3, BLOCKS = SEATS * (PINS + 1), BLOCK_LINES = 256, GROUP_LINES = BLOCKS * BLOCK_LINES };
 enum { MAX_SHARED = 2048 };
 
-// The frame is followed by its note, and that by a latch for each of the `seats`.
+// Its tag is its position. The frame is followed by its note, and that by a latch for each of the `seats`.
 struct shared_record {
     u64 tag;
     u32 seats;
@@ -27,13 +27,13 @@ struct pointer {
 struct group_ring {
     // It is odd while a program writes.
     u64 sequence;
-    u64 salt, serial;
+    u64 serial;
     // Where each stream goes on. An audience uses that of its first seat.
     u64 heads[SEATS];
     // Each is a block's number plus one, or zero.
     u8 pins[SEATS][PINS];
     u8 holders[BLOCKS];
-    u8 apart[8];
+    u8 apart[16];
     u8 lines[GROUP_LINES][LINE];
     // Only the verifier cannot tell that no record leaves its block.
     u8 spill[2 * MAX_SHARED];
@@ -71,7 +71,6 @@ __attribute__((noinline)) int renew(u32 stream) {
     while (block < BLOCKS - 1 && ring->holders[block]) block++;
     ring->holders[block]++;
     *head = ++ring->serial * GROUP_LINES + block * BLOCK_LINES;
-    if (!ring->salt) ring->salt = 1ull << 63 | (u64)bpf_get_prandom_u32() << 32 | bpf_get_prandom_u32();
     return 0;
 }
 
@@ -138,6 +137,8 @@ __attribute__((noinline)) int write_shared(struct __sk_buff *skb, struct sharing
     u64 len = skb->len;
     if (!ring || !sharing || !parcel || !sharing->seated || !is_in_range(&len, MAX_SHARED)) return 0;
     struct shared_record *record = (void *)ring->lines[sharing->position % GROUP_LINES];
+    // A reader looks there next, and must not take an old payload for a record.
+    *(u64 *)ring->lines[(sharing->position + sharing->lines) % GROUP_LINES] = 0;
     u16 *latches = (void *)(record->frame + len + sizeof parcel->note);
     for (u32 i = 0; i < SEATS && i < sharing->count; i++) latches[i] = sharing->latches[i];
     *(struct note *)(record->frame + len) = parcel->note;
@@ -147,7 +148,7 @@ __attribute__((noinline)) int write_shared(struct __sk_buff *skb, struct sharing
     record->len = len + sizeof parcel->note;
     record->lines = sharing->lines;
     record->flags = parcel->flags;
-    release(&record->tag, sharing->position ^ ring->salt);
+    release(&record->tag, sharing->position);
     ring->heads[sharing->stream % SEATS] += sharing->lines;
     return 0;
 }

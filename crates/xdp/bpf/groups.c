@@ -135,7 +135,9 @@ __attribute__((noinline)) int book(struct __sk_buff *skb, struct draft *draft, s
     u32 *latch = &board->latches[reader.latch], *pending = &board->copies[reader.latch].pending, count = parcel->datagrams ?: 1;
     u64 bit = 1ull << index % READERS, *state = &draft->states[index % READERS];
     if (parcel->is_noted && !READ_ONCE(*latch)) {
-        __sync_fetch_and_add(pending, count);
+        // Only an addition whose result is used is a barrier on every processor.
+        u32 before = __sync_fetch_and_add(pending, count);
+        OPAQUE(before);
         enum way way = way_to(ring, reader.post, &draft->sharing);
         bool is_reserved = way != FOLLOWED && reserve(ring, way == POINTED ? 1 : lines_of(skb, parcel), state);
         if (is_reserved) draft->reserved |= bit;
@@ -325,10 +327,13 @@ int sidelane_groups(struct __sk_buff *skb) {
     bool is_plain;
     if (!read_flow(skb, &flow, &is_plain)) return TCX_NEXT;
     struct draft *draft = entry(&drafts, mix(flow.interface << 16 | flow.port, flow.group.words[3]) / (~0ull / DRAFTS + 1));
-    u64 *latest = entry(&editions, 0);
-    if (!draft || !latest) return TCX_NEXT;
+    if (!draft) return TCX_NEXT;
     struct audience *audience = &draft->audience;
-    draft->vouched = vouched(net16(flow.port));
+    u64 signature = draft->vouched = vouched(net16(flow.port)), same = signature;
+    OPAQUE(same);
+    // The index is zero. It depends on the signature, so that no processor can read the edition first.
+    u64 *latest = entry(&editions, signature ^ same);
+    if (!latest) return TCX_NEXT;
     u64 edition = READ_ONCE(*latest), difference = draft->edition ^ edition;
     for (u32 i = 0; i < sizeof flow / sizeof(u64); i++) difference |= ((u64 *)&flow)[i] ^ ((u64 *)&draft->flow)[i];
     if (difference) {

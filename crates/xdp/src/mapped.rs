@@ -24,8 +24,12 @@ pub fn shared_array(bytes: usize) -> io::Result<OwnedFd> {
 
 /// Makes a group ring. Only programs can write it, so no lane can spoil another's datagrams.
 pub fn group_ring() -> Result<OwnedFd, Error> {
-    let freeze = |ring: OwnedFd| run(MAP_FREEZE, &[ring.as_raw_fd().cast_unsigned()]).map(|_| ring);
-    shared_array(GROUP_RING_BYTES).and_then(freeze).doing("make the group ring")
+    shared_array(GROUP_RING_BYTES).and_then(|ring| freeze(&ring).map(|()| ring)).doing("make the group ring")
+}
+
+/// Keeps every process from writing a map. It fails while one has that mapped for writing.
+pub(crate) fn freeze(map: &OwnedFd) -> io::Result<()> {
+    run(MAP_FREEZE, &[map.as_raw_fd().cast_unsigned()]).map(drop)
 }
 
 /// Arrays of maps with the same indices, beginning with `rings` and `bells` of `ring.h`.

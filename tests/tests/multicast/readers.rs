@@ -1,14 +1,17 @@
 //! Accelerated subscribers: many, slow, stopped, and with many groups.
 
+use std::fs::{self, File};
 use std::net::Ipv4Addr;
+use std::os::unix::fs::FileExt;
 use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use sidelane::Mode;
+use sidelane_testbed::eventually;
 use sidelane_tests::{AUTO, LATENCY, Rig, agent_pid};
 
-use crate::feed::{BURST, FIRST, Feed, SECOND, await_members, groups, rig, subscribe};
+use crate::feed::{BURST, FIRST, Feed, PATIENCE, SECOND, await_members, groups, rig, subscribe};
 
 fn each_gets_everything_from_its_lane(rig: &Rig, cases: &[(usize, usize, u64)]) {
     for &(family, ours, plain) in cases {
@@ -35,6 +38,33 @@ fn any_mix_of_subscribers_gets_everything_once_and_ours_from_their_lanes() {
 #[test]
 fn so_it_does_beside_xdp() {
     each_gets_everything_from_its_lane(&rig().in_mode(Mode::Copy), &[(1, 1, 0), (0, 2, 1), (1, 8, 0)]);
+}
+
+/// Whether a BPF map that a process has mapped with these `permissions` has `bytes` in its first 128 KiB.
+fn has_in_a_map(pid: u32, permissions: &str, bytes: &[u8]) -> bool {
+    let (maps, memory) =
+        (fs::read_to_string(format!("/proc/{pid}/maps")).unwrap(), File::open(format!("/proc/{pid}/mem")).unwrap());
+    maps.lines().filter(|line| line.contains(permissions) && line.ends_with("bpf-map")).any(|line| {
+        let (start, mut part) = (u64::from_str_radix(line.split('-').next().unwrap(), 16).unwrap(), vec![0; 128 << 10]);
+        memory.read_exact_at(&mut part, start).is_ok() && part.windows(bytes.len()).any(|window| window == bytes)
+    })
+}
+
+#[test]
+fn several_processes_read_one_copy() {
+    let (rig, [group, _]) = (rig(), groups(1));
+    let subscribers = [AUTO, LATENCY].map(|flags| subscribe(&rig, Some(flags), &[(group, FIRST)]));
+    await_members(&rig, 2);
+    let mut feed = Feed::new(&rig, 77, group, FIRST);
+    let is_written_once = || {
+        let datagram = [&[feed.number][..], &feed.sent.to_be_bytes()].concat();
+        feed.send();
+        subscribers
+            .iter()
+            .all(|it| has_in_a_map(it.id(), "r--s", &datagram) && !has_in_a_map(it.id(), "rw-s", &datagram))
+    };
+    assert!(eventually(PATIENCE, is_written_once));
+    Feed::finish(&[&feed], subscribers);
 }
 
 #[test]

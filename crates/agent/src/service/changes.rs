@@ -66,7 +66,10 @@ impl Service {
             self.chores.sweep = now + SWEEP;
             self.sweep(now);
             self.shed_snapshots();
-            self.driver.get().into_iter().for_each(|groups| self.roll.make_room(groups));
+            if let Some(groups) = self.driver.get() {
+                self.roll.make_room(groups);
+                groups.free_posts();
+            }
         }
     }
 

@@ -14,11 +14,11 @@ pub use self::tables::{Audience, Channel, READERS, Reader, Tables};
 pub use self::watch::{Signature, Watch};
 use crate::error::{Doing, Error};
 use crate::link::{Hook, Link};
-use crate::mapped::{Arrays, Entry};
+use crate::mapped::{Arrays, Entry, freeze};
 use crate::programs::{LOADING, descriptor, ids, load_all, program};
 
 /// `RINGS` of `groups.c`.
-const POSTS: usize = 1024;
+const POSTS: u16 = 1024;
 
 /// The programs and their maps.
 pub struct Groups {
@@ -32,8 +32,8 @@ pub struct Groups {
     posts: Arrays<3>,
     group_rings: Arrays<1>,
     group_ring: Option<Entry<1>>,
-    /// By post: whether that is in use.
-    tenants: Vec<Weak<()>>,
+    /// By post: whether that is open, and its lane's ring.
+    tenants: HashMap<u16, (Weak<()>, OwnedFd)>,
     targets: SockMap<MapData>,
 }
 
@@ -87,7 +87,7 @@ impl Groups {
         let posts = [descriptor(take("rings"))?, descriptor(take("bells"))?, descriptor(take("boards"))?];
         let group_rings = Arrays(Arc::new([descriptor(take("group_rings"))?]));
         let targets = take("targets").try_into().doing(LOADING)?;
-        let (hooks, tenants) = (HashMap::new(), std::iter::repeat_with(Weak::new).take(POSTS).collect());
+        let (hooks, tenants) = Default::default();
         Ok(Self {
             hooks,
             tables,
@@ -129,10 +129,18 @@ impl Groups {
 
     /// Lets the programs reach the lane with this [inlet](crate::Interface::inlet).
     pub fn open_post(&mut self, inlet: [OwnedFd; 3]) -> Result<Post, Error> {
-        let number = self.tenants.iter().position(|tenant| tenant.strong_count() == 0).ok_or(Error::NoLane)?;
-        let (entry, tenancy) = (self.posts.add(number as u32, inlet)?, Arc::new(()));
-        self.tenants[number] = Arc::downgrade(&tenancy);
-        Ok(Post { number: number as u16, _entry: entry, _tenancy: tenancy })
+        self.free_posts();
+        let number = (0..POSTS).find(|number| !self.tenants.contains_key(number)).ok_or(Error::NoLane)?;
+        let ring = inlet[0].try_clone().doing("open a post")?;
+        let (entry, tenancy) = (self.posts.add(number.into(), inlet)?, Arc::new(()));
+        self.tenants.insert(number, (Arc::downgrade(&tenancy), ring));
+        Ok(Post { number, _entry: entry, _tenancy: tenancy })
+    }
+
+    /// Frees the numbers of the closed posts whose lanes nobody has mapped. Until then a stopped process may have
+    /// datagrams to read in the group ring, whose blocks are pinned by that number.
+    pub fn free_posts(&mut self) {
+        self.tenants.retain(|_, (tenancy, ring)| tenancy.strong_count() > 0 || freeze(ring).is_err());
     }
 
     /// Has the aimed datagrams go to this socket alone, or to none.

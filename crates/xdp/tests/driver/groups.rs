@@ -118,6 +118,49 @@ fn a_datagram_is_written_once_and_a_stopped_lane_keeps_its_own() {
 }
 
 #[test]
+fn a_lane_that_is_closed_while_it_is_stopped_loses_nothing() {
+    let mut feed = Feed::new(Rig::new(Mode::Tc));
+    let ((mut first, reader), (mut stopped, other)) = (feed.lane(), feed.lane());
+    feed.seat(0, &[reader, other]);
+    (0..10).for_each(|number| feed.send(0, &payload(number, 1400)));
+    feed.posts.pop();
+    feed.rig.interface.close_lane(stopped.grant.lane);
+
+    let (mut next, successor) = feed.lane();
+    feed.seat(0, &[reader, successor]);
+    for number in 10..1000 {
+        feed.send(0, &payload(number, 1400));
+        [&mut first, &mut next].into_iter().for_each(|lane| while receive(lane).is_some() {});
+    }
+    assert!((0..10).all(|number| receive(&mut stopped).unwrap().1 == payload(number, 1400)));
+    drop(stopped);
+    let inlet = || feed.rig.interface.inlet(next.grant.lane).unwrap();
+    assert!(
+        eventually(PATIENCE, || feed.groups.open_post(inlet()).unwrap().number == other.post),
+        "its post stays taken"
+    );
+}
+
+/// Whoever has the ring mapped can tell where a datagram will lie, and what the records of later laps will be tagged with.
+#[test]
+fn an_old_payload_is_never_taken_for_a_record() {
+    let mut feed = Feed::new(Rig::new(Mode::Tc));
+    let (mut lanes, readers): (Vec<_>, Vec<_>) = (0..2).map(|_| feed.lane()).unzip();
+    feed.seat(0, &readers);
+    // The first payload begins 6 bytes before the ring's second line. Its lines have the tags of many uses of that block.
+    let record =
+        |line: u64| [&((line << 15) | (2 * line)).to_ne_bytes()[..], &[0xff; 4], &[100, 0, 1, 0], &[0; 112]].concat();
+    let forged = [vec![0; 6 + 64], (1..=10).flat_map(record).collect()].concat();
+    // Each of the others takes two lines.
+    for payload in [forged].into_iter().chain((0..2000).map(|number| payload(number, 12))) {
+        feed.send(0, &payload);
+        for lane in &mut lanes {
+            assert_eq!(Vec::from_iter((0..2).filter_map(|_| Some(receive(lane)?.1))), [&payload[..]]);
+        }
+    }
+}
+
+#[test]
 fn no_lane_can_write_it() {
     let ring = sidelane_xdp::group_ring().unwrap();
     // SAFETY: the kernel chooses the address, and the page is never touched.
