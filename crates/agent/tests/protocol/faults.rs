@@ -357,8 +357,8 @@ fn damage_shared_memory(rig: &Rig) {
     scribble(fds[1].as_fd(), 0, size_of::<Ledger>(), &mut random);
     scribble(fds[2].as_fd(), 0, size_of::<Gauges>(), &mut random);
     let (umem, socket) = match (grant.mode, &fds[4..]) {
-        (Mode::Tc, [umem, socket, _wakeups, _checkpoints, _standby]) => (umem, socket),
-        (Mode::Copy, [gauges, umem, socket, _checkpoints, _standby]) => {
+        (Mode::Tc, [umem, socket, _wakeups, _groups, _checkpoints, _standby]) => (umem, socket),
+        (Mode::Copy, [gauges, umem, socket, _groups, _checkpoints, _standby]) => {
             scribble(gauges.as_fd(), 0, size_of::<Gauges>(), &mut random);
             (umem, socket)
         }
