@@ -168,6 +168,8 @@ impl<S: Member> Record<S> {
             (self.pinned, self.tally) = (reason.is_lasting(), Tally::starting(now));
             self.was_bulk |= reason == Reason::Bulk;
             self.has_seen_loss |= reason == Reason::Loss;
+            // Any other reason has its own pause. Both together would let a local peer's wish lapse each time.
+            self.skipped *= u32::from(reason == Reason::InUse);
             self.backoff.strike(reason, now);
         }
     }
@@ -225,10 +227,12 @@ impl<S: Member> Record<S> {
 
     /// Whether an attempt at promotion is worth its cost.
     pub(crate) fn may_try(&mut self) -> bool {
+        if self.pinned || self.watched || !self.backoff.allows(now()) {
+            return false;
+        }
         // A program that goes on without arming its one-shot again may never do so.
         self.skipped = if self.deferred { self.skipped.wrapping_add(1) } else { 0 };
-        let waits = self.deferred && !(self.skipped >= 8 && self.skipped.is_power_of_two());
-        !(self.pinned || self.watched || waits) && self.backoff.allows(now())
+        !self.deferred || (self.skipped >= 8 && self.skipped.is_power_of_two())
     }
 
     /// Counts a transfer that the kernel made on a connection. Returns whether the connection has earned a lane.
@@ -343,6 +347,20 @@ mod tests {
             record.count_stream(*direction, 100)
         };
         pattern.iter().copied().cycle().take(200).filter(is_tried).collect()
+    }
+
+    #[test]
+    fn attempts_beside_a_one_shot_grow_rare_only_while_that_is_in_the_way() {
+        crate::setup::install(sidelane_flow::Settings::default(), crate::setup::Hooks::default());
+        let mut record = Record::<crate::Socket>::new(-1, Protocol::Tcp, Epoch::FIRST);
+        record.deferred = true;
+        let calls_until_the_next = |reason| {
+            record.refuse(reason);
+            record.forgive();
+            (1..).find(|_| record.may_try())
+        };
+        let reasons = [[Reason::InUse; 4], [Reason::PlainPeer; 4]].concat();
+        assert_eq!(Vec::from_iter(reasons.into_iter().flat_map(calls_until_the_next)), [8, 8, 16, 32, 8, 8, 8, 8]);
     }
 
     #[test]
