@@ -18,8 +18,8 @@ use rustix::mm::ProtFlags;
 use sidelane_flow::note::{self, Note};
 
 use crate::shared::Mapping;
+use crate::{LINE, SPIN_LINES};
 
-const LINE: usize = 64;
 const LINES: u64 = 32_768;
 /// Where the first line is.
 const START: usize = 512;
@@ -27,8 +27,6 @@ const START: usize = 512;
 const LONGEST: usize = 2048 + note::LEN;
 /// Lanes that keep up share a handful of blocks.
 const WARM_BYTES: usize = 96 << 10;
-/// How many lines a spin asks for.
-const SPIN_LINES: usize = 3;
 /// In the place of a pointer's latch.
 const FOLLOWING: u64 = u64::MAX;
 

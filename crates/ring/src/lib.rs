@@ -39,3 +39,8 @@ pub const MAX_TRANSMIT: usize = shared::FRAME;
 
 /// The longest frame that [`Receiver::receive`] gives: Ethernet and IPv6 headers and the largest payload.
 pub const MAX_RECEIVE: usize = 14 + 40 + 65_535;
+
+/// The unit of a mapped ring and of the group ring.
+const LINE: usize = 64;
+/// How many of those a spin asks for.
+const SPIN_LINES: usize = 3;

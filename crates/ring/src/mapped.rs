@@ -18,18 +18,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use rustix::io::Result;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::MAX_RECEIVE;
 use crate::bell::Bell;
 use crate::group::{GroupRing, Pointer};
 use crate::shared::{Atomics, Mapping};
+use crate::{LINE, MAX_RECEIVE, SPIN_LINES};
 
-const LINE: usize = 64;
 const LINES: u64 = 16_384;
 /// How far the reader goes before it frees lines, and tries to go back to the start. Four times as far costs
 /// a small message 4% in the caches, and at half of it the going back would be in the 99th percentile.
 const WARM_LINES: u64 = 256;
-/// How many lines a spin asks for, and up to how many are asked for at once when a record has come.
-const SPIN_LINES: usize = 3;
+/// Up to how many lines are asked for at once when a record has come.
 const FETCHED_LINES: usize = 24;
 
 /// The size of `struct ring`: the control words, the lines, and room for a record that starts in the last of them.
