@@ -207,6 +207,7 @@ impl<S: Member> Record<S> {
             self.listing.set_reason(Reason::NotConnected);
         }
         (self.backoff, self.history, self.was_bulk, self.stays_local, self.uses_wire, self.piped) = Default::default();
+        self.has_seen_loss = false;
     }
 
     /// Where the registration of `fd` with `epoll` is.
