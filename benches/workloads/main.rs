@@ -18,7 +18,7 @@ use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use rig::Setup;
-use row::Row;
+use row::{Row, Schedule};
 
 /// Compare whole programs on the kernel and on sidelane
 #[derive(Parser)]
@@ -27,9 +27,8 @@ struct Arguments {
     /// The rows to run; all if none is named
     #[arg(value_parser = PossibleValuesParser::new(rows().map(|row| PossibleValue::new(row.name).help(row.about))))]
     rows: Vec<String>,
-    /// How many turns each contender gets
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
+    #[command(flatten)]
+    schedule: Schedule,
     /// About how long a turn lasts; stock clients round it up to seconds
     #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u64).range(10..=60_000))]
     millis: u64,
@@ -54,7 +53,7 @@ fn main() -> std::io::Result<()> {
     let setup = Setup { sidelane: sidelane_benches::prepare(), turn: Duration::from_millis(arguments.millis) };
     let setup = &*Box::leak(Box::new(setup));
     for row in rows().filter(|row| arguments.rows.is_empty() || arguments.rows.iter().any(|name| name == row.name)) {
-        row.run(setup, arguments.rounds);
+        row.run(setup, &arguments.schedule);
     }
     Ok(())
 }

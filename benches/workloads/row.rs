@@ -39,6 +39,19 @@ pub struct Row {
     pub contenders: &'static [Contender],
 }
 
+#[derive(clap::Args)]
+pub struct Schedule {
+    /// How many turns each contender gets after each start
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// How often the servers are started anew; one process of a server can be several percent faster than the next
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    starts: u32,
+    /// Enter the first contender twice, to show what ratio chance alone gives
+    #[arg(long)]
+    control: bool,
+}
+
 /// What one turn measured.
 pub struct Turn {
     /// Each with a heading that gives its unit.
@@ -73,15 +86,17 @@ impl Turn {
 }
 
 impl Row {
-    pub fn run(&self, setup: &'static Setup, rounds: u32) {
+    pub fn run(&self, setup: &'static Setup, schedule: &Schedule) {
         println!("\n{}: {}", self.name, self.about);
-        let mut players: Vec<Player> = self.contenders.iter().map(|(_, prepare)| prepare(setup)).collect();
-        // Every other round goes backwards, so that a drift in the machine's speed favours none.
-        let round = |number: u32| match number % 2 {
-            0 => players.iter_mut().map(|player| player()).collect(),
-            _ => Vec::from_iter(players.iter_mut().rev().map(|player| player())).into_iter().rev().collect(),
-        };
-        let rounds: Vec<Vec<Turn>> = (0..rounds).map(round).collect();
+        let control = schedule.control.then_some(("the first again", self.contenders[0].1));
+        let contenders = Vec::from_iter(self.contenders.iter().copied().chain(control));
+        let mut rounds: Vec<Vec<Turn>> = Vec::new();
+        for _ in 0..schedule.starts {
+            let mut players = in_turns(rounds.len(), contenders.iter(), |(_, prepare)| prepare(setup));
+            for _ in 0..schedule.rounds {
+                rounds.push(in_turns(rounds.len(), players.iter_mut(), |player| player()));
+            }
+        }
 
         let mut headings = Vec::new();
         for (heading, _) in rounds[0].iter().flat_map(|turn| &turn.figures) {
@@ -91,13 +106,21 @@ impl Row {
         }
         let titles: String = headings.iter().map(|heading| format!("{heading:>20}")).collect();
         println!("  {:20}{titles}{:>10}", "", "bypassed");
-        for (index, (name, _)) in self.contenders.iter().enumerate() {
+        for (index, (name, _)) in contenders.iter().enumerate() {
             let cells: String =
                 headings.iter().map(|heading| format!("{:>20}", cell(&rounds, index, heading))).collect();
             let bypassed = median(rounds.iter().map(|round| round[index].bypassed)).unwrap_or_default();
             let bypassed = if bypassed.is_nan() { "-".into() } else { format!("{:.1}%", bypassed * 100.0) };
             println!("  {name:20}{cells}{bypassed:>10}");
         }
+    }
+}
+
+/// Every other `round` goes backwards, so that a drift in the machine's speed favours none.
+fn in_turns<P, T>(round: usize, players: impl DoubleEndedIterator<Item = P>, turn: impl FnMut(P) -> T) -> Vec<T> {
+    match round % 2 {
+        0 => players.map(turn).collect(),
+        _ => Vec::from_iter(players.rev().map(turn)).into_iter().rev().collect(),
     }
 }
 
