@@ -2,7 +2,7 @@
 //!
 //! As a rule the flow is [queued](crate::switch::queue) for the background thread, and the call goes on. The caller
 //! promotes it itself if only it can pick the moment, if that thread cannot do it, or if there is no such thread yet
-//! and perhaps no use for one.
+//! and perhaps no use for one. In that last case it opens no lane, which can take tens of milliseconds.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::os::clock::{self, now};
 use crate::runtime::{self, Runtime};
 use crate::setup::{self, settings};
 use crate::state::socket::Socket;
+use crate::switch::grants::Sponsor;
 use crate::switch::moves;
 use crate::{background, thread};
 
@@ -33,16 +34,17 @@ pub fn established(socket: &Arc<Socket>) {
 /// Promotes a connection or a UDP socket's groups now, whatever the profile and however lately it was refused.
 pub fn promote(socket: &Arc<Socket>) -> Result<(), Reason> {
     if socket.protocol() == Protocol::Tcp || socket.has_joined() {
-        promote_here(socket, None)
+        promote_here(socket, None, true)
     } else {
         Err(Reason::NotConnected)
     }
 }
 
 #[cold]
-fn promote_here(socket: &Arc<Socket>, peer: Option<SocketAddr>) -> Result<(), Reason> {
+fn promote_here(socket: &Arc<Socket>, peer: Option<SocketAddr>, opens_lanes: bool) -> Result<(), Reason> {
     let runtime = runtime::current();
-    let (outcome, needs_tending) = runtime.promote(socket, peer, thread::current().shard());
+    let sponsor = Sponsor { shard: thread::current().shard(), is_caller: true, opens_lanes };
+    let (outcome, needs_tending) = runtime.promote(socket, peer, sponsor);
     if needs_tending {
         start_thread(runtime)?;
     }
@@ -97,7 +99,8 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
         return;
     }
     let pending = &mut record.pending;
-    if !(std::mem::take(&mut pending.is_callers) || is_timed) && may_queue {
+    let is_callers = std::mem::take(&mut pending.is_callers) || is_timed;
+    if !is_callers && may_queue {
         pending.last_earned = start;
         if socket.note_queued(pending, peer) {
             if has_no_reason {
@@ -114,12 +117,13 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     pending.reminders = 0;
     drop(record);
     // The thread that is in the way may be the only one that can do it, between two of its calls.
-    match promote_here(socket, peer) {
+    let opens_lanes = is_callers || may_queue || settings().profile == Profile::Latency;
+    match promote_here(socket, peer, opens_lanes) {
         Err(Reason::InUse) => socket.record.lock().pending.is_callers = true,
-        Err(Reason::Attaching) if is_for_groups => {
+        Err(Reason::Attaching) if is_for_groups || (!opens_lanes && runtime.lanes.are_at_hand.load(Relaxed)) => {
             socket.record.lock().forgive();
-            if socket.enter_queue(None) {
-                enqueue(runtime, socket, None, shard);
+            if socket.enter_queue(peer) {
+                enqueue(runtime, socket, peer, shard);
             }
         }
         _ => {}
@@ -158,7 +162,7 @@ pub(crate) fn finish_promotions(socket: &Arc<Socket>) {
     while socket.is_queued() {
         let next = socket.record.lock().pending.queued.iter().next().copied();
         match next {
-            Some(peer) => socket.leave_queue(peer, || _ = promote_here(socket, peer)),
+            Some(peer) => socket.leave_queue(peer, || _ = promote_here(socket, peer, true)),
             None => clock::sleep(NAP),
         }
     }

@@ -122,13 +122,13 @@ impl Runtime {
         moves::forbid(&mut self.link.lock(), reason);
     }
 
-    /// Promotes a connection, or a UDP socket's flow with `peer`, to a lane of `shard`. A refusal is noted in the
+    /// Promotes a connection, or a UDP socket's flow with `peer`, to a lane of the sponsor's. A refusal is noted in the
     /// socket's record. The second answer is whether the background thread is needed.
     pub(crate) fn promote(
         &self,
         socket: &Arc<Socket>,
         peer: Option<SocketAddr>,
-        shard: u32,
+        sponsor: Sponsor,
     ) -> (Result<(), Reason>, bool) {
         self.prepare();
         let give_up = now() + ATTACH_PATIENCE;
@@ -139,8 +139,9 @@ impl Runtime {
                 chores::read_notices(link);
                 self.collect_lane();
                 grants::unpack(link);
-                moves::promote(link, socket, peer, Sponsor { shard, opens_lanes: true })
+                moves::promote(link, socket, peer, sponsor)
             });
+            link.wanted.take().inspect(|_| self.lanes.are_at_hand.store(true, Relaxed));
             let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
             if !is_attaching || settings().profile != Profile::Latency || now() >= give_up {
                 let outcome = outcome.inspect_err(|refusal| moves::note_refusal(link, socket, peer, refusal));

@@ -29,6 +29,8 @@ const SHARE_OF_FILES: u64 = 16;
 #[derive(Clone, Copy)]
 pub(crate) struct Sponsor {
     pub(crate) shard: u32,
+    /// Whether it is a thread of the program's. The background thread receives no descriptors.
+    pub(crate) is_caller: bool,
     /// If not, a flow that needs a new lane is refused with [`Reason::Attaching`].
     pub(crate) opens_lanes: bool,
 }
@@ -51,7 +53,7 @@ impl Offer {
 /// Makes a `request` that offers the sponsor's lanes, and opens one if the agent says which is missing.
 pub(super) fn offer<T>(
     link: &mut Link,
-    Sponsor { shard, opens_lanes }: Sponsor,
+    Sponsor { shard, opens_lanes, .. }: Sponsor,
     mut request: impl FnMut(&mut Link, Vec<LaneId>) -> Result<Placed<T>, Refusal>,
 ) -> Result<(T, Offer), Refusal> {
     let mut offer = Offer(link.granted.iter().filter(|granted| granted.shard == shard).copied().collect());
@@ -131,8 +133,7 @@ pub(super) fn with_pipe(
     request: &Request,
     enter: impl FnOnce(&mut Link, Reply, (Pipe, PipeBell), Vec<OwnedFd>) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
-    // The background thread receives no descriptors.
-    if !sponsor.opens_lanes {
+    if !sponsor.is_caller {
         return Err(Reason::InUse.into());
     }
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);

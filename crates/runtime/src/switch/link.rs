@@ -95,7 +95,7 @@ pub(crate) struct Link {
     pub(super) gate: &'static Gate,
     pub(super) delivery: &'static Delivery,
     /// The interface on which the background thread's last promotion lacked a lane.
-    pub(super) wanted: Option<u32>,
+    pub(crate) wanted: Option<u32>,
     agent: Option<Client<Tending>>,
     /// The conversation with an agent that has gone, until all that its lanes had is back in the kernel.
     lost: Option<Client<Tending>>,
@@ -169,7 +169,7 @@ impl Link {
         let (agent, obstacle) = Client::greet(stream, &hello, Tending(self.lanes))?;
         self.agent = Some(agent);
         self.shed_lost();
-        // Under `auto` a process gets no thread before it has a lane. Without an interface, `latency` waits for one.
+        // Under `auto` a process gets no thread before a flow needs a lane. Without an interface, `latency` waits for one.
         let is_at_hand = settings().profile == Profile::Latency
             && matches!(self.call(&Request::Interfaces, &[]), Ok(Reply::Interfaces(attached)) if !attached.is_empty());
         self.lanes.are_at_hand.store(is_at_hand, Relaxed);

@@ -116,7 +116,8 @@ impl Queue {
         let mut link = link.lock();
         chores::read_notices(&mut link);
         grants::unpack(&mut link);
-        let Err(refusal) = promote(&mut link, socket, peer, Sponsor { shard, opens_lanes: false }) else { return };
+        let sponsor = Sponsor { shard, is_caller: false, opens_lanes: false };
+        let Err(refusal) = promote(&mut link, socket, peer, sponsor) else { return };
         let requeue = |entry| {
             if socket.enter_queue(peer) {
                 self.entries.lock().push_back(entry);
