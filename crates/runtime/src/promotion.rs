@@ -85,7 +85,9 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     // A pipe comes with descriptors.
     let is_timed = record.deferred || record.has_seen_loss || is_local;
     let (start, is_paid) = (now(), is_for_groups || record.pending.is_callers || record.pending.queued.contains(&peer));
-    if !(is_paid || (peer.is_some() && !is_local) || thread::current().admits(settings(), start)) {
+    let admits =
+        if is_paid || (peer.is_some() && !is_local) { Some(true) } else { thread::current().admits(settings(), start) };
+    if admits == Some(false) {
         return record.refuse(Reason::Crowded);
     }
     // The reason for an earlier refusal says more.
@@ -93,7 +95,8 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
         matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet | Reason::Bulk | Reason::Crowded);
     // An attempt that only found its interface being attached has been paid for.
     let is_paid = is_paid || record.listing.reason() == Reason::Attaching;
-    if !(is_paid || settings().profile == Profile::Latency || runtime.lanes.afford_promotion(start)) {
+    if admits.is_none() || !(is_paid || settings().profile == Profile::Latency || runtime.lanes.afford_promotion(start))
+    {
         record.is_owed_a_try = true;
         has_no_reason.then(|| record.note(Reason::Queued));
         return;

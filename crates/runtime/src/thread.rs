@@ -111,8 +111,8 @@ impl Thread {
         self.spinning.borrow_mut().chosen = Some(spins);
     }
 
-    /// Whether its core leaves its connections anything to gain in a lane.
-    pub(crate) fn admits(&self, settings: &Settings, now: Time) -> bool {
+    /// Whether its core leaves its connections anything to gain in a lane, if that can be told yet.
+    pub(crate) fn admits(&self, settings: &Settings, now: Time) -> Option<bool> {
         self.spinning.borrow_mut().admits(settings, now, proc::usage)
     }
 

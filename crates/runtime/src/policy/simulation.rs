@@ -160,8 +160,12 @@ impl Waiter {
 
     /// After a second of queueing so long before each turn: whether its connections are promoted, and whether they leave.
     fn verdict(&mut self, queued: u64) -> (bool, bool) {
-        self.spins(queued, |_| false);
-        (self.spinning.admits(&Settings::default(), self.now, || Some(self.usage)), self.spinning.is_crowded())
+        self.spins(queued, |_| 0);
+        (self.is_admitted().expect("it has looked many times"), self.spinning.is_crowded())
+    }
+
+    fn is_admitted(&mut self) -> Option<bool> {
+        self.spinning.admits(&Settings::default(), self.now, || Some(self.usage))
     }
 
     /// Takes a turn after queueing so long. Returns whether the wait after it spins.
@@ -172,11 +176,12 @@ impl Waiter {
         !self.spinning.budget(&Settings::default(), self.now, || Some(self.usage)).is_zero()
     }
 
-    /// The percentage of a second's waits that spin, if it queues so long before each and `misses` picks those that run out.
-    fn spins(&mut self, queued: u64, misses: impl Fn(u32) -> bool) -> usize {
+    /// The percentage of 50,000 waits that spin, if it queues so long before each and `gap` gives their microseconds.
+    fn spins(&mut self, queued: u64, mut gap: impl FnMut(u32) -> u64) -> usize {
         let spins = (0..50_000).filter(|wait| {
-            let spins = self.wait(queued);
-            (spins && misses(*wait)).then(|| self.spinning.miss());
+            let (spins, gap) = (self.wait(queued), gap(*wait));
+            (spins && gap > 200).then(|| self.spinning.miss());
+            self.now = self.now + micros(gap);
             spins
         });
         spins.count() / 500
@@ -186,11 +191,41 @@ impl Waiter {
 #[test]
 fn a_thread_spins_while_its_core_is_its_own_and_messages_are_near() {
     let mut waiter = Waiter::with_turns_of(8);
-    assert_eq!(waiter.spins(2, |wait| wait % 20 == 0), 100, "bursts, on an idle core");
-    assert!(waiter.spins(12, |_| false) <= 1, "a crowded core");
-    assert!(waiter.spins(2, |_| false) >= 65, "the others have left");
-    assert_eq!(waiter.spins(2, |_| true), 0, "rare messages");
-    assert!(waiter.spins(2, |_| false) >= 99, "they come faster");
+    assert_eq!(waiter.spins(2, |wait| if wait % 20 == 0 { 1000 } else { 0 }), 100, "bursts, on an idle core");
+    assert!(waiter.spins(12, |_| 0) <= 1, "a crowded core");
+    assert!(waiter.spins(2, |_| 0) >= 65, "the others have left");
+    assert_eq!(waiter.spins(2, |_| 1000), 0, "rare messages");
+    assert!(waiter.spins(2, |_| 0) >= 99, "they come faster");
+}
+
+#[test]
+fn a_thread_spins_for_a_feed_of_8000_a_second_whose_gaps_are_random() {
+    let mut random = fastrand::Rng::with_seed(1);
+    assert!(Waiter::with_turns_of(8).spins(2, |_| (-125.0 * random.f64().ln()) as u64) >= 98);
+}
+
+#[test]
+fn a_spin_that_keeps_a_sibling_from_answering_stays_out_of_the_99th_percentile() {
+    let mut waiter = Waiter::with_turns_of(40);
+    let delays = (0..200_000).filter(|_| {
+        let spins = waiter.wait(2);
+        spins.then(|| waiter.spinning.miss());
+        waiter.now = waiter.now + micros(30);
+        spins
+    });
+    // A request takes four waits.
+    assert!(delays.count() < 50_000 / 400);
+}
+
+#[test]
+fn the_long_turns_of_a_start_get_no_connection_promoted_on_a_crowded_core() {
+    for (queued, verdict) in [(300, false), (30, true)] {
+        let mut waiter = Waiter::with_turns_of(40);
+        waiter.usage = Usage { ran: micros(4000), queued: micros(8000), turns: 10 };
+        assert_eq!(waiter.is_admitted(), None);
+        (0..600).for_each(|_| _ = waiter.wait(queued));
+        assert_eq!(waiter.is_admitted(), Some(verdict));
+    }
 }
 
 #[test]

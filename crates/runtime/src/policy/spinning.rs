@@ -11,6 +11,8 @@ use sidelane_flow::{Profile, Settings, Time};
 const AUTO_SPIN: Duration = Duration::from_micros(200);
 /// For a thread that asks to spin, unless a setting says how long.
 const CHOSEN_SPIN: Duration = Duration::from_millis(100);
+/// A spin that runs out although waits that sleep end sooner is in the way of whoever would end it. The next comes this much later.
+const GIVING_WAY: Duration = Duration::from_millis(100);
 /// A thread reads its [`Usage`] this often. The pause doubles each time that it has shared its core.
 const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(320));
 /// What being woken on an idle core counts as queueing.
@@ -71,12 +73,15 @@ enum Core {
 pub(crate) struct Spinning {
     /// Whether the thread itself has asked to spin, or not to.
     pub(crate) chosen: Option<bool>,
-    /// Each spin takes one off, and each that runs out adds [`Spinning::MISS`].
+    /// Each spin takes one off, and each that runs out adds two.
     doubt: u8,
-    /// How many more waits sleep at once for that.
-    skip: u16,
+    /// For that, waits sleep at once until there have been so many since the last miss, and until this time.
+    skip: (u32, Time),
+    /// How many there have been, and when the missing spin and the latest began.
+    waits: u32,
+    spun_at: [Time; 2],
     /// As of the last look, and of the one before.
-    core: [Core; 2],
+    core: [Option<Core>; 2],
     usage: Usage,
     /// When that is next read.
     next_look: Time,
@@ -88,15 +93,16 @@ impl Spinning {
     pub(crate) const EAGER: Self = Self {
         chosen: None,
         doubt: 0,
-        skip: 0,
-        core: [Core::Own; 2],
+        skip: (0, Time(0)),
+        waits: 0,
+        spun_at: [Time(0); 2],
+        core: [None; 2],
         usage: Usage::NONE,
         next_look: Time(0),
         pause: LOOK_EVERY.0,
     };
-    const MISS: u8 = 3;
     /// At this, 256 waits are skipped.
-    const MOST_DOUBT: u8 = 12;
+    const MOST_DOUBT: u8 = 14;
 
     /// How long the wait that begins `now` spins.
     #[inline]
@@ -107,29 +113,39 @@ impl Spinning {
         match (settings.spin, settings.profile) {
             (Some(spin), _) => spin,
             (None, Profile::Latency) => Duration::MAX,
-            (None, Profile::Auto) if self.skip > 0 => {
-                self.skip -= 1;
-                Duration::ZERO
-            }
             (None, Profile::Auto) => {
-                self.doubt = self.doubt.saturating_sub(1);
+                self.waits = self.waits.saturating_add(1);
+                if self.waits <= self.skip.0 || now < self.skip.1 {
+                    return Duration::ZERO;
+                }
+                (self.doubt, self.spun_at[1]) = (self.doubt.saturating_sub(1), now);
                 if self.core(now, usage) == Core::Own { AUTO_SPIN } else { Duration::ZERO }
             }
         }
     }
 
-    /// Whether the thread's connections may be promoted. A program that sets the spin has said how it uses its cores.
-    pub(crate) fn admits(&mut self, settings: &Settings, now: Time, usage: impl FnOnce() -> Option<Usage>) -> bool {
-        settings.profile == Profile::Latency
-            || settings.spin.is_some()
-            || self.chosen.is_some()
-            || self.core(now, usage) < Core::Busy
+    /// Whether the thread's connections may be promoted, if that can be told yet. A program that sets the spin has said how
+    /// it uses its cores.
+    pub(crate) fn admits(
+        &mut self,
+        settings: &Settings,
+        now: Time,
+        usage: impl FnOnce() -> Option<Usage>,
+    ) -> Option<bool> {
+        if settings.profile == Profile::Latency || settings.spin.is_some() || self.chosen.is_some() {
+            return Some(true);
+        }
+        match self.core(now, usage) {
+            // The first look covers the program's start, whose long turns hide a crowd.
+            Core::Shared if self.core[1].is_none() => None,
+            core => Some(core < Core::Busy),
+        }
     }
 
     /// Whether they leave their lanes. It takes two looks, as one may meet a passing job.
     #[inline]
     pub(crate) fn is_crowded(&self) -> bool {
-        self.core == [Core::Crowded; 2] && self.chosen.is_none()
+        self.core == [Some(Core::Crowded); 2] && self.chosen.is_none()
     }
 
     #[inline]
@@ -137,13 +153,13 @@ impl Spinning {
         if now >= self.next_look {
             self.look(now, usage());
         }
-        self.core[0]
+        self.core[0].unwrap_or(Core::Own)
     }
 
     #[cold]
     fn look(&mut self, now: Time, usage: Option<Usage>) {
-        self.core = [usage.map_or(Core::Own, |it| it.core_since(self.usage)), self.core[0]];
-        let is_calm = usage.is_some() && self.core[0] == Core::Own;
+        self.core = [usage.map(|it| it.core_since(self.usage)), self.core[0]];
+        let is_calm = self.core[0] == Some(Core::Own);
         self.next_look = now + if is_calm { LOOK_EVERY.0 } else { self.pause };
         self.pause = (if is_calm { self.pause * 7 / 8 } else { 2 * self.pause }).clamp(LOOK_EVERY.0, LOOK_EVERY.1);
         self.usage = usage.unwrap_or(self.usage);
@@ -151,7 +167,10 @@ impl Spinning {
 
     /// A spin has run out.
     pub(crate) fn miss(&mut self) {
-        self.doubt = (self.doubt + Self::MISS).min(Self::MOST_DOUBT);
-        self.skip = (1 << self.doubt) >> 4;
+        let ([missed_at, now], waits) = (self.spun_at, std::mem::take(&mut self.waits));
+        self.doubt = (self.doubt + 2).min(Self::MOST_DOUBT);
+        let is_in_the_way = self.doubt == Self::MOST_DOUBT && now.since(missed_at) < AUTO_SPIN * waits;
+        self.skip = ((1 << self.doubt) >> 6, if is_in_the_way { now + GIVING_WAY } else { now });
+        self.spun_at[0] = now;
     }
 }
