@@ -18,6 +18,10 @@ use crate::{real, table};
 
 /// Whether the program has ever cancelled a thread.
 pub static CANCELS: AtomicBool = AtomicBool::new(false);
+/// Whether any lane is open. Every write reads it, so it lies beside the C library's addresses: asking the runtime takes four
+/// more pages, which is 1% of a request on a crowded core.
+#[unsafe(link_section = ".data")]
+pub static HAS_LANES: AtomicBool = AtomicBool::new(false);
 
 /// How a call went in the runtime.
 pub enum Served {
@@ -71,7 +75,7 @@ impl Trip {
 /// Notes a write that may have made one of the program's own descriptors ready.
 #[inline]
 pub fn touch_kernel() {
-    if process::has_lanes() {
+    if HAS_LANES.load(Relaxed) {
         thread::current().touch_kernel();
     }
 }

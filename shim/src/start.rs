@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_flow::settings::{DISABLED, EXPLAINED, Environment, FIRST_PID, REFUSED};
 use sidelane_flow::{Reason, Settings};
@@ -14,7 +15,7 @@ use sidelane_runtime::process::{self, Hooks, Refusal};
 
 use crate::life::{self, SUMMARY};
 use crate::notice::{self, explain, say};
-use crate::{hooks, inline, inside, real, signals, survey};
+use crate::{call, hooks, inline, inside, real, signals, survey};
 
 /// The value of [`EXPLAINED`] while the user has been told only which of Onload's variables are ignored.
 const ONLY_IGNORED: &str = "ignored";
@@ -88,6 +89,7 @@ fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), Strin
         prepare: signals::guard_defaults,
         find_unseen_use: survey::find_unseen_use,
         explain: |refusal| explain(refusal),
+        note_lanes: |any| call::HAS_LANES.store(any, Relaxed),
     };
     process::install(settings, hooks);
     let joined = join().inspect_err(|refusal| {

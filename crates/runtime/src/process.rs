@@ -31,12 +31,6 @@ pub fn join(stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
     runtime::current().link.lock().open(stream)
 }
 
-/// Whether any lane is open.
-#[inline]
-pub fn has_lanes() -> bool {
-    runtime::existing().is_some_and(|runtime| !runtime.lanes.open_set().is_empty())
-}
-
 /// To be read before the system call that makes a socket.
 #[inline]
 pub fn epoch() -> Epoch {
@@ -202,7 +196,7 @@ pub fn before_fork() {
     let runtime = runtime::current();
     let forked_at = runtime.gate.hold().next();
     let mut link = runtime.link.lock();
-    if link.inbox.is_none() && has_lanes() {
+    if link.inbox.is_none() && !link.lanes.open_set().is_empty() {
         link.inbox = Inbox::open().inspect_err(|_| moves::displace_all(&mut link)).ok();
     }
     link.inbox.iter_mut().for_each(|inbox| inbox.forked_at = forked_at);

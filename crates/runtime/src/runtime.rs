@@ -93,6 +93,7 @@ impl Runtime {
         heir.is_prepared.store(self.is_prepared.load(Relaxed), Relaxed);
         let (mut parents, mut link) = (self.link.lock(), heir.link.lock());
         (link.admission, link.forbidden) = (parents.bequest.take(), parents.forbidden);
+        (hooks().note_lanes)(false);
         CURRENT.store(std::ptr::from_ref(heir).cast_mut(), Release);
         heir
     }

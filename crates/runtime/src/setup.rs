@@ -7,7 +7,7 @@ use sidelane_flow::{Reason, Settings};
 
 use crate::stats;
 
-/// How the runtime calls on whoever installed it. No lock is held during any of these.
+/// How the runtime calls on whoever installed it. No lock is held during one that does not say so.
 #[derive(Clone, Copy)]
 pub struct Hooks {
     /// Called first on the background thread.
@@ -18,11 +18,13 @@ pub struct Hooks {
     pub find_unseen_use: fn() -> Option<Reason>,
     /// Told of a refusal that the operator can mend. It may be called with the link to the agent locked.
     pub explain: fn(&Refusal),
+    /// Told whether any lane is open, with the link locked.
+    pub note_lanes: fn(bool),
 }
 
 impl Default for Hooks {
     fn default() -> Self {
-        Self { start_thread: || {}, prepare: || {}, find_unseen_use: || None, explain: |_| {} }
+        Self { start_thread: || {}, prepare: || {}, find_unseen_use: || None, explain: |_| {}, note_lanes: |_| {} }
     }
 }
 

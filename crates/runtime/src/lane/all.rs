@@ -13,6 +13,7 @@ use super::requests::Requests;
 use crate::os::clock::now;
 use crate::os::lock::Mutex;
 use crate::policy::Purse;
+use crate::setup::hooks;
 use crate::state::lane_set::{LaneSet, MOST_LANES};
 use crate::stats;
 
@@ -89,12 +90,14 @@ impl Lanes {
         self.piping.fetch_or(lane.set().0 * u64::from(engine.mode == Mode::Pipe), Relaxed);
         *lane.engine.lock() = Some(Box::new(engine));
         self.open.fetch_or(lane.set().0, Relaxed);
+        (hooks().note_lanes)(true);
         self.requests.signal.raise();
         Some(lane.index)
     }
 
     pub(crate) fn close(&self, lane: &Lane) -> Option<Box<Engine>> {
         [&self.open, &self.piping].into_iter().for_each(|lanes| _ = lanes.fetch_and(!lane.set().0, Relaxed));
+        (hooks().note_lanes)(!self.open_set().is_empty());
         stats::stats().inspect(|stats| stats.set_port(lane.index, None));
         lane.take_engine()
     }
