@@ -83,11 +83,13 @@ INLINE bool find_sent6(struct ipv6 *ip, struct transport *header, u32 protocol, 
     return find(&key, sizeof key, header, found);
 }
 
+// No flow has a group for its local address. Looking for one would delay a feed, and push the other flows out of the memos.
 INLINE void classify4(struct packet *packet, struct ipv4 *ip, void *end) {
     struct transport *header = transport4(ip, end);
     if (!header) return;
     packet->protocol = ip->protocol;
     packet->unusual = !is_plain4(ip, header);
+    if (*(u8 *)&ip->destination >> 4 == 0xe) return;
     if (packet->protocol == TCP || packet->protocol == UDP) {
         struct key4 key = {ip->source, ip->destination, header->source, header->destination, packet->protocol};
         packet->is_steered = find(&key, sizeof key, header, &packet->route);
@@ -106,6 +108,7 @@ INLINE void classify6(struct packet *packet, struct ipv6 *ip, void *end) {
     struct transport *header = transport6(ip, end, &packet->protocol);
     if (!header) return;
     packet->unusual = !is_plain6(ip, header, packet->protocol);
+    if (*(u8 *)&ip->destination == 0xff) return;
     if (packet->protocol == TCP || packet->protocol == UDP) {
         struct key6 key = {ip->source, ip->destination, header->source, header->destination, packet->protocol};
         packet->is_steered = find(&key, sizeof key, header, &packet->route);
