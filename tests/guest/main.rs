@@ -16,3 +16,4 @@ mod modes;
 mod pings;
 mod run;
 mod stacked;
+mod times;

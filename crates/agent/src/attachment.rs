@@ -76,14 +76,20 @@ impl Attachment {
         let Attempt { wish, is_lossy, grace } = attempt;
         let rounds_frames = Driver::of(device).is_none_or(|driver| driver.rounds_frames);
         let (unfinished_checksums, mut notes) = (link.kind == LinkKind::Veth, Vec::new());
+        let tells_times = device.xdp.is_some_and(|xdp| xdp.timestamps);
         let mut choice = if is_lossy { (Mode::Tc, Some(ModeReason::LostFrames)) } else { choose(wish, link, device) };
         loop {
             let (mode, why) = choice;
             match Interface::attach(
                 link.index,
-                Setup { mode, why, rounds_frames, unfinished_checksums, placement, grace },
+                Setup { mode, why, rounds_frames, unfinished_checksums, tells_times, placement, grace },
             ) {
-                Ok(interface) => return Ok(Self { rules: None, interface, notes }),
+                Ok(interface) => {
+                    notes.extend(
+                        interface.why_untimed().map(|why| format!("hardware timestamps come as in tc mode: {why}")),
+                    );
+                    return Ok(Self { rules: None, interface, notes });
+                }
                 // Every mode needs the queues.
                 Err(error) if error.reason() == Reason::OtherXdpProgram => return Err(error),
                 Err(error) => {

@@ -112,7 +112,7 @@ mod tests {
     }
 
     fn nic(driver: &str, zero_copy: bool) -> (Link, Device) {
-        let xdp = Some(XdpFeatures { redirect: true, zero_copy });
+        let xdp = Some(XdpFeatures { redirect: true, zero_copy, timestamps: false });
         (Link::example(LinkKind::Nic), Device { driver: Some(driver.into()), queues: 128, xdp, ..Device::default() })
     }
 

@@ -36,6 +36,8 @@ pub struct XdpFeatures {
     pub redirect: bool,
     /// Whether AF_XDP works without a copy.
     pub zero_copy: bool,
+    /// Whether a program can ask when the NIC got a frame.
+    pub timestamps: bool,
 }
 
 /// An attached BPF program.
@@ -116,6 +118,8 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
     const DEV_GET: u8 = 1;
     const IFINDEX: u16 = 1;
     const FEATURES: u16 = 3;
+    const RX_METADATA: u16 = 5;
+    const TIMESTAMP: u64 = 1;
     const REDIRECT: u64 = 2;
     const XSK_ZEROCOPY: u64 = 8;
     let mut socket = Netlink::open(Some(netlink::GENERIC), &[]).ok()?;
@@ -127,7 +131,8 @@ fn xdp_features(index: u32) -> Option<XdpFeatures> {
     let parse = |body: &[u8]| {
         let attributes = Attributes::after(GENERIC_HEADER, body);
         let features = u64::from_ne_bytes(attributes.array(FEATURES)?);
-        Some(XdpFeatures { redirect: features & REDIRECT != 0, zero_copy: features & XSK_ZEROCOPY != 0 })
+        let timestamps = attributes.array(RX_METADATA).is_some_and(|it| u64::from_ne_bytes(it) & TIMESTAMP != 0);
+        Some(XdpFeatures { redirect: features & REDIRECT != 0, zero_copy: features & XSK_ZEROCOPY != 0, timestamps })
     };
     socket.ask(request, parse).ok()
 }

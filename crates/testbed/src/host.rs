@@ -184,6 +184,12 @@ impl Host {
         self.run(|| Counters::read(self.interface)).expect("reading the kernel's counters")
     }
 
+    /// How many frames native XDP has redirected on its veth.
+    pub fn redirected(&self) -> u64 {
+        let counts = self.ethtool(&format!("-S {}", self.interface));
+        counts.lines().filter_map(|line| line.split_once("xdp_redirect: ")?.1.parse::<u64>().ok()).sum()
+    }
+
     /// Whether an XDP program is attached to the interface, in any mode.
     pub fn has_xdp(&self) -> bool {
         self.ip(&format!("link show {}", self.interface)).contains("prog/xdp")

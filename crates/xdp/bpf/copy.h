@@ -1,5 +1,5 @@
 // `sidelane_copy`, at tcx ingress, copies frames into their lanes' mapped rings. If it `IS_BESIDE_XDP`, it takes only the
-// noted flows, which need what an skb knows.
+// noted flows, on a driver that gives its times only to an skb.
 #pragma once
 #include "steer.h"
 

@@ -80,6 +80,7 @@ static long (*const bpf_l4_csum_replace)(void *skb, u32 offset, u64 from, u64 to
 static long (*const bpf_skb_vlan_push)(void *skb, u16 protocol, u16 tag) = (void *)18;
 static long (*const bpf_skb_load_bytes)(const void *skb, u32 offset, void *to, u32 len) = (void *)26;
 static long (*const bpf_skb_pull_data)(void *skb, u32 len) = (void *)39;
+static long (*const bpf_xdp_adjust_head)(void *context, int shrinkage) = (void *)44;
 static u64 (*const bpf_get_socket_cookie)(void *skb) = (void *)46;
 static long (*const bpf_skb_adjust_room)(void *skb, int growth, u32 mode, u64 flags) = (void *)50;
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 otherwise) = (void *)51;
@@ -93,6 +94,9 @@ static void *(*const bpf_ringbuf_reserve)(void *ring, u64 len, u64 flags) = (voi
 static void (*const bpf_ringbuf_submit)(void *record, u64 flags) = (void *)132;
 static long (*const bpf_csum_level)(void *skb, u64 level) = (void *)135;
 static u64 (*const bpf_ktime_get_coarse_ns)(void) = (void *)160;
+static u64 (*const bpf_xdp_get_buff_len)(void *context) = (void *)188;
+static long (*const bpf_xdp_load_bytes)(void *context, u32 offset, void *to, u32 len) = (void *)189;
+static long (*const bpf_xdp_store_bytes)(void *context, u32 offset, const void *from, u32 len) = (void *)190;
 static u64 (*const bpf_ktime_get_tai_ns)(void) = (void *)208;
 
 INLINE void *entry(void *array, u32 index) { return bpf_map_lookup_elem(array, &index); }

@@ -5,6 +5,7 @@
 
 enum { XDP_LANES = 32, IS_BESIDE_XDP = 1 };
 #include "copy.h"
+#include "times.h"
 
 // Set by the loader: the longest frame that fits in the UMEM.
 const volatile u32 longest = 0;
@@ -23,8 +24,10 @@ struct {
 } sockets SECTION(".maps");
 
 // Nothing is ever redirected into a full ring: ixgbe would end its receive loop there without advancing.
-INLINE enum outcome redirect(struct xdp_md *context, struct board *board, u32 number) {
+INLINE enum outcome redirect(struct xdp_md *context, struct board *board, const struct route *route) {
     u64 queue = context->rx_queue_index, len = (u64)context->data_end - context->data;
+    if (unlikely(route->flags & NOTED)) len += sizeof(struct note);
+    u32 number = route->lane;
     u32 index = number * QUEUES + queue;
     struct gauge *gauge = entry(&gauges, index);
     if (unlikely(!gauge || queue >= QUEUES || len > longest)) return UNFIT;
@@ -61,10 +64,20 @@ __attribute__((noinline)) int deliver(struct xdp_md *context, struct board *boar
     bool is_ours = !packet->is_steered || !((to[0] ^ mac[0]) | (to[1] ^ mac[1]) | (to[2] ^ mac[2]));
     enum outcome outcome = UNFIT;
     if (is_ours && is_for_lane(board, packet))
-        outcome = is_anothers(context, ethernet, end, packet) ? ANOTHERS : redirect(context, board, packet->route.lane);
+        outcome = is_anothers(context, ethernet, end, packet) ? ANOTHERS : redirect(context, board, &packet->route);
     if (outcome != DELIVERED) return leave(board, packet, outcome, is_ours) ? XDP_PASS : XDP_DROP;
-    if (unlikely(packet->route.flags & STAMPED)) stamp((u8 *)to);
+    if (unlikely((packet->route.flags & (STAMPED | NOTED)) == STAMPED)) stamp((u8 *)to);
     return XDP_REDIRECT;
+}
+
+// The same for a noted flow, which `sidelane_copy` takes where the driver tells XDP no times.
+__attribute__((noinline)) int deliver_noted(struct xdp_md *context, struct board *board, const struct packet *packet) {
+    struct note note = {.interface = context->ingress_ifindex};
+    if (!packet || read_time(context, &note.hardware_time) == UNBOUND) return XDP_PASS;
+    if (packet->route.flags & STAMPED) note.time = bpf_ktime_get_tai_ns();
+    int action = deliver(context, board, packet);
+    if (action == XDP_REDIRECT) append_note(context, &note);
+    return action;
 }
 
 SECTION("xdp")
@@ -73,6 +86,6 @@ int sidelane_steer(struct xdp_md *context) {
     void *end = (void *)(long)context->data_end;
     struct packet packet = {};
     if ((void *)(ethernet + 1) > end || !classify(&packet, ethernet, end)) return XDP_PASS;
-    if (unlikely(packet.route.flags & NOTED)) return XDP_PASS;
-    return deliver(context, entry(&boards, 0), &packet);
+    struct board *board = entry(&boards, 0);
+    return unlikely(packet.route.flags & NOTED) ? deliver_noted(context, board, &packet) : deliver(context, board, &packet);
 }

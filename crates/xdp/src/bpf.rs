@@ -7,6 +7,9 @@ pub(crate) const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
+pub(crate) const PROG_LOAD: u32 = 5;
+const OBJ_GET_INFO_BY_FD: u32 = 15;
+pub(crate) const BTF_LOAD: u32 = 18;
 pub(crate) const MAP_FREEZE: u32 = 22;
 pub(crate) const LINK_CREATE: u32 = 28;
 pub(crate) const LINK_DETACH: u32 = 34;
@@ -19,8 +22,28 @@ pub(crate) fn run(command: u32, attributes: &[u32]) -> io::Result<RawFd> {
 
 /// As [`run`], for a command that opens a descriptor.
 pub(crate) fn create(command: u32, attributes: &[u32]) -> io::Result<OwnedFd> {
-    // SAFETY: the kernel has just opened it for us.
-    run(command, attributes).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+    // SAFETY: they hold no pointer.
+    unsafe { open(command, attributes) }
+}
+
+/// As [`create`], with any attributes.
+///
+/// # Safety
+/// What they point to must suit the command.
+pub(crate) unsafe fn open<T: ?Sized>(command: u32, attributes: &T) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for them, and the kernel has just opened the descriptor for us.
+    unsafe { call(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// The id of a program.
+pub(crate) fn id_of(program: BorrowedFd<'_>) -> io::Result<u32> {
+    #[repr(C)]
+    struct Query(RawFd, u32, u64);
+    let mut kind_and_id = [0u32; 2];
+    let mut query = Query(program.as_raw_fd(), size_of_val(&kind_and_id) as u32, kind_and_id.as_mut_ptr() as u64);
+    // SAFETY: the kernel writes within the query, and no more of the answer than that says.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, OBJ_GET_INFO_BY_FD, &raw mut query, size_of::<Query>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(kind_and_id[1]) }
 }
 
 /// An Ethernet header whose EtherType the kernel makes nothing of.

@@ -59,7 +59,7 @@ impl Hold {
         const ACTION: &str = "load the filter that holds datagrams";
         let bytes = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/hold.o"));
         let mut object = EbpfLoader::new().btf(None).load(bytes).doing(ACTION)?;
-        load_all(&mut object)?;
+        load_all(&mut object, None)?;
         let copy = |name| program(&object, name)?.try_clone_to_owned().doing(ACTION);
         let (program, backdater) = (copy("sidelane_hold")?, copy("sidelane_backdate")?);
         let mut take = |name| object.take_map(name).expect("the program defines the map");

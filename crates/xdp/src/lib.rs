@@ -3,6 +3,7 @@
 //! It runs in the agent, needs privilege and is never on the data path. It knows nothing of TCP beyond its ports, and
 //! attaches in the mode that it is told.
 
+mod bound;
 mod bpf;
 mod busy;
 mod device;

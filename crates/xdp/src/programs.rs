@@ -13,9 +13,11 @@ use crate::error::{Doing, Error};
 use crate::filters::Filters;
 use crate::link::{Hook, Link};
 use crate::mapped::Arrays;
-use crate::owners;
 use crate::queue::{PATIENCE, while_busy};
 use crate::steering::Steering;
+use crate::{bound, bpf, owners};
+
+static XDP_FILE: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/xdp.o"));
 
 const COPY: &str = "sidelane_copy";
 const STEER: &str = "sidelane_steer";
@@ -28,6 +30,8 @@ pub(crate) struct Programs {
     /// That of the egress program comes first.
     pub links: Vec<Link>,
     object: Ebpf,
+    /// The XDP program as it was bound to the device, or why that failed. The object's own is then not loaded.
+    pub bound: Option<Result<OwnedFd, String>>,
     pub rings: Arrays<2>,
     pub native: Option<Native>,
     pub steering: Steering,
@@ -43,9 +47,12 @@ pub(crate) struct Native {
 }
 
 impl Programs {
-    pub fn load(mode: Mode, layout: Layout) -> Result<Self, Error> {
+    /// An interface whose driver tells XDP the times of frames is `timed`.
+    pub fn load(mode: Mode, layout: Layout, timed: Option<u32>) -> Result<Self, Error> {
         let mut object = load_object(mode, layout.frame - HEADROOM as u32)?;
-        load_all(&mut object)?;
+        let bind = |interface| bound::load(XDP_FILE, &object, STEER, interface).map_err(|error| error.to_string());
+        let bound = timed.filter(|_| mode != Mode::Tc).map(bind);
+        load_all(&mut object, matches!(bound, Some(Ok(_))).then_some(STEER))?;
         let steering = Steering::of(&mut object)?;
         let mut take = |name| object.take_map(name).expect("the programs define the map");
         let rings = Arrays(Arc::new([descriptor(take("rings"))?, descriptor(take("bells"))?]));
@@ -59,11 +66,16 @@ impl Programs {
         let board_fd = descriptor(take("boards"))?;
         let board = Shared::map(board_fd.as_fd(), 0, "the board")?;
         let filters = Filters::new(take("filters"))?;
-        Ok(Self { links: Vec::new(), object, rings, native, steering, filters, board, board_fd })
+        Ok(Self { links: Vec::new(), object, bound, rings, native, steering, filters, board, board_fd })
     }
 
     pub fn ids(&self) -> Vec<u32> {
-        ids(&self.object)
+        let bound = self.bound().and_then(|program| bpf::id_of(program).ok());
+        ids(&self.object).into_iter().chain(bound).collect()
+    }
+
+    pub fn bound(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.bound.as_ref()?.as_ref().ok()?.as_fd())
     }
 
     pub fn note_owner(&self, flow: &Flow, interface: u32, latch: u32) -> Result<(), Error> {
@@ -72,7 +84,7 @@ impl Programs {
 
     pub fn attach(&mut self, interface: u32) -> Result<(), Error> {
         let attach = |name, hook, action| {
-            let program = program(&self.object, name)?;
+            let program = self.bound().filter(|_| name == STEER).map_or_else(|| program(&self.object, name), Ok)?;
             while_busy(PATIENCE, || Link::create(program, interface, hook).map(Link).doing(action))
         };
         let mut links = vec![
@@ -87,9 +99,9 @@ impl Programs {
     }
 }
 
-/// Has the kernel verify each of an object's programs.
-pub(crate) fn load_all(object: &mut Ebpf) -> Result<(), Error> {
-    object.programs_mut().try_for_each(|(_, program)| {
+/// Has the kernel verify each of an object's programs, but for an `exception`.
+pub(crate) fn load_all(object: &mut Ebpf, exception: Option<&str>) -> Result<(), Error> {
+    object.programs_mut().filter(|(name, _)| Some(*name) != exception).try_for_each(|(_, program)| {
         match program {
             Program::Xdp(program) => program.load(),
             Program::SocketFilter(program) => program.load(),
@@ -115,9 +127,7 @@ pub(crate) fn load_object(mode: Mode, longest: u32) -> Result<Ebpf, Error> {
     loader.btf(None);
     match mode {
         Mode::Tc => loader.load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/tc.o"))),
-        _ => loader
-            .override_global("longest", &longest, true)
-            .load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/xdp.o"))),
+        _ => loader.override_global("longest", &longest, true).load(XDP_FILE),
     }
     .doing(LOADING)
 }

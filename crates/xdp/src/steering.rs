@@ -29,7 +29,7 @@ pub(crate) const MUTED: u16 = 1;
 pub(crate) const RAW: u16 = 2;
 /// The time of arrival is written over each frame's destination address.
 pub(crate) const STAMPED: u16 = 4;
-/// Each frame is copied at tcx, in any mode, and has a note with the NIC's time. A stamped one has that time there too.
+/// Each frame has a note with the NIC's time. A stamped one has that time there too.
 pub(crate) const NOTED: u16 = 8;
 /// The lane gets a datagram only if the kernel would give it to the owner of the latch.
 pub(crate) const CONTESTED: u16 = 16;

@@ -54,7 +54,13 @@ fn a_socket_in_a_lane_gets_the_time_that_the_nic_took() {
                 (0..50).for_each(|_| drop(ask()));
                 read_from_kernel() == before
             }));
-            rig.server.offer_stamped(&ask(), FIRST.1, 1_700_000_000_123_456_789);
+            let (redirected, frame) = (rig.server.redirected(), ask());
+            if mode == Mode::Copy && !to.ip().is_multicast() {
+                // The XDP program asks the driver itself, and no test can give that a time.
+                assert_eq!(rig.server.redirected(), redirected + 1);
+                continue;
+            }
+            rig.server.offer_stamped(&frame, FIRST.1, 1_700_000_000_123_456_789);
             assert_eq!(answer(), "[(0, 0, 0, 0, 1700000000, 123456789)]", "to {to} in {mode} mode");
         }
         rig.assert_mode();

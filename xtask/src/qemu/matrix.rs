@@ -25,9 +25,9 @@ impl Nic {
     fn cases(self) -> &'static str {
         match self {
             Self::Igb => {
-                "unnamed named groups copy tc interrupts under-vlan vlan active-backup lacp vlan-on-bond bridge macvlan"
+                "unnamed named groups copy tc times interrupts under-vlan vlan active-backup lacp vlan-on-bond bridge macvlan"
             }
-            Self::Virtio => "unnamed named groups zero-copy copy busy-polling levels kills memory",
+            Self::Virtio => "unnamed named groups zero-copy copy times busy-polling levels kills memory",
             Self::VirtioQueues => "unnamed named copy vlan bridge macvlan netfilter ebtables",
             Self::VirtioJumbo => "unnamed named",
             Self::Vmxnet3 => "unnamed named zero-copy",
@@ -39,10 +39,10 @@ impl Nic {
     fn slice(self, kernel: &Release) -> &'static str {
         match (self, kernel) {
             // An older verifier refuses programs that a newer one takes.
-            (Self::Virtio, Release::Stable) => "unnamed named groups",
+            (Self::Virtio, Release::Stable) => "unnamed named groups times",
             (_, Release::Stable) => "",
             (Self::Igb, _) => "named groups vlan-on-bond",
-            (Self::Virtio, _) => "levels kills",
+            (Self::Virtio, _) => "times levels kills",
             _ => "",
         }
     }

@@ -207,7 +207,7 @@ mod tests {
         Device {
             driver: Some("ice".into()),
             queues: 2,
-            xdp: Some(XdpFeatures { redirect: true, zero_copy: true }),
+            xdp: Some(XdpFeatures { redirect: true, zero_copy: true, timestamps: false }),
             coalescing: Some(Coalescing { microseconds: 0, adaptive: false }),
             ..Device::default()
         }

@@ -81,7 +81,7 @@ impl Groups {
     }
 
     fn of(mut object: Ebpf) -> Result<Self, Error> {
-        load_all(&mut object)?;
+        load_all(&mut object, None)?;
         let (tables, watch) = (Tables::of(&mut object)?, Watch::of(&mut object)?);
         let mut take = |name| object.take_map(name).expect("the programs define the map");
         let posts = [descriptor(take("rings"))?, descriptor(take("bells"))?, descriptor(take("boards"))?];

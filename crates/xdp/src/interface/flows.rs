@@ -37,7 +37,8 @@ impl Interface {
     }
 
     fn flags_for(&mut self, stamps: Timestamps) -> Result<u16, Error> {
-        stamps.hardware.then(|| self.programs.filters.expect_notes()).transpose()?;
+        let needs_skb = stamps.hardware && self.programs.bound().is_none();
+        needs_skb.then(|| self.programs.filters.expect_notes()).transpose()?;
         Ok((u16::from(stamps.need_clock()) * STAMPED) | (u16::from(stamps.hardware) * NOTED))
     }
 

@@ -44,6 +44,8 @@ pub struct Setup {
     pub rounds_frames: bool,
     /// Whether XDP gets packets with unfinished checksums, as it does on a veth.
     pub unfinished_checksums: bool,
+    /// Whether the driver tells XDP when the NIC got a frame.
+    pub tells_times: bool,
     /// Where its memory should be.
     pub placement: Placement,
     /// How long others may take to close their sockets on a queue.
@@ -53,7 +55,7 @@ pub struct Setup {
 impl From<Mode> for Setup {
     fn from(mode: Mode) -> Self {
         let (placement, grace) = Default::default();
-        Self { mode, why: None, rounds_frames: true, unfinished_checksums: false, placement, grace }
+        Self { mode, why: None, rounds_frames: true, unfinished_checksums: false, tells_times: false, placement, grace }
     }
 }
 
@@ -134,7 +136,7 @@ impl Interface {
         };
         // Binding comes first. It finds another agent or an unwilling driver before the link is touched, and a driver
         // such as ice, which would restart for each queue under a program, restarts only once.
-        let mut programs = Programs::load(mode, plan.layout)?;
+        let mut programs = Programs::load(mode, plan.layout, setup.tells_times.then_some(index))?;
         bind_up_to(plan.queues, mode)?;
         programs.attach(index)?;
         if mode != Mode::Tc {
@@ -162,6 +164,11 @@ impl Interface {
     /// How it is attached. The placement has a node only if that could be chosen.
     pub fn setup(&self) -> Setup {
         self.setup
+    }
+
+    /// Why the XDP program cannot read the NIC's times although the driver tells them, if so. They then come by an skb.
+    pub fn why_untimed(&self) -> Option<&str> {
+        self.programs.bound.as_ref()?.as_ref().err().map(String::as_str)
     }
 
     /// The ids of its BPF programs.

@@ -6,5 +6,6 @@ mod lanes;
 mod offloads;
 mod rig;
 mod tcp;
+mod times;
 mod udp;
 mod waking;
