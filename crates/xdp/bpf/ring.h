@@ -90,14 +90,15 @@ INLINE void publish(struct ring *ring, struct record *record, u64 position, u32 
     release(&record->tag, position ^ ring->salt);
 }
 
-// Copies a frame of `len` bytes, which are at `most` so many. The first line is written in one go with its tag.
+// Copies a frame of `len` bytes, which are at `most` so many. The reader keeps taking the first line, so of a long frame
+// that is written last, in one go with its tag. For two lines the second call costs more than that saves.
 INLINE void copy_frame(struct __sk_buff *skb, u8 *to, u64 len, u64 most) {
     u64 rest = len - FIRST_BYTES, all = len;
-    if (is_in_range(&rest, most - FIRST_BYTES)) {
+    if (is_in_range(&all, FIRST_BYTES + LINE)) {
+        bpf_skb_load_bytes(skb, 0, to, all);
+    } else if (is_in_range(&rest, most - FIRST_BYTES)) {
         bpf_skb_load_bytes(skb, FIRST_BYTES, to + FIRST_BYTES, rest);
         bpf_skb_load_bytes(skb, 0, to, FIRST_BYTES);
-    } else if (is_in_range(&all, FIRST_BYTES)) {
-        bpf_skb_load_bytes(skb, 0, to, all);
     }
 }
 
