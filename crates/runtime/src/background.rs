@@ -217,6 +217,7 @@ impl Keeper {
             // Under both locks, so that a promotion either is seen here or starts another thread.
             let entries = runtime.queue.entries.lock();
             if entries.is_empty() {
+                link.review_lanes_at_hand();
                 runtime.background.is_running.store(false, SeqCst);
                 return None;
             }

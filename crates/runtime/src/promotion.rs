@@ -48,7 +48,11 @@ fn promote_here(socket: &Arc<Socket>, peer: Option<SocketAddr>, opens_lanes: boo
     if needs_tending {
         start_thread(runtime)?;
     }
-    outcome
+    if outcome == Err(None) && socket.enter_queue(peer) {
+        socket.record.lock().note_wait();
+        enqueue(runtime, socket, peer, sponsor.shard);
+    }
+    outcome.map_err(|reason| reason.unwrap_or(Reason::Queued))
 }
 
 fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
@@ -90,25 +94,19 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     if admits == Some(false) {
         return record.refuse(Reason::Crowded);
     }
-    // The reason for an earlier refusal says more.
-    let has_no_reason =
-        matches!(record.listing.reason(), Reason::NotConnected | Reason::Quiet | Reason::Bulk | Reason::Crowded);
     // An attempt that only found its interface being attached has been paid for.
     let is_paid = is_paid || record.listing.reason() == Reason::Attaching;
     if admits.is_none() || !(is_paid || settings().profile == Profile::Latency || runtime.lanes.afford_promotion(start))
     {
         record.is_owed_a_try = true;
-        has_no_reason.then(|| record.note(Reason::Queued));
-        return;
+        return record.note_wait();
     }
     let pending = &mut record.pending;
     let is_callers = std::mem::take(&mut pending.is_callers) || is_timed;
     if !is_callers && may_queue {
         pending.last_earned = start;
         if socket.note_queued(pending, peer) {
-            if has_no_reason {
-                record.note(Reason::Queued);
-            }
+            record.note_wait();
             drop(record);
             return enqueue(runtime, socket, peer, shard);
         }
@@ -123,10 +121,10 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     let opens_lanes = is_callers || may_queue || settings().profile == Profile::Latency;
     match promote_here(socket, peer, opens_lanes) {
         Err(Reason::InUse) => socket.record.lock().pending.is_callers = true,
-        Err(Reason::Attaching) if is_for_groups || (!opens_lanes && runtime.lanes.are_at_hand.load(Relaxed)) => {
+        Err(Reason::Attaching) if is_for_groups => {
             socket.record.lock().forgive();
-            if socket.enter_queue(peer) {
-                enqueue(runtime, socket, peer, shard);
+            if socket.enter_queue(None) {
+                enqueue(runtime, socket, None, shard);
             }
         }
         _ => {}

@@ -124,13 +124,14 @@ impl Runtime {
     }
 
     /// Promotes a connection, or a UDP socket's flow with `peer`, to a lane of the sponsor's. A refusal is noted in the
-    /// socket's record. The second answer is whether the background thread is needed.
+    /// socket's record. The error is `None`, and nothing is noted, if it only lacks a lane that the sponsor does not open.
+    /// The second answer is whether the background thread is needed.
     pub(crate) fn promote(
         &self,
         socket: &Arc<Socket>,
         peer: Option<SocketAddr>,
         sponsor: Sponsor,
-    ) -> (Result<(), Reason>, bool) {
+    ) -> (Result<(), Option<Reason>>, bool) {
         self.prepare();
         let give_up = now() + ATTACH_PATIENCE;
         loop {
@@ -142,11 +143,14 @@ impl Runtime {
                 grants::unpack(link);
                 moves::promote(link, socket, peer, sponsor)
             });
-            link.wanted.take().inspect(|_| self.lanes.are_at_hand.store(true, Relaxed));
+            if link.wanted.take().is_some() {
+                self.lanes.are_at_hand.store(true, Relaxed);
+                return (Err(None), link.needs_tending());
+            }
             let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
             if !is_attaching || settings().profile != Profile::Latency || now() >= give_up {
                 let outcome = outcome.inspect_err(|refusal| moves::note_refusal(link, socket, peer, refusal));
-                return (outcome.map_err(|refusal| refusal.reason), link.needs_tending());
+                return (outcome.map_err(|refusal| Some(refusal.reason)), link.needs_tending());
             }
             drop(guard);
             clock::sleep(ATTACH_POLL);

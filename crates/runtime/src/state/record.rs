@@ -181,6 +181,14 @@ impl<S: Member> Record<S> {
         }
     }
 
+    /// Notes that it waits for its promotion, unless it has been refused: that reason says more.
+    pub(crate) fn note_wait(&mut self) {
+        use Reason::{Bulk, Crowded, NotConnected, Queued, Quiet};
+        if matches!(self.listing.reason(), NotConnected | Quiet | Bulk | Crowded) {
+            self.note(Queued);
+        }
+    }
+
     /// Notes why a UDP socket's groups stay in the kernel. That says nothing of those that it may join next.
     pub(crate) fn put_off(&mut self, reason: Reason) {
         self.note(reason);

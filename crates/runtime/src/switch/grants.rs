@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Resource, getrlimit};
 use sidelane_control::{Client, LaneId, Placed, Refusal, Reply, Request};
-use sidelane_flow::{Mode, Profile, Reason};
+use sidelane_flow::{Mode, Reason};
 use sidelane_linux::routing::LOOPBACK;
 use sidelane_ring::pipe::Pipe;
 use sidelane_ring::{Grant, Rings};
@@ -17,7 +17,7 @@ use crate::lane::{Driver, Engine, Lane, PipeBell, Side};
 use crate::os::clock::now;
 use crate::os::private::PrivateFd;
 use crate::os::{bell, sys};
-use crate::setup::{self, settings};
+use crate::setup;
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
 
@@ -196,7 +196,7 @@ pub(crate) fn release_orphans(link: &mut Link) {
 fn close(link: &mut Link, lane: &Lane) {
     link.orphans = link.orphans.without(lane.index);
     link.granted.retain(|granted| granted.lane != lane.index);
-    link.lanes.are_at_hand.fetch_and(settings().profile == Profile::Latency || !link.granted.is_empty(), Relaxed);
+    link.review_lanes_at_hand();
     if let Some(engine) = link.lanes.close(lane).filter(|engine| !engine.orphaned && engine.mode != Mode::Pipe) {
         let _ = link.call(&Request::CloseLane(engine.id), &[]);
     }

@@ -94,7 +94,7 @@ pub(crate) struct Link {
     pub(crate) lanes: &'static Lanes,
     pub(super) gate: &'static Gate,
     pub(super) delivery: &'static Delivery,
-    /// The interface on which the background thread's last promotion lacked a lane.
+    /// The interface on which the last promotion lacked a lane that its sponsor does not open.
     pub(crate) wanted: Option<u32>,
     agent: Option<Client<Tending>>,
     /// The conversation with an agent that has gone, until all that its lanes had is back in the kernel.
@@ -174,6 +174,11 @@ impl Link {
             && matches!(self.call(&Request::Interfaces, &[]), Ok(Reply::Interfaces(attached)) if !attached.is_empty());
         self.lanes.are_at_hand.store(is_at_hand, Relaxed);
         Ok(obstacle)
+    }
+
+    /// Under `auto`, has the callers ask again whether a thread is of use, once no lane is left.
+    pub(crate) fn review_lanes_at_hand(&self) {
+        self.lanes.are_at_hand.fetch_and(settings().profile == Profile::Latency || !self.granted.is_empty(), Relaxed);
     }
 
     /// Whether it has the agent that admitted this process or its parent.
