@@ -84,6 +84,7 @@ static long (*const bpf_xdp_adjust_head)(void *context, int shrinkage) = (void *
 static u64 (*const bpf_get_socket_cookie)(void *skb) = (void *)46;
 static long (*const bpf_skb_adjust_room)(void *skb, int growth, u32 mode, u64 flags) = (void *)50;
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 otherwise) = (void *)51;
+static long (*const bpf_xdp_adjust_tail)(void *context, int growth) = (void *)65;
 static long (*const bpf_skb_load_bytes_relative)(const void *skb, u32 offset, void *to, u32 len, u32 start) = (void *)68;
 static struct bpf_sock *(*const bpf_sk_lookup_udp)(void *context, void *tuple, u32 len, u64 netns, u64 flags) = (void *)85;
 static long (*const bpf_sk_release)(struct bpf_sock *socket) = (void *)86;

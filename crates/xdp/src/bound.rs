@@ -51,7 +51,7 @@ pub(crate) fn load(file: &[u8], loaded: &Ebpf, name: &str, interface: u32) -> Re
         (load.func_info, load.func_info_cnt) = (functions.as_ptr() as u64, function.func_info.len() as u32);
         load.func_info_rec_size = function.func_info_rec_size as u32;
         (load.license, load.prog_btf_fd) = (object.license.as_ptr() as u64, types.as_raw_fd().cast_unsigned());
-        bpf::open(PROG_LOAD, &attributes)
+        bpf::open(PROG_LOAD, &mut attributes)
     };
     Ok(program?)
 }
@@ -62,7 +62,7 @@ fn load_types(btf: &[u8]) -> std::io::Result<OwnedFd> {
         let mut attributes: bpf_attr = std::mem::zeroed();
         let load = &mut attributes.__bindgen_anon_7;
         (load.btf, load.btf_size) = (btf.as_ptr() as u64, btf.len() as u32);
-        bpf::open(BTF_LOAD, &attributes)
+        bpf::open(BTF_LOAD, &mut attributes)
     }
 }
 

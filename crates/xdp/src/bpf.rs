@@ -16,21 +16,21 @@ pub(crate) const LINK_DETACH: u32 = 34;
 
 /// Runs a command whose first attributes are words that hold no pointer. The kernel takes the others to be zero.
 pub(crate) fn run(command: u32, attributes: &[u32]) -> io::Result<RawFd> {
-    // SAFETY: the kernel only reads them.
-    unsafe { call(command, attributes) }
+    // SAFETY: they hold no pointer.
+    unsafe { call(command, attributes.to_vec().as_mut_slice()) }
 }
 
 /// As [`run`], for a command that opens a descriptor.
 pub(crate) fn create(command: u32, attributes: &[u32]) -> io::Result<OwnedFd> {
     // SAFETY: they hold no pointer.
-    unsafe { open(command, attributes) }
+    unsafe { open(command, attributes.to_vec().as_mut_slice()) }
 }
 
 /// As [`create`], with any attributes.
 ///
 /// # Safety
 /// What they point to must suit the command.
-pub(crate) unsafe fn open<T: ?Sized>(command: u32, attributes: &T) -> io::Result<OwnedFd> {
+pub(crate) unsafe fn open<T: ?Sized>(command: u32, attributes: &mut T) -> io::Result<OwnedFd> {
     // SAFETY: the caller vouches for them, and the kernel has just opened the descriptor for us.
     unsafe { call(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
@@ -41,9 +41,8 @@ pub(crate) fn id_of(program: BorrowedFd<'_>) -> io::Result<u32> {
     struct Query(RawFd, u32, u64);
     let mut kind_and_id = [0u32; 2];
     let mut query = Query(program.as_raw_fd(), size_of_val(&kind_and_id) as u32, kind_and_id.as_mut_ptr() as u64);
-    // SAFETY: the kernel writes within the query, and no more of the answer than that says.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, OBJ_GET_INFO_BY_FD, &raw mut query, size_of::<Query>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(kind_and_id[1]) }
+    // SAFETY: the kernel writes no more of the answer than the query has room for.
+    unsafe { call(OBJ_GET_INFO_BY_FD, &mut query) }.map(|_| kind_and_id[1])
 }
 
 /// An Ethernet header whose EtherType the kernel makes nothing of.
@@ -92,17 +91,17 @@ impl Maps<'_> {
         }
         let value = value.map_or(0, |value| std::ptr::from_mut(value) as u64);
         // SAFETY: such an array's keys and values have four bytes, and both outlive the call.
-        unsafe { call(command, &Element { map: [self.0.as_raw_fd(), 0], key: &raw const index as u64, value }) }
+        unsafe { call(command, &mut Element { map: [self.0.as_raw_fd(), 0], key: &raw const index as u64, value }) }
             .map(drop)
     }
 }
 
 /// # Safety
 /// What the attributes point to must suit the command.
-unsafe fn call<T: ?Sized>(command: u32, attributes: &T) -> io::Result<RawFd> {
-    let start = std::ptr::from_ref(attributes).cast::<u8>();
-    // SAFETY: none of this file's commands writes to its attributes, and the caller vouches for the rest.
-    match unsafe { libc::syscall(libc::SYS_bpf, command, start, size_of_val(attributes)) } {
+unsafe fn call<T: ?Sized>(command: u32, attributes: &mut T) -> io::Result<RawFd> {
+    let (size, start) = (size_of_val(attributes), std::ptr::from_mut(attributes).cast::<u8>());
+    // SAFETY: the kernel writes only within the attributes, and the caller vouches for the rest.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, start, size) } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result as RawFd),
     }

@@ -1,6 +1,6 @@
 //! How many frames go where. It does no I/O.
 
-use sidelane_flow::Mode;
+use sidelane_flow::{Mode, note};
 use sidelane_ring::shared::{FRAME, HEADROOM, LANES, Layout, XDP_LANES};
 
 /// The largest RX ring.
@@ -52,7 +52,7 @@ impl Plan {
             return Self { layout, queues, idle: 0, budget: 0 };
         }
         let is_zero_copy = mode == Mode::ZeroCopy;
-        let needs_large = (is_zero_copy && rounds_frames) || mtu + FRAMING > small - HEADROOM as u32;
+        let needs_large = (is_zero_copy && rounds_frames) || mtu + FRAMING + note::LEN as u32 > small - HEADROOM as u32;
         let budget = match queues {
             ..=4 => 16_384,
             5..=16 => 8192,
