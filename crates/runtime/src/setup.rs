@@ -71,6 +71,11 @@ pub(crate) fn housekeeping_cpus() -> Option<&'static libc::cpu_set_t> {
     installed().cpus.as_ref()
 }
 
+pub(crate) fn has_one_cpu() -> bool {
+    // SAFETY: the call only reads the set.
+    INSTALLED.get().and_then(|it| it.cpus.as_ref()).is_some_and(|cpus| unsafe { libc::CPU_COUNT(cpus) } == 1)
+}
+
 /// Tells of a refusal, if the operator can mend it.
 pub(crate) fn explain(refusal: &Refusal) {
     use Reason::{

@@ -83,7 +83,7 @@ mod tests {
     fn a_full_packet_fits_what_a_driver_that_rounds_makes_of_a_frame() {
         for mtu in 68..=LARGEST_XDP_MTU {
             let room = |rounds| Plan::new(Mode::ZeroCopy, (1, 1), mtu, rounds, 256).layout.frame - HEADROOM as u32;
-            assert!(room(true) / 1024 * 1024 >= mtu + FRAMING && room(false) >= mtu + FRAMING);
+            assert!(room(true) / 1024 * 1024 >= mtu + FRAMING && room(false) >= mtu + FRAMING + note::LEN as u32);
         }
     }
 

@@ -79,6 +79,7 @@ impl BusyWait {
         if !self.is_quiet(engine, key, now) {
             return Next::LetGo(None);
         }
+        self.lane.put_off_tick(engine, now);
         if self.patience == Some(Duration::ZERO) {
             return Next::GiveUp;
         }

@@ -19,7 +19,7 @@ use crate::os::private::PrivateFd;
 use crate::os::sys;
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
-use crate::thread;
+use crate::{setup, thread};
 
 /// A lane that has not been driven for this long is taken over by the background thread.
 const UNATTENDED: Duration = Duration::from_micros(500);
@@ -49,6 +49,8 @@ pub(crate) struct Lane {
     /// Whether the background thread sleeps on its rings.
     pub(crate) is_parked: AtomicBool,
     watchdog: Watchdog,
+    /// Whether the background thread has no CPU but the program's.
+    has_one_cpu: bool,
     pub(crate) index: usize,
     pub(crate) requests: &'static Requests,
 }
@@ -125,6 +127,7 @@ impl Lane {
             pipes: AtomicU32::new(0),
             is_parked: AtomicBool::new(false),
             watchdog: Watchdog::default(),
+            has_one_cpu: setup::has_one_cpu(),
             index,
             requests,
         }
@@ -218,6 +221,7 @@ impl Lane {
         if let Some(mut engine) = self.lock() {
             engine.end_batch(now);
             engine.drive(now, None);
+            self.put_off_tick(&engine, now);
         }
         self.note_driven(now);
     }
@@ -226,7 +230,18 @@ impl Lane {
     #[inline]
     pub(crate) fn tend(&'static self, now: Time) {
         self.settle_if_due(now);
+        if self.has_one_cpu && self.pipes.load(Relaxed) == 0 && self.watchdog.is_hungry(now) {
+            self.engine.try_lock().and_then(|guard| self.driver(guard)).inspect(|it| self.put_off_tick(it, now));
+        }
         self.note_driven(now);
+    }
+
+    /// Keeps the background thread off a CPU that it shares with the program, for a system call every 20 ms.
+    #[inline]
+    pub(crate) fn put_off_tick(&self, engine: &Engine, now: Time) {
+        if self.has_one_cpu && engine.mode != Mode::Pipe {
+            self.watchdog.feed(now);
+        }
     }
 
     #[inline]

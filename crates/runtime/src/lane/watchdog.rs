@@ -1,6 +1,7 @@
-//! Wakes the background thread if a program that has slept on a lane does not come back to it.
+//! Wakes the background thread if a program does not come back to its lane.
 //!
-//! A tick of that thread's own would cost a context switch each time, and a server may have dozens of processes on a core.
+//! A tick of that thread's own would cost a context switch each time. That matters to a program that sleeps, as a server may
+//! have dozens of processes on a core, and to one that spins on the only CPU that the two threads have.
 
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
@@ -15,7 +16,7 @@ use sidelane_flow::Time;
 
 use crate::os::private::PrivateFd;
 
-/// It fires between these times after a sleep. The longer is within the 40 ms by which Linux itself delays an ACK.
+/// It fires between these times after it was fed. The longer is within the 40 ms by which Linux itself delays an ACK.
 const AFTER: (Duration, Duration) = (Duration::from_millis(12), Duration::from_millis(32));
 
 /// It is set and silenced under the lane's lock.
@@ -27,10 +28,15 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    /// Follows a sleep of one of the program's threads.
+    #[inline]
+    pub(super) fn is_hungry(&self, now: Time) -> bool {
+        (now + AFTER.0).0 >= self.fires_at.load(SeqCst)
+    }
+
+    /// For one of the program's threads.
     #[inline]
     pub(super) fn feed(&self, now: Time) {
-        if (now + AFTER.0).0 >= self.fires_at.load(SeqCst) {
+        if self.is_hungry(now) {
             let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
             self.timer.get_or_init(|| timerfd_create(TimerfdClockId::Monotonic, flags).ok().map(PrivateFd::new));
             self.fires_at.store((now + AFTER.1).0, SeqCst);
