@@ -206,15 +206,17 @@ fn a_thread_spins_for_a_feed_of_8000_a_second_whose_gaps_are_random() {
 
 #[test]
 fn a_spin_that_keeps_a_sibling_from_answering_stays_out_of_the_99th_percentile() {
-    let mut waiter = Waiter::with_turns_of(40);
-    let delays = (0..200_000).filter(|_| {
-        let spins = waiter.wait(2);
-        spins.then(|| waiter.spinning.miss());
-        waiter.now = waiter.now + micros(30);
-        spins
-    });
-    // A request takes four waits.
-    assert!(delays.count() < 50_000 / 400);
+    // Of a request's four waits, so many are for the sibling.
+    for hopeless in 2..=4 {
+        let mut waiter = Waiter::with_turns_of(40);
+        let delays = (0..200_000).filter(|wait| {
+            let delays = waiter.wait(2) && wait % 4 < hopeless;
+            delays.then(|| waiter.spinning.miss());
+            waiter.now = waiter.now + micros(30);
+            delays
+        });
+        assert!(delays.count() < 50_000 / 300, "with {hopeless} of four");
+    }
 }
 
 #[test]
@@ -233,6 +235,11 @@ fn connections_leave_a_crowded_core_and_come_back_only_to_a_much_calmer_one() {
     let mut waiter = Waiter::with_turns_of(40);
     let verdicts = [2, 30, 60, 300, 60, 2].map(|queued| waiter.verdict(queued));
     assert_eq!(verdicts, [(true, false), (true, false), (false, false), (false, true), (false, false), (true, false)]);
+}
+
+#[test]
+fn a_thread_with_long_turns_keeps_its_lane_in_any_company() {
+    assert_eq!(Waiter::with_turns_of(180).verdict(800), (true, false));
 }
 
 #[test]

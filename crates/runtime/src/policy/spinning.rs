@@ -19,7 +19,7 @@ const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(10), Duration::f
 const WAKING: Duration = Duration::from_micros(3);
 
 /// A thread whose turns are shorter spends them filling caches. The kernel's stack is shared, and so stays warm.
-const SHORT_TURN: Duration = Duration::from_micros(250);
+const SHORT_TURN: Duration = Duration::from_micros(150);
 /// With turns as short as this, any company is too much: a sleep on a lane costs some microseconds more than one in `recv`.
 const TINY_TURN: Duration = Duration::from_micros(20);
 
@@ -73,7 +73,7 @@ enum Core {
 pub(crate) struct Spinning {
     /// Whether the thread itself has asked to spin, or not to.
     pub(crate) chosen: Option<bool>,
-    /// Each spin takes one off, and each that runs out adds two.
+    /// Each spin takes one off, and each that runs out adds three. So it grows if over a third of them do.
     doubt: u8,
     /// For that, waits sleep at once until there have been so many since the last miss, and until this time.
     skip: (u32, Time),
@@ -102,7 +102,7 @@ impl Spinning {
         pause: LOOK_EVERY.0,
     };
     /// At this, 256 waits are skipped.
-    const MOST_DOUBT: u8 = 14;
+    const MOST_DOUBT: u8 = 32;
 
     /// How long the wait that begins `now` spins.
     #[inline]
@@ -168,9 +168,9 @@ impl Spinning {
     /// A spin has run out.
     pub(crate) fn miss(&mut self) {
         let ([missed_at, now], waits) = (self.spun_at, std::mem::take(&mut self.waits));
-        self.doubt = (self.doubt + 2).min(Self::MOST_DOUBT);
+        self.doubt = (self.doubt + 3).min(Self::MOST_DOUBT);
         let is_in_the_way = self.doubt == Self::MOST_DOUBT && now.since(missed_at) < AUTO_SPIN * waits;
-        self.skip = ((1 << self.doubt) >> 6, if is_in_the_way { now + GIVING_WAY } else { now });
+        self.skip = ((1 << (self.doubt / 2)) >> 8, if is_in_the_way { now + GIVING_WAY } else { now });
         self.spun_at[0] = now;
     }
 }
