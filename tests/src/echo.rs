@@ -79,7 +79,11 @@ impl Rig {
     pub fn echo_session(&self, port: u16) -> Share {
         self.server.await_port(port);
         let mut client = EchoClient::new(&self.client, self.server.address(port));
-        let share = self.exchange(&mut client);
+        let mut share = self.exchange(&mut client);
+        // The background thread may have needed some hundreds of messages' time to open a lane.
+        if !share.is_bypassed() && !share.is_in_kernel() {
+            share = Some(self.exchange(&mut client)).filter(Share::is_bypassed).unwrap_or(share);
+        }
         client.finish();
         share
     }

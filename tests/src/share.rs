@@ -39,6 +39,10 @@ impl Share {
         self.frames >= LEAST_FRAMES && self.bypassed > 0.9
     }
 
+    pub(crate) fn is_in_kernel(&self) -> bool {
+        self.frames >= LEAST_FRAMES && self.bypassed < 0.1
+    }
+
     /// Asserts that over 90% was bypassed.
     #[track_caller]
     pub fn assert_bypassed(&self) {
@@ -55,7 +59,7 @@ impl Share {
     /// Asserts that the kernel carried over 90%.
     #[track_caller]
     pub fn assert_in_kernel(&self) {
-        assert!(self.frames >= LEAST_FRAMES && self.bypassed < 0.1, "not in the kernel: {}", self.account());
+        assert!(self.is_in_kernel(), "not in the kernel: {}", self.account());
     }
 
     fn account(&self) -> String {
