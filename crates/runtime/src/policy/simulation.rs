@@ -205,6 +205,13 @@ fn a_thread_spins_for_a_feed_of_8000_a_second_whose_gaps_are_random() {
 }
 
 #[test]
+fn light_company_does_not_keep_a_feeds_reader_asleep() {
+    let mut waiter = Waiter::with_turns_of(16);
+    assert!(waiter.spins(40, |_| 105) <= 1, "a job takes a third of the core");
+    assert!(waiter.spins(10, |_| 105) >= 90, "it has ended, and little is left");
+}
+
+#[test]
 fn a_spin_that_keeps_a_sibling_from_answering_stays_out_of_the_99th_percentile() {
     // Of a request's four waits, so many are for the sibling.
     for hopeless in 2..=4 {

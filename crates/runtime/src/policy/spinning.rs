@@ -42,12 +42,15 @@ pub(crate) struct Usage {
 impl Usage {
     const NONE: Self = Self { ran: Duration::ZERO, queued: Duration::ZERO, turns: 0 };
 
-    fn core_since(self, earlier: Self) -> Core {
+    /// It was read this `span` after the `earlier` one.
+    fn core_since(self, earlier: Self, span: Duration) -> Core {
         let turns = self.turns.saturating_sub(earlier.turns).try_into().unwrap_or(u32::MAX);
         let ran = self.ran.saturating_sub(earlier.ran);
         let queued = self.queued.saturating_sub(earlier.queued).saturating_sub(WAKING * turns);
         match queued {
             _ if queued <= ran / 4 => Core::Own,
+            // Spins would fill the gaps between such turns. Judged by its sleeps, any passing job would keep it sleeping.
+            _ if queued <= span / 12 && span <= AUTO_SPIN * turns && span > 4 * ran => Core::Own,
             _ if queued > ran / 2 && ran < TINY_TURN * turns => Core::Crowded,
             _ if queued <= ran || ran > SHORT_TURN * turns => Core::Shared,
             _ if queued <= 2 * ran => Core::Busy,
@@ -83,7 +86,8 @@ pub(crate) struct Spinning {
     /// As of the last look, and of the one before.
     core: [Option<Core>; 2],
     usage: Usage,
-    /// When that is next read.
+    /// When that was read, and is next.
+    looked_at: Time,
     next_look: Time,
     /// The pause after a look that finds company. It shrinks slowly, as a spin delays a sibling that runs only now and then.
     pause: Duration,
@@ -98,6 +102,7 @@ impl Spinning {
         spun_at: [Time(0); 2],
         core: [None; 2],
         usage: Usage::NONE,
+        looked_at: Time(0),
         next_look: Time(0),
         pause: LOOK_EVERY.0,
     };
@@ -158,11 +163,11 @@ impl Spinning {
 
     #[cold]
     fn look(&mut self, now: Time, usage: Option<Usage>) {
-        self.core = [usage.map(|it| it.core_since(self.usage)), self.core[0]];
+        self.core = [usage.map(|it| it.core_since(self.usage, now.since(self.looked_at))), self.core[0]];
         let is_calm = self.core[0] == Some(Core::Own);
         self.next_look = now + if is_calm { LOOK_EVERY.0 } else { self.pause };
         self.pause = (if is_calm { self.pause * 7 / 8 } else { 2 * self.pause }).clamp(LOOK_EVERY.0, LOOK_EVERY.1);
-        self.usage = usage.unwrap_or(self.usage);
+        (self.usage, self.looked_at) = (usage.unwrap_or(self.usage), now);
     }
 
     /// A spin has run out.
