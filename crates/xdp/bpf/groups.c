@@ -126,8 +126,7 @@ __attribute__((noinline)) int find_audience(struct channel *key, struct audience
 
 // Sets room aside for a reader, or else counts the datagrams on its latch. No record is begun after the reader has closed
 // that latch and then found its rings empty: one that meets the closing is to be made void.
-__attribute__((noinline)) int book(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
-    if (!draft || !parcel) return 0;
+INLINE int book(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
     struct reader reader = draft->audience.readers[index % READERS];
     struct board *board = inner(&boards, reader.post);
     struct ring *ring = inner(&rings, reader.post);
@@ -156,6 +155,10 @@ __attribute__((noinline)) int book(struct __sk_buff *skb, struct draft *draft, s
     return 0;
 }
 
+__attribute__((noinline)) int book_apart(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
+    return draft && parcel ? book(skb, draft, parcel, index) : 0;
+}
+
 __attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 index) {
     index %= READERS;
     if (!draft || !parcel || !(draft->reserved >> index & 1)) return 0;
@@ -172,10 +175,9 @@ __attribute__((noinline)) int serve(struct __sk_buff *skb, struct draft *draft, 
 }
 
 // Notes that a reader's filter will not see what it has had a copy of.
-__attribute__((noinline)) int settle(struct reader *reader, u32 count) {
-    struct board *board = reader ? inner(&boards, reader->post) : 0;
+INLINE void settle(struct reader *reader, u32 count) {
+    struct board *board = inner(&boards, reader->post);
     if (board) __sync_fetch_and_add(&board->copies[reader->latch].pending, -count);
-    return 0;
 }
 
 __attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audience *audience, u64 served) {
@@ -194,9 +196,7 @@ __attribute__((noinline)) int write_receipt(struct __sk_buff *skb, struct audien
 
 // Each loop over the readers has a function of its own. The verifier would go through a second for each end of the first.
 __attribute__((noinline)) int book_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel) {
-    if (!draft) return 0;
-    draft->reserved = draft->pointed = draft->served = draft->asleep = 0;
-    for (u32 i = 0; i < READERS && i < READ_ONCE(draft->audience.count); i++) book(skb, draft, parcel, i);
+    for (u32 i = 0; draft && i < READERS && i < READ_ONCE(draft->audience.count); i++) book_apart(skb, draft, parcel, i);
     return 0;
 }
 
@@ -223,13 +223,19 @@ __attribute__((noinline)) int settle_all(struct audience *audience, u32 count) {
 __attribute__((noinline)) int serve_all(struct __sk_buff *skb, struct draft *draft, struct parcel *parcel, u32 port) {
     if (!draft || !parcel) return TCX_NEXT;
     struct audience *audience = &draft->audience;
-    draft->sharing.position = 0;
-    if (audience->flags & SHARES && parcel->is_noted && !parcel->datagrams && skb->len <= MAX_SHARED)
-        begin_sharing(&draft->sharing, audience->readers[0].post, skb->len, audience->count);
-    book_all(skb, draft, parcel);
-    if (draft->sharing.position) write_shared(skb, &draft->sharing, parcel);
-    fill_all(skb, draft, parcel);
-    if (draft->sharing.position) end_sharing();
+    draft->reserved = draft->pointed = draft->served = draft->asleep = draft->sharing.position = 0;
+    if (audience->count == 1) {
+        // Where the kernel guards returns against speculation, each one on the way to the reader costs 15 ns.
+        book(skb, draft, parcel, 0);
+        serve(skb, draft, parcel, 0);
+    } else {
+        if (audience->flags & SHARES && parcel->is_noted && !parcel->datagrams && skb->len <= MAX_SHARED)
+            begin_sharing(&draft->sharing, audience->readers[0].post, skb->len, audience->count);
+        book_all(skb, draft, parcel);
+        if (draft->sharing.position) write_shared(skb, &draft->sharing, parcel);
+        fill_all(skb, draft, parcel);
+        if (draft->sharing.position) end_sharing();
+    }
     bool is_spent = 0;
     if (!parcel->is_noted) {
         skb->priority = COUNTED;

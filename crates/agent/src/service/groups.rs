@@ -56,9 +56,10 @@ impl Service {
         };
         let lane = offered.iter().find(is_fit).copied();
         let link = self.link_for(id, index)?;
-        let hooked = self.driver.demand_on(index);
+        let loaded = self.driver.demand().map(drop);
         self.interfaces.demand(&link, self.wish(Some(id), &link))?;
-        hooked?;
+        // The program that is attached last runs first.
+        loaded.and_then(|()| self.driver.demand_on(index))?;
         let Some(lane) = lane else { return Ok(Reply::NeedLane { interface: index }) };
         self.check_latch(lane, shared_latch, (id, socket.inode))?;
         let interface = self.interfaces.ready(lane.interface)?;
