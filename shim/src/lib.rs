@@ -28,4 +28,5 @@ mod signals;
 mod start;
 mod survey;
 mod table;
+mod unwinder;
 mod uring;

@@ -95,6 +95,14 @@ impl Next {
         remembered(&self.in_libc, || self.find_in(library()))
     }
 
+    /// For a function of the unwinder's, which is not hooked. That is `libgcc_s`, unless the program has its own.
+    pub fn in_unwinder(&self) -> *mut c_void {
+        // SAFETY: the name is a C string.
+        let load = || self.find_in(unsafe { dlopen(c"libgcc_s.so.1".as_ptr(), libc::RTLD_LAZY) });
+        let find = || Some(self.find_in(libc::RTLD_DEFAULT)).filter(|found| *found != missing as *mut c_void);
+        remembered(&self.next, || find().unwrap_or_else(load))
+    }
+
     fn find_in(&self, handle: *mut c_void) -> *mut c_void {
         // SAFETY: the name is a C string.
         let found = unsafe { libc::dlsym(handle, self.name.as_ptr()) };

@@ -9,7 +9,7 @@ use sidelane_runtime::{Pollable, thread};
 
 use crate::call::CANCELS;
 use crate::errno::fail;
-use crate::{inside, life, real, signals, table};
+use crate::{inside, life, real, signals, table, unwinder};
 
 hooks! {
     fn sigaction | __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
@@ -38,6 +38,7 @@ hooks! {
 
     fn pthread_cancel(target: pthread_t) -> c_int {
         CANCELS.store(true, SeqCst);
+        unwinder::load();
         let result = real::pthread_cancel(target);
         if result == 0 && life::is_enabled() {
             inside::run(|| {
