@@ -17,6 +17,7 @@ mod delivery;
 mod errno;
 mod file_actions;
 mod hooks;
+mod inherited;
 mod inline;
 mod inside;
 mod life;

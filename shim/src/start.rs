@@ -2,11 +2,12 @@
 
 use std::env;
 use std::ffi::{CStr, OsStr};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sidelane_flow::settings::{DISABLED, EXPLAINED, Environment, FIRST_PID, REFUSED};
+use sidelane_flow::settings::{DISABLED, EXPLAINED, Environment, FIRST_PID, REFUSED, WELCOME};
 use sidelane_flow::{Reason, Settings};
 use sidelane_linux::seccomp::{self, Call};
 use sidelane_linux::topology;
@@ -15,7 +16,7 @@ use sidelane_runtime::process::{self, Hooks, Refusal};
 
 use crate::life::{self, SUMMARY};
 use crate::notice::{self, explain, say};
-use crate::{call, hooks, inline, inside, real, signals, survey};
+use crate::{call, hooks, inherited, inline, inside, real, signals, survey};
 
 /// The value of [`EXPLAINED`] while the user has been told only which of Onload's variables are ignored.
 const ONLY_IGNORED: &str = "ignored";
@@ -47,7 +48,7 @@ extern "C" fn load() {
         }
         let outcome = start(&environment, forbidden);
         match &outcome {
-            Ok(()) => {}
+            Ok(_) => {}
             Err(complaint) if environment.is_strict() => {
                 say(format_args!("cannot accelerate, and --strict is set: {complaint}"));
                 // SAFETY: the program has not begun, so nothing of its own is cut short.
@@ -61,6 +62,7 @@ extern "C" fn load() {
             if outcome.is_err() || tells_ignored {
                 env::set_var(EXPLAINED, if outcome.is_err() { "1" } else { ONLY_IGNORED });
             }
+            outcome.iter().flatten().for_each(|welcome| env::set_var(WELCOME, welcome));
             SUMMARY.get().inspect(|(first, _)| env::set_var(FIRST_PID, first.to_string()));
             // The affinity is inherited. With the variable, each descendant would undo what `taskset` had done for it.
             if env::vars_os().any(|(name, _)| name == CPU) {
@@ -70,8 +72,8 @@ extern "C" fn load() {
     });
 }
 
-/// The error is why the program starts on the kernel.
-fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), String> {
+/// Returns a new value for [`WELCOME`], if there is one. The error is why the program starts on the kernel.
+fn start(environment: &Environment, forbidden: Option<Call>) -> Result<Option<String>, String> {
     let settings = environment.apply(Settings::default()).map_err(|error| error.to_string())?;
     if settings.disabled {
         return Err(DISABLED.into());
@@ -92,30 +94,36 @@ fn start(environment: &Environment, forbidden: Option<Call>) -> Result<(), Strin
         note_lanes: |any| call::HAS_LANES.store(any, Relaxed),
     };
     process::install(settings, hooks);
-    let joined = join().inspect_err(|refusal| {
-        process::note_detail(refusal.reason, &refusal.detail);
-        process::show_obstacle(refusal.reason);
-    });
+    let known = env::var(WELCOME).ok().filter(|_| !environment.is_strict());
+    let joined = join(known.as_deref()).inspect_err(process::show_refusal);
     topology::pin(process::settings()).unwrap_or_else(say);
     joined.map_err(|refusal| refusal.to_string())
 }
 
-fn join() -> Result<(), Refusal> {
-    let joined = launch::persist(|| launch::connect_or_start(own_path().as_deref()).and_then(process::join));
-    let obstacle = match joined {
+/// The agent is not waited for if its welcome is `known`, as most programs that others start make no socket.
+fn join(known: Option<&str>) -> Result<Option<String>, Refusal> {
+    let attempt = || {
+        let stream = launch::connect_or_start(own_path().as_deref())?;
+        let welcome = process::name_welcome(stream.as_fd());
+        match known == Some(&welcome) {
+            true => process::begin_joining(stream).map(|()| Ok(None)),
+            false => process::join(stream).map(|obstacle| obstacle.map_or(Ok(Some(welcome)), Err)),
+        }
+    };
+    let joined = match launch::persist(attempt) {
         // No later agent could help.
         Err(refusal) if [Reason::OldKernel, Reason::NoDescriptors, Reason::Filtered].contains(&refusal.reason) => {
             return Err(refusal);
         }
-        joined => joined.unwrap_or_else(Some),
+        joined => joined.flatten(),
     };
     inline::install(hooks::syscall::serve_inline);
-    survey::adopt_inherited();
+    inherited::note_all();
     signals::wrap_all();
     hooks::processes::watch_forks();
     life::enable();
-    // It may pass: an agent can start later, and an interface can come up.
-    obstacle.map_or(Ok(()), Err)
+    // An obstacle may pass: an agent can start later, and an interface can come up.
+    joined
 }
 
 fn own_path() -> Option<PathBuf> {

@@ -6,20 +6,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::fs::{readlink, stat};
-use rustix::net::AddressFamily;
-use rustix::net::sockopt::socket_domain;
 use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
 use sidelane_linux::socket::cookie;
 use sidelane_runtime::process::{self, Refusal};
-use sidelane_runtime::{Epoll, Pollable, Socket, calls, private};
+use sidelane_runtime::{Pollable, Socket, calls, private};
 
 use crate::{inline, notice, table, uring};
 
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 
-/// A descriptor that is neither followed nor the runtime's.
-enum Stranger {
+/// A descriptor that is neither known nor the runtime's.
+pub enum Stranger {
     /// A socket, by its cookie.
     Socket(u64),
     Epoll,
@@ -28,7 +26,7 @@ enum Stranger {
 }
 
 impl Stranger {
-    fn at(fd: RawFd) -> Option<Self> {
+    pub fn at(fd: RawFd) -> Option<Self> {
         // SAFETY: the number is only lent for the call, which fails if it is not open.
         match cookie(unsafe { BorrowedFd::borrow_raw(fd) }) {
             Ok(cookie) => return Some(Self::Socket(cookie)),
@@ -45,83 +43,52 @@ impl Stranger {
 }
 
 /// One that was opened with `O_PATH` fails other calls as if it were not.
-fn is_open(fd: RawFd) -> bool {
+pub fn is_open(fd: RawFd) -> bool {
     // SAFETY: the number is only lent for the call.
     rustix::io::fcntl_getfd(unsafe { BorrowedFd::borrow_raw(fd) }).is_ok()
 }
 
-/// Those below `end`.
+/// What `look` makes of each of the program's descriptors below `end`. It gives `None` for a number that is not open.
 ///
 /// The folder is not opened. From the background thread, that would take a number that the program has just closed.
-fn strangers(end: RawFd) -> Option<Vec<(RawFd, Stranger)>> {
+pub fn each_descriptor<T>(end: RawFd, look: impl Fn(RawFd) -> Option<T>) -> Option<impl Iterator<Item = T>> {
     let ours = private::within(0, RawFd::MAX);
     // The folder's size is the count of open descriptors, on a kernel that gives it one.
     let (end, theirs) = match stat(c"/proc/self/fd").ok()?.st_size as usize {
         0 => (getrlimit(Resource::Nofile).current.map_or(end, |limit| limit.min(end as u64) as RawFd), usize::MAX),
         count => (end, count.saturating_sub(ours.len())),
     };
-    let look = |fd| if table::is_followed(fd) { Some(None) } else { Some(Some((fd, Stranger::at(fd)?))) };
-    Some((0..end).filter(|fd| ours.binary_search(fd).is_err()).filter_map(look).take(theirs).flatten().collect())
-}
-
-/// Follows what the process has inherited, or has made before this library's constructor ran.
-pub fn adopt_inherited() {
-    // liburing makes its calls inline, and a ring can be watched only if it is seen made.
-    if inline::paths().iter().any(|path| path.contains("/liburing")) {
-        catch_inline_calls();
-    }
-    let mut sockets = Vec::new();
-    for (fd, stranger) in strangers(1 << 16).unwrap_or_default() {
-        match stranger {
-            Stranger::Epoll => {
-                let epoll = Epoll::new(fd);
-                sidelane_runtime::epoll::escape(&epoll);
-                table::insert(fd, Pollable::Epoll(epoll));
-            }
-            Stranger::Socket(cookie) if is_of_ip(fd) => sockets.push((cookie, fd)),
-            _ => {}
-        }
-    }
-    if !sockets.is_empty() && !inline::has_begun() {
-        catch_inline_calls();
-    }
-    sockets.sort_unstable();
-    for fds in sockets.chunk_by(|one, other| one.0 == other.0) {
-        let first = fds[0].1;
-        // A server's helper may get thousands, and use none.
-        if fds.len() == 1 && first > libc::STDERR_FILENO {
-            table::insert_inherited(first);
-        } else if let Some(socket) = calls::adopt(first).map(Pollable::Socket) {
-            table::insert(first, socket.clone());
-            fds[1..].iter().for_each(|(_, copy)| table::insert_duplicate(*copy, socket.clone()));
-        }
-    }
-}
-
-fn is_of_ip(fd: RawFd) -> bool {
-    // SAFETY: the number is only lent for the call.
-    matches!(socket_domain(unsafe { BorrowedFd::borrow_raw(fd) }), Ok(AddressFamily::INET | AddressFamily::INET6))
+    Some((0..end).filter(move |fd| ours.binary_search(fd).is_err()).filter_map(look).take(theirs))
 }
 
 /// Follows a descriptor that has come over a Unix socket. It may be a second one of a socket that is followed already.
 pub fn adopt_passed(fd: RawFd) {
     table::remove(fd);
     let Some(socket) = calls::adopt_passed(fd) else { return };
-    match table::twin_of(fd) {
+    match table::with_inode_of(fd).find_map(table::socket) {
         Some(twin) => {
             calls::closing(&socket, fd);
-            table::insert_duplicate(fd, twin);
+            table::insert_duplicate(fd, Pollable::Socket(twin));
         }
         None => follow(fd, socket),
     }
 }
 
-/// Follows a new socket. From then on a thread may be in an inline call on it, so the code must be searched by then.
+/// Follows a new socket.
 pub fn follow(fd: RawFd, socket: Arc<Socket>) {
+    prepare_for_sockets();
+    table::insert(fd, Pollable::Socket(socket));
+}
+
+/// Does what a process without sockets is spared. Once it has one, a thread may be in an inline call on that.
+pub fn prepare_for_sockets() {
+    static HAS_JOINED: AtomicBool = AtomicBool::new(false);
     if !inline::has_begun() {
         catch_inline_calls();
     }
-    table::insert(fd, Pollable::Socket(socket));
+    if !HAS_JOINED.load(Relaxed) && !HAS_JOINED.swap(true, Relaxed) {
+        process::finish_joining();
+    }
 }
 
 /// Searches the code for a child that could not: another thread may hold the loader's lock at the fork.
@@ -144,7 +111,7 @@ pub fn watch_code() {
 }
 
 /// Returns how many more places are watched.
-fn catch_inline_calls() -> usize {
+pub fn catch_inline_calls() -> usize {
     if has_given_up() {
         return 0;
     }
@@ -176,9 +143,13 @@ pub fn find_unseen_use() -> Option<Reason> {
 
 /// Whether the process has an epoll set or an io_uring that it made without the C library.
 fn find_strange_descriptor() -> Option<Reason> {
+    let is_known = |fd| table::is_followed(fd) && !table::is_inherited(fd);
+    let stranger = |fd| if is_known(fd) { Some(None) } else { Some(Some((fd, Stranger::at(fd)?))) };
     let look = || {
-        strangers(table::end() + 1024)?.into_iter().find_map(|(fd, stranger)| match stranger {
-            Stranger::Epoll if !private::is_lane_epoll(fd) => Some((fd, Reason::UnusualEpoll)),
+        each_descriptor(table::end() + 1024, stranger)?.flatten().find_map(|(fd, stranger)| match stranger {
+            Stranger::Epoll if !(table::is_followed(fd) || private::is_lane_epoll(fd)) => {
+                Some((fd, Reason::UnusualEpoll))
+            }
             Stranger::IoUring if !uring::is_watched(fd) => Some((fd, Reason::UnseenUse)),
             _ => None,
         })

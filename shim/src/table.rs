@@ -1,24 +1,25 @@
 //! What each of the program's descriptors stands for.
 //!
 //! An entry is one word: zero, [`INHERITED`], or a counted pointer with a bit for its kind and a bit that locks it while the count
-//! is raised. All but [`is_followed`], [`hint`] and [`pass`] is for use inside.
+//! is raised. All but [`is_followed`], [`is_followed_in_fact`], [`hint`] and [`pass`] is for use inside.
 
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use sidelane_flow::Reason;
 use sidelane_runtime::{Epoll, Hint, Pollable, Socket, calls, epoll, process};
 
+use crate::inside;
 use crate::passthrough::{Cell, Pass};
 
 /// The kernel's default ceiling on descriptors. Only the pages in use are ever touched.
 pub const ENTRIES: usize = 1 << 20;
 const LOCKED: usize = 1;
 const EPOLL: usize = 2;
-/// The only descriptor of a socket that the process was started with. It is looked at when it is first used.
+/// A descriptor that the process was started with, of any kind. It is looked at when it is first used.
 const INHERITED: usize = 4;
 
 /// The gate for inline calls reads it too, as [`is_followed`] does.
@@ -29,6 +30,7 @@ static HINTS: [(Hint, Cell); ENTRIES] = [const { (Hint::new(), Cell::new()) }; E
 static INODES: [AtomicU32; ENTRIES] = [const { AtomicU32::new(0) }; ENTRIES];
 /// One more than the highest descriptor that was ever followed.
 static END: AtomicI32 = AtomicI32::new(0);
+static ADOPT: OnceLock<fn(RawFd)> = OnceLock::new();
 
 #[inline]
 pub fn is_followed(fd: RawFd) -> bool {
@@ -96,11 +98,11 @@ fn lock(entry: &AtomicUsize) -> Option<usize> {
 }
 
 /// # Safety
-/// `word` came from [`insert`], and the caller takes over the count that it holds.
+/// `word` came from [`encode`], and the caller takes over the count that it holds.
 #[inline]
 unsafe fn decode(word: usize) -> Pollable {
     let address = word & !(LOCKED | EPOLL);
-    // SAFETY: `insert` made the word from an `Arc` of this kind.
+    // SAFETY: `encode` made the word from an `Arc` of this kind.
     unsafe {
         match word & EPOLL {
             0 => Pollable::Socket(Arc::from_raw(std::ptr::with_exposed_provenance(address))),
@@ -109,34 +111,49 @@ unsafe fn decode(word: usize) -> Pollable {
     }
 }
 
-/// Whether it is an inherited socket that has yet to be used, and so is in the kernel.
+/// Whether it was inherited and has yet to be used. If it is a socket, that is in the kernel.
 #[inline(always)]
 pub fn is_inherited(fd: RawFd) -> bool {
     TABLE.get(fd as usize).is_some_and(|entry| entry.load(Relaxed) == INHERITED)
 }
 
-/// For the start of a process.
-pub fn insert_inherited(fd: RawFd) {
-    END.fetch_max(fd + 1, Relaxed);
-    TABLE[fd as usize].store(INHERITED, Relaxed);
+/// For the start of a process. At its first use each is given to `adopt`, which must [`resolve`] it.
+pub fn insert_inherited(fds: impl Iterator<Item = RawFd>, adopt: fn(RawFd)) {
+    ADOPT.get_or_init(|| adopt);
+    for fd in fds {
+        END.fetch_max(fd + 1, Relaxed);
+        TABLE[fd as usize].store(INHERITED, Relaxed);
+    }
+}
+
+/// Says what an inherited descriptor stands for, if anything, unless another thread has closed it or said so.
+pub fn resolve(fd: RawFd, object: Option<Pollable>) {
+    let word = object.map_or(0, |object| encode(fd, object));
+    if TABLE[fd as usize].compare_exchange(INHERITED, word, AcqRel, Relaxed).is_err() && word != 0 {
+        // SAFETY: no entry has taken the word's count.
+        closing(&unsafe { decode(word) }, fd);
+    }
 }
 
 #[cold]
-fn adopt(fd: RawFd, entry: &AtomicUsize) {
-    let socket = calls::adopt(fd);
-    let word = socket.as_ref().map_or(0, |socket| Arc::as_ptr(socket).expose_provenance());
-    match entry.compare_exchange(INHERITED, word, AcqRel, Relaxed) {
-        Ok(_) => std::mem::forget(socket),
-        // Another thread has used the descriptor, or closed it.
-        Err(_) => socket.iter().for_each(|socket| calls::closing(socket, fd)),
+fn adopt(fd: RawFd) {
+    ADOPT.get().inspect(|adopt| adopt(fd));
+}
+
+/// As [`is_followed`], for a caller that must not take an inherited file for a socket. For use outside.
+#[inline]
+pub fn is_followed_in_fact(fd: RawFd) -> bool {
+    if is_inherited(fd) {
+        inside::run(|| adopt(fd));
     }
+    is_followed(fd)
 }
 
 #[inline(always)]
 pub fn get(fd: RawFd) -> Option<Pollable> {
     let entry = TABLE.get(fd as usize)?;
     if is_inherited(fd) {
-        adopt(fd, entry);
+        adopt(fd);
     }
     let word = lock(entry)?;
     // SAFETY: the lock keeps the entry's count alive, and that count is only borrowed.
@@ -168,20 +185,24 @@ pub fn insert(fd: RawFd, object: Pollable) {
     // The number was closed behind our back if it is still here.
     remove(fd);
     let Some(entry) = TABLE.get(fd as usize) else { return give_up(&object, Reason::UnseenUse) };
+    END.fetch_max(fd + 1, Relaxed);
+    entry.store(encode(fd, object), Release);
+}
+
+/// The word for the entry of `fd`.
+fn encode(fd: RawFd, object: Pollable) -> usize {
     // The C library reaches these three by calls of its own.
     if fd <= libc::STDERR_FILENO {
         process::note_detail(Reason::Stdio, "descriptor 0, 1 or 2");
         give_up(&object, Reason::Stdio);
     }
-    END.fetch_max(fd + 1, Relaxed);
     if INODES[fd as usize].load(Relaxed) != 0 {
         INODES[fd as usize].store(0, Relaxed);
     }
-    let word = match object {
+    match object {
         Pollable::Socket(socket) => Arc::into_raw(socket).expose_provenance(),
         Pollable::Epoll(epoll) => Arc::into_raw(epoll).expose_provenance() | EPOLL,
-    };
-    entry.store(word, Release);
+    }
 }
 
 /// Follows `copy`, a new duplicate of a descriptor of `object`.
@@ -194,11 +215,11 @@ pub fn insert_duplicate(copy: RawFd, object: Pollable) {
     insert(copy, object);
 }
 
-/// The followed socket that `fd`, which is not followed, is another descriptor of.
-pub fn twin_of(fd: RawFd) -> Option<Pollable> {
+/// The other followed descriptors that have the inode of `fd`, or had it when they were first asked.
+pub fn with_inode_of(fd: RawFd) -> impl Iterator<Item = RawFd> {
     // SAFETY: the number is only lent for the call, which fails if it has been closed.
     let ask = |fd| rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).map_or(0, |status| status.st_ino as u32);
-    let remembered = |fd: RawFd| {
+    let remembered = move |fd: RawFd| {
         let known = &INODES[fd as usize];
         if known.load(Relaxed) == 0 {
             known.store(ask(fd), Relaxed);
@@ -206,7 +227,14 @@ pub fn twin_of(fd: RawFd) -> Option<Pollable> {
         known.load(Relaxed)
     };
     let inode = ask(fd);
-    (0..end()).filter(|other| is_followed(*other) && remembered(*other) == inode).find_map(socket).map(Pollable::Socket)
+    (0..end()).filter(move |other| *other != fd && is_followed(*other) && remembered(*other) == inode)
+}
+
+fn closing(object: &Pollable, fd: RawFd) {
+    match object {
+        Pollable::Socket(socket) => calls::closing(socket, fd),
+        Pollable::Epoll(epoll) => epoll::closing(epoll, fd),
+    }
 }
 
 /// Stops following `fd`, which is about to be closed.
@@ -216,11 +244,8 @@ pub fn remove(fd: RawFd) {
         return;
     }
     // Other threads must find the socket until it is in the kernel, or they would call on a frozen one.
-    match get(fd) {
-        Some(Pollable::Socket(socket)) => calls::closing(&socket, fd),
-        Some(Pollable::Epoll(epoll)) => epoll::closing(&epoll, fd),
-        None => return,
-    }
+    let Some(object) = get(fd) else { return };
+    closing(&object, fd);
     if lock(entry).is_some() {
         // SAFETY: the entry's count is taken out with its word.
         if let (Pollable::Socket(socket), cell) = (unsafe { decode(entry.swap(0, AcqRel)) }, &HINTS[fd as usize].1)
@@ -240,7 +265,7 @@ pub fn give_up(object: &Pollable, reason: Reason) {
     }
 }
 
-/// All but the inherited sockets that have yet to be used.
+/// All but the inherited descriptors that have yet to be used.
 pub fn all() -> impl Iterator<Item = Pollable> {
     (0..end()).filter(|fd| !is_inherited(*fd)).filter_map(get)
 }

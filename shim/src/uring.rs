@@ -154,7 +154,8 @@ pub unsafe fn may_register(operation: u32, argument: usize, count: u32) -> bool 
             || is(&[IORING_REGISTER_ENABLE_RINGS, IORING_REGISTER_BUFFERS2, IORING_REGISTER_IOWQ_MAX_WORKERS]);
     };
     // SAFETY: the caller vouches for so many descriptors.
-    fds.is_null() || !unsafe { slice::from_raw_parts(fds, count as usize) }.iter().any(|fd| table::is_followed(*fd))
+    fds.is_null()
+        || !unsafe { slice::from_raw_parts(fds, count as usize) }.iter().any(|fd| table::is_followed_in_fact(*fd))
 }
 
 impl Ring {
@@ -170,7 +171,7 @@ impl Ring {
             let [operation, flags, ..] = first.load(Relaxed).to_ne_bytes();
             let is_registered = flags & 1 << io_uring_sqe_flags_bit::IOSQE_FIXED_FILE_BIT as u8 != 0;
             PLAIN.iter().any(|plain| *plain as u8 == operation)
-                && (is_registered || !table::is_followed(fd.load(Relaxed).cast_signed()))
+                && (is_registered || !table::is_followed_in_fact(fd.load(Relaxed).cast_signed()))
         })
     }
 }

@@ -140,12 +140,22 @@ pub struct Client<O: Owner> {
     is_lost: bool,
 }
 
+/// Sends the first message. The socket's buffer has room for any that the agent would take.
+pub fn say_hello(stream: BorrowedFd<'_>, hello: &Hello) {
+    // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
+    let _ = Channel::new(stream).send(hello, &[]);
+}
+
 impl<O: Owner> Client<O> {
     /// Greets the agent on `stream`. Beside the client it gives why nothing can be accelerated just now, if so.
-    pub fn greet(stream: O::Fd, hello: &Hello, mut owner: O) -> Result<(Self, Option<Refusal>), Refusal> {
+    pub fn greet(stream: O::Fd, hello: &Hello, owner: O) -> Result<(Self, Option<Refusal>), Refusal> {
+        say_hello(stream.as_fd(), hello);
+        Self::await_welcome(stream, owner)
+    }
+
+    /// The rest of that, after [`say_hello`].
+    pub fn await_welcome(stream: O::Fd, mut owner: O) -> Result<(Self, Option<Refusal>), Refusal> {
         let mut requests = Channel::new(stream);
-        // An agent that refuses may hang up before it has read, and its refusal is still there to be read.
-        let _ = requests.send(hello, &[]);
         match await_reply(&mut requests, &mut owner, Some(O::GREETING_PATIENCE)) {
             Ok((Reply::Welcome { obstacle }, mut fds)) => {
                 let notices = Channel::new(O::keep(fds.pop().ok_or(Reason::AgentVersion)?));

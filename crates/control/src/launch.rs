@@ -35,8 +35,8 @@ pub fn connect() -> Result<OwnedFd, Refusal> {
     SocketAddrUnix::new_abstract_name(ADDRESS)
         .and_then(|address| rustix::net::connect(&stream, &address))
         .map_err(|_| Reason::AgentGone)?;
-    match Credentials::of_peer(stream.as_fd()) {
-        Ok(peer) if [0, geteuid().as_raw()].contains(&peer.user) => Ok(stream),
+    match Credentials::ids_of_peer(stream.as_fd()) {
+        Ok([_, user, _]) if [0, geteuid().as_raw()].contains(&user) => Ok(stream),
         _ => Err(Reason::UntrustedAgent.into()),
     }
 }

@@ -8,7 +8,9 @@ mod message;
 mod rescue;
 
 pub use channel::{Channel, Error, MAX_FDS, MAX_MESSAGE};
-pub use client::{Client, Failure, FreezeError, Frozen, Owner, Placed, Promotion, ThawError, end_without_agent};
+pub use client::{
+    Client, Failure, FreezeError, Frozen, Owner, Placed, Promotion, ThawError, end_without_agent, say_hello,
+};
 pub use message::{
     ADDRESS, Attached, Denial, Hello, LaneId, Notice, Packet, Refusal, Reply, Request, Rescue, Stranded, Unread,
     VERSION,

@@ -22,7 +22,7 @@ pub const ADDRESS: &[u8] = b"sidelane/agent";
 pub const VERSION: u32 = 13;
 
 /// The first message, answered by [`Reply::Welcome`] or [`Reply::Refused`].
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Hash, Serialize, Deserialize)]
 pub struct Hello {
     /// The client's [`VERSION`]. It comes first in every release.
     pub version: u32,

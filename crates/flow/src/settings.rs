@@ -5,7 +5,7 @@ mod environment;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub use environment::{BadEnvironment, DISABLED, EXPLAINED, Environment, FIRST_PID, ONLOAD, OnloadSetting};
+pub use environment::{BadEnvironment, DISABLED, EXPLAINED, Environment, FIRST_PID, ONLOAD, OnloadSetting, WELCOME};
 
 use crate::Mode;
 

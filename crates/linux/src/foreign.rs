@@ -63,9 +63,14 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// The process, the user and the group at the other end of `fd`, for a caller that needs no more.
+    pub fn ids_of_peer(fd: BorrowedFd<'_>) -> io::Result<[u32; 3]> {
+        Ok(Opt::<[u32; 3]>::new("SO_PEERCRED", SOL_SOCKET, SO_PEERCRED).read(fd)?)
+    }
+
     /// Those of the other end of `fd`.
     pub fn of_peer(fd: BorrowedFd<'_>) -> io::Result<Self> {
-        let [process, user, group] = Opt::<[u32; 3]>::new("SO_PEERCRED", SOL_SOCKET, SO_PEERCRED).read(fd)?;
+        let [process, user, group] = Self::ids_of_peer(fd)?;
         let mut others = [0u32; GROUPS];
         let length = Opt::new("SO_PEERGROUPS", SOL_SOCKET, SO_PEERGROUPS).exchange(fd, &mut others).unwrap_or(0);
         let groups = [&[group], &others[..length / size_of::<u32>()]].concat();

@@ -1,13 +1,16 @@
 //! What a fork, an exec or an exit asks of a process's sockets.
 
-use std::os::fd::{OwnedFd, RawFd};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags, fcntl_getfd};
 pub use sidelane_control::Refusal;
+use sidelane_control::launch;
 use sidelane_flow::{Reason, Time};
+use sidelane_linux::foreign::Credentials;
 pub use sidelane_stats::Totals;
 
 pub use crate::gate::Epoch;
@@ -21,14 +24,41 @@ pub use crate::setup::{Hooks, install, settings};
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::state::{kernel_set, set, socket};
-pub use crate::stats::{note_detail, show_obstacle, totals};
-use crate::switch::{lending, moves};
+pub use crate::stats::{note_detail, show_obstacle, show_refusal, totals};
+use crate::switch::{lending, link, moves};
 use crate::wait::poll::Pollable;
 use crate::{background, stats, thread};
 
 /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
 pub fn join(stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
     runtime::current().link.lock().open(stream)
+}
+
+/// As [`join`], but the agent is not waited for until [`finish_joining`], a fork or a promotion.
+pub fn begin_joining(stream: OwnedFd) -> Result<(), Refusal> {
+    runtime::current().link.lock().open_later(stream)
+}
+
+/// Follows [`begin_joining`], and tells of what stands in the way. The agent that was met then may have gone.
+pub fn finish_joining() {
+    let has_gone = runtime::current().link.lock().finish_opening() == Some(Reason::AgentGone);
+    if has_gone {
+        let rejoined = launch::persist(|| launch::connect_or_start(None).and_then(rejoin));
+        rejoined.unwrap_or_else(Some).inspect(link::report);
+    }
+}
+
+/// Another thread's promotion may have found the next agent meanwhile.
+fn rejoin(stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
+    let mut link = runtime::current().link.lock();
+    if link.is_up() { Ok(None) } else { link.open(stream) }
+}
+
+/// A word for what the agent's answer on `stream` mostly depends on: which agent that is, the user and the settings.
+pub fn name_welcome(stream: BorrowedFd<'_>) -> String {
+    let (agent, user) = (Credentials::ids_of_peer(stream).ok(), rustix::process::geteuid());
+    let terms = BuildHasherDefault::<DefaultHasher>::new().hash_one((agent, user, link::hello()));
+    format!("{terms:016x}")
 }
 
 /// To be read before the system call that makes a socket.

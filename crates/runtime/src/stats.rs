@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, RawFd};
 use std::sync::OnceLock;
 
+use sidelane_control::Refusal;
 use sidelane_flow::{Profile, Protocol, Reason, Time};
 use sidelane_stats::{Mapped, Row, SocketState, Stats, Tap, Taps, Totals};
 
@@ -124,6 +125,12 @@ impl Listing {
 /// Shows the operator why the process accelerates nothing. The next promotion takes it back.
 pub fn show_obstacle(reason: Reason) {
     stats().inspect(|stats| stats.set_obstacle(Some(reason)));
+}
+
+/// The same, with its detail.
+pub fn show_refusal(refusal: &Refusal) {
+    note_detail(refusal.reason, &refusal.detail);
+    show_obstacle(refusal.reason);
 }
 
 /// Shows the operator which option, call or rule is behind a reason.

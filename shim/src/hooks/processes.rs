@@ -16,7 +16,7 @@ use sidelane_runtime::{Pollable, Socket};
 use crate::errno::{errno, fail};
 use crate::inside::{self, Side};
 use crate::real::{self, Strings};
-use crate::{allocator, file_actions, inline, life, signals, survey, table};
+use crate::{allocator, file_actions, inherited, inline, life, signals, survey, table};
 
 hooks! {
     fn _Fork() -> pid_t {
@@ -175,6 +175,7 @@ pub fn watch_forks() {
 extern "C" fn before_fork() {
     if life::is_enabled() && inside::border().enter() {
         survey::before_fork();
+        inherited::LOCK.acquire();
         process::before_fork();
         inline::LOCK.acquire();
         signals::LOCK.acquire();
@@ -191,6 +192,7 @@ fn after_fork(is_child: bool) {
             allocator::LOCK.release();
             signals::LOCK.release();
             inline::LOCK.release();
+            inherited::LOCK.release();
             if is_child {
                 table::forked();
                 process::after_fork_in_child(table::all());

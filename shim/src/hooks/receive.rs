@@ -62,7 +62,7 @@ hooks! {
     }
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
-        if !table::is_followed(fd) || message.is_null() {
+        if !table::is_followed_in_fact(fd) || message.is_null() {
             let trip = call::detour(fd, ODD);
             let result = end(trip, flags, real::recvmsg(fd, message, flags), || None);
             if result >= 0 && (*message).msg_controllen > 0 && life::is_enabled() {

@@ -3,6 +3,7 @@
 mod checkers;
 mod exports;
 mod filters;
+mod helpers;
 mod inline;
 mod late;
 mod notices;

@@ -12,6 +12,8 @@ pub const EXPLAINED: &str = "SIDELANE_EXPLAINED";
 pub const DISABLED: &str = "--disable (SIDELANE_DISABLE, EF_DONT_ACCELERATE) is set";
 /// By this, it tells them which process was the first under `--summary`.
 pub const FIRST_PID: &str = "SIDELANE_FIRST_PID";
+/// By this, it tells them that the agent has welcomed this user with these settings.
+pub const WELCOME: &str = "SIDELANE_WELCOME";
 
 /// One of Onload's variables that has its meaning here too.
 pub struct OnloadSetting {
@@ -85,8 +87,9 @@ impl Environment {
 
     /// Applies the variables to `settings`.
     pub fn apply(&self, mut settings: Settings) -> Result<Settings, BadEnvironment> {
-        let is_known =
-            |name: &str| [EXPLAINED, FIRST_PID].contains(&name) || TABLE.iter().any(|row| row.variable == name);
+        let is_known = |name: &str| {
+            [EXPLAINED, FIRST_PID, WELCOME].contains(&name) || TABLE.iter().any(|row| row.variable == name)
+        };
         if let Some(name) = self.0.keys().find(|name| name.starts_with("SIDELANE_") && !is_known(name)) {
             let nearest = TABLE.iter().map(|row| row.variable).min_by_key(|known| strsim::osa_distance(known, name));
             return Err(BadEnvironment::Unknown(name.clone(), nearest.unwrap_or_default()));

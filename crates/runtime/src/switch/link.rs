@@ -1,11 +1,11 @@
 //! The process's link to the agent, and all that is under its lock.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, Unread, VERSION, launch};
+use sidelane_control::{Client, Hello, LaneId, Owner, Refusal, Reply, Request, Unread, VERSION, launch, say_hello};
 use sidelane_flow::{Profile, Reason, Time};
 
 use super::delivery::Delivery;
@@ -17,10 +17,10 @@ use crate::os::clock::{self, now};
 use crate::os::lock::{Guard, Mutex};
 use crate::os::private::{self, PrivateFd};
 use crate::os::sys;
-use crate::setup::settings;
+use crate::setup::{hooks, settings};
 use crate::state::lane_set::LaneSet;
 use crate::state::socket::Socket;
-use crate::thread;
+use crate::{stats, thread};
 
 /// How often a process that has lost its agent looks for another.
 const RECONNECT_EVERY: Duration = Duration::from_secs(1);
@@ -83,6 +83,21 @@ pub(super) fn lanes_of<'a>(granted: impl IntoIterator<Item = &'a Granted>) -> La
     granted.into_iter().fold(LaneSet::EMPTY, |lanes, granted| lanes | LaneSet::of(granted.lane))
 }
 
+pub(crate) fn hello() -> Hello {
+    let (interfaces, excluded) = (settings().interfaces.clone(), settings().excluded_interfaces.clone());
+    Hello { version: VERSION, interfaces, excluded, mode: settings().mode }
+}
+
+/// Tells the user and the operator why the process accelerates nothing.
+pub(crate) fn report(refusal: &Refusal) {
+    stats::show_refusal(refusal);
+    (hooks().explain)(refusal);
+}
+
+fn keep(stream: OwnedFd) -> Result<PrivateFd, Refusal> {
+    if private::has_files_to_spare() { Ok(PrivateFd::new(stream)) } else { Err(Reason::NoDescriptors.into()) }
+}
+
 /// A socket that another process may hold.
 struct Watch {
     ticket: u64,
@@ -99,6 +114,8 @@ pub(crate) struct Link {
     agent: Option<Client<Tending>>,
     /// The conversation with an agent that has gone, until all that its lanes had is back in the kernel.
     lost: Option<Client<Tending>>,
+    /// The stream that the process opened at its start, and whether it has said hello there, until it is welcomed.
+    opening: Option<(PrivateFd, bool)>,
     /// A stream on which the agent has admitted this process, and has yet to be greeted.
     pub(crate) admission: Option<PrivateFd>,
     /// The same for the child of the fork that is under way.
@@ -137,6 +154,7 @@ impl Link {
             wanted: None,
             agent: None,
             lost: None,
+            opening: None,
             admission: None,
             bequest: None,
             retry_at: Time(0),
@@ -157,16 +175,31 @@ impl Link {
 
     /// Greets the agent on `stream`. Returns why nothing can be accelerated just now, if so.
     pub(crate) fn open(&mut self, stream: OwnedFd) -> Result<Option<Refusal>, Refusal> {
-        if !private::has_files_to_spare() {
-            return Err(Reason::NoDescriptors.into());
-        }
-        self.greet(PrivateFd::new(stream))
+        self.greet(keep(stream)?, false)
     }
 
-    fn greet(&mut self, stream: PrivateFd) -> Result<Option<Refusal>, Refusal> {
-        let (interfaces, excluded) = (settings().interfaces.clone(), settings().excluded_interfaces.clone());
-        let hello = Hello { version: VERSION, interfaces, excluded, mode: settings().mode };
-        let (agent, obstacle) = Client::greet(stream, &hello, Tending(self.lanes))?;
+    /// Keeps `stream` for [`Link::finish_opening`].
+    pub(crate) fn open_later(&mut self, stream: OwnedFd) -> Result<(), Refusal> {
+        let (stream, hello) = (keep(stream)?, hello());
+        // The interfaces that it names must stay attached, although whoever started this process may end.
+        let says_hello = !hello.interfaces.is_empty();
+        says_hello.then(|| say_hello(stream.as_fd(), &hello));
+        self.opening = Some((stream, says_hello));
+        Ok(())
+    }
+
+    /// Greets the agent on that stream, if that is still to do. Returns what stands in the way, and tells of it unless
+    /// another agent may do.
+    pub(crate) fn finish_opening(&mut self) -> Option<Reason> {
+        let (stream, has_said_hello) = self.opening.take()?;
+        let refusal = self.greet(stream, has_said_hello).unwrap_or_else(Some)?;
+        (refusal.reason != Reason::AgentGone).then(|| report(&refusal));
+        Some(refusal.reason)
+    }
+
+    fn greet(&mut self, stream: PrivateFd, has_said_hello: bool) -> Result<Option<Refusal>, Refusal> {
+        (!has_said_hello).then(|| say_hello(stream.as_fd(), &hello()));
+        let (agent, obstacle) = Client::await_welcome(stream, Tending(self.lanes))?;
         self.agent = Some(agent);
         self.shed_lost();
         // Under `auto` a process gets no thread before a flow needs a lane. Without an interface, `latency` waits for one.
@@ -183,7 +216,8 @@ impl Link {
 
     /// Whether it has the agent that admitted this process or its parent.
     fn resume(&mut self) -> bool {
-        self.is_up() || self.admission.take().is_some_and(|stream| self.greet(stream).is_ok())
+        self.finish_opening();
+        self.is_up() || self.admission.take().is_some_and(|stream| self.greet(stream, false).is_ok())
     }
 
     /// Makes sure of an agent: that one, or else whichever runs now.
@@ -199,7 +233,7 @@ impl Link {
         launch::connect().and_then(|stream| self.open(stream)).map(drop).map_err(|_| Reason::AgentGone.into())
     }
 
-    pub(super) fn is_up(&self) -> bool {
+    pub(crate) fn is_up(&self) -> bool {
         self.agent.is_some()
     }
 
@@ -277,7 +311,7 @@ impl Link {
     }
 
     pub(super) fn hang_up(&mut self) {
-        self.admission = None;
+        (self.opening, self.admission) = (None, None);
         self.ask(Client::hang_up);
     }
 
