@@ -21,6 +21,8 @@ pub struct Footprint {
     pub anonymous: usize,
     /// Its descriptors.
     pub fds: usize,
+    /// Those of them that are bells and timers.
+    pub alarms: usize,
     /// The lanes that it has or has granted.
     pub lanes: usize,
 }
@@ -42,7 +44,8 @@ impl Footprint {
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
         let mapped: HashSet<_> = maps.lines().filter(is_store).filter_map(|line| line.split(' ').nth(4)).collect();
         let lanes = mapped.len().max(open.iter().map(String::as_str).filter(is_store).count());
-        Self { resident: kibibytes("VmRSS:"), anonymous: kibibytes("RssAnon:"), fds: open.len(), lanes }
+        let alarms = open.iter().filter(|name| name.ends_with("[eventfd]") || name.ends_with("[timerfd]")).count();
+        Self { resident: kibibytes("VmRSS:"), anonymous: kibibytes("RssAnon:"), fds: open.len(), alarms, lanes }
     }
 }
 

@@ -21,7 +21,7 @@ const SLACK: usize = 128;
 /// The same for a soak of under ten minutes, whose first half may end before the heaps have reached their working size.
 const SHORT_SLACK: usize = 1024;
 /// Nor need every bell and every lane's timer have been made by then: each comes with the first sleep that needs it, and stays.
-const SHORT_SPARE_FDS: usize = 4;
+const SHORT_SPARE_ALARMS: usize = 4;
 
 /// A server's threads come by their lanes one by one, up to this many. Each costs at most so many descriptors.
 const MOST_LANES: usize = 8;
@@ -196,13 +196,14 @@ fn soak_in(mode: Mode) {
     }
 
     let early = &history[..history.len() / 2];
-    let (slack, spare) = if seconds >= 600 { (SLACK, 0) } else { (SHORT_SLACK, SHORT_SPARE_FDS) };
+    let (slack, spare) = if seconds >= 600 { (SLACK, 0) } else { (SHORT_SLACK, SHORT_SPARE_ALARMS) };
     // A fork under way holds a socket pair for a moment, so the last look may be repeated.
     let has_not_grown = |(index, now): (usize, &Footprint)| {
         early.iter().any(|then| now.anonymous <= then[index].anonymous + slack)
-            && early
-                .iter()
-                .any(|then| now.fds <= then[index].fds + spare + LANE_FDS * now.lanes.saturating_sub(then[index].lanes))
+            && early.iter().map(|then| then[index]).any(|then| {
+                let new_alarms = now.alarms.saturating_sub(then.alarms).min(spare);
+                now.fds <= then.fds + new_alarms + LANE_FDS * now.lanes.saturating_sub(then.lanes)
+            })
     };
     let is_steady = eventually(PATIENCE, || {
         let now = measure();
