@@ -233,6 +233,11 @@ impl Udp {
         self.is_member = true;
     }
 
+    /// Notes that any of the datagrams which the latch has counted so far may have been read without [`Self::account`].
+    pub fn doubt_latch(&mut self, watch: &impl Latches) {
+        self.in_doubt = self.latch(watch).map_or(0, |latch| latch.load(SeqCst));
+    }
+
     /// Returns the latch that it was a member with.
     pub(crate) fn leave(&mut self, watch: &impl Latches) -> Option<u32> {
         let (latch, filtered) = (self.latch.filter(|_| self.is_member)?, self.filtered(watch));
@@ -246,6 +251,11 @@ impl Udp {
     #[inline]
     pub fn is_member(&self) -> bool {
         self.is_member
+    }
+
+    /// Whether it has datagrams from the rings, and none has ever been read.
+    pub fn is_left_unread(&self) -> bool {
+        !self.queue.is_empty() && self.counters.packets_in <= self.counters.drops + self.queue.count() as u64
     }
 
     /// Whether the lane carries anything for it.

@@ -29,6 +29,8 @@ const TICKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_mi
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
 /// How long lanes are kept without a socket. Opening one takes milliseconds.
 const LINGER: Duration = Duration::from_secs(2);
+/// After starting a process, a thread that shares this one's core gets so long to read what has come meanwhile.
+const CATCHING_UP: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_millis(2);
 const STACK: usize = 256 << 10;
 
@@ -229,7 +231,10 @@ impl Keeper {
         }
         let news = link.news();
         drop(link);
-        restore_displaced(runtime);
+        match runtime.gate.released_at() + CATCHING_UP {
+            due if now < due => self.next_chores = self.next_chores.min(due),
+            _ => restore_displaced(runtime),
+        }
         let next_due = runtime.queue.serve(&runtime.link, runtime.delivery, || runtime.prepare());
         self.next_chores = self.next_chores.min(next_due);
         if is_neglected && now >= self.suspicion.0 {

@@ -1,9 +1,11 @@
 //! Holding a socket still for a call, wherever it is.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use sidelane_flow::{Protocol, Reason};
+use sidelane_lane::Direction;
 
 use crate::lane::{Driver, SlotKey};
 use crate::os::clock::now;
@@ -117,6 +119,14 @@ pub fn detour(socket: &Arc<Socket>, call: &str) -> Visit {
 /// Keeps the socket in the kernel, if that is where it is.
 pub fn visit(socket: &Arc<Socket>) -> Option<Visit> {
     visit_or_lanes(socket).ok()
+}
+
+/// Keeps a socket in the kernel for a receive with these `flags`, if that will not wait and the socket's switch admits it.
+#[inline]
+pub(crate) fn visit_meanwhile(socket: &Arc<Socket>, flags: i32) -> Option<Visit> {
+    let is_brief = || socket.habits.patience(Direction::Receive, flags) == Some(Duration::ZERO);
+    (matches!(socket.place.get(), Place::Switching) && is_brief() && socket.place.arrive_meanwhile())
+        .then(|| Visit::counted(socket.clone()))
 }
 
 /// As [`visit`], for a send or a receive with these `flags` on a connection, if it needs no more than counting.

@@ -24,13 +24,15 @@ pub(crate) struct Gate {
     epoch: AtomicU64,
     holds: AtomicU32,
     held_until: AtomicU64,
+    released_at: AtomicU64,
     /// Whether this process was forked with sockets that were in its parent's lanes.
     pub(crate) has_borrowed: AtomicBool,
 }
 
 impl Gate {
     pub(crate) fn new(epoch: Epoch) -> Self {
-        Self { epoch: epoch.0.into(), holds: 0.into(), held_until: 0.into(), has_borrowed: false.into() }
+        let (holds, held_until, released_at, has_borrowed) = Default::default();
+        Self { epoch: epoch.0.into(), holds, held_until, released_at, has_borrowed }
     }
 
     pub(crate) fn latest(&self) -> Epoch {
@@ -56,7 +58,13 @@ impl Gate {
     }
 
     pub(crate) fn release(&self) {
+        self.released_at.store(now().0, SeqCst);
         self.holds.fetch_sub(1, SeqCst);
+    }
+
+    /// When the last hold ended.
+    pub(crate) fn released_at(&self) -> Time {
+        Time(self.released_at.load(SeqCst))
     }
 
     /// Keeps it shut until then. Returns whether it would have opened by now, so that the caller may end this early.
@@ -66,6 +74,7 @@ impl Gate {
 
     /// Ends a [`Gate::hold_until`], unless a later one has begun.
     pub(crate) fn release_early(&self, until: Time) {
+        self.released_at.store(now().0, SeqCst);
         let _ = self.held_until.compare_exchange(until.0, 0, SeqCst, SeqCst);
     }
 }

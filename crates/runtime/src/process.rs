@@ -95,14 +95,16 @@ fn stays_open(fds: &[RawFd]) -> bool {
 /// those which that program gets: by a descriptor that stays open, or by one of those that are `copied` for it.
 pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawFd]) {
     let runtime = runtime::current();
-    let ended = runtime.gate.hold();
+    let (ended, now) = (runtime.gate.hold(), now());
     for socket in sockets {
         let mut record = socket.record.lock();
         let is_copied = record.fds.iter().any(|fd| copied.contains(fd));
         if is_copied || stays_open(&record.fds) {
             drop(record);
-            if !matches!(socket.place.get(), Place::Kernel | Place::Wrecked) {
-                (if is_copied { moves::displace } else { moves::share })(&mut runtime.link.lock(), &socket);
+            match socket.place.get() {
+                Place::Kernel | Place::Wrecked => {}
+                _ if is_copied => moves::displace(&mut runtime.link.lock(), &socket),
+                _ => moves::share(&mut runtime.link.lock(), &socket, now),
             }
         } else if record.alone_in == ended {
             record.alone_in = ended.next();
@@ -152,7 +154,8 @@ impl BriefHold {
         let until = now() + Duration::from_millis(250);
         // Where two overlap, neither may end the other early.
         let is_alone = runtime::current().gate.hold_until(until);
-        release();
+        // The background thread is not woken: it has nothing to do yet, and may have to do that on the child's core.
+        runtime::current().gate.release();
         Self(is_alone.then_some(until))
     }
 

@@ -99,8 +99,16 @@ hooks! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let limit = timeout.as_ref().map(duration);
         let is_odd = messages.is_null() || limit == Some(None);
-        let visit = |socket: &Arc<Socket>| if is_odd { Some(calls::detour(socket, ODD)) } else { calls::visit(socket).filter(|_| !socket.is_joining()) };
-        if let Some(trip) = with_socket(fd, |socket| visit(socket).map(Trip::new)).unwrap_or(Some(Trip::UNFOLLOWED)) {
+        let haste = if count == 0 || flags & MSG_ERRQUEUE != 0 { libc::MSG_DONTWAIT } else { 0 };
+        let begun = on_socket(fd, |socket| {
+            if is_odd { Err(Stop::Kernel(calls::detour(socket, ODD))) } else { calls::begin_many(socket, flags | haste) }?;
+            // It may have waited, and the number become another's.
+            if table::stands_for(fd, socket) { Ok(0) } else { Err(rustix::io::Errno::BADF.into()) }
+        });
+        if let Served::Returned(..0) = begun {
+            return -1;
+        }
+        if let Served::Kernel(trip) = begun {
             let call = || real::recvmmsg(fd, messages, count, flags, timeout);
             return match if is_odd { 0 } else { drop_offset(fd, flags) } {
                 0 => receive_batch(trip, messages, count, flags, call),

@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::os::unix::fs::FileExt;
+use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use sidelane::Mode;
-use sidelane_testbed::eventually;
-use sidelane_tests::{AUTO, LATENCY, Rig, agent_pid};
+use sidelane_testbed::{Process, eventually};
+use sidelane_tests::{AUTO, LATENCY, LIMIT, PORT, Rig, agent_pid};
 
 use crate::feed::{BURST, FIRST, Feed, PATIENCE, SECOND, await_members, groups, rig, subscribe};
 
@@ -168,4 +170,47 @@ fn one_socket_takes_thousands_of_groups_from_two_interfaces() {
     }
     Feed::finish(&feeds.each_ref(), [subscriber]);
     assert_eq!(feeds[0].counted(&rig)[1], before, "some were read from the kernel");
+}
+
+#[test]
+fn an_event_loop_reads_on_while_the_agent_keeps_a_new_member_waiting() {
+    const LOOP: &str = "
+import select, socket, sys
+def open_for(group):
+    s = socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    s.bind((group, PORT))
+    poller.register(s, select.EPOLLIN)
+    s.setsockopt(0, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(group) + socket.inet_aton('198.18.0.2'))
+    return s
+poller = select.epoll()
+first = open_for('239.18.1.1')
+poller.register(sys.stdin, select.EPOLLIN)
+poller.poll()
+poller.unregister(sys.stdin)
+second = open_for('239.18.2.1')
+print('joined', flush=True)
+while poller.poll():
+    print(int.from_bytes(second.recv(9), 'big'), 'has come', flush=True)
+";
+    let rig = rig();
+    rig.write("loop.py", LOOP.replace("PORT", &PORT.to_string()));
+    let mut command = rig.command(&rig.server, "./sidelane run python3 loop.py");
+    let mut program = Process::spawn(command.stdin(Stdio::piped()), LIMIT);
+    await_members(&rig, 1);
+    let agent = Pid::from_raw(agent_pid(&rig.server).unwrap() as i32).unwrap();
+    kill_process(agent, Signal::STOP).unwrap();
+    drop(program.take_stdin());
+    program.await_output("joined");
+    let mut feed = Feed::new(&rig, 0, groups(2)[0], FIRST);
+    for number in 0..10 {
+        sleep(Duration::from_millis(10));
+        feed.send();
+        program.await_output(&format!("{number} has come"));
+    }
+    kill_process(agent, Signal::CONT).unwrap();
+    // A program that had waited for the agent would have given it up, and the first member with it.
+    let is_served = eventually(PATIENCE, || feed.is_bypassed(&rig));
+    let report: Value = serde_json::from_str(&rig.status("--json")).unwrap();
+    let first = &report["processes"][0]["sockets"][0];
+    assert!(is_served && first["accelerated"] == true && first["counters"]["promotions"] == 1, "{report}");
 }

@@ -12,8 +12,8 @@ use sidelane_flow::{Flow, Mode, Reason, mapped};
 use sidelane_lane::{Direction, ready};
 
 use super::groups::receive_aside;
-use super::transfer::{Begun, Clock, Transfer, transfer, would_hide_error};
-use crate::entry::{Entry, Stop, enter};
+use super::transfer::{Begun, Clock, MSG_FOLLOWING, Transfer, transfer, would_hide_error};
+use crate::entry::{Entry, Stop, enter, visit_meanwhile};
 use crate::lane::{Engine, Marks, Sink, SlotKey};
 use crate::os::sys;
 use crate::promotion::promote_if_left;
@@ -63,6 +63,11 @@ pub(super) fn receive_datagram(
     // A member that the background thread keeps finding in a call must not wait for its first datagram.
     if begun.is_none() && socket.has_joined() && matches!(socket.place.get(), Place::Kernel) {
         promote_if_left(socket);
+    }
+    if let Some(visit) =
+        (begun.is_none() && flags & MSG_FOLLOWING == 0).then(|| visit_meanwhile(socket, flags)).flatten()
+    {
+        return Err(Stop::Kernel(visit));
     }
     transfer(socket, &mut receive, flags, begun)?;
     if receive.by_kernel {

@@ -12,7 +12,7 @@ use sidelane_lane::Direction;
 use super::datagram::{Destination, receive_datagram, send_aside, send_datagram};
 use super::stream::{read_stream, write_stream};
 use super::transfer::{Begun, Blocked, MSG_BATCH, MSG_FOLLOWING, MSG_IGNORED, MSG_WARM};
-use crate::entry::{Interrupted, Stop, detour, hand_back, hand_back_for};
+use crate::entry::{Interrupted, Stop, detour, hand_back, hand_back_for, visit, visit_meanwhile};
 use crate::os::clock::now;
 use crate::os::sys;
 use crate::promotion::promote_if_left;
@@ -84,6 +84,20 @@ pub fn unusual_send(socket: &Arc<Socket>, flags: i32) -> Visit {
             "a send with other flags or control messages"
         },
     )
+}
+
+/// Begins a `recvmmsg` with these flags, which is [made of receives](super::receive_many) unless it stops here. Only the
+/// kernel knows the options of a socket that has yet to be promoted, so all of the call is left to that.
+pub fn begin_many(socket: &Arc<Socket>, flags: i32) -> Result<(), Stop> {
+    let locate = |begun: Option<Begun>| {
+        let visit = begun.is_none().then(|| visit_meanwhile(socket, flags).or_else(|| visit(socket))).flatten();
+        visit.map_or(Ok(()), |visit| Err(Stop::Kernel(visit)))
+    };
+    if !socket.is_joining() {
+        return locate(None);
+    }
+    promote_if_left(socket);
+    if socket.is_queued() { receive_when_promoted(socket, flags, locate) } else { locate(None) }
 }
 
 /// Makes a `receive` on a queued socket. If that would block in the kernel, where it would keep the socket, it

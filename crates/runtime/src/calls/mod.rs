@@ -17,7 +17,7 @@ mod transfer;
 pub use control::control;
 pub use datagram::Destination;
 pub use file::send_file;
-pub use general::unusual_send;
+pub use general::{begin_many, unusual_send};
 pub use held::{Hint, receive, send};
 pub use life::{
     Status, adopt, adopt_passed, bound, closing, connecting, descriptors, is_taken, lend, reclaim, shut_down, status,

@@ -157,9 +157,9 @@ impl Socket {
         self.joined.load(Relaxed)
     }
 
-    /// Whether the next receive must begin with [`receive`](crate::calls::receive), even though the socket is in the kernel.
+    /// Whether it has joined a group, and its promotion is due.
     #[inline]
-    pub fn is_joining(&self) -> bool {
+    pub(crate) fn is_joining(&self) -> bool {
         self.has_joined() && (self.is_queued() || self.record.lock().pending.is_callers)
     }
 

@@ -141,10 +141,10 @@ pub(crate) fn sweep(link: &mut Link, lane: &'static Lane, number: usize, now: Ti
     sweep.is_neglected
 }
 
-/// Whether a UDP socket is in its lane only for its queue, since a spawn.
+/// Whether a UDP socket has got nothing by its lane since a spawn.
 fn is_shared(slot: &Slot) -> bool {
-    matches!(&slot.kind, Kind::Udp(udp) if !udp.is_steered())
-        && slot.socket.record.lock().listing.reason() == Reason::Forked
+    let is_forked = || slot.socket.record.lock().listing.reason() == Reason::Forked;
+    matches!(&slot.kind, Kind::Udp(udp) if udp.paused_since.is_some() || (!udp.is_steered() && is_forked()))
 }
 
 #[derive(Default)]

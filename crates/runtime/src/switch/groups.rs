@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sidelane_control::{Refusal, Reply, Request};
-use sidelane_flow::{Protocol, Reason};
+use sidelane_flow::{Protocol, Reason, Time};
 use sidelane_linux::repair;
 
 use super::grants::Sponsor;
@@ -14,6 +14,7 @@ use super::{salvage, udp};
 use crate::lane::{Driver, SlotKey};
 use crate::os::clock::now;
 use crate::os::sys;
+use crate::state::membership;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 
@@ -46,16 +47,33 @@ pub(super) fn subscribe(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor)
     let had_filter = repair::is_filtered(sys::borrow(socket.fd()));
     // An agent that was lost may have got as far as the filter.
     let undo = |_: &Refusal| _ = (!had_filter).then(|| salvage::unfilter(socket));
-    let (reply, mut engine, key) = udp::ask_for(link, socket, sponsor, request).inspect_err(undo)?;
+    // An event loop may have hundreds of members, and the agent is at its busiest when they begin. So the kernel goes on
+    // reporting this one and giving up its datagrams until the answer has come.
+    let is_claimed = matches!(socket.place.get(), Place::Switching);
+    is_claimed.then(|| socket.read_habits());
+    let mut ask = || udp::ask_for(link, socket, sponsor, request);
+    let answer = if is_claimed { socket.place.admitting(ask) } else { ask() };
+    let (reply, mut engine, key) = answer.inspect_err(undo)?;
     let Reply::Subscribed { latch, options, .. } = reply else { return Err(Reason::PathChanged.into()) };
-    let Ok(key) = udp::take_in(&mut engine, socket, key, &options) else {
-        let lane = engine.id;
-        drop(engine);
-        salvage::unfilter(socket);
-        link.call(&Request::Unsubscribe(lane, latch), &[])?;
-        return Err(Reason::NoDescriptors.into());
+    let left = match is_claimed {
+        true if socket.place.await_visitors() => membership::leave_kernel_sets(socket),
+        true => Err(Reason::InUse),
+        false => Ok(()),
     };
-    engine.subscribe(key, latch);
+    let key = match left.and_then(|()| udp::take_in(&mut engine, socket, key, &options).or(Err(Reason::NoDescriptors)))
+    {
+        Ok(key) => key,
+        Err(reason) => {
+            let lane = engine.id;
+            drop(engine);
+            salvage::unfilter(socket);
+            link.call(&Request::Unsubscribe(lane, latch), &[])?;
+            return Err(reason.into());
+        }
+    };
+    let core = &mut engine.core;
+    core.subscribe(key, latch);
+    is_claimed.then(|| core.slots[key].kind.udp().doubt_latch(&core.watch));
     udp::settle_in(&mut engine, socket, key);
     Ok(())
 }
@@ -85,17 +103,16 @@ pub(crate) fn regroup(link: &mut Link, socket: &Socket, groups: Option<Vec<IpAdd
     Ok(true)
 }
 
-/// Leaves a member's datagrams to the kernel for a process that is being started, unless some are unread. That takes no
-/// word with the agent, and a program may have thousands of members. Returns whether it did.
-pub(super) fn pause(link: &Link, socket: &Socket) -> bool {
+/// Leaves a member's next datagrams to the kernel for a process that is being started. That takes no word with the agent, and
+/// a program may have thousands of members. Returns whether it did: it does not if the unread ones may be meant for that process.
+pub(super) fn pause(link: &Link, socket: &Socket, now: Time) -> bool {
     let Some((mut engine, key)) = of_member(link, socket) else { return false };
     let core = &mut engine.core;
     core.slots[key].kind.udp().close_latch(&core.watch);
     salvage::await_copies(&mut engine, key);
-    let now = now();
     engine.drain(now);
     let udp = engine.slots[key].kind.udp();
     // What it sends would have to be kept in order with what the other process does.
-    let is_idle = udp.queue.is_empty() && udp.peers.is_empty();
-    is_idle.then(|| udp.paused_since.get_or_insert(now)).is_some()
+    let is_fit = udp.peers.is_empty() && !udp.is_left_unread();
+    is_fit.then(|| udp.paused_since.get_or_insert(now)).is_some()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use sidelane_control::Refusal;
-use sidelane_flow::{Mode, Profile, Protocol, Reason};
+use sidelane_flow::{Mode, Profile, Protocol, Reason, Time};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
@@ -167,9 +167,9 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
 }
 
 /// As [`displace`], for a program that inherits the socket and most likely has no use for it. The unread datagrams of a
-/// busy socket stay this process's to read, which keeps their order.
-pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>) {
-    if groups::pause(link, socket) {
+/// busy socket, or of a member that it is reading, stay this process's to read, which keeps their order.
+pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>, now: Time) {
+    if groups::pause(link, socket, now) {
         return restore_in_lane(link, socket);
     }
     if let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol())

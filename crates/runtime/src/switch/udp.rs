@@ -61,6 +61,10 @@ pub(crate) fn steer(
         true => Request::Publish { group: remote, interface, latch, lanes },
         false => Request::Steer { remote, inbound: ways.inbound, latch, lanes },
     };
+    if matches!(socket.place.get(), Place::Switching) {
+        membership::leave_kernel_sets(socket)?;
+        socket.read_habits();
+    }
     let (reply, mut engine, key) = ask_for(link, socket, sponsor, request)?;
     // A socket is in one lane, so its peers on other interfaces stay with the kernel.
     let Reply::Steered { flow, path, latch, inbound, guard, options } = reply else {
@@ -126,8 +130,6 @@ pub(super) fn ask_for(
         engine.slots[key].kind.udp().is_steering = false;
         return Ok((answer?, engine, Some(key)));
     }
-    membership::leave_kernel_sets(socket)?;
-    socket.read_habits();
     let ask = |link: &mut Link, lanes| match link.call(&request(None, lanes), &[fd])? {
         Reply::NeedLane { interface } => Ok(Placed::NeedsLane(interface)),
         reply => Ok(Placed::Done(reply)),
@@ -253,8 +255,11 @@ pub(crate) fn is_busy(mut engine: Driver, key: SlotKey) -> bool {
     engine.settle(now);
     let (slot, watch) = (&engine.slots[key], &engine.watch);
     let Kind::Udp(udp) = &slot.kind else { return false };
-    if udp.queue.is_empty() || udp.is_latched(watch) || udp.kernel_readable {
-        return !udp.queue.is_empty();
+    if udp.queue.is_empty() || udp.is_member() && udp.is_left_unread() {
+        return false;
+    }
+    if udp.is_latched(watch) || udp.kernel_readable {
+        return true;
     }
     let (arrived, calm_at) = (udp.counters.packets_in, slot.last_used + CALM);
     drop(engine);

@@ -1,5 +1,6 @@
 //! Multicast, as far as one process can show it.
 
+use std::ffi::CString;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use rustix::net::{AddressFamily, SocketType, netdevice};
@@ -27,7 +28,9 @@ cases![
     unread_after_leaving,
     unread_with_timestamps,
     unread_at_a_fork,
+    unread_at_a_spawn,
     waiting_for_the_first,
+    a_batch_right_after_the_join,
     sending,
     sending_with_a_local_subscriber,
 ];
@@ -140,7 +143,7 @@ fn bound_to_the_group() {
     let peer = Peer::new(SocketType::DGRAM);
     promoted_by(|| {
         (0..4).for_each(|number| publish(&peer, group(1), &[number]));
-        assert_eq!(s.recvmmsg(&[9; 4], 0).unwrap(), [0, 1, 2, 3].map(|number| (Bytes(vec![number]), 0)));
+        assert_eq!(s.recvmmsg(&[9; 4], 0).unwrap(), [0, 1, 2, 3].map(|number| (Bytes(vec![number]), 0, 0)));
     });
     burst(&peer, &[(s, group(1))]);
     stayed();
@@ -335,6 +338,29 @@ fn unread_at_a_fork() {
     peer.fd().set(level(), by_family(IP_MULTICAST_LOOP, IPV6_MULTICAST_LOOP), 0).unwrap();
     (0..3).for_each(|number| publish(&peer, group(1), &[number]));
     see!(fork(|| see!(s.recv_from(9, 0))).wait(), s.recvmmsg(&[9; 3], MSG_DONTWAIT), listener.hears_nothing());
+    promoted_by(|| burst(&peer, &[(s, group(1))]));
+}
+
+/// The new program gets them, whether or not this one has been reading.
+fn unread_at_a_spawn() {
+    let [unread, read] = [2, 1].map(|number| joined(at_group(group(number)), group(number)));
+    let peer = fed(&[(read, group(1))]);
+    for (socket, group, flags) in [(unread, group(2), "iflag=nonblock"), (read, group(1), "")] {
+        [b"one", b"two"].into_iter().for_each(|bytes| publish(&peer, group, bytes));
+        let line = format!("bash -c 'test $(dd count=1 status=none {flags} <&{}) = one'", socket.0);
+        see!(process::system(&CString::new(line).unwrap()), socket.recv(9, MSG_DONTWAIT));
+        promoted_by(|| burst(&peer, &[(socket, group)]));
+    }
+    promoted_by(|| burst(&peer, &[(read, group(1)), (unread, group(2))]));
+}
+
+fn a_batch_right_after_the_join() {
+    let (s, peer) = (wildcard(), Peer::new(SocketType::DGRAM));
+    see!(s.set(SOL_SOCKET, SO_TIMESTAMPNS, 1), s.set(level(), by_family(IP_PKTINFO, IPV6_RECVPKTINFO), 1));
+    see!(s.fcntl(F_SETFL, O_NONBLOCK));
+    joined(s, group(1));
+    (0..3).for_each(|number| publish(&peer, group(1), &[number]));
+    see!(s.recvmmsg(&[9; 5], 0), s.recvmmsg(&[9; 5], 0));
     promoted_by(|| burst(&peer, &[(s, group(1))]));
 }
 

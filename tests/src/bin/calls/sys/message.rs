@@ -102,16 +102,24 @@ impl Fd {
     }
 
     /// Receives one message into each buffer of the given lengths. Returns the bytes and the flags of each.
-    pub fn recvmmsg(self, lens: &[usize], flags: c_int) -> Outcome<Vec<(Bytes, c_int)>> {
+    /// Gives each message's bytes, its flags, and the length of its control messages.
+    pub fn recvmmsg(self, lens: &[usize], flags: c_int) -> Outcome<Vec<(Bytes, c_int, usize)>> {
+        let mut controls = vec![[0u64; 16]; lens.len()];
         let mut buffers: Vec<_> = lens.iter().map(|&len| vec![0; len]).collect();
         let mut parts: Vec<_> = buffers.iter_mut().map(|buffer| IoSliceMut::new(buffer)).collect();
         let headers = parts.iter_mut().map(|part| header(ptr::from_mut(part).cast(), 1, None));
         let mut batch: Vec<_> = headers.map(|msg_hdr| mmsghdr { msg_hdr, msg_len: 0 }).collect();
+        for (mmsghdr { msg_hdr, .. }, control) in batch.iter_mut().zip(&mut controls) {
+            (msg_hdr.msg_control, msg_hdr.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(control));
+        }
         // SAFETY: all that the headers point to is alive.
         let got =
             count(unsafe { libc::recvmmsg(self.0, batch.as_mut_ptr(), lens.len() as u32, flags, ptr::null_mut()) })?;
         let messages = buffers.into_iter().zip(batch).take(got);
-        Ok(messages.map(|(buffer, got)| (Bytes::first(buffer, got.msg_len as usize), got.msg_hdr.msg_flags)).collect())
+        let describe = |(buffer, got): (_, mmsghdr)| {
+            (Bytes::first(buffer, got.msg_len as usize), got.msg_hdr.msg_flags, got.msg_hdr.msg_controllen)
+        };
+        Ok(messages.map(describe).collect())
     }
 
     /// Sends `passed` over this Unix socket.
