@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
-use cases::{Case, Turn};
+use cases::Case;
 use roles::Role;
 
 /// Compare a multicast feed of 8,000 datagrams a second with the kernel's
@@ -40,8 +40,7 @@ fn main() -> std::io::Result<()> {
     let sidelane = sidelane_benches::prepare();
     sidelane_benches::print_heading();
     for &case in Case::value_variants().iter().filter(|case| cases.is_empty() || cases.contains(case)) {
-        let turn = |is_accelerated| Turn::new(&sidelane, is_accelerated).run(case, Duration::from_secs(silence));
-        sidelane_benches::compare(rounds, turn);
+        sidelane_benches::compare(rounds, || cases::run(&sidelane, case, Duration::from_secs(silence)));
     }
     Ok(())
 }

@@ -46,18 +46,25 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 
 /// Prints what stands above the rows of [`compare`].
 pub fn print_heading() {
-    println!("{:64}{:>12}{:>12}{:>10}{:>12}", "", "kernel", "sidelane", "ratio", "its least");
+    println!(
+        "{:64}{:>12}{:>12}{:>10}{:>16}{:>16}",
+        "", "kernel", "sidelane", "ratio", "kernel, least", "sidelane, least"
+    );
 }
 
-/// Gives the kernel and sidelane a `turn` each in every round, and prints the medians of the figures that they name. The
-/// machine's stalls only ever add to a time, so sidelane's least shows what is left without them.
-pub fn compare(rounds: u32, turn: impl Fn(bool) -> Vec<(String, f64)>) {
-    let turns: Vec<_> = (0..rounds).map(|_| [false, true].map(&turn)).collect();
+/// Each with its name.
+pub type Figures = Vec<(String, f64)>;
+
+/// Prints the medians of the kernel's and sidelane's figures in so many rounds, and that of their ratios. The machine's
+/// stalls only ever add to a time, so each one's least shows what is left without them.
+pub fn compare(rounds: u32, round: impl Fn() -> [Figures; 2]) {
+    let turns: Vec<_> = (0..rounds).map(|_| round()).collect();
     for (row, (name, _)) in turns[0][0].iter().enumerate() {
         let [kernel, ours] = [0, 1].map(|side| median(turns.iter().map(|turn| turn[side][row].1)).unwrap_or(0.0));
-        let ratio = if kernel > 0.0 { format!("{:.2}x", ours / kernel) } else { "-".into() };
-        let least = turns.iter().map(|turn| turn[1][row].1).fold(f64::INFINITY, f64::min);
-        println!("{name:64}{kernel:>12.0}{ours:>12.0}{ratio:>10}{least:>12.0}");
+        let ratios = turns.iter().map(|[kernel, ours]| ours[row].1 / kernel[row].1).filter(|ratio| ratio.is_finite());
+        let ratio = median(ratios).map_or("-".into(), |ratio| format!("{ratio:.2}x"));
+        let [its, least] = [0, 1].map(|side| turns.iter().map(|turn| turn[side][row].1).fold(f64::INFINITY, f64::min));
+        println!("{name:64}{kernel:>12.0}{ours:>12.0}{ratio:>10}{its:>16.0}{least:>16.0}");
     }
 }
 

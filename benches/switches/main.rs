@@ -47,7 +47,7 @@ fn main() -> std::io::Result<()> {
     let sidelane = sidelane_benches::prepare();
     sidelane_benches::print_heading();
     for &case in Case::value_variants().iter().filter(|case| cases.is_empty() || cases.contains(case)) {
-        sidelane_benches::compare(rounds, |is_accelerated| turn(case, is_accelerated.then_some(&sidelane)));
+        sidelane_benches::compare(rounds, || [None, Some(sidelane.as_path())].map(|sidelane| turn(case, sidelane)));
     }
     Ok(())
 }
