@@ -187,9 +187,11 @@ pub unsafe fn write_controls(socket: &Socket, received: &Received, message: &mut
         // SAFETY: the caller vouches for the buffer.
         unsafe { write_timestamps(socket, received, message, room) };
     }
-    if received.drops != 0 && socket.habits.tells_drops() {
+    if socket.habits.tells_drops()
+        && let drops @ 1.. = socket.habits.tell_drops(received.drops)
+    {
         // SAFETY: the caller vouches for the buffer.
-        unsafe { append(message, room, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, received.drops) };
+        unsafe { append(message, room, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, drops) };
     }
     if socket.habits.tells_rest() {
         // SAFETY: the caller vouches for the buffer.
@@ -266,22 +268,27 @@ unsafe fn write_timestamps(socket: &Socket, received: &Received, message: &mut m
     }
 }
 
-/// Adds `offset` to the count of drops in a message that the kernel has written, with `room` for its control messages.
+/// Has `amend` change the count of drops in a message that the kernel has written, with `room` for its control messages.
 ///
 /// # Safety
 /// The header's control buffer is null or has `room` bytes.
 #[cold]
-pub unsafe fn amend_drops(message: &mut msghdr, room: usize, offset: u32) {
-    // SAFETY: the caller vouches for the buffer, in which the count lies.
+pub unsafe fn amend_drops(message: &mut msghdr, room: usize, amend: impl FnOnce(u32) -> u32) {
+    // SAFETY: the caller vouches for the buffer, in which the count lies behind its header.
     unsafe {
         let is_count = |&(level, kind, _): &(_, _, _)| (level, kind) == (libc::SOL_SOCKET, libc::SO_RXQ_OVFL);
         let found = controls(message).find(is_count).map(|(.., data)| (data.as_ptr().addr(), value::<u32>(data)));
-        match found {
-            Some((at, Some(count))) => {
-                message.msg_control.with_addr(at).cast::<u32>().write_unaligned(count.wrapping_add(offset))
+        // The kernel leaves out a count of zero.
+        match found.map_or(Some(0), |(_, count)| count).map(|count| (found, amend(count))) {
+            Some((Some((at, _)), 0)) => {
+                let start = at - size_of::<cmsghdr>() - message.msg_control.addr();
+                let all = slice::from_raw_parts_mut(message.msg_control.cast::<u8>(), message.msg_controllen);
+                let end = all.len().min(start + libc::CMSG_SPACE(size_of::<u32>() as u32) as usize);
+                all.copy_within(end.., start);
+                message.msg_controllen -= end - start;
             }
-            // The kernel leaves out a count of zero.
-            None if offset.cast_signed() > 0 => append(message, room, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, offset),
+            Some((Some((at, _)), count)) => message.msg_control.with_addr(at).cast::<u32>().write_unaligned(count),
+            Some((None, count @ 1..)) => append(message, room, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, count),
             _ => {}
         }
     }

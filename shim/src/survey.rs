@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use sidelane_flow::Reason;
 use sidelane_linux::socket::cookie;
 use sidelane_runtime::process::{self, Refusal};
-use sidelane_runtime::{Pollable, Socket, calls, private};
+use sidelane_runtime::{Pollable, Socket, private};
 
 use crate::{inline, notice, table, uring};
 
@@ -59,19 +59,6 @@ pub fn each_descriptor<T>(end: RawFd, look: impl Fn(RawFd) -> Option<T>) -> Opti
         count => (end, count.saturating_sub(ours.len())),
     };
     Some((0..end).filter(move |fd| ours.binary_search(fd).is_err()).filter_map(look).take(theirs))
-}
-
-/// Follows a descriptor that has come over a Unix socket. It may be a second one of a socket that is followed already.
-pub fn adopt_passed(fd: RawFd) {
-    table::remove(fd);
-    let Some(socket) = calls::adopt_passed(fd) else { return };
-    match table::with_inode_of(fd).find_map(table::socket) {
-        Some(twin) => {
-            calls::closing(&socket, fd);
-            table::insert_duplicate(fd, Pollable::Socket(twin));
-        }
-        None => follow(fd, socket),
-    }
 }
 
 /// Follows a new socket.

@@ -80,8 +80,12 @@ fn locate(socket: &Arc<Socket>) -> Result<Visit, Option<(usize, SlotKey)>> {
     }
 }
 
-/// Keeps the socket in the kernel, or gives the lanes that a waiter must drive.
+/// Keeps the socket in the kernel, or gives the lanes that a waiter must drive. A switch that admits the visit gives up
+/// unless that ends soon.
 pub(crate) fn visit_or_lanes(socket: &Arc<Socket>) -> Result<Visit, LaneSet> {
+    if matches!(socket.place.get(), Place::Switching) && socket.place.arrive_meanwhile() {
+        return Ok(Visit::counted(socket.clone()));
+    }
     locate(socket).map_err(|place| place.map_or(LaneSet::EMPTY, |(lane, _)| LaneSet::of(lane)))
 }
 
@@ -118,7 +122,7 @@ pub fn detour(socket: &Arc<Socket>, call: &str) -> Visit {
 
 /// Keeps the socket in the kernel, if that is where it is.
 pub fn visit(socket: &Arc<Socket>) -> Option<Visit> {
-    visit_or_lanes(socket).ok()
+    locate(socket).ok()
 }
 
 /// Keeps a socket in the kernel for a receive with these `flags`, if that will not wait and the socket's switch admits it.

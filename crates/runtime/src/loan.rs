@@ -16,11 +16,22 @@ use crate::gate::Epoch;
 use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
 
-/// The most places in one request. Each is two words, and a last word has the epoch.
+/// The most places in one request. Each is two words, and two more have the epoch and the need.
 const PLACES: usize = 128;
 const WORD: usize = size_of::<u64>();
 /// The pauses of a child that waits double between these.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));
+
+/// A lane, and a socket's place in it.
+type Slot = (usize, SlotKey);
+
+/// What a child wants a socket for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Use,
+    /// It stays open for a program that most likely has no use for it.
+    Exec,
+}
 
 /// The parent's end, which all of its children and theirs write to.
 pub(crate) struct Inbox {
@@ -42,12 +53,13 @@ impl Inbox {
 
     /// The oldest request: places, and the epoch before which their sockets were promoted. It stays until it is
     /// [done](Inbox::done).
-    pub(crate) fn peek(&self) -> Option<(Vec<(usize, SlotKey)>, Epoch)> {
-        let mut bytes = [0; (2 * PLACES + 1) * WORD];
+    pub(crate) fn peek(&self) -> Option<(Vec<Slot>, Epoch, Need)> {
+        let mut bytes = [0; (2 * PLACES + 2) * WORD];
         let (len, _) = recv(&self.ours, &mut bytes, RecvFlags::PEEK | RecvFlags::DONTWAIT).ok()?;
         let mut words: Vec<_> = bytes[..len].as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
+        let need = if words.pop() == Some(Need::Exec as u64) { Need::Exec } else { Need::Use };
         let epoch = Epoch(words.pop().unwrap_or(0));
-        Some((words.as_chunks().0.iter().map(|&[lane, key]| (lane as usize, key as SlotKey)).collect(), epoch))
+        Some((words.as_chunks().0.iter().map(|&[lane, key]| (lane as usize, key as SlotKey)).collect(), epoch, need))
     }
 
     pub(crate) fn done(&self) {
@@ -77,9 +89,10 @@ impl Lender {
     }
 
     /// Has it hand back the sockets that it had at these places. Returns false if it has died without doing so.
-    pub(crate) fn recall(&self, places: &[(usize, SlotKey)]) -> bool {
+    pub(crate) fn recall(&self, places: &[Slot], need: Need) -> bool {
         for places in places.chunks(PLACES) {
-            let words = places.iter().flat_map(|&(lane, key)| [lane as u64, key as u64]).chain([self.epoch.0]);
+            let words =
+                places.iter().flat_map(|&(lane, key)| [lane as u64, key as u64]).chain([self.epoch.0, need as u64]);
             let bytes: Vec<_> = words.flat_map(u64::to_ne_bytes).collect();
             while send(&self.outbox, &bytes, SendFlags::NOSIGNAL) == Err(Errno::INTR) {}
         }

@@ -14,7 +14,7 @@ use sidelane_linux::foreign::Credentials;
 pub use sidelane_stats::Totals;
 
 pub use crate::gate::Epoch;
-use crate::loan::Inbox;
+use crate::loan::{Inbox, Need};
 use crate::os::clock::{self, now};
 use crate::os::lock::RawLock;
 use crate::os::private::PrivateFd;
@@ -69,20 +69,20 @@ pub fn epoch() -> Epoch {
 
 /// Puts every socket in the kernel and keeps it there until [`release`], for a child that may use any unseen.
 pub fn hold() {
-    hold_with(|_| true);
+    hold_with(Need::Use, |_| true);
 }
 
 /// As [`hold`], for an exec. A lent socket that the exec closes stays in its lender's lane.
 pub fn hold_for_exec() {
-    hold_with(|socket| stays_open(&socket.record.lock().fds));
+    hold_with(Need::Exec, |socket| stays_open(&socket.record.lock().fds));
 }
 
-fn hold_with(is_wanted: impl Fn(&Socket) -> bool) {
+fn hold_with(need: Need, is_wanted: impl Fn(&Socket) -> bool) {
     let runtime = runtime::current();
     runtime.gate.hold();
     let mut link = runtime.link.lock();
     moves::displace_all(&mut link);
-    lending::recall_all(&mut link, is_wanted);
+    lending::recall_all(&mut link, need, is_wanted);
 }
 
 /// Whether a program that is executed inherits one of `fds`.

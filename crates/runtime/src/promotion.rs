@@ -34,17 +34,23 @@ pub fn established(socket: &Arc<Socket>) {
 /// Promotes a connection or a UDP socket's groups now, whatever the profile and however lately it was refused.
 pub fn promote(socket: &Arc<Socket>) -> Result<(), Reason> {
     if socket.protocol() == Protocol::Tcp || socket.has_joined() {
-        promote_here(socket, None, true)
+        promote_here(socket, None, true, true)
     } else {
         Err(Reason::NotConnected)
     }
 }
 
 #[cold]
-fn promote_here(socket: &Arc<Socket>, peer: Option<SocketAddr>, opens_lanes: bool) -> Result<(), Reason> {
+fn promote_here(
+    socket: &Arc<Socket>,
+    peer: Option<SocketAddr>,
+    opens_lanes: bool,
+    is_patient: bool,
+) -> Result<(), Reason> {
     let runtime = runtime::current();
     let sponsor = Sponsor { shard: thread::current().shard(), is_caller: true, opens_lanes };
-    let (outcome, needs_tending) = runtime.promote(socket, peer, sponsor);
+    let (outcome, needs_tending) =
+        runtime.promote(socket, peer, sponsor, is_patient && settings().profile == Profile::Latency);
     if needs_tending {
         start_thread(runtime)?;
     }
@@ -67,6 +73,13 @@ fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
 
 /// Has the flow with `peer` promoted soon, unless it was lately refused.
 pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
+    let is_left = peer.is_none() && socket.has_joined() && socket.record.lock().pending.is_callers;
+    if !is_left || runtime::current().queue.is_callers_turn() {
+        attempt(socket, peer);
+    }
+}
+
+fn attempt(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     let (runtime, shard) = (runtime::current(), thread::current().shard());
     // A group may be silent for hours, so no later call can be counted on. The background thread cannot call an agent.
     let is_for_groups = peer.is_none() && socket.protocol() == Protocol::Udp;
@@ -119,7 +132,10 @@ pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     drop(record);
     // The thread that is in the way may be the only one that can do it, between two of its calls.
     let opens_lanes = is_callers || may_queue || settings().profile == Profile::Latency;
-    match promote_here(socket, peer, opens_lanes) {
+    // A member's interface is waited for in the queue.
+    let outcome = promote_here(socket, peer, opens_lanes, !is_for_groups);
+    is_for_groups.then(|| runtime.queue.rest_callers(start));
+    match outcome {
         Err(Reason::InUse) => socket.record.lock().pending.is_callers = true,
         Err(Reason::Attaching) if is_for_groups => {
             socket.record.lock().forgive();
@@ -145,7 +161,7 @@ fn enqueue(runtime: &Runtime, socket: &Arc<Socket>, peer: Option<SocketAddr>, sh
 /// As [`try_promotion`], on this thread.
 pub(crate) fn try_promotion_here(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
     socket.record.lock().pending.is_callers = true;
-    try_promotion(socket, peer);
+    attempt(socket, peer);
 }
 
 /// Makes the promotion that was left to a caller, if any. The caller has no visit.
@@ -163,7 +179,7 @@ pub(crate) fn finish_promotions(socket: &Arc<Socket>) {
     while socket.is_queued() {
         let next = socket.record.lock().pending.queued.iter().next().copied();
         match next {
-            Some(peer) => socket.leave_queue(peer, || _ = promote_here(socket, peer, true)),
+            Some(peer) => socket.leave_queue(peer, || _ = promote_here(socket, peer, true, true)),
             None => clock::sleep(NAP),
         }
     }

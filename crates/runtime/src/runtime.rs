@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::time::Duration;
 
-use sidelane_flow::{Profile, Reason, Time};
+use sidelane_flow::{Reason, Time};
 
 use crate::gate::{Epoch, Gate};
 use crate::lane::Lanes;
 use crate::os::clock::{self, now};
 use crate::policy::Purse;
-use crate::setup::{hooks, settings};
+use crate::setup::hooks;
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::switch::delivery::Delivery;
@@ -131,6 +131,7 @@ impl Runtime {
         socket: &Arc<Socket>,
         peer: Option<SocketAddr>,
         sponsor: Sponsor,
+        awaits_interface: bool,
     ) -> (Result<(), Option<Reason>>, bool) {
         self.prepare();
         let give_up = now() + ATTACH_PATIENCE;
@@ -148,7 +149,7 @@ impl Runtime {
                 return (Err(None), link.needs_tending());
             }
             let is_attaching = outcome.as_ref().is_err_and(|refusal| refusal.reason == Reason::Attaching);
-            if !is_attaching || settings().profile != Profile::Latency || now() >= give_up {
+            if !(is_attaching && awaits_interface) || now() >= give_up {
                 let outcome = outcome.inspect_err(|refusal| moves::note_refusal(link, socket, peer, refusal));
                 return (outcome.map_err(|refusal| Some(refusal.reason)), link.needs_tending());
             }

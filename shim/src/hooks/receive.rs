@@ -12,7 +12,7 @@ use super::poll::duration;
 use crate::address::{self, Room};
 use crate::call::{self, Served, Trip, by_hint, on_socket, unless_served, with_any_socket, with_socket};
 use crate::message::{self, single, with_parts};
-use crate::{inside, life, real, survey, table};
+use crate::{inherited, inside, life, real, table};
 
 const ODD: &str = "a receive with bad arguments";
 
@@ -66,7 +66,7 @@ hooks! {
             let trip = call::detour(fd, ODD);
             let result = end(trip, flags, real::recvmsg(fd, message, flags), || None);
             if result >= 0 && (*message).msg_controllen > 0 && life::is_enabled() {
-                inside::run(|| message::passed_fds(&*message).for_each(survey::adopt_passed));
+                inside::run(|| message::passed_fds(&*message).for_each(inherited::adopt_passed));
             }
             return result;
         }
@@ -91,7 +91,7 @@ hooks! {
             false => end(trip, flags, real::recvmsg(fd, message, flags), || None),
         };
         if result >= 0 && offset != 0 {
-            message::amend_drops(&mut *message, room, offset);
+            message::amend_drops(&mut *message, room, |count| tell_drops(fd, count, offset));
         }
         result
     }
@@ -112,7 +112,7 @@ hooks! {
             let call = || real::recvmmsg(fd, messages, count, flags, timeout);
             return match if is_odd { 0 } else { drop_offset(fd, flags) } {
                 0 => receive_batch(trip, messages, count, flags, call),
-                offset => receive_batch(trip, messages, count, flags, || amend_batch(messages, count, offset, call)),
+                offset => receive_batch(trip, messages, count, flags, || amend_batch(fd, messages, count, offset, call)),
             };
         }
         if flags & MSG_ERRQUEUE == 0 && let Some(error) = with_socket(fd, calls::take_stream_error).flatten() {
@@ -279,12 +279,22 @@ fn drop_offset(fd: c_int, flags: c_int) -> u32 {
     with_any_socket(fd, offset).filter(|_| flags & MSG_ERRQUEUE == 0).unwrap_or(0)
 }
 
+fn tell_drops(fd: c_int, count: u32, offset: u32) -> u32 {
+    with_any_socket(fd, |socket| socket.habits.tell_drops(count.wrapping_add(offset))).unwrap_or(count)
+}
+
 /// Makes a `call` that receives a batch, and adds `offset` to each count of drops.
 ///
 /// # Safety
 /// The headers are valid.
 #[cold]
-unsafe fn amend_batch(messages: *mut mmsghdr, count: c_uint, offset: u32, call: impl FnOnce() -> c_int) -> c_int {
+unsafe fn amend_batch(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    offset: u32,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
     let mut rooms = [0u16; MOST_MESSAGES];
     // SAFETY: the caller vouches for the headers. The kernel has filled in as many as it says.
     unsafe {
@@ -293,7 +303,7 @@ unsafe fn amend_batch(messages: *mut mmsghdr, count: c_uint, offset: u32, call: 
         }
         let result = call();
         for (at, room) in rooms.into_iter().enumerate().take(result.max(0) as usize).filter(|(_, room)| *room > 0) {
-            message::amend_drops(&mut (*messages.add(at)).msg_hdr, room.into(), offset);
+            message::amend_drops(&mut (*messages.add(at)).msg_hdr, room.into(), |count| tell_drops(fd, count, offset));
         }
         result
     }

@@ -4,7 +4,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use sidelane_testbed::eventually;
 use sidelane_tests::{LATENCY, PATIENCE, PORT, Rig, agent_pid};
 
-use crate::rig::{assert_accelerated, compile, launched, shell};
+use crate::rig::{assert_accelerated, compile, launched, session, shell};
 
 /// Asserts that a Python `child` is accelerated. It inherits the `fds` that its parent has made `before`.
 #[track_caller]
@@ -99,4 +99,27 @@ fn one_that_uses_what_it_inherits_by_inline_calls_alone_is_accelerated() {
     let parent = format!("import os, socket; os.dup2(socket.create_server(('', {PORT})).accept()[0].detach(), 9)");
     rig.write("parent.py", format!("{parent}; os.execl('a.out', 'a.out')"));
     assert_accelerated(&rig, &launched("python3 parent.py"));
+}
+
+#[test]
+fn a_socket_that_comes_in_an_epoll_set_stays_where_that_reports_it() {
+    let parent = format!(
+        "import os, select, socket
+s, poller = socket.create_server(('', {PORT})).accept()[0], select.epoll()
+poller.register(s, select.EPOLLIN)
+os.dup2(s.fileno(), 8), os.dup2(poller.fileno(), 9)"
+    );
+    let echo = "
+poller = select.epoll.fromfd(9)
+while poller.poll() and (data := os.read(8, 65536)): os.write(8, data)";
+    let by_exec = "os.execl('/usr/bin/python3', 'python3', '-c', 'import os, select' + ECHO)";
+    let by_message = "ours, theirs = socket.socketpair()
+socket.send_fds(ours, [b'!'], [8]), socket.send_fds(ours, [b'!'], [9]), os.close(8), os.close(9), os.dup2(theirs.fileno(), 7)
+receive = 'u = socket.socket(fileno=7); [os.dup2(socket.recv_fds(u, 1, 1)[1][0], fd) for fd in (8, 9)]'
+os.execl('/usr/bin/python3', 'python3', '-c', 'import os, select, socket;' + receive + ECHO)";
+    let rig = Rig::new();
+    for way in [by_exec, by_message] {
+        rig.write("parent.py", [&parent, &format!("ECHO = {echo:?}"), way].join("\n"));
+        session(&rig, &launched("python3 parent.py")).0.assert_in_kernel();
+    }
 }

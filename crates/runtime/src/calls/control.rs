@@ -10,6 +10,7 @@ use sidelane_lane::ready;
 
 use crate::entry::hand_back;
 use crate::promotion::try_promotion_here;
+use crate::runtime;
 use crate::state::kernel_set::Operation;
 use crate::state::place::Place;
 use crate::state::registration::{Registration, State};
@@ -29,7 +30,8 @@ pub fn control(socket: &Arc<Socket>, epoll: &Arc<Epoll>, fd: RawFd, operation: O
         hand_back(socket, Reason::Forked);
     }
     let mut record = socket.record.lock();
-    if record.deferred && !matches!(operation, Operation::Add(_)) {
+    let is_turn = || !socket.has_joined() || runtime::current().queue.is_callers_turn();
+    if record.deferred && !matches!(operation, Operation::Add(_)) && is_turn() {
         // The application is about to say what the one-shot is to be, so what it was no longer matters.
         if let Some(entry) = record.position(epoll, fd).map(|at| &mut record.registrations[at])
             && entry.is_opaque()

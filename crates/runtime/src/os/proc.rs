@@ -30,6 +30,13 @@ pub(crate) fn is_armed(epoll: RawFd, fd: RawFd) -> Option<bool> {
     masks.next().filter(|_| masks.next().is_none()).map(|mask| mask & libc::EPOLLERR as u32 != 0)
 }
 
+/// The inodes of the files that are registered in `fd`, which are none unless it is an epoll set.
+pub fn inodes_in_set(fd: RawFd) -> Option<Vec<u64>> {
+    let info = read(&format!("/proc/thread-self/fdinfo/{fd}"))?;
+    let words = info.lines().filter(|line| line.starts_with("tfd:")).flat_map(str::split_whitespace);
+    Some(words.filter_map(|word| u64::from_str_radix(word.strip_prefix("ino:")?, 16).ok()).collect())
+}
+
 /// The scheduler's account of the calling thread.
 pub(crate) fn usage() -> Option<Usage> {
     let file = open(c"/proc/thread-self/schedstat", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;

@@ -43,6 +43,8 @@ pub struct Habits {
     tells_drops: AtomicBool,
     /// What to add to the kernel's count of drops, for the socket's stays in lanes.
     pub(crate) drop_offset: AtomicU32,
+    /// The highest count that a receive has told.
+    told_drops: AtomicU32,
 }
 
 impl Habits {
@@ -101,6 +103,14 @@ impl Habits {
     #[inline]
     pub fn drop_offset(&self) -> u32 {
         self.drop_offset.load(Relaxed)
+    }
+
+    /// What a receive tells for a datagram with this `count` of drops. The kernel's was taken when that arrived, but is
+    /// amended by all that was not lost up to now. So it may fall short, and is then replaced by the last.
+    #[inline]
+    pub fn tell_drops(&self, count: u32) -> u32 {
+        let higher = |told: u32| (count.wrapping_sub(told).cast_signed() > 0).then_some(count);
+        self.told_drops.fetch_update(Relaxed, Relaxed, higher).map_or_else(|told| told, |_| count)
     }
 
     /// Whether it must be told a frame's time of arrival or its traffic class.

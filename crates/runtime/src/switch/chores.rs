@@ -11,6 +11,7 @@ use super::link::Link;
 use super::moves::{hand_back, hand_back_all, leave, let_go};
 use super::{grants, groups, moves, udp};
 use crate::lane::{Kind, Lane, Slot, SlotKey};
+use crate::loan::Need;
 use crate::os::clock::now;
 use crate::setup::settings;
 use crate::state::lane_set::LaneSet;
@@ -47,12 +48,14 @@ pub(crate) fn serve_lanes(link: &mut Link) {
 
 /// Hands back the sockets that forked children have come to use.
 pub(crate) fn serve_children(link: &mut Link) {
-    while let Some((places, forked_at)) = link.inbox.as_ref().and_then(|inbox| inbox.peek()) {
+    while let Some((places, forked_at, need)) = link.inbox.as_ref().and_then(|inbox| inbox.peek()) {
         for (lane, key) in places {
             let engine = link.lanes.all.get(lane).and_then(Lane::lock);
             let socket = engine.and_then(|engine| Some(engine.slots.get(key)?.socket.clone()));
             // One that was promoted since has only taken the place of the one that is meant.
-            if let Some(socket) = socket.filter(|socket| socket.record.lock().alone_in < forked_at) {
+            if let Some(socket) = socket.filter(|socket| socket.record.lock().alone_in < forked_at)
+                && !(need == Need::Exec && moves::pause(link, &socket, now()))
+            {
                 moves::displace(link, &socket);
             }
         }

@@ -16,6 +16,7 @@ use crate::os::clock::now;
 use crate::os::sys;
 use crate::state::membership;
 use crate::state::place::Place;
+use crate::state::registration::Registration;
 use crate::state::socket::Socket;
 
 /// How long a paused member stays one. The agent does not hear of the joins that another process makes on its socket.
@@ -47,19 +48,27 @@ pub(super) fn subscribe(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor)
     let had_filter = repair::is_filtered(sys::borrow(socket.fd()));
     // An agent that was lost may have got as far as the filter.
     let undo = |_: &Refusal| _ = (!had_filter).then(|| salvage::unfilter(socket));
-    // An event loop may have hundreds of members, and the agent is at its busiest when they begin. So the kernel goes on
-    // reporting this one and giving up its datagrams until the answer has come.
     let is_claimed = matches!(socket.place.get(), Place::Switching);
     is_claimed.then(|| socket.read_habits());
+    // An event loop may have hundreds of members, and the agent is at its busiest when they begin. So the kernel goes on
+    // reporting this one and giving up its datagrams until the answer has come. But a one-shot may put the switch off, and
+    // the agent is then not asked in vain, except for the first lane.
+    let has_one_shot = || socket.record.lock().registrations.iter().any(Registration::is_opaque);
+    let admits = is_claimed && (link.granted.is_empty() || !has_one_shot());
+    (is_claimed && !admits).then(|| membership::leave_kernel_sets(socket)).transpose()?;
     let mut ask = || udp::ask_for(link, socket, sponsor, request);
-    let answer = if is_claimed { socket.place.admitting(ask) } else { ask() };
-    let (reply, mut engine, key) = answer.inspect_err(undo)?;
+    let answer = if admits { socket.place.admitting(ask) } else { ask() };
+    let (reply, engine, key) = answer.inspect_err(undo)?;
     let Reply::Subscribed { latch, options, .. } = reply else { return Err(Reason::PathChanged.into()) };
-    let left = match is_claimed {
+    // A visitor may need the lane before it leaves.
+    let lane = engine.lane();
+    drop(engine);
+    let left = match admits {
         true if socket.place.await_visitors() => membership::leave_kernel_sets(socket),
         true => Err(Reason::InUse),
         false => Ok(()),
     };
+    let mut engine = lane.lock().expect("a lane is closed only by the holder of the link");
     let key = match left.and_then(|()| udp::take_in(&mut engine, socket, key, &options).or(Err(Reason::NoDescriptors)))
     {
         Ok(key) => key,
@@ -73,7 +82,7 @@ pub(super) fn subscribe(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor)
     };
     let core = &mut engine.core;
     core.subscribe(key, latch);
-    is_claimed.then(|| core.slots[key].kind.udp().doubt_latch(&core.watch));
+    admits.then(|| core.slots[key].kind.udp().doubt_latch(&core.watch));
     udp::settle_in(&mut engine, socket, key);
     Ok(())
 }

@@ -9,6 +9,7 @@ use sidelane_linux::repair;
 
 use super::link::Link;
 use super::salvage;
+use crate::loan::Need;
 use crate::os::clock::{self, now};
 use crate::os::sys;
 use crate::state::membership;
@@ -20,13 +21,17 @@ const PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration::from_
 
 /// Returns once those of `sockets` that are lent are in the kernel.
 pub(crate) fn recall<'a>(link: &mut Link, sockets: impl IntoIterator<Item = &'a Socket>) {
+    recall_for(link, sockets, Need::Use);
+}
+
+fn recall_for<'a>(link: &mut Link, sockets: impl IntoIterator<Item = &'a Socket>, need: Need) {
     let loan = |socket: &'a Socket| match socket.place.get() {
         Place::Lent(lane, key) => Some((socket.record.lock().lender.take()?, (lane, key), socket)),
         _ => None,
     };
     let loans: Vec<_> = sockets.into_iter().filter_map(loan).collect();
     for loans in loans.chunk_by(|one, next| Arc::ptr_eq(&one.0, &next.0)) {
-        let is_served = loans[0].0.recall(&loans.iter().map(|(_, place, _)| *place).collect::<Vec<_>>());
+        let is_served = loans[0].0.recall(&loans.iter().map(|(_, place, _)| *place).collect::<Vec<_>>(), need);
         if !is_served {
             let sockets = || loans.iter().map(|(.., socket)| *socket);
             await_agent(link, sockets());
@@ -38,10 +43,10 @@ pub(crate) fn recall<'a>(link: &mut Link, sockets: impl IntoIterator<Item = &'a 
 }
 
 /// As [`recall`], for every lent socket that `is_wanted`.
-pub(crate) fn recall_all(link: &mut Link, is_wanted: impl Fn(&Socket) -> bool) {
+pub(crate) fn recall_all(link: &mut Link, need: Need, is_wanted: impl Fn(&Socket) -> bool) {
     let sockets: Vec<_> = link.borrowed.iter().filter_map(Weak::upgrade).collect();
     let is_lent = |socket: &&Socket| matches!(socket.place.get(), Place::Lent(..));
-    recall(link, sockets.iter().map(|socket| &**socket).filter(is_lent).filter(|socket| is_wanted(socket)));
+    recall_for(link, sockets.iter().map(|socket| &**socket).filter(is_lent).filter(|socket| is_wanted(socket)), need);
 }
 
 /// Ends the loan of a socket that is being closed. It stays in its lender's lane.

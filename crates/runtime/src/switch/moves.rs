@@ -11,6 +11,7 @@ use super::grants::{self, Sponsor};
 use super::link::Link;
 use super::{datagram_pipes, groups, lending, pipes, tcp, timers, udp};
 use crate::lane::Driver;
+use crate::loan::Need;
 use crate::setup::{self, settings};
 use crate::state::kernel_set::{KNOCKER, knocker_of};
 use crate::state::lane_set::LaneSet;
@@ -169,8 +170,8 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
 /// As [`displace`], for a program that inherits the socket and most likely has no use for it. The unread datagrams of a
 /// busy socket, or of a member that it is reading, stay this process's to read, which keeps their order.
 pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>, now: Time) {
-    if groups::pause(link, socket, now) {
-        return restore_in_lane(link, socket);
+    if pause(link, socket, now) {
+        return;
     }
     if let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol())
         && let lane = &link.lanes.all[lane]
@@ -182,6 +183,11 @@ pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>, now: Time) {
         return udp::let_go(link, engine, key, Reason::Forked);
     }
     displace(link, socket);
+}
+
+/// As [`groups::pause`]. The member goes on by itself, once the other process has let go.
+pub(super) fn pause(link: &mut Link, socket: &Arc<Socket>, now: Time) -> bool {
+    groups::pause(link, socket, now).then(|| restore_in_lane(link, socket)).is_some()
 }
 
 /// Hands a socket back because another process is about to use it.
@@ -235,7 +241,7 @@ pub(crate) fn forbid(link: &mut Link, reason: Reason) {
     link.close_inbox();
     timers::end_all(link);
     if reason != Reason::Exiting {
-        lending::recall_all(link, |_| true);
+        lending::recall_all(link, Need::Use, |_| true);
     }
 }
 

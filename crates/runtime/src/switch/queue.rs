@@ -34,6 +34,8 @@ const ATTACH_RETRY: Duration = Duration::from_millis(10);
 const FORGOTTEN: Duration = Duration::from_millis(250);
 /// If the background thread has not looked at the queue for this long, the program may be keeping it from a core.
 const STALLED: Duration = Duration::from_millis(2);
+/// A caller that has promoted a member rests so many times as long as that took, and at most so long.
+const REST: (u32, Duration) = (4, Duration::from_millis(10));
 
 pub(crate) struct Queue {
     pub(crate) entries: Mutex<VecDeque<Entry>>,
@@ -41,6 +43,8 @@ pub(crate) struct Queue {
     waiting_since: AtomicU64,
     /// Until when the members wait for an interface. There may be thousands, and each would get the same answer.
     attaching_until: AtomicU64,
+    /// Until when no caller promotes a member.
+    callers_rest_until: AtomicU64,
 }
 
 pub(crate) struct Entry {
@@ -56,7 +60,20 @@ pub(crate) struct Entry {
 
 impl Queue {
     pub(crate) fn new() -> Self {
-        Self { entries: Mutex::new(VecDeque::new()), waiting_since: 0.into(), attaching_until: 0.into() }
+        let (waiting_since, attaching_until, callers_rest_until) = Default::default();
+        Self { entries: Mutex::new(VecDeque::new()), waiting_since, attaching_until, callers_rest_until }
+    }
+
+    /// Whether a member that is left to its caller may be promoted now. An event loop that did so for hundreds in a row
+    /// would fall behind its feed.
+    pub(crate) fn is_callers_turn(&self) -> bool {
+        now().0 >= self.callers_rest_until.load(Relaxed)
+    }
+
+    /// Notes that a caller has spent the time since `start` on a member.
+    pub(crate) fn rest_callers(&self, start: Time) {
+        let end = now();
+        self.callers_rest_until.store((end + (REST.0 * end.since(start)).min(REST.1)).0, Relaxed);
     }
 
     pub(crate) fn is_stalled(&self, now: Time) -> bool {

@@ -13,6 +13,7 @@ use super::pause::{Awaited, Limit, Wait, Woken, block};
 use crate::entry::{Interrupted, Stop, hand_back};
 use crate::os::bell::Signal;
 use crate::os::clock::now;
+pub use crate::os::proc::inodes_in_set;
 use crate::os::sys::{self, Event};
 use crate::policy::Batching;
 use crate::runtime;

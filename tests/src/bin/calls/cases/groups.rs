@@ -29,6 +29,8 @@ cases![
     unread_with_timestamps,
     unread_at_a_fork,
     unread_at_a_spawn,
+    kept_across_an_exec,
+    no_drops_are_told_for_copies,
     waiting_for_the_first,
     a_batch_right_after_the_join,
     sending,
@@ -352,6 +354,29 @@ fn unread_at_a_spawn() {
         promoted_by(|| burst(&peer, &[(socket, group)]));
     }
     promoted_by(|| burst(&peer, &[(read, group(1)), (unread, group(2))]));
+}
+
+fn kept_across_an_exec() {
+    let s = joined(at_group(group(1)), group(1));
+    let peer = fed(&[(s, group(1))]);
+    [b"one", b"two"].into_iter().for_each(|bytes| publish(&peer, group(1), bytes));
+    see!(fork(|| see!(exec(Exec::Ve, SHELL, "exit 3"))).wait(), s.recv(9, MSG_DONTWAIT));
+    let script = format!("test $(dd count=1 status=none <&{}) = two", s.0);
+    see!(fork(|| see!(exec(Exec::Ve, SHELL, &script))).wait(), s.recv(9, MSG_DONTWAIT));
+    promoted_by(|| burst(&peer, &[(s, group(1))]));
+}
+
+/// Beside a socket that stays in the kernel, that counts each datagram which the other has had by its lane as dropped.
+fn no_drops_are_told_for_copies() {
+    let [s, plain] = [0; 2].map(|_| joined(wildcard(), group(1)));
+    see!(s.set(SOL_SOCKET, SO_RXQ_OVFL, 1), s.set(level(), by_family(IP_PKTINFO, IPV6_RECVPKTINFO), 1));
+    let peer = fed(&[(s, group(1))]);
+    see!(plain.set(SOL_SOCKET, SO_NO_CHECK, 1));
+    for len in [1, 3000, 1, 1, 3000, 1] {
+        publish(&peer, group(1), &noise(len));
+    }
+    see!(s.set(SOL_SOCKET, SO_NO_CHECK, 1), s.recvmsg(&[9], 256, 0).map(|message| message.control));
+    see!(s.recvmmsg(&[9; 9], MSG_DONTWAIT));
 }
 
 fn a_batch_right_after_the_join() {
