@@ -73,7 +73,10 @@ fn start_thread(runtime: &Runtime) -> Result<(), Reason> {
 
 /// Has the flow with `peer` promoted soon, unless it was lately refused.
 pub(crate) fn try_promotion(socket: &Arc<Socket>, peer: Option<SocketAddr>) {
-    let is_left = peer.is_none() && socket.has_joined() && socket.record.lock().pending.is_callers;
+    let is_left = peer.is_none() && socket.has_joined() && {
+        let record = socket.record.lock();
+        record.pending.is_callers || record.deferred
+    };
     if !is_left || runtime::current().queue.is_callers_turn() {
         attempt(socket, peer);
     }

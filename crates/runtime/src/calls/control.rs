@@ -30,6 +30,7 @@ pub fn control(socket: &Arc<Socket>, epoll: &Arc<Epoll>, fd: RawFd, operation: O
         hand_back(socket, Reason::Forked);
     }
     let mut record = socket.record.lock();
+    record.skipped = 0;
     let is_turn = || !socket.has_joined() || runtime::current().queue.is_callers_turn();
     if record.deferred && !matches!(operation, Operation::Add(_)) && is_turn() {
         // The application is about to say what the one-shot is to be, so what it was no longer matters.

@@ -46,8 +46,8 @@ pub(crate) struct Record<S> {
     pub(crate) watched: bool,
     /// Whether a promotion waits for a one-shot registration to be armed again.
     pub(crate) deferred: bool,
-    /// The attempts at promotion that have been skipped for that.
-    skipped: u32,
+    /// The attempts at promotion that have been skipped for that, since the program last armed one.
+    pub(crate) skipped: u32,
     /// Whether the connection has earned a lane, and the attempt was put off.
     pub(crate) is_owed_a_try: bool,
     pub(crate) pending: Pending,
