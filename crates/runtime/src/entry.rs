@@ -83,8 +83,8 @@ fn locate(socket: &Arc<Socket>) -> Result<Visit, Option<(usize, SlotKey)>> {
 /// Keeps the socket in the kernel, or gives the lanes that a waiter must drive. A switch that admits the visit gives up
 /// unless that ends soon.
 pub(crate) fn visit_or_lanes(socket: &Arc<Socket>) -> Result<Visit, LaneSet> {
-    if matches!(socket.place.get(), Place::Switching) && socket.place.arrive_meanwhile() {
-        return Ok(Visit::counted(socket.clone()));
+    if let Some(visit) = visit_meanwhile(socket, libc::MSG_DONTWAIT) {
+        return Ok(visit);
     }
     locate(socket).map_err(|place| place.map_or(LaneSet::EMPTY, |(lane, _)| LaneSet::of(lane)))
 }
