@@ -222,7 +222,7 @@ fn a_spin_that_keeps_a_sibling_from_answering_stays_out_of_the_99th_percentile()
             waiter.now = waiter.now + micros(30);
             delays
         });
-        assert!(delays.count() < 50_000 / 300, "with {hopeless} of four");
+        assert!(delays.count() < 50_000 / if hopeless == 4 { 400 } else { 300 }, "with {hopeless} of four");
     }
 }
 
