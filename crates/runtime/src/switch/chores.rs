@@ -54,7 +54,7 @@ pub(crate) fn serve_children(link: &mut Link) {
             let socket = engine.and_then(|engine| Some(engine.slots.get(key)?.socket.clone()));
             // One that was promoted since has only taken the place of the one that is meant.
             if let Some(socket) = socket.filter(|socket| socket.record.lock().alone_in < forked_at)
-                && !(need == Need::Exec && moves::pause(link, &socket, now()))
+                && !(need == Need::Exec && moves::pause(link, &socket, now(), |_| false))
             {
                 moves::displace(link, &socket);
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use sidelane_control::{Refusal, Reply, Request};
 use sidelane_flow::{Protocol, Reason, Time};
+use sidelane_lane::Udp;
 use sidelane_linux::repair;
 
 use super::grants::Sponsor;
@@ -113,8 +114,8 @@ pub(crate) fn regroup(link: &mut Link, socket: &Socket, groups: Option<Vec<IpAdd
 }
 
 /// Leaves a member's next datagrams to the kernel for a process that is being started. That takes no word with the agent, and
-/// a program may have thousands of members. Returns whether it did: it does not if the unread ones may be meant for that process.
-pub(super) fn pause(link: &Link, socket: &Socket, now: Time) -> bool {
+/// a program may have thousands of members. Returns whether it did: it does not unless it `may_keep` the unread ones.
+pub(super) fn pause(link: &Link, socket: &Socket, now: Time, may_keep: impl Fn(&Udp) -> bool) -> bool {
     let Some((mut engine, key)) = of_member(link, socket) else { return false };
     let core = &mut engine.core;
     core.slots[key].kind.udp().close_latch(&core.watch);
@@ -122,6 +123,6 @@ pub(super) fn pause(link: &Link, socket: &Socket, now: Time) -> bool {
     engine.drain(now);
     let udp = engine.slots[key].kind.udp();
     // What it sends would have to be kept in order with what the other process does.
-    let is_fit = udp.peers.is_empty() && !udp.is_left_unread();
+    let is_fit = udp.peers.is_empty() && (udp.queue.is_empty() || may_keep(udp));
     is_fit.then(|| udp.paused_since.get_or_insert(now)).is_some()
 }

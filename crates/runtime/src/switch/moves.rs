@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use sidelane_control::Refusal;
 use sidelane_flow::{Mode, Profile, Protocol, Reason, Time};
+use sidelane_lane::Udp;
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
@@ -170,7 +171,7 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
 /// As [`displace`], for a program that inherits the socket and most likely has no use for it. The unread datagrams of a
 /// busy socket, or of a member that it is reading, stay this process's to read, which keeps their order.
 pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>, now: Time) {
-    if pause(link, socket, now) {
+    if pause(link, socket, now, |udp| !udp.is_left_unread()) {
         return;
     }
     if let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol())
@@ -186,8 +187,8 @@ pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>, now: Time) {
 }
 
 /// As [`groups::pause`]. The member goes on by itself, once the other process has let go.
-pub(super) fn pause(link: &mut Link, socket: &Arc<Socket>, now: Time) -> bool {
-    groups::pause(link, socket, now).then(|| restore_in_lane(link, socket)).is_some()
+pub(super) fn pause(link: &mut Link, socket: &Arc<Socket>, now: Time, may_keep: impl Fn(&Udp) -> bool) -> bool {
+    groups::pause(link, socket, now, may_keep).then(|| restore_in_lane(link, socket)).is_some()
 }
 
 /// Hands a socket back because another process is about to use it.

@@ -364,6 +364,11 @@ fn kept_across_an_exec() {
     let script = format!("test $(dd count=1 status=none <&{}) = two", s.0);
     see!(fork(|| see!(exec(Exec::Ve, SHELL, &script))).wait(), s.recv(9, MSG_DONTWAIT));
     promoted_by(|| burst(&peer, &[(s, group(1))]));
+    // The new program finds what is unread at once.
+    publish(&peer, group(1), b"two");
+    let script = script.replace("dd", "dd iflag=nonblock");
+    see!(fork(|| see!(exec(Exec::Ve, SHELL, &script))).wait(), s.recv(9, MSG_DONTWAIT));
+    promoted_by(|| burst(&peer, &[(s, group(1))]));
 }
 
 /// Beside a socket that stays in the kernel, that counts each datagram which the other has had by its lane as dropped.
