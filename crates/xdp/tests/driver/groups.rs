@@ -76,7 +76,7 @@ impl Feed {
         self.groups.tables.set_audience(channel, None, Some(&audience)).unwrap();
     }
 
-    /// Returns once the ingress program has had it, as a veth runs that within the send.
+    /// In `tc` mode it returns once the ingress program has had it, as a veth runs that within the send.
     fn send(&self, number: usize, payload: &[u8]) {
         self.sender.send_to(payload, group(number)).unwrap();
     }
@@ -95,9 +95,10 @@ fn a_datagram_is_written_once_and_a_stopped_lane_keeps_its_own() {
         feed.seat(0, &readers);
         let owed = |reader: usize, number| Some((Some(readers[reader].latch.into()), payload(number, 1400)));
         // Twice as much as the group ring holds.
-        let count = 6000;
+        let (count, barrier) = (6000, feed.rig.barrier());
         for number in 0..count {
             feed.send(0, &payload(number, 1400));
+            barrier();
             for (at, lane) in lanes.iter_mut().enumerate().skip(1) {
                 assert_eq!([receive(lane), receive(lane)], [owed(at, number), None]);
                 lane.rx.recycle();
@@ -112,6 +113,7 @@ fn a_datagram_is_written_once_and_a_stopped_lane_keeps_its_own() {
 
         lanes[0].rx.recycle();
         feed.send(0, &payload(count, 1400));
+        barrier();
         assert_eq!(receive(&mut lanes[0]), owed(0, count));
         assert_eq!(feed.places(&payload(count, 1400)), (true, vec![false; 3]));
     });

@@ -146,13 +146,14 @@ fn lanes_on_one_queue_work_side_by_side() {
 fn a_thousand_lanes_leave_no_frame_behind() {
     in_each_mode(|mut rig| {
         let mut keeper = rig.lane();
-        let udp = rig.udp(V4, &keeper);
+        let (udp, barrier) = (rig.udp(V4, &keeper), rig.barrier());
         let frame = udp.deliver(&mut keeper, b"");
         let start = rig.interface.frames().next().unwrap();
         for round in 0..1000u32 {
             let mut lane = rig.lane();
             rig.interface.steer(&udp.flow, lane.grant.lane, udp.latch).unwrap();
             (0..5).for_each(|_| assert_eq!(udp.peer.send(b"unread").unwrap(), 6));
+            barrier();
             // One frame is read and not recycled, and one is pushed and not kicked.
             assert!(lane.rx.receive().is_some());
             lane.push(&answer(&frame, &udp.flow, &round.to_be_bytes()));
@@ -185,6 +186,7 @@ fn lost_frames_are_replaced_until_none_is_left() {
         let lane = rig.lane();
         let udp = rig.udp(V4, &lane);
         (0..300).for_each(|_| assert_eq!(udp.peer.send(b"").unwrap(), 0));
+        lane.await_frame();
         // As a client does that is killed between taking a frame and giving it back.
         let rx = Ring::rx(lane.watch.socket().unwrap().as_fd(), lane.grant.ring).unwrap();
         assert!(rx.entries().filter_map(|index| rx.take(index)).count() > 0, "the queue had no frame");

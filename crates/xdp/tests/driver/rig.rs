@@ -95,6 +95,13 @@ impl Rig {
         (ours, peer)
     }
 
+    /// A wait for the program to have had all that the client has sent. With XDP a veth has a queue of 256 frames, which
+    /// another CPU may be emptying when a send returns.
+    pub fn barrier(&self) -> impl Fn() + use<> {
+        let (ours, peer) = self.sockets(V4);
+        move || assert_eq!(peer.send(b"last").map(|_| read(&ours)).unwrap(), b"last")
+    }
+
     pub fn udp(&mut self, family: Family, lane: &Lane) -> Udp {
         let (ours, peer) = self.sockets(family);
         let flow = Flow::new(Protocol::Udp, ours.local_addr().unwrap(), peer.local_addr().unwrap());

@@ -98,11 +98,14 @@ fn a_ring_that_fills_loses_no_datagram() {
     for (mode, mtu, sizes) in cases {
         let mut rig = Rig::with(Link { queues: 1, mtu }, mode);
         let mut lane = rig.lane();
-        let udp = rig.udp(V4, &lane);
+        let (udp, barrier) = (rig.udp(V4, &lane), rig.barrier());
         set_option(&udp.ours, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, &(64i32 << 20).to_ne_bytes());
         for (len, room) in sizes.iter().chain(&sizes) {
             let (payload, count) = (|number: u32| number.to_be_bytes().repeat(len / 4), room.end() + 500);
-            (0..count).for_each(|number| assert_eq!(udp.peer.send(&payload(number)).unwrap(), *len));
+            for number in 0..count {
+                assert_eq!(udp.peer.send(&payload(number)).unwrap(), *len);
+                barrier();
+            }
             let taken = count - lane.rearm(udp.latch);
             assert!(room.contains(&taken), "{taken} of {len} bytes in {mode} mode");
             (0..taken).for_each(|number| assert_eq!(transport(&lane.next()).1[8..], payload(number)));
