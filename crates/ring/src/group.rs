@@ -121,6 +121,13 @@ impl GroupRing {
             && (header.seats.load(Relaxed) & self.seat.load(Relaxed) != 0 || self.latch.load(Relaxed) != FOLLOWING)
     }
 
+    /// Asks for the lines that a spin looks at.
+    #[inline(always)]
+    pub fn fetch_ahead(&self) {
+        let cursor @ 1.. = self.cursor.load(Relaxed) else { return };
+        (0..SPIN_LINES).for_each(|line| self.mapping.prefetch(Self::offset(cursor) + line * LINE));
+    }
+
     /// The write that is under way, if that may be of a record that this lane follows to.
     pub fn write_under_way(&self) -> Option<u64> {
         (self.cursor.load(Relaxed) != 0).then(|| self.head().sequence.load(SeqCst)).filter(|count| count % 2 == 1)

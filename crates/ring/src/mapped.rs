@@ -201,6 +201,13 @@ impl MappedRing {
         self.is_written(cursor) || self.has_group_frame(true)
     }
 
+    /// Asks for the lines that a spin looks at.
+    #[inline(always)]
+    pub fn fetch_ahead(&self) {
+        self.prefetch(self.cursor.load(Relaxed), 0..SPIN_LINES);
+        self.group.iter().for_each(GroupRing::fetch_ahead);
+    }
+
     /// Whether any record has been begun. It waits for the next one, behind which other CPUs may have finished theirs.
     pub fn has_backlog(&self) -> bool {
         let write = self.group_write();

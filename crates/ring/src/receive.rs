@@ -46,6 +46,14 @@ impl<F: AsFd> Receiver<F> {
         self.lane.has_frame(false)
     }
 
+    /// Has the next frame of a mapped ring fetched from its writer's core, while the caller does something else.
+    #[inline(always)]
+    pub fn fetch_ahead(&self) {
+        if let Source::Mapped(ring) = &self.lane.source {
+            ring.fetch_ahead();
+        }
+    }
+
     /// Looks at the rings until there is a frame, at most `looks` times and for as long as `goes_on`.
     #[inline(always)]
     pub fn peek(&mut self, looks: u32, goes_on: impl Fn() -> bool) -> Option<Peeked<'_, F>> {

@@ -60,6 +60,8 @@ impl BusyWait {
         thread: &'static Thread,
         flags: i32,
     ) -> Self {
+        // A frame's lines take several times as long to come as the clock does to read.
+        engine.fetch_ahead();
         let (began, patience) = (now(), engine.slots[key].socket.habits.patience(Direction::Receive, flags));
         engine.keep_up(began);
         lane.note_driven(began);

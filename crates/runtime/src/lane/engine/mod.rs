@@ -400,6 +400,12 @@ impl Engine {
         }
     }
 
+    /// See [`Receiver::fetch_ahead`].
+    #[inline(always)]
+    pub(crate) fn fetch_ahead(&self) {
+        self.rx.fetch_ahead();
+    }
+
     /// Notes the time, and settles if frames have kept that waiting for too long.
     #[inline]
     pub(crate) fn keep_up(&mut self, now: Time) {
