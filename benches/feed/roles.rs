@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use mio::{Events, Interest, Poll, Token};
+use rustix::net::sockopt::set_socket_recv_buffer_size_force;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, Socket, Type};
@@ -57,6 +58,8 @@ fn subscribe((line, group): (u8, SocketAddr)) -> io::Result<UdpSocket> {
     };
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
+    // The usual buffer overflows when a virtual core is stopped for 30 ms.
+    set_socket_recv_buffer_size_force(&socket, 4 << 20)?;
     // As a C program has it, so a new process inherits it.
     socket.set_cloexec(false)?;
     socket.bind(&group.into())?;
