@@ -56,6 +56,10 @@ impl<'a> Aim<'a> {
 
     /// By its own interface, if that can be done.
     fn deliver(&mut self, &Arrived { to, interface, time, ref packet }: &Arrived, injector: &Injector) {
+        // IPv4 notes it only for a socket that asks. Attaching to the loopback interface would take tens of milliseconds.
+        let is_joined = |index: &u32| multicast::membership(self.socket, *index, to).is_some();
+        let guess = || self.groups.hooks.keys().copied().find(is_joined).unwrap_or(LOOPBACK);
+        let interface = if interface == 0 { guess() } else { interface };
         let is_looped = interface != LOOPBACK && !self.astray.contains_key(&(interface, to));
         if !(is_looped && self.hits(interface, || inject::loop_back(interface, packet, to, time))) {
             let join = || {
