@@ -54,10 +54,6 @@ impl Queue {
         self.headers.is_empty()
     }
 
-    pub(crate) fn count(&self) -> usize {
-        self.headers.len()
-    }
-
     /// The length of the next.
     #[inline]
     pub fn next_len(&self) -> Option<usize> {

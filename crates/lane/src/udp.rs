@@ -253,11 +253,6 @@ impl Udp {
         self.is_member
     }
 
-    /// Whether it has datagrams from the rings, and none has ever been read.
-    pub fn is_left_unread(&self) -> bool {
-        !self.queue.is_empty() && self.counters.packets_in <= self.counters.drops + self.queue.count() as u64
-    }
-
     /// Whether the lane carries anything for it.
     pub fn is_steered(&self) -> bool {
         self.is_member || !self.peers.is_empty()

@@ -270,6 +270,7 @@ impl Keeper {
 /// Queues the connections that another process displaced, as each is this process's alone again.
 fn restore_displaced(runtime: &Runtime) {
     let mut link = runtime.link.lock();
+    link.send_farewells();
     if link.displaced.is_empty() || link.obstacle() == Some(Reason::Forked) {
         return;
     }

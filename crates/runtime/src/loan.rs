@@ -17,7 +17,7 @@ use crate::os::private::PrivateFd;
 use crate::os::{clock, sys};
 
 /// The most places in one request. Each is two words, and two more have the epoch and the need.
-const PLACES: usize = 128;
+const PLACES: usize = 2048;
 const WORD: usize = size_of::<u64>();
 /// The pauses of a child that waits double between these.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));

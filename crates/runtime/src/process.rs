@@ -95,7 +95,7 @@ fn stays_open(fds: &[RawFd]) -> bool {
 /// those which that program gets: by a descriptor that stays open, or by one of those that are `copied` for it.
 pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawFd]) {
     let runtime = runtime::current();
-    let (ended, now) = (runtime.gate.hold(), now());
+    let (ended, mut inherited) = (runtime.gate.hold(), Vec::new());
     for socket in sockets {
         let mut record = socket.record.lock();
         let is_copied = record.fds.iter().any(|fd| copied.contains(fd));
@@ -104,12 +104,13 @@ pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawF
             match socket.place.get() {
                 Place::Kernel | Place::Wrecked => {}
                 _ if is_copied => moves::displace(&mut runtime.link.lock(), &socket),
-                _ => moves::share(&mut runtime.link.lock(), &socket, now),
+                _ => inherited.push(socket),
             }
         } else if record.alone_in == ended {
             record.alone_in = ended.next();
         }
     }
+    (!inherited.is_empty()).then(|| moves::share(&mut runtime.link.lock(), &inherited));
 }
 
 /// As [`hold_for_spawn`], for a child that shares this process's memory. That must [`borrow`] any other socket.

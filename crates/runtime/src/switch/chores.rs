@@ -49,15 +49,14 @@ pub(crate) fn serve_lanes(link: &mut Link) {
 /// Hands back the sockets that forked children have come to use.
 pub(crate) fn serve_children(link: &mut Link) {
     while let Some((places, forked_at, need)) = link.inbox.as_ref().and_then(|inbox| inbox.peek()) {
-        for (lane, key) in places {
-            let engine = link.lanes.all.get(lane).and_then(Lane::lock);
-            let socket = engine.and_then(|engine| Some(engine.slots.get(key)?.socket.clone()));
-            // One that was promoted since has only taken the place of the one that is meant.
-            if let Some(socket) = socket.filter(|socket| socket.record.lock().alone_in < forked_at)
-                && !(need == Need::Exec && moves::pause(link, &socket, now(), |_| false))
-            {
-                moves::displace(link, &socket);
-            }
+        let socket_at =
+            |(lane, key)| Some(link.lanes.all.get(lane).and_then(Lane::lock)?.slots.get(key)?.socket.clone());
+        // One that was promoted since has only taken the place of the one that is meant.
+        let is_meant = |socket: &Arc<Socket>| socket.record.lock().alone_in < forked_at;
+        let sockets = Vec::from_iter(places.into_iter().filter_map(socket_at).filter(is_meant));
+        match need {
+            Need::Use => sockets.iter().for_each(|socket| moves::displace(link, socket)),
+            Need::Exec => moves::share(link, &sockets),
         }
         link.inbox.as_ref().inspect(|inbox| inbox.done());
     }
@@ -144,12 +143,6 @@ pub(crate) fn sweep(link: &mut Link, lane: &'static Lane, number: usize, now: Ti
     sweep.is_neglected
 }
 
-/// Whether a UDP socket has got nothing by its lane since a spawn.
-fn is_shared(slot: &Slot) -> bool {
-    let is_forked = || slot.socket.record.lock().listing.reason() == Reason::Forked;
-    matches!(&slot.kind, Kind::Udp(udp) if udp.paused_since.is_some() || (!udp.is_steered() && is_forked()))
-}
-
 #[derive(Default)]
 struct Sweep {
     /// The number of this sweep, and how many it takes to ask the kernel about every silent connection.
@@ -166,10 +159,6 @@ impl Sweep {
         let is_member = matches!(&slot.kind, Kind::Udp(udp) if udp.is_member());
         let is_timing = matches!(&slot.kind, Kind::Tcp(tcp) if tcp.connection.is_timing(now));
         match &slot.kind {
-            // A program that has inherited the socket may be waiting for these, and the kernel has none that are newer.
-            Kind::Udp(udp) if is_old && !udp.queue.is_empty() && !udp.kernel_readable && is_shared(slot) => {
-                self.leaving.push((slot.socket.clone(), Reason::Forked));
-            }
             Kind::Udp(udp) if udp.paused_since.is_some_and(|since| now.since(since) > groups::LONGEST_PAUSE) => {
                 self.leaving.push((slot.socket.clone(), Reason::Forked));
             }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sidelane_control::{Refusal, Reply, Request};
-use sidelane_flow::{Protocol, Reason, Time};
-use sidelane_lane::Udp;
+use sidelane_flow::{Protocol, Reason};
 use sidelane_linux::repair;
 
 use super::grants::Sponsor;
@@ -113,16 +112,33 @@ pub(crate) fn regroup(link: &mut Link, socket: &Socket, groups: Option<Vec<IpAdd
     Ok(true)
 }
 
-/// Leaves a member's next datagrams to the kernel for a process that is being started. That takes no word with the agent, and
-/// a program may have thousands of members. Returns whether it did: it does not unless it `may_keep` the unread ones.
-pub(super) fn pause(link: &Link, socket: &Socket, now: Time, may_keep: impl Fn(&Udp) -> bool) -> bool {
-    let Some((mut engine, key)) = of_member(link, socket) else { return false };
-    let core = &mut engine.core;
-    core.slots[key].kind.udp().close_latch(&core.watch);
-    salvage::await_copies(&mut engine, key);
-    engine.drain(now);
-    let udp = engine.slots[key].kind.udp();
-    // What it sends would have to be kept in order with what the other process does.
-    let is_fit = udp.peers.is_empty() && (udp.queue.is_empty() || may_keep(udp));
-    is_fit.then(|| udp.paused_since.get_or_insert(now)).is_some()
+/// Leaves the next datagrams of the members among `sockets` to the kernel, for a process that is being started. That takes no
+/// word with the agent, and a program may have thousands. Returns the sockets that must be handed back instead.
+pub(super) fn pause<'a>(link: &Link, sockets: &'a [Arc<Socket>]) -> Vec<&'a Arc<Socket>> {
+    let (mut members, mut rest) = (Vec::new(), Vec::new());
+    for socket in sockets {
+        match socket.place.get() {
+            Place::Lane(lane, key) if socket.protocol() == Protocol::Udp => members.push((lane, key, socket)),
+            _ => rest.push(socket),
+        }
+    }
+    members.sort_by_key(|(lane, ..)| *lane);
+    for members in members.chunk_by(|one, next| one.0 == next.0) {
+        let Some(mut engine) = link.lanes.all[members[0].0].lock() else { continue };
+        // Each datagram that comes before its latch is closed costs a hand-back.
+        let core = &mut engine.core;
+        members.iter().for_each(|(_, key, _)| core.slots[*key].kind.udp().close_latch(&core.watch));
+        members.iter().for_each(|(_, key, _)| _ = salvage::await_copies(&mut engine, *key));
+        let now = now();
+        engine.drain(now);
+        for &(_, key, socket) in members {
+            let udp = engine.slots[key].kind.udp();
+            // What it sends or has not read would have to be kept in order with what the other process does.
+            match udp.is_member() && udp.peers.is_empty() && udp.queue.is_empty() {
+                true => _ = udp.paused_since.get_or_insert(now),
+                false => rest.push(socket),
+            }
+        }
+    }
+    rest
 }

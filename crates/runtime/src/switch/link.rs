@@ -127,6 +127,9 @@ pub(crate) struct Link {
     tickets: u64,
     /// The sockets that another process took out of their lanes, and that come back by themselves, with the shards of those lanes.
     pub(crate) displaced: Vec<(Weak<Socket>, u32)>,
+    /// The requests that tell the agent of members that have been handed back. Their latches are closed, so the start of a
+    /// process need not wait for that.
+    pub(super) farewells: Vec<Request>,
     /// The sockets whose timers are lowered, and when the first is to be looked at.
     pub(super) head_starts: Vec<Weak<Socket>>,
     pub(super) head_starts_due: Time,
@@ -162,6 +165,7 @@ impl Link {
             watches: Vec::new(),
             tickets: 0,
             displaced: Vec::new(),
+            farewells: Vec::new(),
             head_starts: Vec::new(),
             head_starts_due: Time::NEVER,
             inbox: None,
@@ -299,7 +303,15 @@ impl Link {
         self.lost.as_mut().is_none_or(|lost| !lost.has_connections() || lost.has_standby())
     }
 
+    /// It must precede any request that might meet one of those members or their latches.
+    pub(crate) fn send_farewells(&mut self) {
+        for request in std::mem::take(&mut self.farewells) {
+            self.ask(|agent| agent.call(&request, &[]));
+        }
+    }
+
     pub(super) fn call(&mut self, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<Reply, Refusal> {
+        self.send_farewells();
         Ok(self.ask(|agent| agent.call(request, fds)).ok_or(Reason::AgentGone)??.0)
     }
 
@@ -317,6 +329,7 @@ impl Link {
 
     fn follow_loss(&mut self) {
         self.retry_at = now() + RECONNECT_EVERY;
+        self.farewells.clear();
         for socket in self.watches.drain(..).filter_map(|watch| watch.socket.upgrade()) {
             socket.record.lock().watched = false;
         }

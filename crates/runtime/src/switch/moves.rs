@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use sidelane_control::Refusal;
-use sidelane_flow::{Mode, Profile, Protocol, Reason, Time};
-use sidelane_lane::Udp;
+use sidelane_flow::{Mode, Profile, Protocol, Reason};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
@@ -168,27 +167,12 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
     }
 }
 
-/// As [`displace`], for a program that inherits the socket and most likely has no use for it. The unread datagrams of a
-/// busy socket, or of a member that it is reading, stay this process's to read, which keeps their order.
-pub(crate) fn share(link: &mut Link, socket: &Arc<Socket>, now: Time) {
-    if pause(link, socket, now, |udp| !udp.is_left_unread()) {
-        return;
-    }
-    if let (Place::Lane(lane, key), Protocol::Udp) = (socket.place.get(), socket.protocol())
-        && let lane = &link.lanes.all[lane]
-        && lane.lock().is_some_and(|engine| udp::is_busy(engine, key))
-        && let Some(engine) = lane.lock()
-    {
-        socket.refuse(Reason::Forked);
-        restore_in_lane(link, socket);
-        return udp::let_go(link, engine, key, Reason::Forked);
-    }
-    displace(link, socket);
-}
-
-/// As [`groups::pause`]. The member goes on by itself, once the other process has let go.
-pub(super) fn pause(link: &mut Link, socket: &Arc<Socket>, now: Time, may_keep: impl Fn(&Udp) -> bool) -> bool {
-    groups::pause(link, socket, now, may_keep).then(|| restore_in_lane(link, socket)).is_some()
+/// As [`displace`], for a program that inherits the sockets and most likely has no use for them. Where it can, it only
+/// [pauses](groups::pause) a member, which goes on by itself once that program has let go.
+pub(crate) fn share(link: &mut Link, sockets: &[Arc<Socket>]) {
+    let rest = groups::pause(link, sockets);
+    sockets.iter().for_each(|socket| restore_in_lane(link, socket));
+    rest.into_iter().for_each(|socket| hand_back(link, socket, Reason::Forked));
 }
 
 /// Hands a socket back because another process is about to use it.

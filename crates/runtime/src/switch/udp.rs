@@ -4,7 +4,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 use rustix::io::Errno;
 use sidelane_control::{LaneId, Placed, Refusal, Reply, Request};
@@ -15,7 +14,7 @@ use super::grants::{self, Sponsor};
 use super::link::Link;
 use super::salvage::{self, dismiss};
 use crate::lane::{Driver, Engine, Kind, Peer, SlotKey, Udp};
-use crate::os::clock::{self, now};
+use crate::os::clock::now;
 use crate::os::sys;
 use crate::state::candidates::Ways;
 use crate::state::membership::{self, settle_in_kernel};
@@ -24,8 +23,6 @@ use crate::state::socket::Socket;
 
 /// The most steered flows of one socket. The others are served by the kernel.
 const PEERS: usize = 4096;
-/// A socket that has had nothing for this long is unlikely to get a stream of datagrams just now.
-const CALM: Duration = Duration::from_millis(1);
 
 /// Whether the process, or one that forked it, has given a port's sockets a program that chooses among them. The kernel
 /// shows neither the program nor its choice.
@@ -179,21 +176,11 @@ pub(super) fn settle_in(engine: &mut Driver, socket: &Socket, key: SlotKey) {
 }
 
 /// Leaves the groups of the socket at `key` to the kernel, if it is a member. The socket stays, with all that it was sent.
-fn unsubscribe(link: &mut Link, mut engine: Driver, key: SlotKey) -> Option<Driver> {
-    let (lane, id, core) = (engine.lane(), engine.id, &mut engine.core);
-    let udp = core.slots[key].kind.udp();
-    if !udp.is_member() {
-        return Some(engine);
-    }
-    udp.close_latch(&core.watch);
-    let latch = salvage::unsubscribe(&mut engine, key)?;
-    // A latch that its peers keep must not open while the agent still has copies made.
-    engine.slots[key].kind.udp().is_steering = true;
-    drop(engine);
-    let _ = link.call(&Request::Unsubscribe(id, latch), &[]);
-    let mut engine = lane.lock()?;
-    engine.slots[key].kind.udp().is_steering = false;
-    Some(engine)
+/// Returns the request that tells the agent. Until then the socket [is steering](Udp::is_steering), as a latch that its peers
+/// keep must not open while the agent still has copies made.
+fn unsubscribe(engine: &mut Engine, key: SlotKey) -> Option<Request> {
+    engine.slots[key].kind.udp().is_member().then(|| hold_latch(engine, key))?;
+    salvage::unsubscribe(engine, key).map(|latch| Request::Unsubscribe(engine.id, latch))
 }
 
 /// Leaves some flows of the socket at `key` to the kernel. The socket stays, so that its queue is read in order.
@@ -233,9 +220,16 @@ fn withdraw(link: &mut Link, mut engine: Driver, key: SlotKey, flows: Vec<Flow>,
 
 /// Leaves every flow and group of the socket at `key` to the kernel. The socket follows unless its queue has datagrams: those could
 /// not be put ahead of what the kernel gets from now on, so it stays until they are read.
-pub(crate) fn let_go(link: &mut Link, engine: Driver, key: SlotKey, reason: Reason) {
-    let Some(mut engine) = unsubscribe(link, engine, key) else { return };
-    let (lane, flows) = (engine.lane(), Vec::from_iter(engine.slots[key].kind.udp().flows()));
+pub(crate) fn let_go(link: &mut Link, mut engine: Driver, key: SlotKey, reason: Reason) {
+    let lane = engine.lane();
+    if let Some(request) = unsubscribe(&mut engine, key) {
+        drop(engine);
+        let _ = link.call(&request, &[]);
+        let Some(again) = lane.lock() else { return };
+        engine = again;
+        engine.slots[key].kind.udp().is_steering = false;
+    }
+    let flows = Vec::from_iter(engine.slots[key].kind.udp().flows());
     if !flows.is_empty() {
         unsteer(link, engine, key, flows, reason);
         let Some(again) = lane.lock() else { return };
@@ -246,28 +240,6 @@ pub(crate) fn let_go(link: &mut Link, engine: Driver, key: SlotKey, reason: Reas
     } else {
         release(link, engine, key, reason);
     }
-}
-
-/// Whether the socket at `key` has unread datagrams, and more keep coming. Finding that out may take a millisecond.
-pub(crate) fn is_busy(mut engine: Driver, key: SlotKey) -> bool {
-    let (lane, now) = (engine.lane(), now());
-    engine.drain(now);
-    engine.settle(now);
-    let (slot, watch) = (&engine.slots[key], &engine.watch);
-    let Kind::Udp(udp) = &slot.kind else { return false };
-    if udp.queue.is_empty() || udp.is_member() && udp.is_left_unread() {
-        return false;
-    }
-    if udp.is_latched(watch) || udp.kernel_readable {
-        return true;
-    }
-    let (arrived, calm_at) = (udp.counters.packets_in, slot.last_used + CALM);
-    drop(engine);
-    clock::sleep(calm_at.since(now));
-    lane.lock().is_some_and(|mut engine| {
-        engine.drain(clock::now());
-        engine.slots[key].kind.udp().counters.packets_in != arrived
-    })
 }
 
 /// Hands back the socket at `key` at once, with its unread datagrams.
@@ -281,7 +253,7 @@ pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason:
     drop(record);
     let flows = slot.kind.udp().flows().collect();
     engine.kick();
-    let Some(engine) = unsubscribe(link, engine, key) else { return };
+    let farewell = unsubscribe(&mut engine, key);
     withdraw(link, engine, key, flows, reason);
     let Some(mut engine) = lane.lock() else { return };
     let (mut slot, interface) = (engine.remove(key), engine.id.interface);
@@ -293,4 +265,6 @@ pub(crate) fn release(link: &mut Link, mut engine: Driver, key: SlotKey, reason:
     // An ICMP error must be on the socket before the application's next call.
     grants::return_strays(link, lane.set());
     settle_in_kernel(&slot.socket);
+    link.farewells.extend(farewell);
+    (reason != Reason::Forked).then(|| link.send_farewells());
 }

@@ -29,6 +29,7 @@ cases![
     unread_with_timestamps,
     unread_at_a_fork,
     unread_at_a_spawn,
+    unread_before_newer_at_a_spawn,
     kept_across_an_exec,
     no_drops_are_told_for_copies,
     waiting_for_the_first,
@@ -347,13 +348,37 @@ fn unread_at_a_fork() {
 fn unread_at_a_spawn() {
     let [unread, read] = [2, 1].map(|number| joined(at_group(group(number)), group(number)));
     let peer = fed(&[(read, group(1))]);
-    for (socket, group, flags) in [(unread, group(2), "iflag=nonblock"), (read, group(1), "")] {
+    for (socket, group) in [(unread, group(2)), (read, group(1))] {
         [b"one", b"two"].into_iter().for_each(|bytes| publish(&peer, group, bytes));
-        let line = format!("bash -c 'test $(dd count=1 status=none {flags} <&{}) = one'", socket.0);
+        let line = format!("bash -c 'test $(dd count=1 status=none iflag=nonblock <&{}) = one'", socket.0);
         see!(process::system(&CString::new(line).unwrap()), socket.recv(9, MSG_DONTWAIT));
         promoted_by(|| burst(&peer, &[(socket, group)]));
     }
     promoted_by(|| burst(&peer, &[(read, group(1)), (unread, group(2))]));
+}
+
+/// It gets them ahead of those that have come since it was started, accelerated or not.
+fn unread_before_newer_at_a_spawn() {
+    let s = joined(at_group(group(1)), group(1));
+    let peer = fed(&[(s, group(1))]);
+    let (gate, opener) = Fd::pipe();
+    s.set(SOL_SOCKET, SO_RCVBUFFORCE, 8 << 20).unwrap();
+    for (shell, backlog) in [("bash", 0), ("env -u LD_PRELOAD bash", 300)] {
+        let looped = loopback_counters();
+        publish(&peer, group(1), b"one");
+        (0..backlog).for_each(|_| publish(&peer, group(1), b"\n"));
+        let read = format!("dd count={} status=none <&{} | tr -d \"\\n\"", backlog + 2, s.0);
+        let child = process::spawn(&format!("{shell} -c 'read <&{}; test $({read}) = onetwo'", gate.0), None, false);
+        [&b"two"[..], b"three"].into_iter().for_each(|bytes| publish(&peer, group(1), bytes));
+        see!(opener.write(b"\n"), child.wait(), s.recv(9, MSG_DONTWAIT), s.recv(9, MSG_DONTWAIT));
+        see!(loopback_counters() == looped);
+        promoted_by(|| burst(&peer, &[(s, group(1))]));
+    }
+}
+
+fn loopback_counters() -> String {
+    let all = std::fs::read_to_string("/proc/net/dev").unwrap();
+    all.lines().find(|line| line.trim_start().starts_with("lo:")).unwrap().to_owned()
 }
 
 fn kept_across_an_exec() {

@@ -1,5 +1,6 @@
 //! Who has a port, and who gets what comes to it.
 
+use std::ffi::CString;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,6 +18,7 @@ cases![
     plain_socket_takes_the_flow,
     port_program,
     order_across_a_spawn,
+    a_spawned_child_reads_on_in_a_stream,
     order_across_sudden_hand_backs,
     order_with_a_pending_error,
 ];
@@ -114,6 +116,26 @@ fn order_across_a_spawn() {
         };
         see!((0..DATAGRAMS).filter(is_misplaced).count());
     });
+    promoted(s, &peer);
+}
+
+fn a_spawned_child_reads_on_in_a_stream() {
+    let (s, peer) = udp();
+    s.set(SOL_SOCKET, SO_RCVBUFFORCE, 8 << 20).unwrap();
+    peer.send(b"oldest");
+    let is_over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in (0..5000).take_while(|_| !is_over.load(SeqCst)) {
+                peer.send(b"newer");
+                thread::sleep(Duration::from_micros(20));
+            }
+        });
+        let line = format!("bash -c 'test $(dd count=1 status=none <&{}) = oldest'", s.0);
+        see!(process::system(&CString::new(line).unwrap()), s.read(9));
+        is_over.store(true, SeqCst);
+    });
+    while s.recv(9, MSG_DONTWAIT).is_ok() {}
     promoted(s, &peer);
 }
 
