@@ -5,6 +5,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use sidelane_control::{Packet, Unread};
@@ -82,7 +83,7 @@ impl<'a> Aim<'a> {
         let attempt = || {
             let is_sent = send().is_ok();
             while is_sent && watch.hits() == before && Instant::now() < give_up {
-                std::thread::yield_now();
+                thread::yield_now();
             }
         };
         is_hooked.then(|| backlog::apart(self.socket, attempt));
@@ -101,11 +102,19 @@ impl Drop for Aim<'_> {
 #[derive(Default)]
 pub(crate) struct Prepender {
     hold: Option<Hold>,
+    loading: Option<JoinHandle<Option<Hold>>>,
     /// For a caller that has none.
     groups: Option<Groups>,
 }
 
 impl Prepender {
+    /// Has the filter loaded ahead, on another thread. That takes 40 ms, for which a feed's reader must not wait.
+    pub fn prepare(&mut self) {
+        if self.hold.is_none() && self.loading.is_none() {
+            self.loading = thread::Builder::new().name("sidelane-hold".into()).spawn(|| Hold::load().ok()).ok();
+        }
+    }
+
     /// Returns how many arrivals were held back meanwhile.
     pub fn prepend(
         &mut self,
@@ -136,6 +145,7 @@ impl Prepender {
                 None => courier.deliver(&datagram),
             }
         };
+        self.hold = self.hold.take().or_else(|| self.loading.take()?.join().ok()?);
         let Some(hold) = hold(&mut self.hold, socket) else {
             waiting.into_iter().for_each(deliver);
             return Ok(0);

@@ -57,6 +57,7 @@ impl Service {
         let lane = offered.iter().find(is_fit).copied();
         let link = self.link_for(id, index)?;
         let loaded = self.driver.demand().map(drop);
+        self.prepender.prepare();
         self.interfaces.demand(&link, self.wish(Some(id), &link))?;
         // The program that is attached last runs first.
         loaded.and_then(|()| self.driver.demand_on(index))?;
