@@ -45,6 +45,8 @@ struct Aim<'a> {
     groups: &'a mut Groups,
     /// Those that were attached just for this, by interface.
     hooks: HashMap<u32, Option<Hooks>>,
+    /// The interface that is taken for each group's datagrams, where they name none.
+    guesses: HashMap<IpAddr, u32>,
     /// The groups whose datagrams an interface does not loop back, as once the host has left them. IPv6 takes them in by
     /// the loopback interface only while that has joined, so each has a socket.
     astray: HashMap<(u32, IpAddr), Option<UdpSocket>>,
@@ -52,7 +54,8 @@ struct Aim<'a> {
 
 impl<'a> Aim<'a> {
     fn at(socket: BorrowedFd<'a>, groups: &'a mut Groups) -> Option<Self> {
-        groups.aim(Some(socket)).ok().map(|()| Self { socket, groups, hooks: HashMap::new(), astray: HashMap::new() })
+        let (hooks, guesses, astray) = Default::default();
+        groups.aim(Some(socket)).ok().map(|()| Self { socket, groups, hooks, guesses, astray })
     }
 
     /// By its own interface, if that can be done.
@@ -60,7 +63,7 @@ impl<'a> Aim<'a> {
         // IPv4 notes it only for a socket that asks. Attaching to the loopback interface would take tens of milliseconds.
         let is_joined = |index: &u32| multicast::membership(self.socket, *index, to).is_some();
         let guess = || self.groups.hooks.keys().copied().find(is_joined).unwrap_or(LOOPBACK);
-        let interface = if interface == 0 { guess() } else { interface };
+        let interface = if interface == 0 { *self.guesses.entry(to).or_insert_with(guess) } else { interface };
         let is_looped = interface != LOOPBACK && !self.astray.contains_key(&(interface, to));
         if !(is_looped && self.hits(interface, || inject::loop_back(interface, packet, to, time))) {
             let join = || {
@@ -98,20 +101,45 @@ impl Drop for Aim<'_> {
     }
 }
 
+/// What holds back a socket's arrivals.
+#[derive(Default)]
+enum Filter {
+    #[default]
+    Absent,
+    Loading(JoinHandle<Option<Hold>>),
+    Loaded(Box<Hold>),
+}
+
+impl Filter {
+    /// Starts to hold back the socket's arrivals, unless it has a filter of its own.
+    fn hold(&mut self, socket: BorrowedFd<'_>) -> Option<&mut Hold> {
+        if repair::is_filtered(socket) {
+            return None;
+        }
+        *self = Self::Loaded(match std::mem::take(self) {
+            Self::Absent => Hold::load().ok()?.into(),
+            Self::Loading(thread) => thread.join().ok()??.into(),
+            Self::Loaded(hold) => hold,
+        });
+        let Self::Loaded(hold) = self else { return None };
+        backlog::filter(socket, hold.shut(LONGEST_HOLD)).ok().map(|()| &mut **hold)
+    }
+}
+
 /// Its programs are loaded when they are first needed.
 #[derive(Default)]
 pub(crate) struct Prepender {
-    hold: Option<Hold>,
-    loading: Option<JoinHandle<Option<Hold>>>,
+    filter: Filter,
     /// For a caller that has none.
     groups: Option<Groups>,
 }
 
 impl Prepender {
-    /// Has the filter loaded ahead, on another thread. That takes 40 ms, for which a feed's reader must not wait.
+    /// Has the filter loaded ahead, on another thread. That takes 40 ms, for which a socket's reader must not wait.
     pub fn prepare(&mut self) {
-        if self.hold.is_none() && self.loading.is_none() {
-            self.loading = thread::Builder::new().name("sidelane-hold".into()).spawn(|| Hold::load().ok()).ok();
+        if let Filter::Absent = self.filter {
+            let thread = thread::Builder::new().name("sidelane-hold".into()).spawn(|| Hold::load().ok());
+            self.filter = thread.map_or(Filter::Absent, Filter::Loading);
         }
     }
 
@@ -145,8 +173,7 @@ impl Prepender {
                 None => courier.deliver(&datagram),
             }
         };
-        self.hold = self.hold.take().or_else(|| self.loading.take()?.join().ok()?);
-        let Some(hold) = hold(&mut self.hold, socket) else {
+        let Some(hold) = self.filter.hold(socket) else {
             waiting.into_iter().for_each(deliver);
             return Ok(0);
         };
@@ -171,16 +198,6 @@ impl Prepender {
         waiting.into_iter().take(room).for_each(|datagram| deliver(hold, datagram));
         Ok(hold.taken() as u32)
     }
-}
-
-/// Starts to hold back the socket's arrivals, unless it has a filter of its own.
-fn hold<'a>(hold: &'a mut Option<Hold>, socket: BorrowedFd<'_>) -> Option<&'a mut Hold> {
-    if repair::is_filtered(socket) {
-        return None;
-    }
-    *hold = hold.take().or_else(|| Hold::load().ok());
-    let hold = hold.as_mut()?;
-    backlog::filter(socket, hold.shut(LONGEST_HOLD)).ok().map(|()| hold)
 }
 
 /// A socket's owner must not be able to send to another by asking.

@@ -95,6 +95,7 @@ impl Service {
             }
             return Err(refused);
         }
+        inbound.then(|| self.prepender.prepare());
         let (place, kind) = (Some(Place { lane, latch }), Kind::Udp { inode, inbound });
         let before = self.flows.insert(flow, Promoted { client: id, place, way, tracked, recalled: false, kind });
         before.and_then(|before| before.place).into_iter().for_each(|place| self.leave_place(place));
