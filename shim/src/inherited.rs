@@ -12,7 +12,7 @@ use rustix::fs::{FileType, Stat, fstat};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::socket_domain;
 use sidelane_flow::Reason;
-use sidelane_runtime::{Epoll, Pollable, RawLock, Socket, calls, epoll};
+use sidelane_runtime::{Epoll, Pollable, RawLock, Socket, calls, epoll, private};
 
 use crate::survey::{self, Stranger};
 use crate::{inline, table};
@@ -65,7 +65,15 @@ fn inherited() -> impl Iterator<Item = RawFd> {
 
 /// For the start of a process.
 pub fn note_all() {
-    let open = survey::each_descriptor(1 << 16, |fd| survey::is_open(fd).then_some(fd)).into_iter().flatten();
+    // They come in long runs, and one question finds the end of each.
+    let mut end_of_run = 0;
+    let if_open = |fd| {
+        if fd >= end_of_run && survey::is_open(fd) {
+            end_of_run = private::next_free(fd).unwrap_or(fd + 1);
+        }
+        (fd < end_of_run).then_some(fd)
+    };
+    let open = survey::each_descriptor(1 << 16, if_open).into_iter().flatten();
     table::insert_inherited(open.filter(|fd| *fd > STDERR_FILENO || is_of_ip(*fd) || has_no_type(*fd)), adopt);
     // A socket may be used by inline calls from now on. Without one those go unwatched, and may install a filter that
     // would forbid a later look at the others.

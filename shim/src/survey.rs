@@ -51,7 +51,7 @@ pub fn is_open(fd: RawFd) -> bool {
 /// What `look` makes of each of the program's descriptors below `end`. It gives `None` for a number that is not open.
 ///
 /// The folder is not opened. From the background thread, that would take a number that the program has just closed.
-pub fn each_descriptor<T>(end: RawFd, look: impl Fn(RawFd) -> Option<T>) -> Option<impl Iterator<Item = T>> {
+pub fn each_descriptor<T>(end: RawFd, look: impl FnMut(RawFd) -> Option<T>) -> Option<impl Iterator<Item = T>> {
     let ours = private::within(0, RawFd::MAX);
     // The folder's size is the count of open descriptors, on a kernel that gives it one.
     let (end, theirs) = match stat(c"/proc/self/fd").ok()?.st_size as usize {

@@ -108,6 +108,13 @@ pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
     found
 }
 
+/// The lowest number from `first` on that is not open. It is taken for a moment, so the program must not have begun.
+pub fn next_free(first: RawFd) -> Option<RawFd> {
+    // Closing a copy of one of the program's descriptors would release the locks on its file.
+    let ours = NUMBERS.lock().first()?.load(Relaxed);
+    fcntl_dupfd_cloexec(super::sys::borrow(ours), first).ok().map(|copy| copy.as_raw_fd())
+}
+
 /// Gives the runtime's descriptor at `fd` another number, and returns whether there was one. `fd` stays open.
 pub(crate) fn renumber(fd: RawFd) -> Result<bool, Errno> {
     let numbers = NUMBERS.lock();
