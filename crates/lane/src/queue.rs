@@ -33,7 +33,6 @@ impl Marks {
 }
 
 /// Datagrams that the application has yet to read.
-#[derive(Default)]
 pub struct Queue {
     headers: VecDeque<(Flow, u16, Marks)>,
     bytes: VecDeque<u8>,
@@ -41,11 +40,14 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn resize(&mut self, limit: usize) {
+    /// It starts small, and doubles as a backlog needs. Setting all of `limit` aside would cost that much memory in a program
+    /// that locks its pages, and huge pages where those are the default.
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { headers: VecDeque::with_capacity(16), bytes: VecDeque::with_capacity(2048), limit }
+    }
+
+    pub(crate) fn set_limit(&mut self, limit: usize) {
         self.limit = limit;
-        // Pages are only touched as the queue grows. If even addresses are short, it grows by steps instead.
-        let _ = self.headers.try_reserve(limit / OVERHEAD + 1);
-        let _ = self.bytes.try_reserve(limit + usize::from(u16::MAX));
     }
 
     /// Whether there are none.

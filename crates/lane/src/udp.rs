@@ -131,7 +131,7 @@ pub struct Udp {
 impl Udp {
     /// A promoted socket, as yet without flows.
     pub fn new(socket: &impl Socket, connected: Option<SocketAddr>, options: &Options) -> Self {
-        let mut udp = Self {
+        Self {
             port: None,
             latch: None,
             own_latch: None,
@@ -146,7 +146,7 @@ impl Udp {
             segment_size: options.segment_size,
             tells_drops: options.tells_drops,
             drop_offset: 0,
-            queue: Queue::default(),
+            queue: Queue::new(options.receive_buffer as usize),
             expected: None,
             latest: Marks::default(),
             has_unconfirmed: false,
@@ -161,9 +161,7 @@ impl Udp {
             assured: 0,
             short_since: Time::NEVER,
             straggler: false,
-        };
-        udp.queue.resize(options.receive_buffer as usize);
-        udp
+        }
     }
 
     /// A socket to which all datagrams for `local` are steered, under a latch that is open. It has no way back to the
@@ -181,7 +179,7 @@ impl Udp {
     /// A dual-stack socket has separate options for each kind of peer.
     pub fn set_options(&mut self, ipv4: &Options, ipv6: &Options) {
         self.has_newer_options |= self.is_steering;
-        self.queue.resize(ipv4.receive_buffer as usize);
+        self.queue.set_limit(ipv4.receive_buffer as usize);
         (self.segment_size, self.tells_drops) = (ipv4.segment_size, ipv4.tells_drops);
         for peer in self.peers.values_mut().filter(|peer| peer.headers.is_some()) {
             let options = if peer.flow.remote().is_ipv4() { ipv4 } else { ipv6 };
