@@ -33,7 +33,7 @@ unsafe impl<F: AsFd + Send + Sync> Pages for Mapped<F> {
         if offset + len as u64 > self.len {
             return None;
         }
-        let mapping = Mapping::new(self.file.as_fd(), offset, len).ok()?;
+        let mapping = Mapping::sparse(self.file.as_fd(), offset, len).ok()?;
         let start = mapping.bytes(0, len)?.cast::<u8>();
         // Either would fill the holes. A kernel that refuses the advice has no such feature.
         for advice in [Advice::LinuxDontDump, Advice::LinuxNoHugepage] {

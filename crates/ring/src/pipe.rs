@@ -128,7 +128,7 @@ impl Pipe {
 
     /// Maps such a file.
     pub fn map(file: BorrowedFd<'_>) -> Result<Self, Error> {
-        Mapping::new(file, 0, SIZE).and_then(Self::over).map_err(|errno| Error::Map("a pipe", errno))
+        Mapping::sparse(file, 0, SIZE).and_then(Self::over).map_err(|errno| Error::Map("a pipe", errno))
     }
 
     fn over(mapping: Mapping) -> rustix::io::Result<Self> {

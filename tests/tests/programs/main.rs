@@ -6,5 +6,6 @@ mod filters;
 mod helpers;
 mod inline;
 mod late;
+mod locked;
 mod notices;
 mod rig;

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Pid, getpid};
 
 use crate::Error;
@@ -26,6 +26,16 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     pub fn new(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         Self::with_access(fd, offset, len, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// One of which little is ever touched. In a program that locks its future memory, the kernel would fill all of a mapping
+    /// that is accessible from the start.
+    pub fn sparse(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        let mut mapping = Self::with_access(fd, offset, len, ProtFlags::empty())?;
+        // SAFETY: the range is the mapping just made.
+        unsafe { mm::mprotect(mapping.start.as_ptr().cast(), len, MprotectFlags::READ | MprotectFlags::WRITE) }?;
+        mapping.is_writable = true;
+        Ok(mapping)
     }
 
     pub fn with_access(fd: BorrowedFd<'_>, offset: u64, len: usize, access: ProtFlags) -> Result<Self> {
