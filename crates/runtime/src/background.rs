@@ -22,7 +22,7 @@ use crate::os::{proc, sys};
 use crate::runtime::{self, Background, Runtime};
 use crate::setup;
 use crate::state::lane_set::LaneSet;
-use crate::switch::{chores, grants, moves, timers};
+use crate::switch::{chores, grants, moves, pausing, timers};
 
 /// The tick doubles between these. The longest is well within the 40 ms by which Linux itself delays an ACK.
 const TICKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(16));
@@ -225,6 +225,7 @@ impl Keeper {
             }
         }
         self.next_chores = self.next_sweep.min(timers::review(&mut link, now));
+        self.next_chores = self.next_chores.min(pausing::end_wait_for_exec(&mut link, now));
         // The child of a `vfork` cannot wake this thread.
         if !link.put_off.is_empty() || runtime.gate.is_held() {
             self.next_chores = self.next_chores.min(now + TICKS.0);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rustix::io::{Errno, FdFlags, fcntl_getfd};
+use rustix::io::Errno;
 pub use sidelane_control::Refusal;
 use sidelane_control::launch;
 use sidelane_flow::{Reason, Time};
@@ -18,14 +18,14 @@ use crate::loan::{Inbox, Need};
 use crate::os::clock::{self, now};
 use crate::os::lock::RawLock;
 use crate::os::private::PrivateFd;
-use crate::os::{bell, private, sys};
+use crate::os::{bell, private};
 use crate::runtime::{self, Runtime};
 pub use crate::setup::{Hooks, install, settings};
 use crate::state::place::Place;
 use crate::state::socket::Socket;
 use crate::state::{kernel_set, set, socket};
 pub use crate::stats::{note_detail, show_obstacle, show_refusal, totals};
-use crate::switch::{lending, link, moves};
+use crate::switch::{lending, link, moves, pausing};
 use crate::wait::poll::Pollable;
 use crate::{background, stats, thread};
 
@@ -74,7 +74,7 @@ pub fn hold() {
 
 /// As [`hold`], for an exec. A lent socket that the exec closes stays in its lender's lane.
 pub fn hold_for_exec() {
-    hold_with(Need::Exec, |socket| stays_open(&socket.record.lock().fds));
+    hold_with(Need::Exec, Socket::stays_open);
 }
 
 fn hold_with(need: Need, is_wanted: impl Fn(&Socket) -> bool) {
@@ -85,32 +85,33 @@ fn hold_with(need: Need, is_wanted: impl Fn(&Socket) -> bool) {
     lending::recall_all(&mut link, need, is_wanted);
 }
 
-/// Whether a program that is executed inherits one of `fds`.
-fn stays_open(fds: &[RawFd]) -> bool {
-    let is_closed = |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
-    fds.iter().any(|fd| !is_closed(*fd))
-}
-
 /// As [`hold`], for a child that does nothing but execute a program. Of the process's `sockets`, it hands back only
 /// those which that program gets: by a descriptor that stays open, or by one of those that are `copied` for it.
 pub fn hold_for_spawn(sockets: impl Iterator<Item = Arc<Socket>>, copied: &[RawFd]) {
     let runtime = runtime::current();
-    let (ended, mut inherited) = (runtime.gate.hold(), Vec::new());
-    for socket in sockets {
-        let mut record = socket.record.lock();
-        let is_copied = record.fds.iter().any(|fd| copied.contains(fd));
-        if is_copied || stays_open(&record.fds) {
-            drop(record);
-            match socket.place.get() {
-                Place::Kernel | Place::Wrecked => {}
-                _ if is_copied => moves::displace(&mut runtime.link.lock(), &socket),
-                _ => inherited.push(socket),
-            }
-        } else if record.alone_in == ended {
+    let ended = runtime.gate.hold();
+    let is_copied =
+        |socket: &Socket| !copied.is_empty() && socket.record.lock().fds.iter().any(|fd| copied.contains(fd));
+    let share = |mut inherited: Vec<Arc<Socket>>| {
+        inherited.retain(|socket| !matches!(socket.place.get(), Place::Kernel | Place::Wrecked));
+        (!inherited.is_empty()).then(|| moves::share(&mut runtime.link.lock(), &inherited));
+    };
+    // A feed goes on while the kernel is asked about each descriptor, and a member that gets a datagram must be handed back.
+    let (members, mut others) = sockets.partition(|socket| socket.is_inherited.load(Relaxed) && !is_copied(socket));
+    share(members);
+    others.retain(|socket| {
+        if is_copied(socket) {
+            runtime.displace(socket);
+        } else if socket.stays_open() {
+            return true;
+        } else if let mut record = socket.record.lock()
+            && record.alone_in == ended
+        {
             record.alone_in = ended.next();
         }
-    }
-    (!inherited.is_empty()).then(|| moves::share(&mut runtime.link.lock(), &inherited));
+        false
+    });
+    share(others);
 }
 
 /// As [`hold_for_spawn`], for a child that shares this process's memory. That must [`borrow`] any other socket.
@@ -230,6 +231,7 @@ pub fn before_fork() {
     let runtime = runtime::current();
     let forked_at = runtime.gate.hold().next();
     let mut link = runtime.link.lock();
+    pausing::expect_exec(&mut link);
     if link.inbox.is_none() && !link.lanes.open_set().is_empty() {
         link.inbox = Inbox::open().inspect_err(|_| moves::displace_all(&mut link)).ok();
     }

@@ -76,6 +76,7 @@ hooks! {
                 call::borrow(fd);
                 call()
             }
+            libc::F_SETFD => set_close_on_exec(fd, call()),
             _ => call(),
         }
     }
@@ -88,6 +89,7 @@ hooks! {
         // The kernel looks at the low half only.
         let which = match c_ulong::from(request as u32) {
             libc::FIONBIO => return set_non_blocking(fd, call(), || *argument.cast::<c_int>() != 0),
+            libc::FIOCLEX => return set_close_on_exec(fd, call()),
             libc::FIONREAD if !argument.is_null() => Some(QueueLength::Unread),
             libc::TIOCOUTQ if !argument.is_null() => Some(QueueLength::Unacknowledged),
             SIOCOUTQNSD if !argument.is_null() => Some(QueueLength::Unsent),
@@ -117,6 +119,13 @@ hooks! {
 fn set_non_blocking(fd: c_int, result: c_int, on: impl FnOnce() -> bool) -> c_int {
     if result == 0 {
         with_socket(fd, |socket| calls::steadily(socket, || socket.habits.set_non_blocking(on())));
+    }
+    result
+}
+
+fn set_close_on_exec(fd: c_int, result: c_int) -> c_int {
+    if table::is_followed(fd) && !table::is_inherited(fd) {
+        inside::run(|| table::socket(fd).map(|socket| socket.note_close_on_exec()));
     }
     result
 }

@@ -2,6 +2,7 @@
 
 mod feed;
 mod hosts;
+mod lives;
 mod readers;
 mod stamps;
 mod strangers;

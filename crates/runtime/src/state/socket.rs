@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
+use rustix::io::{FdFlags, fcntl_getfd};
 use sidelane_flow::{Protocol, Reason};
 use sidelane_lane::ready;
 
@@ -50,6 +51,8 @@ pub struct Socket {
     pub habits: Habits,
     /// Whether it may have joined a group.
     pub(crate) joined: AtomicBool,
+    /// Whether it is a member that was found to [stay open](Socket::stays_open). Being wrong costs it one needless pause.
+    pub(crate) is_inherited: AtomicBool,
     protocol: Protocol,
     ipv6: bool,
     pub(crate) record: Striped<Record<Self>>,
@@ -71,6 +74,7 @@ impl Socket {
             fd: Arc::new(fd.into()),
             habits: Habits::default(),
             joined: AtomicBool::new(false),
+            is_inherited: AtomicBool::new(false),
             protocol,
             ipv6,
             record: LOCKS.guard(Record::new(fd, protocol, born)),
@@ -110,6 +114,17 @@ impl Socket {
     /// Notes another descriptor of the socket.
     pub fn duplicated(&self, fd: RawFd) {
         self.record.lock().fds.push(fd);
+    }
+
+    /// Whether a program that is executed inherits one of its descriptors.
+    pub(crate) fn stays_open(&self) -> bool {
+        let is_closed = |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
+        self.record.lock().fds.iter().any(|fd| !is_closed(*fd))
+    }
+
+    /// Notes that one of its descriptors now closes on exec.
+    pub fn note_close_on_exec(&self) {
+        self.is_inherited.store(false, Relaxed);
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use sidelane_lane::ready;
 
 use super::link::Link;
 use super::moves::{hand_back, hand_back_all, leave, let_go};
-use super::{grants, groups, moves, udp};
+use super::{grants, moves, pausing, udp};
 use crate::lane::{Kind, Lane, Slot, SlotKey};
 use crate::loan::Need;
 use crate::os::clock::now;
@@ -159,7 +159,7 @@ impl Sweep {
         let is_member = matches!(&slot.kind, Kind::Udp(udp) if udp.is_member());
         let is_timing = matches!(&slot.kind, Kind::Tcp(tcp) if tcp.connection.is_timing(now));
         match &slot.kind {
-            Kind::Udp(udp) if udp.paused_since.is_some_and(|since| now.since(since) > groups::LONGEST_PAUSE) => {
+            Kind::Udp(udp) if udp.paused_since.is_some_and(|since| now.since(since) > pausing::LONGEST_PAUSE) => {
                 self.leaving.push((slot.socket.clone(), Reason::Forked));
             }
             // Its queue could not be put ahead of what the kernel has.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_control::{Refusal, Reply, Request};
 use sidelane_flow::{Protocol, Reason};
@@ -18,9 +18,6 @@ use crate::state::membership;
 use crate::state::place::Place;
 use crate::state::registration::Registration;
 use crate::state::socket::Socket;
-
-/// How long a paused member stays one. The agent does not hear of the joins that another process makes on its socket.
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// The socket's lane and slot, if it is a member.
 fn of_member(link: &Link, socket: &Socket) -> Option<(Driver, SlotKey)> {
@@ -90,6 +87,7 @@ pub(super) fn subscribe(link: &mut Link, socket: &Arc<Socket>, sponsor: Sponsor)
 /// Has a new or a paused member get all its groups.
 pub(super) fn begin(link: &mut Link, socket: &Socket) -> Result<(), Refusal> {
     of_member(link, socket).into_iter().for_each(|(mut engine, key)| engine.slots[key].kind.udp().paused_since = None);
+    socket.is_inherited.store(socket.stays_open(), Relaxed);
     regroup(link, socket, known_groups(socket)).map(drop)
 }
 
@@ -110,35 +108,4 @@ pub(crate) fn regroup(link: &mut Link, socket: &Socket, groups: Option<Vec<IpAdd
     engine.drain(now());
     engine.ask_kernel(key, now());
     Ok(true)
-}
-
-/// Leaves the next datagrams of the members among `sockets` to the kernel, for a process that is being started. That takes no
-/// word with the agent, and a program may have thousands. Returns the sockets that must be handed back instead.
-pub(super) fn pause<'a>(link: &Link, sockets: &'a [Arc<Socket>]) -> Vec<&'a Arc<Socket>> {
-    let (mut members, mut rest) = (Vec::new(), Vec::new());
-    for socket in sockets {
-        match socket.place.get() {
-            Place::Lane(lane, key) if socket.protocol() == Protocol::Udp => members.push((lane, key, socket)),
-            _ => rest.push(socket),
-        }
-    }
-    members.sort_by_key(|(lane, ..)| *lane);
-    for members in members.chunk_by(|one, next| one.0 == next.0) {
-        let Some(mut engine) = link.lanes.all[members[0].0].lock() else { continue };
-        // Each datagram that comes before its latch is closed costs a hand-back.
-        let core = &mut engine.core;
-        members.iter().for_each(|(_, key, _)| core.slots[*key].kind.udp().close_latch(&core.watch));
-        members.iter().for_each(|(_, key, _)| _ = salvage::await_copies(&mut engine, *key));
-        let now = now();
-        engine.drain(now);
-        for &(_, key, socket) in members {
-            let udp = engine.slots[key].kind.udp();
-            // What it sends or has not read would have to be kept in order with what the other process does.
-            match udp.is_member() && udp.peers.is_empty() && udp.queue.is_empty() {
-                true => _ = udp.paused_since.get_or_insert(now),
-                false => rest.push(socket),
-            }
-        }
-    }
-    rest
 }

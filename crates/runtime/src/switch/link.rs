@@ -133,6 +133,8 @@ pub(crate) struct Link {
     /// The sockets whose timers are lowered, and when the first is to be looked at.
     pub(super) head_starts: Vec<Weak<Socket>>,
     pub(super) head_starts_due: Time,
+    /// When to stop [expecting](super::pausing::expect_exec) a forked child's exec.
+    pub(super) exec_due: Time,
     /// Present while forked children may hold sockets that are in lanes.
     pub(crate) inbox: Option<Inbox>,
     /// The sockets that were lent to this process.
@@ -168,6 +170,7 @@ impl Link {
             farewells: Vec::new(),
             head_starts: Vec::new(),
             head_starts_due: Time::NEVER,
+            exec_due: Time::NEVER,
             inbox: None,
             borrowed: Vec::new(),
             granted: Vec::new(),

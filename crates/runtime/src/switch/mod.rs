@@ -12,6 +12,7 @@ pub(crate) mod lending;
 pub(crate) mod link;
 pub(crate) mod moves;
 mod parting;
+pub(crate) mod pausing;
 mod pipes;
 pub(crate) mod queue;
 mod salvage;

@@ -9,7 +9,7 @@ use sidelane_flow::{Mode, Profile, Protocol, Reason};
 
 use super::grants::{self, Sponsor};
 use super::link::Link;
-use super::{datagram_pipes, groups, lending, pipes, tcp, timers, udp};
+use super::{datagram_pipes, groups, lending, pausing, pipes, tcp, timers, udp};
 use crate::lane::Driver;
 use crate::loan::Need;
 use crate::setup::{self, settings};
@@ -168,9 +168,9 @@ pub(crate) fn let_go(link: &mut Link, socket: &Socket, reason: Reason) {
 }
 
 /// As [`displace`], for a program that inherits the sockets and most likely has no use for them. Where it can, it only
-/// [pauses](groups::pause) a member, which goes on by itself once that program has let go.
+/// [pauses](pausing::pause) a member, which goes on by itself once that program has let go.
 pub(crate) fn share(link: &mut Link, sockets: &[Arc<Socket>]) {
-    let rest = groups::pause(link, sockets);
+    let rest = pausing::pause(link, sockets);
     sockets.iter().for_each(|socket| restore_in_lane(link, socket));
     rest.into_iter().for_each(|socket| hand_back(link, socket, Reason::Forked));
 }
