@@ -48,7 +48,7 @@ static CAUGHT: [Caught; NUMBERS] = {
     mark!(IfFollowed: dup fcntl ioctl epoll_wait epoll_pwait epoll_pwait2);
     mark!(Always: close close_range dup2 dup3 sendmsg sendmmsg sendfile splice poll ppoll select pselect6 epoll_ctl);
     mark!(Always: io_uring_setup io_uring_enter io_uring_register);
-    mark!(Always: fork vfork clone clone3 execve execveat exit_group prctl seccomp);
+    mark!(Always: fork vfork clone clone3 execve execveat exit_group prctl seccomp mlockall);
     caught
 };
 

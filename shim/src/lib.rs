@@ -21,6 +21,7 @@ mod inherited;
 mod inline;
 mod inside;
 mod life;
+mod locking;
 mod message;
 mod notice;
 mod passthrough;

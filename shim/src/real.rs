@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
     FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd, pthread_t, sighandler_t,
-    sigset_t, sockaddr, socklen_t, timespec, timeval,
+    sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 use sidelane_divert::Object;
 
@@ -239,6 +239,11 @@ next! {
 
     setrlimit(resource: c_uint, limit: *const libc::rlimit) -> c_int;
     prlimit(process: pid_t, resource: c_uint, limit: *const libc::rlimit, old: *mut libc::rlimit) -> c_int;
+    mlockall(flags: c_int) -> c_int;
+    setuid(user: uid_t) -> c_int;
+    seteuid(effective: uid_t) -> c_int;
+    setreuid(user: uid_t, effective: uid_t) -> c_int;
+    setresuid(user: uid_t, effective: uid_t, saved: uid_t) -> c_int;
     prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int;
 
     _Fork() -> pid_t;

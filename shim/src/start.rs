@@ -79,6 +79,7 @@ fn start(environment: &Environment, forbidden: Option<Call>) -> Result<Option<St
         return Err(DISABLED.into());
     }
     if let Some(call) = forbidden {
+        life::note_sandbox();
         return Err(Refusal { reason: Reason::Filtered, detail: call.to_string() }.to_string());
     }
     if settings.summary {

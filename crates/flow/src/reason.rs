@@ -151,6 +151,8 @@ reasons! {
     SharedPort passing "another socket on the same port has the flow";
     DescriptorTaken lasting "the program has taken the descriptor out of the crate's socket, or has a duplicate of it"
         "borrow it by `with_fd`, or call `accelerate` once it is no longer used";
+    LockLimit lasting "the program locks its future memory, and its limit for that leaves no room for sidelane's"
+        "raise `ulimit -l` for the program by 256 MiB or more, or grant it `CAP_IPC_LOCK`";
 }
 
 impl Reason {

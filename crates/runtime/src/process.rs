@@ -18,6 +18,7 @@ use crate::loan::{Inbox, Need};
 use crate::os::clock::{self, now};
 use crate::os::lock::RawLock;
 use crate::os::private::PrivateFd;
+pub use crate::os::proc::mappings;
 use crate::os::{bell, private};
 use crate::runtime::{self, Runtime};
 pub use crate::setup::{Hooks, install, settings};

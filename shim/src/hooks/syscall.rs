@@ -208,6 +208,7 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> c_long {
                 }
                 call()
             }
+            libc::SYS_mlockall => to!(limits::mlockall: a),
             libc::SYS_prctl => to!(limits::prctl: a b c d e),
             libc::SYS_seccomp => {
                 // Libraries probe the call with arguments that it refuses.

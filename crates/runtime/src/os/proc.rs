@@ -1,5 +1,6 @@
 //! What only `/proc` tells about this process. After a `chroot` there may be no answer.
 
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -35,6 +36,17 @@ pub fn inodes_in_set(fd: RawFd) -> Option<Vec<u64>> {
     let info = read(&format!("/proc/thread-self/fdinfo/{fd}"))?;
     let words = info.lines().filter(|line| line.starts_with("tfd:")).flat_map(str::split_whitespace);
     Some(words.filter_map(|word| u64::from_str_radix(word.strip_prefix("ino:")?, 16).ok()).collect())
+}
+
+/// The addresses of each mapping, and whether it is of a file of sidelane's or of rings, which the kernel keeps in memory.
+pub fn mappings() -> Option<Vec<(Range<usize>, bool)>> {
+    const OURS: [&str; 3] = [" /memfd:sidelane-", " socket:[", " anon_inode:bpf-map"];
+    let parse = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let addresses = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        Some((addresses, OURS.iter().any(|name| line.contains(name))))
+    };
+    read("/proc/thread-self/maps")?.lines().map(parse).collect()
 }
 
 /// The scheduler's account of the calling thread.
