@@ -98,7 +98,9 @@ fn at_the_limit_on_open_files_flows_stay_in_the_kernel_with_a_reason() {
     setrlimit(Resource::Nofile, Rlimit { current: Some(highest + 70), ..limit }).unwrap();
     let refusal = pairs[1..].iter().find_map(|(ours, _)| client.freeze(ours).map(|done| frozen.push(done)).err());
     let lane = client.open_lane(frozen[0].path.interface).err();
-    let newcomer = Client::greet(rig.dial().into(), &[]).err();
+    // The thread that opens the first lane's wake-up socket may end only now, and leave room for one more client.
+    let mut admitted = Vec::new();
+    let newcomer = (0..2).find_map(|_| Client::greet(rig.dial().into(), &[]).map(|client| admitted.push(client)).err());
     frozen.into_iter().for_each(|frozen| client.thaw(frozen));
     setrlimit(Resource::Nofile, limit).unwrap();
 
