@@ -166,6 +166,8 @@ impl<'a> Side<'a> {
     /// Starts a program, under the launcher if it has a profile.
     fn start(&self, host: &Host, role: Role, profile: Option<&str>) -> Process {
         let mut command = host.pinned_command("env");
+        // The loader of each child would search Cargo's folders, which a user's program does not have.
+        command.env_remove("LD_LIBRARY_PATH");
         // A datagram would age while the agent or a tool had taken the core from its sender.
         command.args(matches!(role, Role::WidePublisher).then_some(["chrt", "--fifo", "1"]).into_iter().flatten());
         if let Some(profile) = profile {
