@@ -15,9 +15,7 @@ use crate::PATIENCE;
 /// What one process holds.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    /// Its resident memory in KiB, shared pages included.
-    pub resident: usize,
-    /// The part of that which is its own.
+    /// The KiB of its resident memory that are its own.
     pub anonymous: usize,
     /// Its descriptors.
     pub fds: usize,
@@ -32,10 +30,7 @@ impl Footprint {
     #[track_caller]
     pub fn of(pid: u32) -> Self {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).expect("the process lives");
-        let kibibytes = |name| {
-            let value = status.lines().find_map(|line| line.strip_prefix(name)).expect("the process lives");
-            value.trim_end_matches("kB").trim().parse().unwrap()
-        };
+        let anonymous = status.lines().find_map(|line| kibibytes(line, "RssAnon:")).expect("the process lives");
         let open =
             fs::read_dir(format!("/proc/{pid}/fd")).unwrap().filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
         let open: Vec<_> = open.map(|name| name.display().to_string()).collect();
@@ -45,8 +40,27 @@ impl Footprint {
         let mapped: HashSet<_> = maps.lines().filter(is_store).filter_map(|line| line.split(' ').nth(4)).collect();
         let lanes = mapped.len().max(open.iter().map(String::as_str).filter(is_store).count());
         let alarms = open.iter().filter(|name| name.ends_with("[eventfd]") || name.ends_with("[timerfd]")).count();
-        Self { resident: kibibytes("VmRSS:"), anonymous: kibibytes("RssAnon:"), fds: open.len(), alarms, lanes }
+        Self { anonymous, fds: open.len(), alarms, lanes }
     }
+
+    /// The resident KiB of a live process, with shared pages and without its code and constants. How much of those is
+    /// mapped depends on the file system's folios.
+    #[track_caller]
+    pub fn resident(pid: u32) -> usize {
+        let (mut total, mut is_code) = (0, false);
+        for line in fs::read_to_string(format!("/proc/{pid}/smaps")).expect("the process lives").lines() {
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                [name, ..] if name.ends_with(':') => total += kibibytes(line, "Rss:").filter(|_| !is_code).unwrap_or(0),
+                [_, "r--p" | "r-xp", _, _, inode, ..] => is_code = inode != "0",
+                _ => is_code = false,
+            }
+        }
+        total
+    }
+}
+
+fn kibibytes(line: &str, name: &str) -> Option<usize> {
+    Some(line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().unwrap())
 }
 
 /// A view of the RX frames of an interface's one queue, through a lane that carries nothing. `tc` mode has none.

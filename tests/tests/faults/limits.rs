@@ -108,10 +108,10 @@ fn ten_thousand_connections_cost_at_most_32_kb_each() {
     let agent = start_agent(&rig, &rig.server, "");
     let server = rig.mirror(EAGER, PORT, "--epoll");
     let mut first = rig.bypassing(PORT);
-    let resident = || [server.id(), agent.id()].map(|pid| Footprint::of(pid).resident);
+    let resident = || [server.id(), agent.id()].map(Footprint::resident);
     let before = resident();
     // Only the rings of native XDP are made whole, and present, before any frame.
-    assert!(MODE != Mode::Tc || before[0] < 10 << 10, "{} KiB are resident with one connection", before[0]);
+    assert!(MODE != Mode::Tc || before[0] < 6 << 10, "{} KiB are resident with one connection", before[0]);
 
     let exchange = |mut stream: &TcpStream| {
         let (sent, mut echoed) = ([stream.local_addr().unwrap().port().to_be_bytes(); 50], [[0; 2]; 50]);
