@@ -47,15 +47,19 @@ impl Footprint {
     /// mapped depends on the file system's folios.
     #[track_caller]
     pub fn resident(pid: u32) -> usize {
-        let (mut total, mut is_code) = (0, false);
-        for line in fs::read_to_string(format!("/proc/{pid}/smaps")).expect("the process lives").lines() {
-            match line.split_whitespace().collect::<Vec<_>>()[..] {
-                [name, ..] if name.ends_with(':') => total += kibibytes(line, "Rss:").filter(|_| !is_code).unwrap_or(0),
-                [_, "r--p" | "r-xp", _, _, inode, ..] => is_code = inode != "0",
-                _ => is_code = false,
-            }
-        }
-        total
+        Self::resident_in(pid, |mapping| {
+            !(mapping.contains(" /") && [" r--p ", " r-xp "].iter().any(|it| mapping.contains(it)))
+        })
+    }
+
+    /// The resident KiB of those mappings whose line in `/proc/PID/maps` is `wanted`.
+    #[track_caller]
+    pub fn resident_in(pid: u32, wanted: impl Fn(&str) -> bool) -> usize {
+        let text = fs::read_to_string(format!("/proc/{pid}/smaps")).expect("the process lives");
+        // The name of each of a mapping's figures begins with a capital.
+        let mappings = text.lines().filter(|line| !line.starts_with(char::is_uppercase));
+        let sizes = text.lines().filter_map(|line| kibibytes(line, "Rss:"));
+        mappings.zip(sizes).filter(|(mapping, _)| wanted(mapping)).map(|(_, size)| size).sum()
     }
 }
 

@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use sidelane_testbed::{Process, eventually};
-use sidelane_tests::{LIMIT, PORT, Rig};
+use sidelane_tests::{Footprint, LIMIT, PORT, Rig};
 
 use crate::feed::{FIRST, Feed, PATIENCE, await_members, groups, rig};
 
@@ -52,11 +52,6 @@ impl Python {
         self.run(&format!("assert int.from_bytes(s.recv(9), 'big') == {}", feed.sent - 1));
         feed.counted(rig)[1] == before
     }
-
-    fn resident_kib(&self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-    }
 }
 
 /// A program whose socket `s` has been read from its lane.
@@ -95,9 +90,9 @@ fn large_buffers_cost_no_memory_in_a_program_that_locks_its_own() {
     let rig = rig();
     let (mut python, _) = subscribed(&rig);
     python.run("assert ctypes.CDLL(None).mlockall(3) == 0");
-    let before = python.resident_kib();
+    let before = Footprint::of(python.process.id()).anonymous;
     python.run("more = [join(f'239.18.2.{n + 1}', 8 << 20) for n in range(10)]");
     await_members(&rig, 11);
-    let added = python.resident_kib() - before;
+    let added = Footprint::of(python.process.id()).anonymous - before;
     assert!(added < 4 << 10, "ten members have taken {added} KiB");
 }

@@ -1,11 +1,9 @@
 //! A program that locks its memory gets what the kernel would give it, and not all the room that is set aside for its connections.
 
-use std::fs;
-
 use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT};
 use sidelane_flow::Reason;
 use sidelane_testbed::{Finished, Process, eventually};
-use sidelane_tests::{EchoClient, LATENCY, PATIENCE, PORT, Rig, Share, assert_explained, start_agent};
+use sidelane_tests::{EchoClient, Footprint, LATENCY, PATIENCE, PORT, Rig, Share, assert_explained, start_agent};
 
 use crate::rig::{compile, launched, session};
 
@@ -19,10 +17,8 @@ fn serve(rig: &Rig) -> Process {
 }
 
 /// The KiB that are present of a process's mappings of the file with this `name`.
-fn resident(process: &Process, name: &str) -> u64 {
-    let maps = fs::read_to_string(format!("/proc/{}/smaps", process.id())).unwrap();
-    let first_size = |rest: &str| rest.split("Rss:").nth(1)?.split_whitespace().next()?.parse::<u64>().ok();
-    maps.split(name).skip(1).map(|rest| first_size(rest).unwrap()).sum()
+fn resident(process: &Process, name: &str) -> usize {
+    Footprint::resident_in(process.id(), |mapping| mapping.contains(name))
 }
 
 #[test]
